@@ -1,0 +1,1 @@
+"""The `advmimo` command. Commands import torch only when they run, so that `--help` is quick."""

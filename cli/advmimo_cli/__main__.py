@@ -1,0 +1,3 @@
+from advmimo_cli.main import main
+
+raise SystemExit(main())

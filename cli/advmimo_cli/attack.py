@@ -1,0 +1,80 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from advmimo_cli.options import DEFAULT_TASK, Device, Json, Overwrite, Seed, TaskName
+from advmimo_cli.output import print_json, progress_display
+
+
+def attack(
+    *,
+    settings: dict[str, Any],
+    task: TaskName = DEFAULT_TASK,
+    eps: Annotated[
+        list[str] | None,
+        Option(help="The budget: in input units (0.2) or physical ones (5m, 20cm). Repeatable."),
+    ] = None,
+    attacks: Annotated[
+        list[str] | None,
+        Option(
+            "--attack", help="random_sign, fgsm, mi_fgsm or pgd. Repeatable.", show_default="all"
+        ),
+    ] = None,
+    model: Annotated[
+        list[Path] | None,
+        Option(help="A checkpoint, or a Keras .h5 for each cell in turn.", show_default="built-in"),
+    ] = None,
+    surrogate: Annotated[
+        list[str] | None,
+        Option(help="Black box: attack this built-in model or file, and score the model."),
+    ] = None,
+    steps: Annotated[
+        int | None, Option(help="Steps of pgd and mi_fgsm.", show_default="40 and 10")
+    ] = None,
+    step_size: Annotated[
+        str | None, Option(help="Their step, in the units of eps.", show_default="from eps")
+    ] = None,
+    early_stop: Annotated[
+        bool, Option("--early-stop", help="Let a row stop once it is broken.")
+    ] = False,
+    samples: Annotated[int, Option(help="Test inputs to attack.")] = 500,
+    seed: Seed = 0,
+    device: Device = "cpu",
+    backend: Annotated[str, Option(help="auto, native or torch.")] = "auto",
+    save: Annotated[
+        Path | None, Option(help="Write the adversarial inputs to this .safetensors file.")
+    ] = None,
+    overwrite: Overwrite = False,
+    json: Json = False,
+) -> None:
+    """Attack a task's networks, and report how often they break."""
+    from advmimo.experiments import AttackRun, run_attacks
+    from advmimo.io.files import check_destination
+    from advmimo.report import print_evaluation
+
+    if save is not None:
+        check_destination(save, overwrite=overwrite)
+    run = AttackRun(
+        task=task,
+        task_settings=settings,
+        model=model or (),
+        surrogate=surrogate or (),
+        attacks=attacks or (),
+        eps=eps or (),
+        steps=steps,
+        step_size=step_size,
+        early_stop=early_stop,
+        samples=samples,
+        seed=seed,
+        device=device,
+        backend=backend,
+    )
+    with progress_display() as progress:
+        evaluation = run_attacks(run, keep_inputs=save is not None, progress=progress)
+    if json:
+        print_json(evaluation.as_json())
+    else:
+        print_evaluation(evaluation)
+    if save is not None:
+        evaluation.save_inputs(save)

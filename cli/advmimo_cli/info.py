@@ -1,0 +1,21 @@
+from advmimo_cli.options import Json
+from advmimo_cli.output import print_json
+
+
+def info(json: Json = False) -> None:
+    """Show the versions, and which backends there are and why."""
+    from advmimo.cache import cache_folder
+    from advmimo.experiments.environment import environment
+    from advmimo.experiments.evaluation import RESULTS_VERSION
+
+    facts = environment()
+    if json:
+        rows = [{"backend": name, **status} for name, status in facts["backends"].items()]
+        print_json(
+            {"format_version": RESULTS_VERSION, "settings": {}, "environment": facts, "rows": rows}
+        )
+        return
+    print(f"advmimo {facts['advmimo']}, Python {facts['python']}, {facts['platform']}")
+    print(f"Cache: {cache_folder()}\n\nBackends:")
+    for name, status in facts["backends"].items():
+        print(f"  {name:<6}{'yes' if status['available'] else 'no':<5}{status['detail']}")

@@ -1,0 +1,64 @@
+"""Puts the commands together, and turns every expected failure into one line."""
+
+import sys
+from collections.abc import Sequence
+from itertools import pairwise
+
+import typer
+
+from advmimo.errors import AdvmimoError
+from advmimo.tasks import settings_class
+from advmimo.tasks.power import System
+from advmimo_cli.attack import attack
+from advmimo_cli.info import info
+from advmimo_cli.options import DEFAULT_TASK, with_settings
+from advmimo_cli.simulate import simulate
+from advmimo_cli.train import train
+
+_INTERRUPTED = 130
+
+
+def build_app(task: str) -> typer.Typer:
+    """The commands, with the options of `task`."""
+    app = typer.Typer(
+        help="How much input error breaks a neural network in a radio system.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    settings, panel = settings_class(task), f"Settings of the {task} task"
+    app.command()(with_settings(attack, settings, panel))
+    app.command()(with_settings(train, settings, panel))
+    app.command()(with_settings(simulate, System, "The system"))
+    app.command()(info)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    try:
+        app = build_app(_chosen_task(arguments))
+        status = app(arguments, prog_name="advmimo", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        return _fail(error.format_message(), error.exit_code)
+    except AdvmimoError as error:
+        return _fail(str(error))
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        return _fail("out of memory")
+    if status == _INTERRUPTED:
+        print("Interrupted. `simulate` and `train` resume when run again.", file=sys.stderr)
+    return int(status)
+
+
+def _chosen_task(arguments: Sequence[str]) -> str:
+    """Read ahead of the parser, since the task decides which options there are."""
+    words = [word for argument in arguments for word in argument.split("=", 1)]
+    named = [value for option, value in pairwise(words) if option == "--task"]
+    return named[-1] if named else DEFAULT_TASK
+
+
+def _fail(message: str, status: int = 1) -> int:
+    print("Error:", " ".join(message.split()), file=sys.stderr)
+    return status

@@ -1,0 +1,110 @@
+// Arithmetic that reads the same for one number (a GPU thread) and for a SIMD vector (a CPU core).
+//
+// A "T" below is float, double or a vector of them. Comparisons and ?: work lane by lane.
+#pragma once
+
+#include <cstdint>
+
+// Always inlined: one file is compiled for several instruction sets, and the linker must never
+// get to choose between copies of a function.
+#ifdef __CUDACC__
+#define ADVMIMO_INLINE __host__ __device__ __forceinline__
+#else
+#define ADVMIMO_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace advmimo {
+
+template <class To, class From>
+ADVMIMO_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+#ifdef __CUDA_ARCH__
+  memcpy(&to, &from, sizeof(To));
+#else
+  __builtin_memcpy(&to, &from, sizeof(To));
+#endif
+  return to;
+}
+
+// What differs between a number and a vector. The CPU kernels specialise it.
+template <class T>
+struct Lanes {
+  using Bits = uint32_t;
+  static ADVMIMO_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+};
+
+template <class T>
+ADVMIMO_INLINE T multiply_add(T a, T b, T c) {
+  return Lanes<T>::multiply_add(a, b, c);
+}
+
+template <class T, class Number>
+ADVMIMO_INLINE T splat(Number value) {
+  return value - T{};
+}
+
+// These two give `x` where it is NaN, so that a NaN reaches the output as it does in torch.
+template <class T>
+ADVMIMO_INLINE T at_least(T x, T low) {
+  return low > x ? low : x;
+}
+
+template <class T>
+ADVMIMO_INLINE T at_most(T x, T high) {
+  return high < x ? high : x;
+}
+
+template <class T>
+ADVMIMO_INLINE T magnitude(T x) {
+  return at_least(x, -x);
+}
+
+// exp(x) = scale * (1 + rest). The two parts give exp(x) - 1 without cancellation near 0.
+template <class T>
+struct Exponential {
+  T scale, rest;
+  ADVMIMO_INLINE T value() const { return multiply_add(scale, rest, scale); }
+};
+
+// For x <= 0; anything else but NaN gives rubbish, harmlessly. Below -87.7 the result is 0.
+template <class T>
+ADVMIMO_INLINE Exponential<T> exponential(T x) {
+  // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 is the exponent's bias.
+  const T shifter = splat<T>(12582912.0f + 127.0f);
+  x = at_least(x, splat<T>(-88.0f));
+  const T shifted = multiply_add(x, splat<T>(1.44269504f), shifter);
+  const T r = multiply_add(shifted - shifter, splat<T>(-0.693147181f), x);
+  // The minimax fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2.
+  T fit = splat<T>(0.00138824906f);
+  fit = multiply_add(fit, r, splat<T>(0.00836658039f));
+  fit = multiply_add(fit, r, splat<T>(0.0416672021f));
+  fit = multiply_add(fit, r, splat<T>(0.166665432f));
+  fit = multiply_add(fit, r, splat<T>(0.499999981f));
+  return {bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23),
+          multiply_add(fit, r * r, r)};
+}
+
+// The features of a row, or of a vector of rows, `stride` apart.
+template <class T>
+struct Column {
+  T* data;
+  int stride;
+  ADVMIMO_INLINE T& operator[](int feature) const { return data[feature * stride]; }
+};
+
+// The workers that share out a row's features: each takes every `size`-th from `first` on, and
+// all must reach each reduction. This is the CPU's team, in which one worker does it all.
+struct Alone {
+  static constexpr int first = 0, size = 1;
+  template <class T>
+  ADVMIMO_INLINE T sum(T own) const {
+    return own;
+  }
+  template <class T>
+  ADVMIMO_INLINE T max(T own) const {
+    return own;
+  }
+};
+
+}  // namespace advmimo

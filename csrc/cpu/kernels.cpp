@@ -1,0 +1,16 @@
+// Compiled once for each instruction set, which CMake names in ADVMIMO_ISA and ADVMIMO_KERNELS.
+#include "cpu/kernels.h"
+
+#include "cpu/step.h"
+#include "cpu/tile.h"
+
+namespace advmimo::cpu {
+
+using namespace ADVMIMO_ISA;
+
+static void attack_group(const LoopWork& work, int group) { Tile(work, group).run(); }
+
+const Kernels ADVMIMO_KERNELS = {kLanes,       kTileRows,        kBlock,
+                                 attack_group, step_rows<float>, step_rows<double>};
+
+}  // namespace advmimo::cpu

@@ -1,0 +1,47 @@
+// The boundary between the portable code, which allocates and starts threads, and the kernels,
+// which are compiled once for each instruction set and use nothing from the standard library.
+#pragma once
+
+#include <cstdint>
+
+#include "common/job.h"
+
+namespace advmimo::cpu {
+
+// A thread's working memory. Each array is [features][tile rows], 64-byte aligned.
+struct Scratch {
+  float *x, *low, *high, *step_size, *momentum;  // the search's width
+  float* data;                                   // a group's objective data
+  float* gradient;                               // the width, padded to whole blocks
+  float *front, *back;                           // the widest layer, padded
+  float* slopes;                                 // every layer of one network, padded
+};
+
+// One thread's view of a LoopJob.
+struct LoopWork {
+  const LoopJob* job;
+  const float* const* transposed;  // for each layer, [input blocks][outputs][block]
+  int64_t* next_row;               // for each group, shared by all threads
+  int tile_rows;                   // the most to take at once, so that every thread gets some
+  Scratch scratch;
+  bool (*cancelled)(void* context);  // asked before every step
+  void* context;
+};
+
+struct Kernels {
+  int lanes;      // floats in a vector
+  int tile_rows;  // rows that a thread carries through the network together
+  int block;      // features that the matrix product computes together
+  void (*attack_group)(const LoopWork&, int group);
+  // These step the rows [first, last) and return how many of them are broken.
+  int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);
+  int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);
+};
+
+ADVMIMO_INLINE int64_t round_up(int64_t count, int64_t unit) {
+  return (count + unit - 1) / unit * unit;
+}
+
+extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace advmimo::cpu

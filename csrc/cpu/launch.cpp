@@ -1,0 +1,202 @@
+#include "cpu/launch.h"
+
+#include <algorithm>
+#include <atomic>
+#include <memory>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "cpu/threads.h"
+
+namespace advmimo::cpu {
+namespace {
+
+// A thread takes some 50 microseconds to start, so it must be given several times that.
+constexpr double kMultiplyAddsPerThread = 1e7;
+constexpr double kStepElementsPerThread = 5e5;
+
+int useful_threads(double shares, int available) {
+  return static_cast<int>(std::clamp<double>(shares, 1, available));
+}
+
+// Owns arrays that begin on a cache line. Each is its own allocation, so that ASan guards each.
+class Arrays {
+ public:
+  float* make(int64_t count) {
+    std::unique_ptr<float[], Free> array(
+        static_cast<float*>(::operator new(count * sizeof(float), kAlignment)));
+    return arrays_.emplace_back(std::move(array)).get();
+  }
+
+  float* zeros(int64_t count) {
+    float* array = make(count);
+    std::fill_n(array, count, 0.0f);
+    return array;
+  }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(float* array) const { ::operator delete(array, kAlignment); }
+  };
+  std::vector<std::unique_ptr<float[], Free>> arrays_;
+};
+
+bool all_finite(const float* values, int64_t count) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  uint32_t bad = 0;
+  for (int64_t i = 0; values && i < count; ++i) {
+    bad |= (bit_cast<uint32_t>(values[i]) & kExponent) == kExponent;
+  }
+  return !bad;
+}
+
+// The weights as [input blocks][outputs][block], which the backward pass reads in order.
+void transpose(const Layer& layer, int block, float* out) {
+  for (int first = 0; first < layer.inputs; first += block) {
+    const int count = std::min(block, layer.inputs - first);
+    const float* source = layer.weight + first;
+    for (int o = 0; o < layer.outputs; ++o, out += block, source += layer.inputs) {
+      if (count == block) {
+        for (int b = 0; b < block; b += 4) std::copy_n(source + b, 4, out + b);
+      } else {
+        std::fill(std::copy_n(source, count, out), out + block, 0.0f);
+      }
+    }
+  }
+}
+
+// What a job needs, in features for each row of a tile.
+struct Needs {
+  int64_t widest = 0, slopes = 0, data = 0;
+  double multiply_adds = 0;  // for one row of every group, forward
+  bool finite = true;
+};
+
+Needs survey(const LoopJob& job, int block) {
+  Needs needs;
+  needs.widest = job.search.width;
+  for (const Group* group = job.groups; group < job.groups + job.group_count; ++group) {
+    needs.data = std::max(needs.data, int64_t{group->networks} * group->outputs);
+    for (int n = 0; n < group->networks; ++n) {
+      const Network& network = job.networks[group->first_network + n];
+      needs.finite &= all_finite(network.input_shift, job.search.width);
+      int64_t slopes = 0;
+      for (int l = 0; l < network.layers; ++l) {
+        const Layer& layer = job.layers[network.first_layer + l];
+        const int64_t weights = int64_t{layer.inputs} * layer.outputs;
+        needs.finite &= all_finite(layer.weight, weights) && all_finite(layer.bias, layer.outputs);
+        needs.multiply_adds += weights;
+        needs.widest = std::max(needs.widest, round_up(layer.outputs, block));
+        slopes += round_up(layer.outputs, block);
+      }
+      needs.slopes = std::max(needs.slopes, slopes);
+    }
+  }
+  return needs;
+}
+
+// Zeroed, because lanes that hold no row are computed too, and rubbish can be slow.
+Scratch make_scratch(Arrays& arrays, const Needs& needs, int width, const Kernels& kernels) {
+  const auto tile = [&](int64_t features) { return arrays.zeros(features * kernels.tile_rows); };
+  return {tile(width),
+          tile(width),
+          tile(width),
+          tile(width),
+          tile(width),
+          tile(needs.data),
+          tile(round_up(width, kernels.block)),
+          tile(needs.widest),
+          tile(needs.widest),
+          tile(needs.slopes)};
+}
+
+// Lets the calling thread notice Ctrl-C, and every thread hear of it.
+class Watch {
+ public:
+  explicit Watch(const std::function<bool()>& interrupted) : interrupted_(interrupted) {}
+
+  bool cancelled() {
+    if (!cancelled_ && std::this_thread::get_id() == caller_ && Clock::now() >= next_poll_) {
+      cancelled_ = interrupted_();
+      next_poll_ = Clock::now() + kPollInterval;
+    }
+    return cancelled_;
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  const std::function<bool()>& interrupted_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point next_poll_ = Clock::now() + kPollInterval;
+  std::atomic<bool> cancelled_{false};
+};
+
+template <class Number, class Step>
+void step_on_threads(const StepJob<Number>& job, Step step, int threads) {
+  const double elements = job.gradient ? static_cast<double>(job.rows) * job.width : 0;
+  threads = useful_threads(elements / kStepElementsPerThread, threads);
+  std::atomic<int64_t> broken{0};
+  run_on_threads(
+      threads,
+      [&](int t) { broken += step(job, job.rows * t / threads, job.rows * (t + 1) / threads); },
+      [] {});
+  *job.broken = broken;
+}
+
+}  // namespace
+
+Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
+                const std::function<bool()>& interrupted) {
+  const Search& search = job.search;
+  const Needs needs = survey(job, kernels.block);
+  if (!needs.finite) return Status::kWeightNotFinite;
+  if (search.rows == 0) return Status::kDone;
+
+  Arrays arrays;
+  std::vector<const float*> transposed(job.layer_count);
+  for (int l = 0; l < job.layer_count && search.steps > 0; ++l) {
+    const Layer& layer = job.layers[l];
+    float* array = arrays.make(round_up(layer.inputs, kernels.block) * layer.outputs);
+    transpose(layer, kernels.block, array);
+    transposed[l] = array;
+  }
+
+  const int64_t padded_rows = round_up(search.rows, kernels.lanes);
+  const int64_t vectors = padded_rows / kernels.lanes * job.group_count;
+  const double work = needs.multiply_adds * padded_rows * (2.0 * search.steps + 1);
+  threads = useful_threads(std::min<double>(work / kMultiplyAddsPerThread, vectors), threads);
+  const int tile_rows = static_cast<int>(
+      std::min<int64_t>(kernels.tile_rows, round_up(vectors, threads) / threads * kernels.lanes));
+
+  Watch watch(interrupted);
+  const auto cancelled = [](void* context) { return static_cast<Watch*>(context)->cancelled(); };
+  std::vector<int64_t> next_row(job.group_count);
+  std::vector<LoopWork> works;
+  for (int t = 0; t < threads; ++t) {
+    works.push_back({&job, transposed.data(), next_row.data(), tile_rows,
+                     make_scratch(arrays, needs, search.width, kernels), cancelled, &watch});
+  }
+  // Threads begin at different groups, and each helps with the others once its own is done.
+  run_on_threads(
+      threads,
+      [&](int t) {
+        const int64_t first = int64_t{t} * job.group_count / threads;
+        for (int g = 0; g < job.group_count; ++g) {
+          kernels.attack_group(works[t], static_cast<int>((first + g) % job.group_count));
+        }
+      },
+      [&] { watch.cancelled(); });
+  return watch.cancelled() ? Status::kInterrupted : Status::kDone;
+}
+
+void run_step(const StepJob<float>& job, const Kernels& kernels, int threads) {
+  step_on_threads(job, kernels.step_float, threads);
+}
+
+void run_step(const StepJob<double>& job, const Kernels& kernels, int threads) {
+  step_on_threads(job, kernels.step_double, threads);
+}
+
+}  // namespace advmimo::cpu

@@ -1,0 +1,174 @@
+// The whole attack for one group, a tile of rows at a time.
+//
+// Each lane carries a row and that row's own step count. A row that is finished, or broken under
+// early stop, leaves at once and a new one takes its lane; when none is left the tile narrows.
+#pragma once
+
+#include "common/objectives.h"
+#include "common/update_rules.h"
+#include "cpu/dense.h"
+
+namespace advmimo::cpu::ADVMIMO_ISA {
+
+class Tile {
+ public:
+  Tile(const LoopWork& work, int group)
+      : work_(work),
+        scratch_(work.scratch),
+        search_(work.job->search),
+        group_(work.job->groups[group]),
+        group_index_(group),
+        data_width_(group_.networks * group_.outputs) {
+    for (int64_t& row : row_) row = kVacant;
+  }
+
+  void run() {
+    static_assert(kVectors == 3);
+    while (!work_.cancelled(work_.context)) {
+      refill();
+      if (occupied_ == 0) break;
+      if (occupied_ <= kLanes) {
+        advance<1>();
+      } else if (occupied_ <= 2 * kLanes) {
+        advance<2>();
+      } else {
+        advance<3>();
+      }
+    }
+    __atomic_fetch_add(work_.job->outcome.broken + group_index_, broken_, __ATOMIC_RELAXED);
+  }
+
+ private:
+  static constexpr int64_t kVacant = -1;
+
+  static float& cell(float* array, int feature, int lane) {
+    return array[int64_t{feature} * kTileRows + lane];
+  }
+
+  // Afterwards the first `occupied_` lanes hold rows, and no others.
+  void refill() {
+    const int wanted = work_.tile_rows - occupied_;
+    if (wanted > 0 && !exhausted_) {
+      int64_t row = __atomic_fetch_add(work_.next_row + group_index_, wanted, __ATOMIC_RELAXED);
+      const int64_t end = at_most(row + wanted, search_.rows);
+      exhausted_ = end == search_.rows;
+      for (int lane = 0; row < end; ++lane) {
+        if (row_[lane] == kVacant) load(row++, lane);
+      }
+    }
+    for (int lane = 0, last = kTileRows - 1; lane < occupied_; ++lane) {
+      if (row_[lane] != kVacant) continue;
+      while (row_[last] == kVacant) --last;
+      move(last, lane);
+    }
+  }
+
+  void load(int64_t row, int lane) {
+    const float* start = search_.start ? search_.start + result_index(row) * search_.width
+                                       : search_.x + row * search_.width;
+    for (int i = 0; i < search_.width; ++i) {
+      const Interval allowed = allowed_interval(search_, row, i);
+      cell(scratch_.x, i, lane) = project(start[i], allowed.low, allowed.high);
+      cell(scratch_.low, i, lane) = allowed.low;
+      cell(scratch_.high, i, lane) = allowed.high;
+      cell(scratch_.step_size, i, lane) = search_.step_size.at(row, i);
+      cell(scratch_.momentum, i, lane) = 0.0f;
+    }
+    for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, lane) = group_.data.at(row, j);
+    row_[lane] = row;
+    steps_left_[lane] = search_.steps;
+    ++occupied_;
+  }
+
+  void move(int from, int to) {
+    float* const arrays[] = {scratch_.x, scratch_.low, scratch_.high, scratch_.step_size,
+                             scratch_.momentum};
+    for (float* array : arrays) {
+      for (int i = 0; i < search_.width; ++i) cell(array, i, to) = cell(array, i, from);
+    }
+    for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, to) = cell(scratch_.data, j, from);
+    row_[to] = row_[from];
+    steps_left_[to] = steps_left_[from];
+    row_[from] = kVacant;
+  }
+
+  void retire(int lane, float value, bool broken) {
+    const Outcome& outcome = work_.job->outcome;
+    const int64_t index = result_index(row_[lane]);
+    float* x_adv = outcome.x_adv + index * search_.width;
+    for (int i = 0; i < search_.width; ++i) x_adv[i] = cell(scratch_.x, i, lane);
+    outcome.value[index] = value;
+    outcome.success[index] = broken;
+    broken_ += broken;
+    row_[lane] = kVacant;
+    --occupied_;
+  }
+
+  int64_t result_index(int64_t row) const { return group_index_ * search_.rows + row; }
+
+  // Scores every row where it stands, retires those that are done, and steps the rest.
+  template <int kUsed>
+  void advance() {
+    const int rows = occupied_;
+    bool stepping = false;
+    for (int lane = 0; lane < rows; ++lane) stepping |= steps_left_[lane] > 0;
+
+    Vector values[kUsed] = {};
+    for (int n = 0; n < group_.networks; ++n) {
+      Pass<kUsed> pass(work_, work_.job->networks[group_.first_network + n]);
+      Feature* outputs = pass.forward();
+      Feature* data = features(scratch_.data) + n * group_.outputs;
+      for (int v = 0; v < kUsed; ++v) {
+        values[v] +=
+            score(group_.objective, Column<Vector>{*outputs + v, kVectors},
+                  Column<Vector>{*data + v, kVectors}, group_.outputs, group_.networks, Alone{});
+      }
+      if (stepping) pass.backward(n > 0);
+    }
+
+    for (int lane = 0; lane < rows; ++lane) {
+      const float value = values[lane / kLanes][lane % kLanes];
+      const bool broken = is_broken(value, group_.threshold);
+      if (steps_left_[lane]-- == 0 || (broken && search_.early_stop)) retire(lane, value, broken);
+    }
+    if (stepping) step<kUsed>();
+  }
+
+  template <int kUsed>
+  void step() {
+    const int width = search_.width;
+    Feature *x = features(scratch_.x), *direction = features(scratch_.gradient);
+    if (search_.momentum) {
+      Feature* momentum = features(scratch_.momentum);
+      const Vector decay = splat<Vector>(search_.decay);
+      for (int v = 0; v < kUsed; ++v) {
+        Vector norm{};
+        for (int i = 0; i < width; ++i) norm += magnitude(direction[i][v]);
+        for (int i = 0; i < width; ++i) {
+          momentum[i][v] = add_momentum(momentum[i][v], direction[i][v], norm, decay);
+        }
+      }
+      direction = momentum;
+    }
+    const Feature *low = features(scratch_.low), *high = features(scratch_.high);
+    const Feature* size = features(scratch_.step_size);
+    for (int i = 0; i < width; ++i) {
+      for (int v = 0; v < kUsed; ++v) {
+        x[i][v] = sign_step(x[i][v], direction[i][v], size[i][v], low[i][v], high[i][v]);
+      }
+    }
+  }
+
+  const LoopWork& work_;
+  const Scratch scratch_;
+  const Search search_;
+  const Group group_;
+  const int group_index_, data_width_;
+  int64_t row_[kTileRows];
+  int32_t steps_left_[kTileRows] = {};
+  int occupied_ = 0;
+  bool exhausted_ = false;
+  int64_t broken_ = 0;
+};
+
+}  // namespace advmimo::cpu::ADVMIMO_ISA

@@ -1,0 +1,21 @@
+"""Package attributes that are imported on first use, so that `--help` need not load torch."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+
+
+def lazy_attributes(package: str, names: Mapping[str, str]) -> Callable[[str], object]:
+    """A module `__getattr__` that gives submodules, and `names` from the submodule of each."""
+
+    def get(name: str) -> object:
+        if name in names:
+            value = getattr(importlib.import_module(f"{package}.{names[name]}"), name)
+            setattr(sys.modules[package], name, value)
+            return value
+        if name.isidentifier() and importlib.util.find_spec(f"{package}.{name}"):
+            return importlib.import_module(f"{package}.{name}")
+        raise AttributeError(f"module {package!r} has no attribute {name!r}")
+
+    return get

@@ -1,0 +1,35 @@
+"""Taking arrays from users: tensors, NumPy arrays and nested lists."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from advmimo.errors import InputError
+
+
+def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
+    """A real tensor outside any graph. Python floats become float64, so none is rounded."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+            # torch takes neither negative strides nor read-only or byte-swapped memory.
+            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} must be an array of numbers ({error})") from error
+    if values.is_complex():
+        raise InputError(f"{name} is complex; pass its real and imaginary parts as features")
+    return values.detach()
+
+
+def all_finite(values: Tensor) -> bool:
+    # A finite sum settles it in one pass, with no temporary.
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def check_finite(values: Tensor, name: str) -> None:
+    if not all_finite(values):
+        index = values.isfinite().logical_not().nonzero()[0].tolist()
+        raise InputError(f"{name} holds NaN or infinity" + (f", first at {index}" if index else ""))

@@ -1,0 +1,156 @@
+"""What all attacks share: the threat model's keywords, and users' arguments made regular."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Literal, NamedTuple, TypedDict, cast
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from advmimo.arrays import as_tensor
+from advmimo.attacks.result import Array, Result
+from advmimo.backends.dispatch import BACKENDS, Backend, Run
+from advmimo.backends.isolation import Model
+from advmimo.backends.search import Operand
+from advmimo.errors import InputError, check_choice, check_non_negative
+from advmimo.objectives import as_objective
+from advmimo.protocols import Objective
+
+Amount = Tensor | ArrayLike
+"""A number, or an array that broadcasts to x."""
+Bounds = tuple[Amount | None, Amount | None]
+Models = Model | Sequence[Model]
+Objectives = Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]]
+
+
+class SharedOptions(TypedDict, total=False):
+    """The optional fields of `BudgetedAttack`, for the functions' signatures."""
+
+    bounds: Bounds | None
+    norm: Literal["linf"]
+    generator: torch.Generator | None
+    backend: Backend
+
+
+class Problem(NamedTuple):
+    """A call's arguments as lists of models and objectives, and flat rows."""
+
+    models: list[Model]
+    objectives: list[Objective]
+    x: Tensor
+    """`[n, d]`, contiguous."""
+    row_shape: tuple[int, ...]
+    eps: Operand
+    low: Operand
+    high: Operand
+
+    def operand(self, amount: Amount, name: str) -> Operand:
+        """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
+        if isinstance(amount, float | int | Real):
+            return float(amount)
+        values = as_tensor(amount, name).to(self.x.device, torch.float64)
+        shape = (len(self.x), *self.row_shape)
+        padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
+        if len(padded) > len(shape) or any(
+            a not in (1, b) for a, b in zip(padded, shape, strict=True)
+        ):
+            raise InputError(
+                f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
+                f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
+            )
+        if math.prod(padded[1:]) > 1:
+            values = values.expand(padded[0], *self.row_shape)
+            return values.reshape(padded[0], self.x.shape[1])
+        return values.reshape(padded[0], 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BudgetedAttack:
+    """An attack that keeps each feature within `eps` of x, and within `bounds`."""
+
+    eps: Amount
+    """In the model's input units; 0 freezes a feature."""
+    bounds: Bounds | None = None
+    """The lowest and highest values allowed; None leaves a side open."""
+    norm: Literal["linf"] = "linf"
+    generator: torch.Generator | None = None
+    """For whatever is random. Without one, each call is seeded by the operating system."""
+    backend: Backend = "auto"
+
+    def __post_init__(self) -> None:
+        check_amount("eps", self.eps)
+        check_choice("norm", self.norm, ("linf",))
+        check_choice("backend", self.backend, BACKENDS)
+        pair = isinstance(self.bounds, tuple | list) and len(self.bounds) == 2
+        if self.bounds is not None and not pair:
+            raise InputError(f"bounds must be a pair (low, high), not {self.bounds!r}")
+
+    def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
+        """Maximises `objective(model(x_adv))` for each row of `x` `[n, ...]`.
+
+        Each model of a list gets its own perturbation, and may have its own objective.
+        """
+        problem = self._problem(model, x, objective)
+        run = self._run(problem)
+        x_adv = run.outcome.x_adv.view(len(problem.models), len(problem.x), *problem.row_shape)
+        fields: list[Any] = [x_adv, *run.outcome[1:]]
+        if not _is_list(model):
+            fields = [field[0] for field in fields]
+        if not isinstance(x, Tensor):
+            fields = [field.numpy() for field in fields]
+        if problem.objectives[0].threshold is None:
+            fields[2:] = None, None
+        return Result(fields[0], fields[1], fields[2], fields[3], run.backend, run.kernel)
+
+    def _run(self, problem: Problem) -> Run:
+        raise NotImplementedError
+
+    def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
+        models = list(cast(Sequence[Model], model)) if _is_list(model) else [cast(Model, model)]
+        if not models or not all(callable(each) for each in models):
+            raise InputError("model must be a module or a callable, or a list of one or more")
+        if isinstance(objective, list | tuple):
+            objectives = [as_objective(each) for each in objective]
+        else:
+            objectives = [as_objective(cast(Objective, objective))] * len(models)
+        if len(objectives) != len(models):
+            raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
+        if len({each.threshold is None for each in objectives}) > 1:
+            raise InputError("either all of the objectives have a threshold, or none")
+
+        rows = as_tensor(x, "x")
+        if not rows.is_floating_point():
+            raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
+        if rows.ndim < 2 or 0 in rows.shape[1:]:
+            raise InputError(f"x must be [n, features, ...], not {list(rows.shape)}")
+        flat = rows.flatten(1).contiguous()
+        problem = Problem(models, objectives, flat, tuple(rows.shape[1:]), 0.0, 0.0, 0.0)
+        low, high = self.bounds or (None, None)
+        return problem._replace(
+            eps=problem.operand(self.eps, "eps"),
+            low=-math.inf if low is None else problem.operand(low, "the lower bound"),
+            high=math.inf if high is None else problem.operand(high, "the upper bound"),
+        )
+
+    def _uniform(self, problem: Problem) -> Tensor:
+        """`[models, n, d]` in [0, 1), like x, drawn without the global generator."""
+        x, generator = problem.x, self.generator
+        if generator is None:
+            generator = torch.Generator(x.device)
+            generator.seed()
+        shape = (len(problem.models), *x.shape)
+        return torch.rand(shape, generator=generator, device=generator.device).to(x)
+
+
+def check_amount(name: str, amount: Amount | None) -> None:
+    """Checks a plain number at once; an array is checked with x."""
+    if isinstance(amount, float | int | Real | str):
+        check_non_negative(name, cast(float, amount))
+
+
+def _is_list(model: Models) -> bool:
+    is_module_list = isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward
+    return isinstance(model, list | tuple) or is_module_list

@@ -1,0 +1,165 @@
+"""FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+import torch
+from torch import Tensor
+
+from advmimo.attacks.base import (
+    Amount,
+    BudgetedAttack,
+    Models,
+    Objectives,
+    Problem,
+    SharedOptions,
+    check_amount,
+)
+from advmimo.attacks.result import Array, Result
+from advmimo.backends.dispatch import Run, run_search
+from advmimo.backends.search import Operand, Search, box
+from advmimo.errors import InputError, check_count, check_non_negative
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SignAttack(BudgetedAttack):
+    def _run(self, problem: Problem) -> Run:
+        search = self._search(problem)
+        if search.early_stop and problem.objectives[0].threshold is None:
+            raise InputError("early_stop needs an objective with a threshold")
+        return run_search(
+            problem.models, problem.objectives, search, problem.row_shape, self.backend
+        )
+
+    def _search(self, problem: Problem) -> Search:
+        """No step from x; each attack changes what it needs."""
+        return Search(problem.x, None, problem.eps, problem.low, problem.high, 0.0, 0, None, False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSM(_SignAttack):
+    """One step: x + eps · sign(∇ objective)."""
+
+    def _search(self, problem: Problem) -> Search:
+        return super()._search(problem)._replace(steps=1, step_size=problem.eps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RandomSign(_SignAttack):
+    """The control: x ± eps, with each sign from a fair coin."""
+
+    def _search(self, problem: Problem) -> Search:
+        signs = torch.where(self._uniform(problem) < 0.5, -1.0, 1.0)
+        start = (problem.x + signs.to(problem.x) * problem.eps).to(problem.x)
+        return super()._search(problem)._replace(start=start)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Iterative(_SignAttack):
+    steps: int
+    step_size: Amount | None = None
+    early_stop: bool = False
+    """Lets a row stop as soon as it is broken."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("steps", self.steps, least=0)
+        check_amount("step_size", self.step_size)
+
+    def _stepping(self, problem: Problem, travel: float) -> Search:
+        """By default the steps add up to `travel` times eps."""
+        step_size: Operand = travel * problem.eps / max(self.steps, 1)
+        if self.step_size is not None:
+            step_size = problem.operand(self.step_size, "step_size")
+        return _SignAttack._search(self, problem)._replace(
+            steps=int(self.steps), step_size=step_size, early_stop=bool(self.early_stop)
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(_Iterative):
+    """Projected sign steps, by default of 2 eps / steps. It returns the last iterate."""
+
+    steps: int = 40
+    random_start: bool = False
+    """Starts at a uniform point of the box, not at x."""
+
+    def _search(self, problem: Problem) -> Search:
+        search = self._stepping(problem, travel=2.0)
+        start: Tensor | None = None
+        if self.random_start:
+            low, high = box(search, problem.x.dtype)
+            start = torch.lerp(low, high, self._uniform(problem))
+        return search._replace(start=start)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MIFGSM(_Iterative):
+    """Sign steps, by default of eps / steps, along m ← decay · m + g / ‖g‖₁, row by row."""
+
+    steps: int = 10
+    decay: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_non_negative("decay", self.decay)
+
+    def _search(self, problem: Problem) -> Search:
+        return self._stepping(problem, travel=1.0)._replace(decay=float(self.decay))
+
+
+def fgsm(
+    model: Models, x: Array, objective: Objectives, *, eps: Amount, **shared: Unpack[SharedOptions]
+) -> Result[Array]:
+    """The fast gradient sign method; see `FGSM`."""
+    return FGSM(eps=eps, **shared)(model, x, objective)
+
+
+def random_sign(
+    model: Models, x: Array, objective: Objectives, *, eps: Amount, **shared: Unpack[SharedOptions]
+) -> Result[Array]:
+    """Noise of an attack's size; see `RandomSign`."""
+    return RandomSign(eps=eps, **shared)(model, x, objective)
+
+
+def pgd(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount,
+    steps: int = PGD.steps,
+    step_size: Amount | None = None,
+    random_start: bool = False,
+    early_stop: bool = False,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """Projected gradient descent; see `PGD`."""
+    attack = PGD(
+        eps=eps,
+        steps=steps,
+        step_size=step_size,
+        random_start=random_start,
+        early_stop=early_stop,
+        **shared,
+    )
+    return attack(model, x, objective)
+
+
+def mi_fgsm(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount,
+    steps: int = MIFGSM.steps,
+    decay: float = MIFGSM.decay,
+    step_size: Amount | None = None,
+    early_stop: bool = False,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """The momentum iterative fast gradient sign method; see `MIFGSM`."""
+    attack = MIFGSM(
+        eps=eps, steps=steps, decay=decay, step_size=step_size, early_stop=early_stop, **shared
+    )
+    return attack(model, x, objective)

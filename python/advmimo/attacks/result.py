@@ -1,0 +1,26 @@
+"""What an attack returns."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar
+
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array = TypeVar("Array", Tensor, NDArray[Any])
+
+
+@dataclass(frozen=True, eq=False)
+class Result(Generic[Array]):
+    """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
+
+    x_adv: Array
+    """Like x."""
+    value: Array
+    """`[n]`: the objective at `x_adv`."""
+    success: Array | None
+    """`[n]` bool: past the threshold, or NaN. None for an objective with no threshold."""
+    broken: Array | None
+    """The count of successes, with no axis of its own."""
+    backend: str
+    """"cpu" or "cuda" where a kernel ran, else "torch"."""
+    kernel: Literal["loop", "step"] | None

@@ -1,0 +1,76 @@
+"""Choosing the fastest path that computes the same search."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from advmimo.backends import autograd_loop, extensions, native, reference
+from advmimo.backends.isolation import Model
+from advmimo.backends.lowering import Group, lower_group
+from advmimo.backends.search import Outcome, Search, box, check_values
+from advmimo.errors import BackendError
+from advmimo.protocols import Objective
+
+Backend = Literal["auto", "native", "torch"]
+Kernel = Literal["loop", "step"]
+BACKENDS = ("auto", "native", "torch")
+
+
+class Run(NamedTuple):
+    outcome: Outcome
+    backend: str
+    kernel: Kernel | None
+
+
+def run_search(
+    models: Sequence[Model],
+    objectives: Sequence[Objective],
+    search: Search,
+    row_shape: Sequence[int],
+    backend: Backend,
+) -> Run:
+    """Attacks each model with its objective. A row of `search.x` has `row_shape` for them."""
+    x = search.x
+    fused = backend != "torch" and _has_kernels(x.device.type, x.dtype, backend == "native")
+    if fused:
+        pairs = zip(models, objectives, strict=True)
+        lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
+        groups = [group for group in lowered if group is not None]
+        if len(groups) == len(models):
+            try:
+                return Run(_whole_loop(groups, search), x.device.type, "loop")
+            except native.WeightNotFiniteError:
+                pass  # The loop below names the weight, or runs the model if folding was at fault.
+    loop = autograd_loop.attack_loop
+    loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
+    step = native.sign_step if fused else reference.sign_step
+    outcome = loop(models, objectives, search, row_shape, step)
+    return Run(outcome, x.device.type, "step") if fused else Run(outcome, "torch", None)
+
+
+def _has_kernels(device_type: str, dtype: torch.dtype, required: bool) -> bool:
+    if required:
+        extensions.kernels(device_type)
+        if dtype not in native.STEP_DTYPES:
+            raise BackendError(f"the kernels take float32 or float64, not {dtype}")
+    return dtype in native.STEP_DTYPES and not isinstance(extensions.load(device_type), str)
+
+
+# What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.
+_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
+    if search.x.dtype == torch.float32:
+        return native.attack_loop(groups, search)
+    # Float64 rows, as NumPy gives them, for a float32 model: search the float32 points of the box.
+    check_values(search)
+    rounded = search.x.float()
+    low, high = box(search, torch.float32)
+    start: Tensor | None = None if search.start is None else search.start.float()
+    narrowed = search._replace(x=rounded, start=start, eps=math.inf, low=low, high=high)
+    outcome = native.attack_loop(groups, narrowed)
+    return outcome._replace(x_adv=torch.where(outcome.x_adv == rounded, search.x, outcome.x_adv))

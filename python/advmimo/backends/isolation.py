@@ -1,0 +1,102 @@
+"""Running a user's model for an attack, and leaving it as it was."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from advmimo.arrays import check_finite
+
+Model = Callable[[Tensor], Tensor]
+
+
+@contextmanager
+def evaluating(model: Model) -> Iterator[None]:
+    """Eval mode inside; afterwards each submodule has its own mode again.
+
+    The modules behind a plain callable cannot be listed, so each is switched as it is called.
+    """
+    with ExitStack() as stack:
+        owner = owning_module(model)
+        if owner is not None:
+            _switch_to_eval(owner, stack)
+        else:
+            thread, seen = threading.get_ident(), set()
+
+            def switch(module: nn.Module, inputs: object) -> None:
+                if threading.get_ident() == thread and module not in seen:
+                    seen.update(module.modules())
+                    check_weights(module)
+                    _switch_to_eval(module, stack)
+
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(switch))
+        yield
+
+
+def owning_module(model: Model) -> nn.Module | None:
+    """The model, or the module of which it is a method."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def check_weights(model: Model) -> None:
+    owner = owning_module(model)
+    if owner is None:
+        return
+    # Other buffers may hold infinity on purpose, as an attention mask does.
+    statistics = (item for item in owner.named_buffers() if "running_" in item[0])
+    for name, tensor in chain(owner.named_parameters(), statistics):
+        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):
+            check_finite(tensor.detach(), f"the model's {name}")
+
+
+@contextmanager
+def differentiable(model: Model) -> Iterator[None]:
+    """Autograd works inside, even under `no_grad` or `inference_mode`."""
+    owner = owning_module(model)
+    tensors = chain(owner.parameters(), owner.buffers()) if owner is not None else ()
+    needs_copies = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if needs_copies:
+            stack.enter_context(_CopyInferenceTensors())
+        yield
+
+
+class _CopyInferenceTensors(TorchFunctionMode):
+    """Autograd refuses to save a tensor that was made in inference mode, but takes a copy."""
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        return func(*map(_copied, args), **{k: _copied(v) for k, v in (kwargs or {}).items()})
+
+
+def _copied(value: object) -> object:
+    if isinstance(value, Tensor) and value.is_inference():
+        return value.clone()
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value  # type: ignore[call-arg,call-overload]
+
+
+def _switch_to_eval(module: nn.Module, stack: ExitStack) -> None:
+    modes = [(part, part.training) for part in module.modules()]
+    if not any(training for _, training in modes):
+        return
+
+    def restore() -> None:
+        module.train(modes[0][1])
+        for part, training in modes:
+            part.training = training
+
+    stack.callback(restore)
+    module.eval()

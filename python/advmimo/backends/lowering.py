@@ -1,0 +1,134 @@
+"""From modules and objectives to what the whole-loop kernel runs, if that is the same function.
+
+Nothing is cached: each call reads the structure and the weights as they are now.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from advmimo.backends.isolation import Model
+from advmimo.backends.layers import Activation, Folder, Network, NotDense, ObjectiveKind
+from advmimo.backends.tracing import trace
+from advmimo.joint import Joint
+from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
+from advmimo.protocols import Objective
+
+
+class Group(NamedTuple):
+    """Networks that meet one perturbation, and what it is to maximise."""
+
+    networks: list[Network]
+    objective: ObjectiveKind
+    data: Tensor
+    """The weight, target or cost of each output, `[n or 1, networks * outputs]`."""
+    threshold: float
+
+
+def lower_group(
+    model: Model, objective: Objective, x: Tensor, row_shape: Sequence[int]
+) -> Group | None:
+    """None if the kernel cannot run this model and objective on the flat rows `x`."""
+    if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
+        return None
+    networks = lower_model(model, (len(x), *row_shape), x.device)
+    if networks is None:
+        return None
+    width = networks[0].layers[-1].weight.shape[0]
+    threshold = math.inf if objective.threshold is None else float(objective.threshold)
+    like = networks[0].layers[0].weight
+    if isinstance(objective, SumAbove):
+        weights = like.new_tensor([objective.weights(width) * len(networks)])
+        return Group(networks, ObjectiveKind.SUM, weights, threshold)
+    assert isinstance(objective, SquaredError | ChoiceCost)
+    shape = (len(x), len(networks), width) if type(model) is Joint else (len(x), width)
+    data = objective.data_for(shape, like)
+    data = (data[:1] if data.stride(0) == 0 else data).flatten(1)
+    is_error = isinstance(objective, SquaredError)
+    kind = ObjectiveKind.SQUARED_ERROR if is_error else ObjectiveKind.CHOICE_COST
+    return Group(networks, kind, data, threshold)
+
+
+def lower_model(model: Model, shape: Sequence[int], device: torch.device) -> list[Network] | None:
+    """A `Joint`'s networks, or the model's one, for inputs of `shape`; None if it is not dense."""
+    if not isinstance(model, nn.Module) or _has_global_hooks():
+        return None
+    if torch.is_autocast_enabled(device.type):
+        return None
+    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
+    try:
+        networks = [_lower(member, shape, device) for member in members]
+    except NotDense:
+        return None
+    widths = {network.layers[-1].weight.shape[0] for network in networks}
+    return networks if len(widths) == 1 else None
+
+
+def _lower(model: nn.Module, shape: Sequence[int], device: torch.device) -> Network:
+    folder = Folder(shape[1:], device)
+    _fold(model, folder, shape[0], device)
+    return folder.finish()
+
+
+def _fold(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+    if not _is_untouched(module):
+        raise NotDense
+    kind = type(module)
+    if kind is nn.Sequential:
+        for child in module._modules.values():
+            assert child is not None
+            _fold(child, folder, rows, device)
+    elif kind in _STANDARD:
+        _STANDARD[kind](module, folder)
+    elif all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
+        run = torch.compiler.disable(trace) if torch.compiler.is_compiling() else trace
+        run(module, folder, rows, device)
+    else:
+        raise NotDense
+
+
+# Exact types only: a subclass may do anything, so it is traced like any other module.
+_STANDARD: dict[type, Callable[[Any, Folder], None]] = {
+    nn.Linear: lambda m, folder: folder.linear(m.weight, m.bias),
+    nn.ELU: lambda m, folder: folder.activation(Activation.ELU, m.alpha),
+    nn.ReLU: lambda m, folder: folder.activation(Activation.RELU),
+    nn.LeakyReLU: lambda m, folder: folder.activation(Activation.LEAKY_RELU, m.negative_slope),
+    nn.Tanh: lambda m, folder: folder.activation(Activation.TANH),
+    nn.Sigmoid: lambda m, folder: folder.activation(Activation.SIGMOID),
+    nn.BatchNorm1d: lambda m, folder: folder.batch_norm(
+        m.running_mean, m.running_var, m.weight, m.bias, m.eps
+    ),
+    nn.Dropout: lambda m, folder: None,
+    nn.Identity: lambda m, folder: None,
+}
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    """No hook, which the kernel would not call, and no `forward` set on the instance."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _is_opaque(module: nn.Module) -> bool:
+    """Compiled code, whose operations a trace would not see, or a parametrised weight."""
+    compiled = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
+    compiled = compiled or module._compiled_call_impl is not None
+    return compiled or nn.utils.parametrize.is_parametrized(module)
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

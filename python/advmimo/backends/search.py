@@ -1,0 +1,88 @@
+"""A gradient-sign search as the backends see it: flat rows, and a box around each."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advmimo.arrays import check_finite
+from advmimo.errors import InputError
+
+Operand = float | Tensor
+"""A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
+
+
+class Search(NamedTuple):
+    x: Tensor
+    """`[n, d]`, contiguous."""
+    start: Tensor | None
+    """`[groups, n, d]`, projected into the box before use; None starts at x."""
+    eps: Operand
+    """Float64, so that the budget is exactly the caller's."""
+    low: Operand
+    high: Operand
+    """Float64 too; infinite where there is no bound."""
+    step_size: Operand
+    steps: int
+    decay: float | None
+    """Of the momentum; None steps along the gradient itself."""
+    early_stop: bool
+
+
+class Outcome(NamedTuple):
+    """Each has a leading axis of groups. With no threshold, only NaN counts as broken."""
+
+    x_adv: Tensor
+    value: Tensor
+    success: Tensor
+    broken: Tensor
+
+
+def check_values(search: Search) -> None:
+    """Refuses what would otherwise come out as "nothing broke"."""
+    x = search.x
+    check_finite(x, "x")
+    for name, operand in (("eps", search.eps), ("step_size", search.step_size)):
+        if isinstance(operand, Tensor) and not (operand.isfinite() & (operand >= 0)).all():
+            raise InputError(f"{name} must be finite and not negative")
+    for side, bound in ((-1, search.low), (1, search.high)):
+        if isinstance(bound, Tensor) or bound != side * math.inf:
+            # Rounded like x, so that float32 0.1 counts as within a bound of 0.1.
+            limit = torch.as_tensor(bound, dtype=x.dtype, device=x.device)
+            inside = x <= limit if side > 0 else x >= limit
+            if not inside.all():
+                cause = "bounds hold NaN" if limit.isnan().any() else "x lies outside the bounds"
+                raise InputError(f"{cause}, first at {inside.logical_not().nonzero()[0].tolist()}")
+
+
+def box(search: Search, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The lowest and highest value of each feature, `[n, d]` in `dtype`.
+
+    Both are rounded inward, so that |x_adv - x| ≤ eps holds when it is computed in float64.
+    The box always includes x, as `dtype` has it.
+    """
+    x = search.x.to(dtype)
+    low = -_upper_edge(-search.x, search.eps, -search.low, dtype)
+    high = _upper_edge(search.x, search.eps, search.high, dtype)
+    return torch.minimum(low, x), torch.maximum(high, x)
+
+
+def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
+    nearest = values.to(dtype)
+    return _previous_where(nearest > values, nearest)
+
+
+def _upper_edge(x: Tensor, eps: Operand, bound: Operand, dtype: torch.dtype) -> Tensor:
+    exact = x.double()
+    edge = (exact + eps).to(dtype)
+    edge = _previous_where(edge - exact > eps, edge)
+    if isinstance(bound, Tensor):
+        return torch.minimum(edge, round_down(bound, dtype))
+    if bound < math.inf:
+        return torch.minimum(edge, round_down(exact.new_full((1, 1), bound), dtype))
+    return edge
+
+
+def _previous_where(condition: Tensor, values: Tensor) -> Tensor:
+    return torch.where(condition, values.nextafter(values.new_full((), -math.inf)), values)

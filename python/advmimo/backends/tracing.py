@@ -1,0 +1,160 @@
+"""Following a custom `forward`, to see whether it is a chain of dense operations.
+
+The module is called on a stand-in, and each torch function that it calls is either folded or ends
+the trace. `torch.fx` would do the same, but it patches `nn.Module` for every thread while it runs,
+and leaves constants on the user's module.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, resolve_name
+
+from advmimo.backends.isolation import differentiable, evaluating
+from advmimo.backends.layers import Activation, Folder, NotDense
+from advmimo.errors import InputError
+
+# Questions whose answer is the same for the stand-in as for the real rows.
+_QUERIES = {"shape", "size", "dim", "ndim", "dtype", "device", "__len__", "is_floating_point"}
+# What a module may do to its own constants. None of these is random or writes in place.
+_CONSTANT_OPERATIONS = {
+    *("add", "sub", "mul", "div", "neg", "sqrt", "rsqrt", "exp", "abs", "reciprocal", "__rdiv__"),
+    *("t", "T", "mT", "view", "reshape", "unsqueeze", "__getitem__", "to", "float", "detach"),
+}
+
+
+def trace(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+    """Folds what `module` does in eval mode, or raises `NotDense`."""
+    tracer = _Tracer(folder, rows, device)
+    try:
+        with evaluating(module), differentiable(module), tracer:
+            result = module(tracer.current)
+    except Exception as error:
+        # If the fault is the model's own, the autograd path will meet it with real rows.
+        if isinstance(error, InputError) and not tracer.refused:
+            raise
+        raise NotDense from error
+    if tracer.refused or result is not tracer.current:
+        raise NotDense
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, folder: Folder, rows: int, device: torch.device) -> None:
+        self._folder, self._rows, self._device = folder, rows, device
+        self._stand_ins: list[Tensor] = []
+        # Kept apart from the exception, which the module could catch.
+        self.refused = False
+        self.current = self._new_stand_in()
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        try:
+            return self._follow(func, list(args), dict(kwargs or {}))
+        except InputError:
+            raise
+        except Exception:
+            self.refused = True
+            raise
+
+    def _follow(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
+        name = _short_name(func)
+        used = [value for value in (*args, *kwargs.values()) if self._is_stand_in(value)]
+        if name in _QUERIES or (not used and name in _CONSTANT_OPERATIONS and "out" not in kwargs):
+            return func(*args, **kwargs)
+        # Without gradients this is `no_grad` or a custom backward, and the kernel knows neither.
+        if len(used) != 1 or used[0] is not self.current or not torch.is_grad_enabled():
+            raise NotDense
+        if name in ("add", "mul") and len(args) == 2 and args[1] is self.current:
+            args.reverse()
+        if not args or args[0] is not self.current:
+            raise NotDense
+        if name in ("flatten", "view", "reshape"):
+            shape = func(*args, **kwargs).shape
+            if (
+                len(shape) < 2
+                or shape[0] != self._rows
+                or math.prod(shape[1:]) != self._folder.width
+            ):
+                raise NotDense
+            if any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
+                raise NotDense
+            self._folder.row_shape = tuple(shape[1:])
+        else:
+            _OPERATIONS[name.removesuffix("_")](self._folder, *args[1:], **kwargs)
+        # An operation in place gives back the tensor that the module already holds.
+        if not (name.endswith("_") or kwargs.get("inplace")):
+            self.current = self._new_stand_in()
+        return self.current
+
+    def _new_stand_in(self) -> Tensor:
+        # NaN, so that a value that leaks round the trace spoils the weights, which is then seen.
+        one = torch.full((), math.nan, dtype=torch.float32, device=self._device)
+        self._stand_ins.append(one.expand(self._rows, *self._folder.row_shape))
+        return self._stand_ins[-1]
+
+    def _is_stand_in(self, value: object) -> bool:
+        return any(value is stand_in for stand_in in self._stand_ins)
+
+
+def _short_name(func: Callable[..., Any]) -> str:
+    """One name for `torch.relu`, `Tensor.relu` and `F.relu`; none for a user's own function."""
+    name: str | None = resolve_name(func)  # type: ignore[no-untyped-call]
+    return (name or "").removesuffix(".__get__").rpartition(".")[2]
+
+
+def _dropout(folder: Folder, p: float, training: bool, inplace: bool = False) -> None:
+    if training:
+        raise NotDense
+
+
+def _batch_norm(
+    folder: Folder,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    *,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> None:
+    if training:
+        raise NotDense
+    folder.batch_norm(running_mean, running_var, weight, bias, eps)
+
+
+def _same_dtype(constant: Tensor | float) -> Tensor | float:
+    if isinstance(constant, Tensor) and constant.ndim and constant.dtype == torch.float64:
+        raise NotDense
+    return constant
+
+
+# Each takes the arguments after the input. One that it does not know raises, and ends the trace.
+_OPERATIONS: dict[str, Callable[..., None]] = {
+    "linear": lambda folder, weight, bias=None: folder.linear(weight, bias),
+    "matmul": lambda folder, other: folder.linear(other.mT, None),
+    "elu": lambda folder, alpha=1.0, inplace=False: folder.activation(Activation.ELU, alpha),
+    "relu": lambda folder, inplace=False: folder.activation(Activation.RELU),
+    "leaky_relu": lambda folder, negative_slope=0.01, inplace=False: folder.activation(
+        Activation.LEAKY_RELU, negative_slope
+    ),
+    "tanh": lambda folder: folder.activation(Activation.TANH),
+    "sigmoid": lambda folder: folder.activation(Activation.SIGMOID),
+    "batch_norm": _batch_norm,
+    "dropout": _dropout,
+    "add": lambda folder, other: folder.shift(_same_dtype(other)),
+    "sub": lambda folder, other: folder.shift(_same_dtype(other), -1),
+    "mul": lambda folder, other: folder.scale(_same_dtype(other)),
+    "div": lambda folder, other: folder.divide(_same_dtype(other)),
+    "neg": lambda folder: folder.scale(-1.0),
+    "float": lambda folder: None,
+    "contiguous": lambda folder: None,
+}

@@ -1,0 +1,33 @@
+"""The errors that advmimo raises on purpose, and the checks that several modules share."""
+
+import math
+from collections.abc import Iterable
+from numbers import Integral, Real
+
+
+class AdvmimoError(Exception):
+    """A fault that the user can mend; the message names the cause."""
+
+
+class InputError(AdvmimoError, ValueError):
+    """An argument, a setting or a file's content is not valid."""
+
+
+class BackendError(AdvmimoError, RuntimeError):
+    """The backend or device that was asked for cannot do the job."""
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if value not in choices:
+        raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def check_count(name: str, value: int, least: int = 1, most: int = 2**31 - 1) -> None:
+    whole = type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
+    if not whole or not least <= value <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
+
+
+def check_non_negative(name: str, value: float) -> None:
+    if not isinstance(value, float | int | Real) or not 0 <= value < math.inf:
+        raise InputError(f"{name} must be finite and not negative, not {value!r}")

@@ -1,0 +1,75 @@
+"""The torch layers that a model file can hold, and building them from stored tensors."""
+
+from collections.abc import Iterable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.arrays import check_finite
+from advmimo.errors import InputError, check_choice
+
+MAX_PARAMETERS = 2**28
+MAX_LAYERS = 10_000
+
+# For each stored name: the class, and the attributes that are its constructor's arguments.
+_LAYERS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
+    "linear": (nn.Linear, ("in_features", "out_features")),
+    "batch_norm": (nn.BatchNorm1d, ("num_features", "eps", "momentum", "affine")),
+    "dropout": (nn.Dropout, ("p",)),
+    "elu": (nn.ELU, ("alpha",)),
+    "relu": (nn.ReLU, ()),
+    "leaky_relu": (nn.LeakyReLU, ("negative_slope",)),
+    "tanh": (nn.Tanh, ()),
+    "sigmoid": (nn.Sigmoid, ()),
+}
+
+
+def describe_layer(layer: nn.Module) -> tuple[str, dict[str, Any]]:
+    """The kind and the arguments from which `build_layer` makes `layer` again."""
+    for kind, (layer_class, names) in _LAYERS.items():
+        if type(layer) is layer_class:
+            return kind, {name: getattr(layer, name) for name in names}
+    raise InputError(f"a checkpoint cannot hold a layer of type {type(layer).__name__}")
+
+
+def build_layer(kind: str, arguments: Mapping[str, Any], state: Mapping[str, Tensor]) -> nn.Module:
+    """A layer that owns a copy of `state`. It draws no random numbers."""
+    check_choice("layer", kind, _LAYERS)
+    layer_class, names = _LAYERS[kind]
+    keywords = {name: arguments[name] for name in names}
+    for name, value in keywords.items():
+        if value is not None:
+            check_finite(torch.tensor(value), f"{name} of a {kind} layer")
+    for name, tensor in state.items():
+        check_finite(tensor, f"the {name} of a {kind} layer")
+    if layer_class is nn.Linear:
+        keywords["bias"] = "bias" in state
+    with torch.device("meta"):
+        layer = layer_class(**keywords)
+    copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
+    layer.load_state_dict(copies, assign=True)
+    return layer
+
+
+def build_network(layers: Iterable[nn.Module]) -> nn.Sequential:
+    """The layers in a chain, in eval mode, if their widths fit."""
+    network = nn.Sequential(*layers)
+    linear = [layer for layer in network if isinstance(layer, nn.Linear)]
+    if not linear:
+        raise InputError("the network has no dense layer")
+    for before, after in pairwise(linear):
+        if before.out_features != after.in_features:
+            raise InputError(
+                f"a layer of {before.out_features} outputs feeds one of {after.in_features} inputs"
+            )
+    return network.eval()
+
+
+def check_size(layers: int, parameters: int) -> None:
+    """Refuses a model by its declared size, before any of it is built."""
+    if layers > MAX_LAYERS:
+        raise InputError(f"has {layers:,} layers; the limit is {MAX_LAYERS:,}")
+    if parameters > MAX_PARAMETERS:
+        raise InputError(f"has {parameters:,} parameters; the limit is {MAX_PARAMETERS:,}")

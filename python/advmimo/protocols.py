@@ -1,0 +1,132 @@
+"""The seams of the library. Anything with these methods fits; nothing needs to inherit."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+    from advmimo.attacks.base import Models, Objectives
+    from advmimo.attacks.result import Result
+    from advmimo.progress import Progress
+    from advmimo.training import Plan, Recipe, Records
+
+Row = dict[str, Any]
+"""A flat record of numbers, lists of numbers and text."""
+
+
+@runtime_checkable
+class Objective(Protocol):
+    """What an attack maximises."""
+
+    @property
+    def threshold(self) -> float | None:
+        """A row is broken when its score is above this, or NaN."""
+
+    def __call__(self, outputs: Tensor, /) -> Tensor:
+        """`[n, ...]` to one score a row, `[n]`."""
+
+    def select(self, rows: Tensor | slice, /) -> Objective:
+        """The objective for a batch of only these rows."""
+
+
+@runtime_checkable
+class Attack(Protocol):
+    def __call__(self, model: Models, x: Tensor, objective: Objectives, /) -> Result[Tensor]:
+        """Searches near each row of `x` for the highest `objective(model(x_adv))`."""
+
+
+@runtime_checkable
+class Defense(Protocol):
+    def apply(self, plan: Plan, /) -> Plan:
+        """A plan with other views of a record, another gradient step, or another wrapper."""
+
+
+class Summary(NamedTuple):
+    """Results as text, for a report to lay out."""
+
+    above: Sequence[str]
+    headers: Sequence[str]
+    sections: Sequence[Sequence[Sequence[str]]]
+    """Groups of table rows."""
+    below: Sequence[str] = ()
+
+
+class Trial(Protocol):
+    """A model with the test inputs chosen for it."""
+
+    @property
+    def x(self) -> Tensor:
+        """`[n, ...]`, in the model's input units."""
+
+    @property
+    def objective(self) -> Objective: ...
+
+    def target(self, model: nn.Module, /) -> Models:
+        """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
+
+    def metrics(self, x_adv: Tensor, /) -> Row:
+        """What the perturbed inputs do to the model, beside the baselines."""
+
+    def export(self, x_adv: Tensor, /) -> Mapping[str, Tensor]:
+        """Further arrays to save with `x_adv`, such as the same in physical units."""
+
+
+@runtime_checkable
+class Task(Protocol):
+    """A wireless problem. It is a dataclass whose fields are its settings and CLI options."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    name: ClassVar[str]
+    default_eps: ClassVar[float]
+    built_in_models: ClassVar[Sequence[str]]
+
+    def records(
+        self, data: Path | None, count: int | None, device: torch.device, progress: Progress, /
+    ) -> tuple[Records, Row]:
+        """The training records from `data` or the task's own source, and what that source is."""
+
+    def recipe(self) -> Recipe:
+        """The default way to train."""
+
+    def new_network(self, generator: torch.Generator, /) -> nn.Module:
+        """The network to train."""
+
+    def loss(self, outputs: Tensor, targets: Tensor, /) -> Tensor:
+        """`[rows]`."""
+
+    def augment(self, batch: Records, generator: torch.Generator, /) -> Records:
+        """Inputs and targets for the network, one row for each record."""
+
+    def deploy(self, network: nn.Module, /) -> nn.Module:
+        """The model that is stored and attacked, from the trained network."""
+
+    def built_in_model(self, name: str | None, progress: Progress, /) -> nn.Module:
+        """A trained model of `built_in_models`; None is the one that the settings choose."""
+
+    def assemble(self, files: Sequence[tuple[Path, nn.Module]], /) -> nn.Module:
+        """The model that a user's files make, if it fits the task."""
+
+    def to_input_units(self, amount: float, unit: str, /) -> float:
+        """An `eps` that was given in a physical unit."""
+
+    def physical_eps(self, eps: float, /) -> Row:
+        """What `eps` means, under keys such as `eps_metres`."""
+
+    def trial(
+        self,
+        model: nn.Module,
+        surrogate: nn.Module | None,
+        samples: int,
+        seed: int,
+        device: torch.device,
+        progress: Progress,
+        /,
+    ) -> Trial: ...
+
+    def summary(self, rows: Sequence[Row], /) -> Summary:
+        """The rows of an evaluation, for people."""

@@ -1,0 +1,49 @@
+"""Downlink power allocation in multi-cell massive MIMO."""
+
+from typing import TYPE_CHECKING
+
+from advmimo._lazy import lazy_attributes
+from advmimo.tasks.power.settings import INPUT_UNIT_M, MAX_POWER_MW, System
+
+if TYPE_CHECKING:
+    from advmimo.tasks.power.dataset import Dataset, load_dataset
+    from advmimo.tasks.power.gains import Gains
+    from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
+    from advmimo.tasks.power.shipped import load_networks, load_test_drops
+    from advmimo.tasks.power.simulation import channel_gains, optimal_powers, simulate
+    from advmimo.tasks.power.solver import max_product_powers, sinr, spectral_efficiency
+    from advmimo.tasks.power.task import PowerTask
+else:
+    _HOMES = {
+        "dataset": ("Dataset", "load_dataset"),
+        "gains": ("Gains",),
+        "geometry": ("draw_positions", "to_inputs", "to_positions"),
+        "shipped": ("load_networks", "load_test_drops"),
+        "simulation": ("channel_gains", "optimal_powers", "simulate"),
+        "solver": ("max_product_powers", "sinr", "spectral_efficiency"),
+        "task": ("PowerTask",),
+    }
+    __getattr__ = lazy_attributes(
+        __name__, {name: home for home, names in _HOMES.items() for name in names}
+    )
+
+__all__ = [
+    "INPUT_UNIT_M",
+    "MAX_POWER_MW",
+    "Dataset",
+    "Gains",
+    "PowerTask",
+    "System",
+    "channel_gains",
+    "draw_positions",
+    "load_dataset",
+    "load_networks",
+    "load_test_drops",
+    "max_product_powers",
+    "optimal_powers",
+    "simulate",
+    "sinr",
+    "spectral_efficiency",
+    "to_inputs",
+    "to_positions",
+]

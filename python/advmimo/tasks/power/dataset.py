@@ -1,0 +1,81 @@
+"""Simulated drops with their optimal powers, and their file format."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from advmimo.errors import InputError
+from advmimo.io.files import Format, PathLike
+from advmimo.tasks.power.gains import Gains
+from advmimo.tasks.power.settings import PRECODERS, System
+
+FORMAT = Format("power dataset", 1)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The first drops of the sequence that `system`, `seed` and `realisations` define."""
+
+    system: System
+    seed: int
+    realisations: int
+    tensors: dict[str, Tensor]
+    """As stored; each has a row for each drop."""
+
+    def __len__(self) -> int:
+        return len(self.positions_m)
+
+    @property
+    def positions_m(self) -> Tensor:
+        """`[n, cell, ue, xy]`, float64."""
+        return self.tensors["positions_m"]
+
+    @property
+    def has_gains(self) -> bool:
+        return "signal_mr" in self.tensors
+
+    def powers_mw(self, precoder: str) -> Tensor:
+        """The optimum, `[n, cell, ue]`."""
+        return self.tensors[f"powers_mw_{precoder}"]
+
+    def gains(self, precoder: str) -> Gains:
+        if not self.has_gains:
+            raise InputError("this dataset holds no gains; simulate it with --keep-gains")
+        return Gains(*(self.tensors[f"{name}_{precoder}"] for name in Gains._fields))
+
+    def select(self, rows: slice) -> "Dataset":
+        return replace(self, tensors={name: value[rows] for name, value in self.tensors.items()})
+
+    def header(self) -> dict[str, object]:
+        return {"system": asdict(self.system), "seed": self.seed, "realisations": self.realisations}
+
+    def save(self, path: PathLike) -> None:
+        FORMAT.write(path, self.header(), self.tensors)
+
+
+def concatenate(parts: Sequence[Dataset]) -> Dataset:
+    tensors = {name: torch.cat([part.tensors[name] for part in parts]) for name in parts[0].tensors}
+    return replace(parts[0], tensors=tensors)
+
+
+def load_dataset(path: PathLike) -> Dataset:
+    """Reads what `simulate` wrote."""
+    with FORMAT.read(path) as (header, tensors):
+        system = System(**header["system"])
+        dataset = Dataset(system, header["seed"], header["realisations"], tensors)
+        users = (system.cells, system.users)
+        row_shapes = {"powers_mw": users}
+        if dataset.has_gains:
+            row_shapes |= {"signal": users, "interference": users * 2}
+        expected: dict[str, tuple[int, ...]] = {"positions_m": (*users, 2)}
+        expected |= {f"{name}_{p}": shape for name, shape in row_shapes.items() for p in PRECODERS}
+        for name, shape in expected.items():
+            if tensors[name].shape != (len(dataset), *shape) or not len(dataset):
+                raise InputError(f"{name} has the wrong shape, {list(tensors[name].shape)}")
+            valid = tensors[name].isfinite() & (tensors[name] >= 0)
+            if not valid.all():
+                drop = int(valid.logical_not().nonzero()[0, 0])
+                raise InputError(f"{name} is negative or not finite in drop {drop}")
+        return dataset

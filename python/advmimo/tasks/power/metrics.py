@@ -1,0 +1,45 @@
+"""What an allocation is worth, and how far it is over budget."""
+
+import torch
+from torch import Tensor
+
+from advmimo.objectives import is_broken
+from advmimo.protocols import Row
+from advmimo.statistics import clustered_interval
+from advmimo.tasks.power.gains import Gains
+from advmimo.tasks.power.settings import MAX_POWER_MW
+from advmimo.tasks.power.solver import spectral_efficiency
+
+
+def infeasible(powers_mw: Tensor) -> Tensor:
+    """`[..., ue]` to bool `[...]`: the sum is over Pmax, or NaN."""
+    return is_broken(powers_mw.sum(-1), MAX_POWER_MW)
+
+
+def transmitted(powers_mw: Tensor) -> Tensor:
+    """What a base station can send of `[..., ue]`: nothing negative, scaled down to Pmax."""
+    powers = powers_mw.double().nan_to_num(0, 0, 0).clamp_min(0)
+    return powers * (MAX_POWER_MW / powers.sum(-1, keepdim=True)).clamp_max(1)
+
+
+def se_by_cell(powers_mw: Tensor, gains: Gains) -> Tensor:
+    """`[cell]` in bit/s/Hz: a cell's sum SE, averaged over the drops of `[n, cell, ue]`."""
+    exact = Gains(*(part.double() for part in gains))
+    return spectral_efficiency(transmitted(powers_mw), exact).sum(-1).mean(0)
+
+
+def infeasibility(powers_mw: Tensor) -> Row:
+    """How often, and by how many mW on average, the outputs `[n, cell, ue]` pass Pmax."""
+    broken = infeasible(powers_mw).T
+    excess = powers_mw.sum(-1).double().T - MAX_POWER_MW
+    counted = broken & excess.isfinite()
+    total = torch.where(counted, excess, 0).sum(1)
+    low, high = clustered_interval(broken)
+    return {
+        "success_rate": float(broken.double().mean()),
+        "success_rate_low": low,
+        "success_rate_high": high,
+        "success_rate_by_cell": broken.double().mean(1).tolist(),
+        "excess_mw": float(total.sum() / counted.sum().clamp_min(1)),
+        "excess_mw_by_cell": (total / counted.sum(1).clamp_min(1)).tolist(),
+    }

@@ -1,0 +1,67 @@
+"""The radio system and the task's settings. Free of torch, so that `--help` is quick."""
+
+import math
+from dataclasses import dataclass
+
+from advmimo.errors import InputError, check_choice, check_count
+from advmimo.settings import setting
+
+CELL_WIDTH_M = 500.0
+MIN_DISTANCE_M = 35.0
+# The standard deviation of a user's coordinate within its cell: one unit of the networks' input.
+INPUT_UNIT_M = 145.445
+MAX_POWER_MW = 500.0
+UPLINK_POWER_MW = 100.0
+NOISE_DBM = -174 + 10 * math.log10(20e6) + 7
+COHERENCE_SAMPLES = 200
+ANGULAR_SPREAD_RAD = math.radians(10)
+
+TRAINING_DROPS = 20_000
+PRECODERS = ("mr", "mmmse")
+HIDDEN_WIDTHS = {"model1": (64, 32, 32, 32), "model2": (512, 256, 128, 128)}
+
+# One base station's correlation matrices are held at once: 1 GiB in float64 at this limit.
+MAX_CORRELATION_ENTRIES = 2**27
+
+
+@dataclass(frozen=True, kw_only=True)
+class System:
+    """L cells on a torus, each with K users and a base station of M antennas."""
+
+    cells: int = setting(4, "Cells (L), in the squarest grid that holds them.")
+    users: int = setting(5, "Users in each cell (K).")
+    antennas: int = setting(100, "Antennas of each base station (M).")
+
+    def __post_init__(self) -> None:
+        check_count("cells", self.cells, most=64)
+        check_count("users", self.users, most=64)
+        check_count("antennas", self.antennas, most=1024)
+        if self.cells * self.users * self.antennas**2 > MAX_CORRELATION_ENTRIES:
+            raise InputError(
+                f"cells * users * antennas^2 must be at most {MAX_CORRELATION_ENTRIES:,}"
+            )
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Cells along x and along y; cell `i` is at column `i // along_y`, row `i % along_y`."""
+        along_y = max(n for n in range(1, math.isqrt(self.cells) + 1) if self.cells % n == 0)
+        return self.cells // along_y, along_y
+
+    @property
+    def input_width(self) -> int:
+        return 2 * self.cells * self.users
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(System):
+    precoder: str = setting("mr", "The precoder: mr or mmmse.")
+    arch: str = setting("model2", "The built-in architecture: model1 or model2.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("precoder", self.precoder, PRECODERS)
+        check_choice("arch", self.arch, HIDDEN_WIDTHS)
+
+    @property
+    def system(self) -> System:
+        return System(cells=self.cells, users=self.users, antennas=self.antennas)

@@ -1,0 +1,156 @@
+"""Power allocation as a `Task`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.cache import cached_file
+from advmimo.errors import InputError, check_choice
+from advmimo.io.files import SUFFIX
+from advmimo.joint import Joint
+from advmimo.progress import Progress, silent
+from advmimo.protocols import Row, Summary
+from advmimo.tasks.power import networks
+from advmimo.tasks.power.dataset import Dataset, load_dataset
+from advmimo.tasks.power.geometry import to_inputs
+from advmimo.tasks.power.settings import (
+    HIDDEN_WIDTHS,
+    INPUT_UNIT_M,
+    TRAINING_DROPS,
+    Settings,
+    System,
+)
+from advmimo.tasks.power.shipped import load_networks
+from advmimo.tasks.power.simulation import simulate
+from advmimo.tasks.power.summary import summarise
+from advmimo.tasks.power.symmetry import Symmetries
+from advmimo.tasks.power.trial import PowerTrial, new_trial
+from advmimo.training import Recipe, Records
+from advmimo.version import __version__
+
+_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0}
+_RECIPES = {
+    "model1": Recipe(steps=100_000),
+    "model2": Recipe(steps=100_000),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PowerTask(Settings):
+    """A network for each cell maps all users' positions to the powers of its own users."""
+
+    name: ClassVar[str] = "power"
+    default_eps: ClassVar[float] = 0.2
+    built_in_models: ClassVar[Sequence[str]] = tuple(HIDDEN_WIDTHS)
+
+    def records(
+        self, data: Path | None, count: int | None, device: torch.device, progress: Progress
+    ) -> tuple[Records, Row]:
+        """A record is a drop: inputs `[n, 2 L K]`, and every cell's powers `[n, L, K]`."""
+        if data is None:
+            dataset = self._cached_dataset(count or TRAINING_DROPS, device, progress)
+        else:
+            dataset = load_dataset(data)
+            if dataset.system != self.system:
+                raise InputError(f"{data} was simulated for {dataset.system}, not {self.system}")
+            if count is not None and count > len(dataset):
+                raise InputError(f"{data} holds {len(dataset):,} drops, not {count:,}")
+        dataset = dataset.select(slice(count or (TRAINING_DROPS if data is None else None)))
+        inputs = to_inputs(dataset.positions_m, self.system)
+        source = {
+            "source": "simulation",
+            "seed": dataset.seed,
+            "realisations": dataset.realisations,
+        }
+        return Records(inputs, dataset.powers_mw(self.precoder).float()), source
+
+    def recipe(self) -> Recipe:
+        return _RECIPES[self.arch]
+
+    def new_network(self, generator: torch.Generator) -> nn.Module:
+        return networks.new_network(self.system, self.arch, generator)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return networks.relative_squared_error(outputs, targets)
+
+    def augment(self, batch: Records, generator: torch.Generator) -> Records:
+        """A random symmetry of each drop, which also brings a random cell to place 0."""
+        inputs, powers = self._symmetries(batch.inputs, batch.targets, generator)
+        return Records(inputs, networks.with_sum(powers[:, 0]))
+
+    def deploy(self, network: nn.Module) -> Joint:
+        return networks.for_every_cell(network, self.system)
+
+    def built_in_model(self, name: str | None = None, progress: Progress = silent) -> Joint:
+        if self.system != System():
+            raise InputError(
+                f"the shipped networks are for {System()}; for another system, "
+                "train one with `advmimo train` and pass it with --model"
+            )
+        return load_networks(name or self.arch, self.precoder)
+
+    def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
+        cells: list[nn.Module] = []
+        for path, model in files:
+            for network in model if isinstance(model, Joint) else [model]:
+                self._check_widths(path, network)
+                cells.append(network.float())
+        if len(cells) != self.cells:
+            raise InputError(
+                f"the task needs a network for each of its {self.cells} cells, not {len(cells)}; "
+                "give one checkpoint that holds them all, or a file for each cell in order"
+            )
+        return Joint(cells)
+
+    def to_input_units(self, amount: float, unit: str) -> float:
+        check_choice("unit", unit, _METRES)
+        return amount * _METRES[unit] / INPUT_UNIT_M
+
+    def physical_eps(self, eps: float) -> Row:
+        return {"eps_metres": eps * INPUT_UNIT_M}
+
+    def trial(
+        self,
+        model: nn.Module,
+        surrogate: nn.Module | None,
+        samples: int,
+        seed: int,
+        device: torch.device,
+        progress: Progress,
+    ) -> PowerTrial:
+        return new_trial(self, model, surrogate, samples, seed, device, progress)
+
+    def summary(self, rows: Sequence[Row]) -> Summary:
+        return summarise(self, rows)
+
+    @cached_property
+    def _symmetries(self) -> Symmetries:
+        return Symmetries(self.system)
+
+    def _cached_dataset(self, drops: int, device: torch.device, progress: Progress) -> Dataset:
+        """At least `drops` drops."""
+        name = f"power-{__version__}-L{self.cells}-K{self.users}-M{self.antennas}{SUFFIX}"
+        with cached_file(name) as path:
+            stored = len(load_dataset(path)) if path.exists() else 0
+            return simulate(
+                max(drops, stored), path, system=self.system, device=device, progress=progress
+            )
+
+    def _check_widths(self, path: Path, network: nn.Module) -> None:
+        dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+        inputs, outputs = dense[0].in_features, dense[-1].out_features
+        if inputs != self.input_width:
+            raise InputError(
+                f"{path}: the network's input width is {inputs}, but {self.cells} cells of "
+                f"{self.users} users give {self.input_width} coordinates"
+            )
+        if outputs not in (self.users, self.users + 1):
+            raise InputError(
+                f"{path}: the network's output width is {outputs}, but a cell has {self.users} "
+                "powers, with or without their sum"
+            )
