@@ -16,7 +16,7 @@ def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
         try:
             array = np.asarray(values)
             # torch takes neither negative strides nor read-only or byte-swapped memory.
-            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CW"))
+            values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be an array of numbers ({error})") from error
     if values.is_complex():

@@ -1,7 +1,7 @@
 """The errors that advmimo raises on purpose, and the checks that several modules share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from numbers import Integral, Real
 
 
@@ -17,7 +17,7 @@ class BackendError(AdvmimoError, RuntimeError):
     """The backend or device that was asked for cannot do the job."""
 
 
-def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
 

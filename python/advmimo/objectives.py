@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self, cast
+from typing import TYPE_CHECKING, Self
 
 import torch
 from numpy.typing import ArrayLike
@@ -142,7 +142,7 @@ def as_objective(objective: "Objective | Callable[[Tensor], Tensor]") -> "Object
     if threshold is not None:
         _check_threshold(threshold)
     if hasattr(objective, "select") and hasattr(objective, "threshold"):
-        return cast("Objective", objective)
+        return objective
     return _WholeBatch(objective, threshold)
 
 

@@ -94,7 +94,7 @@ class BudgetedAttack:
         Each model of a list gets its own perturbation, and may have its own objective.
         """
         problem = self._problem(model, x, objective)
-        run = self._run(problem)
+        run: Run = self._run(problem)
         x_adv = run.outcome.x_adv.view(len(problem.models), len(problem.x), *problem.row_shape)
         fields: list[Any] = [x_adv, *run.outcome[1:]]
         if not _is_list(model):

@@ -26,7 +26,8 @@ def evaluating(model: Model) -> Iterator[None]:
         if owner is not None:
             _switch_to_eval(owner, stack)
         else:
-            thread, seen = threading.get_ident(), set()
+            thread = threading.get_ident()
+            seen: set[nn.Module] = set()
 
             def switch(module: nn.Module, inputs: object) -> None:
                 if threading.get_ident() == thread and module not in seen:

@@ -231,16 +231,14 @@ class _Pointers:
 
 
 # Eager calls skip the operator: its first use loads torch's compiler, which takes seconds.
-_LIBRARY = torch.library.Library("advmimo", "DEF")  # type: ignore[no-untyped-call]
-_LIBRARY.define(  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("advmimo", "DEF")
+_LIBRARY.define(
     "attack_loop(Tensor x, Tensor? start, Tensor?[] operands, float[] constants, int steps, "
     "float? decay, bool early_stop, Tensor[] weights, Tensor?[] biases, int[] activations, "
     "float[] parameters, Tensor?[] input_shifts, int[] depths, int[] sizes, int[] objectives, "
     "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor)"
 )
-_LIBRARY.impl(  # type: ignore[no-untyped-call]
+_LIBRARY.impl(
     "attack_loop", lambda *fields: _launch_loop(_LoopCall(*fields)), "CompositeExplicitAutograd"
 )
-_LIBRARY.impl(  # type: ignore[no-untyped-call]
-    "attack_loop", lambda *fields: _new_outcome(_LoopCall(*fields)), "Meta"
-)
+_LIBRARY.impl("attack_loop", lambda *fields: _new_outcome(_LoopCall(*fields)), "Meta")

@@ -106,7 +106,7 @@ class _Tracer(TorchFunctionMode):
 
 def _short_name(func: Callable[..., Any]) -> str:
     """One name for `torch.relu`, `Tensor.relu` and `F.relu`; none for a user's own function."""
-    name: str | None = resolve_name(func)  # type: ignore[no-untyped-call]
+    name: str | None = resolve_name(func)
     return (name or "").removesuffix(".__get__").rpartition(".")[2]
 
 

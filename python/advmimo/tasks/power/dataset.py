@@ -66,7 +66,7 @@ def load_dataset(path: PathLike) -> Dataset:
         system = System(**header["system"])
         dataset = Dataset(system, header["seed"], header["realisations"], tensors)
         users = (system.cells, system.users)
-        row_shapes = {"powers_mw": users}
+        row_shapes: dict[str, tuple[int, ...]] = {"powers_mw": users}
         if dataset.has_gains:
             row_shapes |= {"signal": users, "interference": users * 2}
         expected: dict[str, tuple[int, ...]] = {"positions_m": (*users, 2)}

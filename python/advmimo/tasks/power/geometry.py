@@ -36,5 +36,5 @@ def to_inputs(positions_m: Tensor, system: System) -> Tensor:
 
 def to_positions(inputs: Tensor, system: System) -> Tensor:
     """The inverse of `to_inputs`: `[..., 2 L K]` to float64 `[..., cell, ue, xy]` in metres."""
-    offsets = inputs.double().unflatten(-1, (2, system.cells, system.users)).movedim(-3, -1)
+    offsets = torch.unflatten(inputs.double(), -1, (2, system.cells, system.users)).movedim(-3, -1)
     return offsets * INPUT_UNIT_M + base_stations(system).to(offsets)[:, None]

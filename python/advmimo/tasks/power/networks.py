@@ -1,6 +1,6 @@
 """The two published architectures, and their loss."""
 
-import copy
+import math
 from itertools import pairwise
 
 import torch
@@ -11,35 +11,43 @@ from advmimo.joint import Joint
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
 
+# Powers depend on distances, which are even in the inputs. Units that start in ELU's nearly
+# linear middle take tens of thousands of steps to find that out.
+_FIRST_LAYER_SPREAD = 1.5
+
 
 def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Sequential:
     """An untrained network for cell 0: `[n, 2 L K]` to K powers and their sum, in mW.
 
-    It starts near equal power. The last layer is the frozen [I | 1] that adds the sum.
+    The last trained layer works in units of equal power, Pmax / K, which suits Adam's steps far
+    better than mW; a frozen layer converts. The last layer is the frozen [I | 1] that adds the sum.
     """
     users = system.users
-    widths = (system.input_width, *HIDDEN_WIDTHS[arch], users)
     layers: list[nn.Module] = []
-    for depth, (inputs, outputs) in enumerate(pairwise(widths), start=2):
-        weight = nn.init.xavier_uniform_(torch.empty(outputs, inputs), generator=generator)
-        bias = torch.full((outputs,), MAX_POWER_MW / users if depth == len(widths) else 0.0)
-        layers += [_linear(weight, bias), nn.ELU()]
-    summing = torch.cat([torch.eye(users), torch.ones(1, users)])
-    layers.append(_linear(summing, torch.zeros(users + 1)).requires_grad_(False))
-    return build_network(layers)
+    for inputs, outputs in pairwise((system.input_width, *HIDDEN_WIDTHS[arch])):
+        spread = math.sqrt(2 / (inputs + outputs)) if layers else _FIRST_LAYER_SPREAD / inputs**0.5
+        weight = spread * torch.randn(outputs, inputs, generator=generator)
+        layers += [_linear(weight, torch.zeros(outputs)), nn.ELU()]
+    head = _linear(1e-3 * torch.randn(users, outputs, generator=generator), torch.ones(users))
+    to_mw = _frozen(MAX_POWER_MW / users * torch.eye(users))
+    summing = _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
+    return build_network([*layers, head, to_mw, nn.ELU(), summing])
 
 
 def for_every_cell(network: nn.Module, system: System) -> Joint:
-    """Cell 0's network, moved to each cell by reordering its inputs. Later layers are shared."""
-    first, *rest = network.children()
-    networks = []
-    for cell in range(system.cells):
-        moved = copy.deepcopy(first)
-        assert isinstance(moved, nn.Linear)
-        by_cell = moved.weight.detach().unflatten(1, (2, system.cells, system.users))
-        by_cell[:, :, cell_order(system, cell)] = by_cell.clone()
-        networks.append(nn.Sequential(moved, *rest))
-    return Joint(networks)
+    """The published architecture for each cell, from a `new_network` that has been trained.
+
+    A cell's network is cell 0's with its inputs reordered, so all share the later layers.
+    """
+    first, *hidden, head, to_mw, activation, summing = network.children()
+    assert isinstance(first, nn.Linear)
+    assert isinstance(head, nn.Linear)
+    with torch.no_grad():
+        head_in_mw = _linear(to_mw(head.weight.T).T, to_mw(head.bias))
+        by_cell = first.weight.unflatten(1, (2, system.cells, system.users))
+        moved = [by_cell[:, :, cell_order(system, cell).argsort()] for cell in range(system.cells)]
+        firsts = [_linear(weight.flatten(1), first.bias) for weight in moved]
+    return Joint(nn.Sequential(own, *hidden, head_in_mw, activation, summing) for own in firsts)
 
 
 def with_sum(powers_mw: Tensor) -> Tensor:
@@ -55,3 +63,7 @@ def relative_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 def _linear(weight: Tensor, bias: Tensor) -> nn.Module:
     widths = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
     return build_layer("linear", widths, {"weight": weight, "bias": bias})
+
+
+def _frozen(weight: Tensor) -> nn.Module:
+    return _linear(weight, torch.zeros(len(weight))).requires_grad_(False)

@@ -35,8 +35,8 @@ from advmimo.version import __version__
 
 _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0}
 _RECIPES = {
-    "model1": Recipe(steps=100_000),
-    "model2": Recipe(steps=100_000),
+    "model1": Recipe(steps=100_000, batch_size=1024, learning_rate=1e-2),
+    "model2": Recipe(steps=120_000, batch_size=256, learning_rate=2e-3),
 }
 
 

@@ -1,0 +1,84 @@
+import importlib.util
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from advmimo import backends
+from advmimo.backends import extensions
+from support import Path as AttackPath
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[
+        hypothesis.HealthCheck.function_scoped_fixture,
+        hypothesis.HealthCheck.too_slow,
+    ],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _use_checked_build(folder):
+    """Puts the sanitized build of `.ci/sanitize` in place of the installed kernels."""
+    (path,) = Path(folder).glob("csrc/cpu/_cpu*.so")
+    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_cpu", path))
+    module.__spec__.loader.exec_module(module)
+    installed = extensions.load
+    extensions.load = lambda device_type: module if device_type == "cpu" else installed(device_type)
+
+
+if os.environ.get("ADVMIMO_CHECKED_BUILD"):
+    _use_checked_build(os.environ["ADVMIMO_CHECKED_BUILD"])
+
+TARGETS = backends.instruction_sets()
+KERNEL_PATHS = [AttackPath(kernel, target) for target in TARGETS for kernel in ("loop", "step")]
+
+
+def _activated(path):
+    with backends.use_instruction_set(path.target) if path.target else nullcontext():
+        yield path
+
+
+@pytest.fixture(params=[AttackPath(None, None), *KERNEL_PATHS], ids=str)
+def path(request):
+    """Every way that this machine can run an attack."""
+    yield from _activated(request.param)
+
+
+@pytest.fixture(params=KERNEL_PATHS, ids=str)
+def kernel(request):
+    yield from _activated(request.param)
+
+
+@pytest.fixture(params=[path for path in KERNEL_PATHS if path.kernel == "loop"], ids=str)
+def loop(request):
+    yield from _activated(request.param)
+
+
+@pytest.fixture
+def needs_kernels():
+    if not TARGETS:
+        pytest.skip("the CPU kernels were not built")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    folder = os.environ.get("ADVMIMO_REFERENCE_DATA")
+    if not folder:
+        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    monkeypatch.setenv("ADVMIMO_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

@@ -1,0 +1,77 @@
+"""Models and helpers that several test files share."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from advmimo import attacks
+from advmimo.objectives import as_objective
+
+ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
+GRADIENT_ATTACKS = ALL_ATTACKS[:3]
+
+
+def mlp(*widths, activation=nn.ELU):
+    layers = []
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), activation()]
+    return nn.Sequential(*layers[:-1])
+
+
+def linear(weight, bias=0.0):
+    weight = torch.as_tensor(weight, dtype=torch.float32)
+    layer = nn.Linear(weight.shape[1], weight.shape[0])
+    with torch.no_grad():
+        layer.weight.copy_(weight)
+        layer.bias.fill_(bias)
+    return layer
+
+
+def seeded(seed=0):
+    return torch.Generator().manual_seed(seed)
+
+
+class Foreign:
+    """The same objective, as a class that the whole-loop kernel does not know."""
+
+    def __init__(self, objective):
+        self.objective = as_objective(objective)
+        self.threshold = self.objective.threshold
+
+    def __call__(self, outputs):
+        return self.objective(outputs)
+
+    def select(self, rows):
+        return Foreign(self.objective.select(rows))
+
+
+@dataclass(frozen=True)
+class Path:
+    """One way to run an attack. Calling it checks that this way was really taken."""
+
+    kernel: str | None
+    target: str | None
+
+    def __str__(self):
+        return f"{self.target}-{self.kernel}" if self.kernel else "torch"
+
+    @property
+    def backend(self):
+        return "native" if self.kernel else "torch"
+
+    def __call__(self, attack, model, x, objective, *, lowers=True, **options):
+        if self.kernel == "step":
+            many = isinstance(objective, list)
+            objective = [Foreign(each) for each in objective] if many else Foreign(objective)
+        result = attack(model, x, objective, backend=self.backend, **options)
+        assert result.kernel == (self.kernel if lowers or not self.kernel else "step")
+        assert result.backend == ("cpu" if self.kernel else "torch")
+        return result
+
+
+def share_close(actual, expected, tolerance=1e-4):
+    """The share of values that agree. A gradient near 0 can flip a sign, so a few may not."""
+    close = torch.isclose(actual, expected, rtol=tolerance, atol=tolerance)
+    return close.double().mean().item()
