@@ -1,10 +1,25 @@
-"""Other ways to run PGD on a network for each cell. Each returns a call that gives x_adv."""
+"""Ways to run PGD on a network for each cell. Each returns a call that gives x_adv."""
 
 import torch
 from torch import nn
 from torch.nn import functional as F
 
+from advmimo import attacks
+from advmimo.objectives import SumAbove
+
 EPS, STEP_SIZE, STEPS, USERS = 0.2, 0.01, 40, 5
+OBJECTIVE = SumAbove(500.0, outputs=slice(0, USERS))
+
+
+def advmimo_pgd(networks, x, objective=OBJECTIVE, **options):
+    settings = {"eps": EPS, "step_size": STEP_SIZE, "steps": STEPS}
+    return lambda: attacks.pgd(networks, x, objective, **settings, **options).x_adv
+
+
+@torch.no_grad()
+def broken_share(networks, x_adv):
+    sums = [OBJECTIVE(network(rows)) for network, rows in zip(networks, x_adv, strict=True)]
+    return (torch.stack(sums) > OBJECTIVE.threshold).double().mean().item()
 
 
 def foolbox_loop(networks, x):
@@ -31,6 +46,25 @@ def torch_loop(networks, x):
         return x_adv
 
     return lambda: torch.stack([attack(network) for network in networks])
+
+
+def captured(attack):
+    """The whole of `attack` as one CUDA graph."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        attack()
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph):
+        x_adv = attack()
+
+    def replay():
+        graph.replay()
+        return x_adv
+
+    # The graph holds only the addresses of the weights that `attack` owns.
+    replay.keep_alive = attack
+    return replay
 
 
 def stacked_compiled(networks, x):

@@ -1,22 +1,12 @@
 """PGD-40 on 4 cells x 500 rows, through the public call, beside its peers."""
 
-import pytest
-import torch
-
 import peers
-from advmimo import attacks
-from advmimo.objectives import SumAbove
+import pytest
+
 from advmimo.tasks import power
+from peers import advmimo_pgd, broken_share
 
-OBJECTIVE = SumAbove(500.0, outputs=slice(0, peers.USERS))
 AIMS = {"model1": ("6x", "2x"), "model2": ("none", "1.25x")}
-
-
-def advmimo_pgd(networks, x, **options):
-    settings = {"eps": peers.EPS, "step_size": peers.STEP_SIZE, "steps": peers.STEPS}
-    return lambda: attacks.pgd(networks, x, OBJECTIVE, **settings, **options).x_adv
-
-
 PEERS = {
     "Foolbox": peers.foolbox_loop,
     "torch loop": peers.torch_loop,
@@ -53,11 +43,7 @@ def test_pgd(benchmark, contest, name):
     x_adv = benchmark.pedantic(attack, warmup_rounds=2, rounds=40 if arch == "model1" else 9)
     times[name] = benchmark.stats["median"]
 
-    def broken_share(inputs):
-        sums = [OBJECTIVE(network(rows)) for network, rows in zip(networks, inputs, strict=True)]
-        return (torch.stack(sums) > OBJECTIVE.threshold).double().mean().item()
-
     # A contender that does less work must not win.
     assert (x_adv - x).abs().max() <= peers.EPS + 1e-6
-    expected = broken_share(peers.torch_loop(networks, x)())
-    assert broken_share(x_adv) == pytest.approx(expected, abs=0.005)
+    expected = broken_share(networks, peers.torch_loop(networks, x)())
+    assert broken_share(networks, x_adv) == pytest.approx(expected, abs=0.005)

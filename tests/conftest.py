@@ -1,4 +1,3 @@
-import importlib.util
 import os
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,8 +7,8 @@ import pytest
 import torch
 
 from advmimo import backends
-from advmimo.backends import extensions
 from support import Path as AttackPath
+from targets import TARGETS
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -24,24 +23,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def _use_checked_build(folder):
-    """Puts the sanitized build of `.ci/sanitize` in place of the installed kernels."""
-    (path,) = Path(folder).glob("csrc/cpu/_cpu*.so")
-    module = importlib.util.module_from_spec(importlib.util.spec_from_file_location("_cpu", path))
-    module.__spec__.loader.exec_module(module)
-    installed = extensions.load
-    extensions.load = lambda device_type: module if device_type == "cpu" else installed(device_type)
-
-
-if os.environ.get("ADVMIMO_CHECKED_BUILD"):
-    _use_checked_build(os.environ["ADVMIMO_CHECKED_BUILD"])
-
-TARGETS = backends.instruction_sets()
 KERNEL_PATHS = [AttackPath(kernel, target) for target in TARGETS for kernel in ("loop", "step")]
 
 
 def _activated(path):
-    with backends.use_instruction_set(path.target) if path.target else nullcontext():
+    with path.target.active() if path.target else nullcontext():
         yield path
 
 
@@ -63,7 +49,7 @@ def loop(request):
 
 @pytest.fixture
 def needs_kernels():
-    if not TARGETS:
+    if not backends.instruction_sets():
         pytest.skip("the CPU kernels were not built")
 
 

@@ -52,10 +52,10 @@ class Path:
     """One way to run an attack. Calling it checks that this way was really taken."""
 
     kernel: str | None
-    target: str | None
+    target: object
 
     def __str__(self):
-        return f"{self.target}-{self.kernel}" if self.kernel else "torch"
+        return f"{self.target.name}-{self.kernel}" if self.kernel else "torch"
 
     @property
     def backend(self):
@@ -67,7 +67,7 @@ class Path:
             objective = [Foreign(each) for each in objective] if many else Foreign(objective)
         result = attack(model, x, objective, backend=self.backend, **options)
         assert result.kernel == (self.kernel if lowers or not self.kernel else "step")
-        assert result.backend == ("cpu" if self.kernel else "torch")
+        assert result.backend == (self.target.device if self.kernel else "torch")
         return result
 
 

@@ -27,7 +27,7 @@ def test_nothing_is_clamped_unless_bounds_are_given(path, attack):
 def test_bounds_hold_in_float64(path, attack):
     x, high = torch.rand(40, 6) * 0.1, torch.linspace(0.1, 0.3, 6, dtype=torch.float64)
     result = path(attack, mlp(6, 9, 2), x, SUM, eps=0.5, bounds=(-0.1, high))
-    assert result.x_adv.double().min() == pytest.approx(-0.1)
+    assert result.x_adv.double().min().item() == pytest.approx(-0.1)
     assert (result.x_adv.double() >= -0.1).all()
     assert (result.x_adv.double() <= high).all()
 
@@ -237,6 +237,8 @@ def test_strided_input(path):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, ">f8"])
 def test_numpy_input(path, dtype):
+    if torch.get_default_device().type != "cpu":
+        pytest.skip("NumPy arrays are on the CPU")
     model = mlp(4, 8, 2)
     x = np.random.default_rng(0).normal(size=(20, 4)).astype(dtype)[::-1]
     x.flags.writeable = False

@@ -158,7 +158,7 @@ def test_input_on_a_bound_is_inside_it(path):
 
 
 def test_without_the_extension_auto_is_torch_and_native_raises(monkeypatch):
-    monkeypatch.setattr(extensions, "load", lambda device_type: "not built: no compiler")
+    monkeypatch.setattr(extensions, "load", lambda device: "not built: no compiler")
     case = mlp(3, 2), torch.zeros(4, 3), SUM
     assert attacks.fgsm(*case, eps=0.1).backend == "torch"
     with pytest.raises(BackendError, match="no compiler"):

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from advmimo import Joint, attacks
+from advmimo.backends import native, reference
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from support import linear, mlp, seeded, share_close
 
@@ -134,10 +135,35 @@ def test_wide_networks(loop, widths):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_step_kernel_shares_a_large_batch_among_threads(kernel, dtype):
     torch.set_num_threads(3)
-    x = torch.randn(1501, 1003, dtype=dtype)
-    case = torch.sin, x, SumAbove(200.0)
+    x = torch.randn(1501 if kernel.target.threaded else 21, 1003, dtype=dtype)
+    case = torch.sin, x, SumAbove(130.0)
     options = {"eps": 0.6, "steps": 3, "decay": 0.7, "early_stop": True}
     result = kernel(attacks.mi_fgsm, *case, lowers=False, **options)
     twin = attacks.mi_fgsm(*case, backend="torch", **options)
     assert share_close(result.x_adv, twin.x_adv, 1e-6) > 0.9999
     assert result.broken == twin.broken > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("width", [1, 3, 4, 10, 64, 131, 600, 2051])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_step_matches_its_twin_at_every_width_and_alignment(loop, dtype, width, offset):
+    def rows():
+        return torch.randn(19 * width + offset, dtype=dtype)[offset:].view(19, width)
+
+    x, gradient, value = rows(), rows(), torch.randn(19, dtype=dtype)
+    gradient[0], gradient[1, 0], gradient[2, -1], value[:3] = 0, torch.nan, torch.inf, -1
+    ours = reference.Iterate(x, x - 0.5, x + 0.5, rows().abs(), rows() / width, 0.7, 0.5, True)
+    twin = copy.deepcopy(ours)
+    assert native.sign_step(ours, value, gradient) == reference.sign_step(twin, value, gradient)
+    assert torch.allclose(ours.momentum, twin.momentum, atol=1e-6)
+    assert torch.equal(ours.x, twin.x)
+
+
+def test_more_groups_than_one_gpu_launch_holds(loop):
+    models, x = [mlp(5, *[4] * (1 + index % 9), 2) for index in range(27)], torch.randn(3, 5)
+    options = {"eps": 0.2, "steps": 1, "random_start": True}
+    result = loop(attacks.pgd, models, x, SumAbove(0.0), generator=seeded(), **options)
+    twin = attacks.pgd(models, x, SumAbove(0.0), generator=seeded(), backend="torch", **options)
+    assert share_close(result.x_adv, twin.x_adv) > 0.99
+    assert torch.equal(result.broken, twin.broken)

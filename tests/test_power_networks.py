@@ -42,7 +42,12 @@ def test_published_networks_give_their_recorded_outputs(reference_data, precoder
 @pytest.mark.parametrize(("precoder", "eps"), RATES)
 def test_published_networks_break_at_the_known_rates(path, reference_data, precoder, eps):
     x = torch.from_numpy(np.load(reference_data / "power/drops.npz")["x"])
-    case = published(reference_data, precoder), x, OVER_BUDGET
+    device = torch.get_default_device()
+    case = (
+        [net.to(device) for net in published(reference_data, precoder)],
+        x.to(device),
+        OVER_BUDGET,
+    )
     results = [
         path(attacks.fgsm, *case, eps=eps),
         path(attacks.mi_fgsm, *case, eps=eps),

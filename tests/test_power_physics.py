@@ -10,6 +10,7 @@ from scipy.optimize import minimize
 from advmimo import InputError
 from advmimo.tasks import power
 from advmimo.tasks.power import channels, geometry
+from advmimo.tasks.power.gains import average_gains
 from advmimo.tasks.power.settings import NOISE_DBM, PRECODERS, System
 from advmimo.tasks.power.symmetry import Symmetries
 from support import seeded
@@ -184,3 +185,11 @@ def test_a_drop_does_not_depend_on_those_after_it():
 def test_bad_positions_are_named(change, message):
     with pytest.raises(InputError, match=message):
         power.optimal_powers(change(power.draw_positions(System(), 1, seeded())))
+
+
+def test_simulator_keeps_to_its_inputs_device():
+    """The meta device, like a GPU, refuses to mix with the CPU."""
+    positions = power.draw_positions(System(), 2, seeded()).to("meta")
+    for gains in average_gains(positions, System(), PRECODERS, 150, [seeded()] * 2).values():
+        assert gains.interference.shape == (2, 4, 5, 4, 5)
+        assert power.spectral_efficiency(gains.signal, gains).is_meta

@@ -45,4 +45,28 @@ ADVMIMO_INLINE Activated<T> activate(Activation kind, T x, T parameter) {
   return {x, one};
 }
 
+template <Activation kValue>
+struct Known {
+  static constexpr Activation kind = kValue;
+};
+
+// Calls body(Known<kind>{}), so that a loop in the body does not branch on the kind.
+template <class Body>
+ADVMIMO_INLINE void with_known(Activation kind, const Body& body) {
+  switch (kind) {
+    case Activation::kNone:
+      return body(Known<Activation::kNone>{});
+    case Activation::kElu:
+      return body(Known<Activation::kElu>{});
+    case Activation::kRelu:
+      return body(Known<Activation::kRelu>{});
+    case Activation::kLeakyRelu:
+      return body(Known<Activation::kLeakyRelu>{});
+    case Activation::kTanh:
+      return body(Known<Activation::kTanh>{});
+    case Activation::kSigmoid:
+      return body(Known<Activation::kSigmoid>{});
+  }
+}
+
 }  // namespace advmimo

@@ -77,6 +77,9 @@ struct LoopJob {
   Outcome outcome;
 };
 
+// The numbers are those of backends/extensions.py.
+enum class Status : int32_t { kDone, kWeightNotFinite, kDoesNotFit, kInterrupted };
+
 // One step, from a gradient that autograd computed. With no gradient it only counts.
 template <class Number>
 struct StepJob {

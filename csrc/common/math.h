@@ -3,14 +3,18 @@
 // A "T" below is float, double or a vector of them. Comparisons and ?: work lane by lane.
 #pragma once
 
+#include <math.h>
+
 #include <cstdint>
 
 // Always inlined: one file is compiled for several instruction sets, and the linker must never
 // get to choose between copies of a function.
 #ifdef __CUDACC__
-#define ADVMIMO_INLINE __host__ __device__ __forceinline__
+#define ADVMIMO_INLINE __device__ __forceinline__
+#define ADVMIMO_ALSO_ON_HOST __host__
 #else
 #define ADVMIMO_INLINE inline __attribute__((always_inline))
+#define ADVMIMO_ALSO_ON_HOST
 #endif
 
 namespace advmimo {
@@ -19,7 +23,7 @@ template <class To, class From>
 ADVMIMO_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__
   memcpy(&to, &from, sizeof(To));
 #else
   __builtin_memcpy(&to, &from, sizeof(To));
@@ -27,11 +31,18 @@ ADVMIMO_INLINE To bit_cast(From from) {
   return to;
 }
 
+ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE int64_t round_up(int64_t count, int64_t unit) {
+  return (count + unit - 1) / unit * unit;
+}
+
 // What differs between a number and a vector. The CPU kernels specialise it.
 template <class T>
-struct Lanes {
+struct Lanes;
+
+template <>
+struct Lanes<float> {
   using Bits = uint32_t;
-  static ADVMIMO_INLINE T multiply_add(T a, T b, T c) { return a * b + c; }
+  static ADVMIMO_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 };
 
 template <class T>

@@ -60,36 +60,19 @@ void multiply_transposed(const Layer& layer, const float* transposed, const Feat
   }
 }
 
-// The kind is a template argument so that the loop has no branch.
-template <int kUsed, Activation kKind>
-void activate_as(const Layer& layer, Feature* values, Feature* slopes) {
-  const Vector parameter = splat<Vector>(layer.parameter);
-  const int64_t padded = round_up(layer.outputs, kBlock);
-  for (int64_t j = 0; j < padded; ++j) {
-    ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
-      const Activated<Vector> result = activate(kKind, values[j][v], parameter);
-      values[j][v] = result.value;
-      slopes[j][v] = result.slope;
-    }
-  }
-}
-
 template <int kUsed>
 void activate_layer(const Layer& layer, Feature* values, Feature* slopes) {
-  switch (layer.activation) {
-    case Activation::kNone:
-      return activate_as<kUsed, Activation::kNone>(layer, values, slopes);
-    case Activation::kElu:
-      return activate_as<kUsed, Activation::kElu>(layer, values, slopes);
-    case Activation::kRelu:
-      return activate_as<kUsed, Activation::kRelu>(layer, values, slopes);
-    case Activation::kLeakyRelu:
-      return activate_as<kUsed, Activation::kLeakyRelu>(layer, values, slopes);
-    case Activation::kTanh:
-      return activate_as<kUsed, Activation::kTanh>(layer, values, slopes);
-    case Activation::kSigmoid:
-      return activate_as<kUsed, Activation::kSigmoid>(layer, values, slopes);
-  }
+  const Vector parameter = splat<Vector>(layer.parameter);
+  const int64_t padded = round_up(layer.outputs, kBlock);
+  with_known(layer.activation, [=](auto known) {
+    for (int64_t j = 0; j < padded; ++j) {
+      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
+        const Activated<Vector> result = activate(decltype(known)::kind, values[j][v], parameter);
+        values[j][v] = result.value;
+        slopes[j][v] = result.slope;
+      }
+    }
+  });
 }
 
 // One network's trip from the tile's x to its outputs, and back to the input gradient.

@@ -38,10 +38,6 @@ struct Kernels {
   int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);
 };
 
-ADVMIMO_INLINE int64_t round_up(int64_t count, int64_t unit) {
-  return (count + unit - 1) / unit * unit;
-}
-
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
 }  // namespace advmimo::cpu

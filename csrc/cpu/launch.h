@@ -7,8 +7,6 @@
 
 namespace advmimo::cpu {
 
-enum class Status { kDone, kWeightNotFinite, kInterrupted };
-
 // `interrupted` is called on the calling thread only, about 20 times a second.
 Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
                 const std::function<bool()>& interrupted);

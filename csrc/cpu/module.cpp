@@ -11,6 +11,9 @@ namespace {
 
 namespace py = pybind11;
 
+// The instruction set, and the most threads to use.
+using Target = std::pair<std::string, int>;
+
 struct InstructionSet {
   std::string name;
   const Kernels* kernels;
@@ -51,30 +54,28 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-// Returns false, with nothing done, if a weight is NaN or infinite.
-bool attack_loop(const py::list& layers, const py::list& networks, const py::list& groups,
-                 const py::tuple& search, const py::tuple& outcome,
-                 const std::string& instruction_set, int threads) {
+int attack_loop(const py::list& layers, const py::list& networks, const py::list& groups,
+                const py::tuple& search, const py::tuple& outcome, const Target& target) {
   const LoopArguments arguments(layers, networks, groups, search, outcome);
-  const Kernels& kernels = kernels_named(instruction_set);
+  const Kernels& kernels = kernels_named(target.first);
   Status status;
   {
     py::gil_scoped_release released;
-    status = run_loop(arguments.job(), kernels, threads, [] {
+    status = run_loop(arguments.job(), kernels, target.second, [] {
       py::gil_scoped_acquire acquired;
       return PyErr_CheckSignals() != 0;
     });
   }
   if (status == Status::kInterrupted) throw py::error_already_set();
-  return status == Status::kDone;
+  return static_cast<int>(status);
 }
 
 template <class Number>
-void sign_step(const py::tuple& fields, const std::string& instruction_set, int threads) {
+void sign_step(const py::tuple& fields, const Target& target) {
   const StepJob<Number> job = step_job<Number>(fields);
-  const Kernels& kernels = kernels_named(instruction_set);
+  const Kernels& kernels = kernels_named(target.first);
   py::gil_scoped_release released;
-  run_step(job, kernels, threads);
+  run_step(job, kernels, target.second);
 }
 
 }  // namespace

@@ -24,12 +24,17 @@ def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
     return values.detach()
 
 
+def can_read(values: Tensor) -> bool:
+    """False while a CUDA graph is being captured, when the host may not wait for a value."""
+    return not (values.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def all_finite(values: Tensor) -> bool:
     # A finite sum settles it in one pass, with no temporary.
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
 def check_finite(values: Tensor, name: str) -> None:
-    if not all_finite(values):
+    if can_read(values) and not all_finite(values):
         index = values.isfinite().logical_not().nonzero()[0].tolist()
         raise InputError(f"{name} holds NaN or infinity" + (f", first at {index}" if index else ""))

@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 CACHE_VARIABLE = "ADVMIMO_CACHE"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("advmimo"))
+    if os.environ.get(CACHE_VARIABLE):
+        return Path(os.environ[CACHE_VARIABLE])
+    import platformdirs  # only here, so that a bare compute node can do without it
+
+    return platformdirs.user_cache_path("advmimo")
 
 
 @contextmanager

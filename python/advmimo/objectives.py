@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Self
 
 import torch
@@ -32,29 +33,32 @@ class SumAbove:
 
     def __call__(self, outputs: Tensor) -> Tensor:
         outputs = _with_feature_axis(outputs)
-        return outputs[..., self._chosen(outputs.shape[-1])].flatten(1).sum(1)
+        parts = [outputs[..., piece] for piece in self._pieces(outputs.shape[-1])]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).flatten(1).sum(1)
 
     def select(self, rows: Rows) -> Self:
         return self
 
-    def weights(self, width: int) -> list[float]:
-        """How many times each of `width` outputs is counted."""
-        weights = [0.0] * width
-        for index in self._chosen(width):
-            weights[index] += 1.0
+    def weights(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """How many times each of the outputs of `shape` is counted."""
+        weights = like.new_zeros(shape)
+        for piece in self._pieces(shape[-1]):
+            weights[..., piece].add_(1)
         return weights
 
-    def _chosen(self, width: int) -> list[int]:
+    def _pieces(self, width: int) -> list[slice]:
+        """Slices, because a list of indices would be copied to the GPU at every use."""
         chosen = slice(None) if self.outputs is None else self.outputs
         if isinstance(chosen, slice):
-            indices = list(range(width)[chosen])
             fits = all(end is None or abs(end) <= width for end in (chosen.start, chosen.stop))
+            indices = range(width)[chosen]
+            if fits and indices and indices.step > 0:
+                return [chosen]
         else:
-            indices = [chosen] if isinstance(chosen, int) else [int(index) for index in chosen]
-            fits = all(-width <= index < width for index in indices)
-        if not indices or not fits:
-            raise InputError(f"outputs={self.outputs} does not fit a model with {width} outputs")
-        return indices
+            listed = list(chosen) if isinstance(chosen, Iterable) else [chosen]
+            if listed and all(_is_index(index, width) for index in listed):
+                return [slice(index % width, index % width + 1) for index in listed]
+        raise InputError(f"outputs={self.outputs} does not fit a model with {width} outputs")
 
 
 class RowObjective:
@@ -158,6 +162,12 @@ def is_broken(values: Tensor, threshold: float) -> Tensor:
 def _check_threshold(threshold: float) -> None:
     if math.isnan(threshold):
         raise InputError("the threshold is NaN")
+
+
+def _is_index(index: object, width: int) -> bool:
+    return (
+        isinstance(index, Integral) and not isinstance(index, bool) and -width <= int(index) < width
+    )
 
 
 def _with_feature_axis(outputs: Tensor) -> Tensor:

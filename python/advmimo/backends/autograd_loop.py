@@ -11,6 +11,7 @@ from advmimo.backends.isolation import (
     check_weights,
     differentiable,
     evaluating,
+    named_weights,
     owning_module,
 )
 from advmimo.backends.reference import Iterate
@@ -32,10 +33,11 @@ def attack_loop(
     row_shape: Sequence[int],
     step: Step,
 ) -> Outcome:
-    check_values(search)
+    if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
+        for model in models:
+            check_weights(model)
     outcomes = []
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
-        check_weights(model)
         with evaluating(model), differentiable(model):
             iterate = _first_iterate(search, group, objective)
             outcomes.append(_search(_Scorer(model, row_shape), objective, iterate, search, step))

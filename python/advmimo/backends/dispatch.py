@@ -34,7 +34,7 @@ def run_search(
 ) -> Run:
     """Attacks each model with its objective. A row of `search.x` has `row_shape` for them."""
     x = search.x
-    fused = backend != "torch" and _has_kernels(x.device.type, x.dtype, backend == "native")
+    fused = backend != "torch" and _has_kernels(x.device, x.dtype, backend == "native")
     if fused:
         pairs = zip(models, objectives, strict=True)
         lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
@@ -42,8 +42,8 @@ def run_search(
         if len(groups) == len(models):
             try:
                 return Run(_whole_loop(groups, search), x.device.type, "loop")
-            except native.WeightNotFiniteError:
-                pass  # The loop below names the weight, or runs the model if folding was at fault.
+            except native.LoopRefusedError:
+                pass  # The loop below names a bad weight, and runs any model that has none.
     loop = autograd_loop.attack_loop
     loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
     step = native.sign_step if fused else reference.sign_step
@@ -51,12 +51,12 @@ def run_search(
     return Run(outcome, x.device.type, "step") if fused else Run(outcome, "torch", None)
 
 
-def _has_kernels(device_type: str, dtype: torch.dtype, required: bool) -> bool:
+def _has_kernels(device: torch.device, dtype: torch.dtype, required: bool) -> bool:
     if required:
-        extensions.kernels(device_type)
+        extensions.kernels(device)
         if dtype not in native.STEP_DTYPES:
             raise BackendError(f"the kernels take float32 or float64, not {dtype}")
-    return dtype in native.STEP_DTYPES and not isinstance(extensions.load(device_type), str)
+    return dtype in native.STEP_DTYPES and not isinstance(extensions.load(device), str)
 
 
 # What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.

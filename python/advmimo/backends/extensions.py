@@ -1,4 +1,4 @@
-"""Finding the compiled modules, and saying why one is missing."""
+"""Finding the compiled modules, saying why one is missing, and where a launch goes."""
 
 import functools
 import importlib
@@ -7,16 +7,27 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from enum import IntEnum
 from importlib.resources import files
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from advmimo.devices import why_no_gpu
 from advmimo.errors import BackendError
 
 ISA_VARIABLE = "ADVMIMO_ISA"
 _chosen_isa: ContextVar[str | None] = ContextVar("instruction_set", default=None)
+_cuda_caps: ContextVar[tuple[int, int]] = ContextVar("cuda_caps", default=(0, 0))
+
+
+class Status(IntEnum):
+    """How a whole-loop launch went. The numbers are those of csrc/common/job.h."""
+
+    DONE = 0
+    WEIGHT_NOT_FINITE = 1
+    DOES_NOT_FIT = 2
 
 
 class BackendStatus(NamedTuple):
@@ -26,44 +37,91 @@ class BackendStatus(NamedTuple):
     """What it runs on, or why it is not available."""
 
 
+class CpuKernels:
+    checks_weights = True
+
+    def __init__(self, module: ModuleType) -> None:
+        self.module = module
+        self.instruction_sets: list[str] = module.instruction_sets()
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        return getattr(self.module, function)(*arguments, self._target())
+
+    def describe(self) -> str:
+        chosen, threads = self._target()
+        return f"C++ kernels on {chosen} (of {', '.join(self.instruction_sets)}), {threads} threads"
+
+    def _target(self) -> tuple[str, int]:
+        chosen = _chosen_isa.get() or os.environ.get(ISA_VARIABLE) or self.instruction_sets[0]
+        if chosen not in self.instruction_sets:
+            raise BackendError(
+                f"the instruction set {chosen!r} is not one of this processor's "
+                f"({', '.join(self.instruction_sets)}); check {ISA_VARIABLE}"
+            )
+        return chosen, torch.get_num_threads()
+
+
+class CudaKernels:
+    checks_weights = False
+
+    def __init__(self, module: ModuleType, index: int) -> None:
+        self.module, self._index = module, index
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Enqueues on torch's current stream for the device."""
+        with self._on_device() as stream:
+            try:
+                target = (self._index, stream, *_cuda_caps.get())
+                return getattr(self.module, function)(*arguments, target)
+            except RuntimeError as error:
+                raise BackendError(str(error)) from error
+
+    def describe(self) -> str:
+        return f"CUDA kernels on {torch.cuda.get_device_name(self._index)}"
+
+    @contextmanager
+    def _on_device(self) -> Iterator[int]:
+        # The module selects the device for itself; torch's guard puts the previous one back.
+        with torch.cuda.device(self._index):
+            yield torch.cuda.current_stream().cuda_stream
+
+
+Kernels = CpuKernels | CudaKernels
+
+
 @functools.cache
-def load(device_type: str) -> ModuleType | str:
-    """The kernels for a kind of device, or why there are none."""
-    if device_type != "cpu":
-        return f"advmimo has no kernels for {device_type} devices"
+def load(device: torch.device) -> Kernels | str:
+    """The kernels for a device, or why there are none."""
+    if device.type not in ("cpu", "cuda"):
+        return f"advmimo has no kernels for {device.type} devices"
     try:
-        return importlib.import_module(f"advmimo._{device_type}")
+        module = importlib.import_module(f"advmimo._{device.type}")
     except ModuleNotFoundError:
         record = files("advmimo") / "_not_built.json"
         causes = json.loads(record.read_text()) if record.is_file() else {}
-        return f"not built: {causes.get(device_type) or 'advmimo was not installed with pip'}"
+        return f"not built: {causes.get(device.type) or 'advmimo was not installed with pip'}"
     except ImportError as error:
         return f"built, but it does not load: {error}"
+    if device.type == "cpu":
+        return CpuKernels(module)
+    if not torch.cuda.is_available():
+        return f"built, but {why_no_gpu()}"
+    with torch.cuda.device(device):
+        problem = module.probe(device.index)
+    return f"built, but {problem}" if problem else CudaKernels(module, device.index)
 
 
-def kernels(device_type: str) -> ModuleType:
-    module = load(device_type)
-    if isinstance(module, str):
-        raise BackendError(f"there is no native backend for {device_type} ({module})")
-    return module
+def kernels(device: torch.device) -> Kernels:
+    found = load(device)
+    if isinstance(found, str):
+        raise BackendError(f"there is no native backend for {device} ({found})")
+    return found
 
 
 def instruction_sets() -> list[str]:
     """Those that the CPU kernels can use on this processor, fastest first."""
-    module = load("cpu")
-    return [] if isinstance(module, str) else list(module.instruction_sets())
-
-
-def instruction_set() -> str:
-    """The one in use: the fastest, unless another was chosen."""
-    supported = instruction_sets()
-    chosen = _chosen_isa.get() or os.environ.get(ISA_VARIABLE) or supported[0]
-    if chosen not in supported:
-        raise BackendError(
-            f"the instruction set {chosen!r} is not one of this processor's "
-            f"({', '.join(supported)}); check {ISA_VARIABLE}"
-        )
-    return chosen
+    found = load(torch.device("cpu"))
+    return list(found.instruction_sets) if isinstance(found, CpuKernels) else []
 
 
 @contextmanager
@@ -76,16 +134,22 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _chosen_isa.reset(token)
 
 
+@contextmanager
+def use_smaller_gpu(shared_bytes: int = 0, multiprocessors: int = 0) -> Iterator[None]:
+    """For tests and tuning: plans CUDA tiles as if the GPU had no more than this."""
+    token = _cuda_caps.set((shared_bytes, multiprocessors))
+    try:
+        yield
+    finally:
+        _cuda_caps.reset(token)
+
+
 def available() -> list[BackendStatus]:
     """Every backend, with whether it can run here and why."""
     statuses = [BackendStatus("torch", True, f"torch {torch.__version__}; any model and device")]
-    cpu = load("cpu")
-    if isinstance(cpu, str):
-        statuses.append(BackendStatus("cpu", False, cpu))
-    else:
-        detail = (
-            f"C++ kernels on {instruction_set()} (of {', '.join(instruction_sets())}), "
-            f"{torch.get_num_threads()} threads"
-        )
-        statuses.append(BackendStatus("cpu", True, detail))
+    gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
+    for device in (torch.device("cpu"), torch.device("cuda", gpu)):
+        found = load(device)
+        detail = found if isinstance(found, str) else found.describe()
+        statuses.append(BackendStatus(device.type, not isinstance(found, str), detail))
     return statuses

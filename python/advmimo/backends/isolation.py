@@ -45,15 +45,23 @@ def owning_module(model: Model) -> nn.Module | None:
     return owner if isinstance(owner, nn.Module) else None
 
 
-def check_weights(model: Model) -> None:
+def named_weights(model: Model) -> list[tuple[str, Tensor]]:
+    """The model's numbers that must be finite."""
     owner = owning_module(model)
     if owner is None:
-        return
+        return []
     # Other buffers may hold infinity on purpose, as an attention mask does.
     statistics = (item for item in owner.named_buffers() if "running_" in item[0])
-    for name, tensor in chain(owner.named_parameters(), statistics):
-        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):
-            check_finite(tensor.detach(), f"the model's {name}")
+    return [
+        (name, tensor)
+        for name, tensor in chain(owner.named_parameters(), statistics)
+        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor)
+    ]
+
+
+def check_weights(model: Model) -> None:
+    for name, tensor in named_weights(model):
+        check_finite(tensor.detach(), f"the model's {name}")
 
 
 @contextmanager

@@ -42,7 +42,7 @@ def lower_group(
     threshold = math.inf if objective.threshold is None else float(objective.threshold)
     like = networks[0].layers[0].weight
     if isinstance(objective, SumAbove):
-        weights = like.new_tensor([objective.weights(width) * len(networks)])
+        weights = objective.weights((len(networks), width), like).view(1, -1)
         return Group(networks, ObjectiveKind.SUM, weights, threshold)
     assert isinstance(objective, SquaredError | ChoiceCost)
     shape = (len(x), len(networks), width) if type(model) is Joint else (len(x), width)

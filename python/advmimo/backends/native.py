@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from advmimo.backends import extensions
+from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
 from advmimo.backends.reference import Iterate
 from advmimo.backends.search import Operand, Outcome, Search, check_values, round_down
@@ -16,10 +17,14 @@ from advmimo.errors import BackendError, InputError
 from advmimo.objectives import is_broken
 
 STEP_DTYPES = {torch.float32: "step_float32", torch.float64: "step_float64"}
+_REFUSALS = {
+    Status.WEIGHT_NOT_FINITE: "a weight of the model is NaN or infinite",
+    Status.DOES_NOT_FIT: "the model does not fit on chip; attack it outside torch.compile",
+}
 
 
-class WeightNotFiniteError(InputError):
-    """A lowered weight is NaN or infinite; the model's own weights need not be."""
+class LoopRefusedError(InputError):
+    """The whole-loop kernel will not run these networks; autograd may."""
 
 
 class _LoopCall(NamedTuple):
@@ -101,7 +106,7 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
         threshold,
         iterate.early_stop,
     )
-    getattr(extensions.kernels(x.device.type), STEP_DTYPES[x.dtype])(job, *_launch_settings())
+    extensions.kernels(x.device).call(STEP_DTYPES[x.dtype], job)
     return broken
 
 
@@ -111,7 +116,11 @@ def _launch_loop(call: _LoopCall) -> Outcome:
         constant if tensor is None else tensor
         for tensor, constant in zip(call.operands, call.constants, strict=True)
     )
-    check_values(Search(x, None, eps, low, high, step_size, call.steps, None, False))
+    kernels = extensions.kernels(x.device)
+    weights = [] if kernels.checks_weights else [*call.weights, *call.biases, *call.input_shifts]
+    values = Search(x, None, eps, low, high, step_size, call.steps, None, False)
+    if not check_values(values, [weight for weight in weights if weight is not None]):
+        raise LoopRefusedError(_REFUSALS[Status.WEIGHT_NOT_FINITE])
     pointers = _Pointers(x.device, torch.float32)
     rows, width = x.shape
     layers = [
@@ -157,9 +166,9 @@ def _launch_loop(call: _LoopCall) -> Outcome:
     )
     outcome = _new_outcome(call)
     results = tuple(tensor.data_ptr() for tensor in outcome)
-    kernels = extensions.kernels(x.device.type)
-    if not kernels.attack_loop(layers, networks, groups, search, results, *_launch_settings()):
-        raise WeightNotFiniteError("a weight of the model is NaN or infinite")
+    status = kernels.call("attack_loop", layers, networks, groups, search, results)
+    if status != Status.DONE:
+        raise LoopRefusedError(_REFUSALS[status])
     return outcome
 
 
@@ -173,16 +182,13 @@ def _new_outcome(call: _LoopCall) -> Outcome:
     )
 
 
-def _launch_settings() -> tuple[Any, ...]:
-    return extensions.instruction_set(), torch.get_num_threads()
-
-
 def _rounded_inward(bound: Operand, side: int) -> Operand:
     if isinstance(bound, Tensor):
         return side * round_down(side * bound, torch.float32)
     if math.isinf(bound):
         return bound
-    return side * round_down(torch.tensor(side * bound, dtype=torch.float64), torch.float32).item()
+    exact = torch.tensor(side * bound, dtype=torch.float64, device="cpu")
+    return side * round_down(exact, torch.float32).item()
 
 
 class _Pointers:

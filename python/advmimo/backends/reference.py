@@ -36,12 +36,12 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
     if gradient is None:
         return broken.sum()
     direction = gradient
+    frozen = (broken & iterate.early_stop)[:, None]
     if iterate.momentum is not None:
         norm = gradient.abs().sum(1, keepdim=True)
         unit = torch.where((norm > 0) & norm.isfinite(), gradient / norm, 0)
-        direction = iterate.momentum.mul_(iterate.decay).add_(unit)
-    direction = direction.sign().nan_to_num_(0)
-    if iterate.early_stop:
-        direction.masked_fill_(broken[:, None], 0)
+        direction = iterate.decay * iterate.momentum + unit
+        torch.where(frozen, iterate.momentum, direction, out=iterate.momentum)
+    direction = direction.sign().nan_to_num_(0).masked_fill_(frozen, 0)
     iterate.x.add_(direction * iterate.step_size).clamp_(iterate.low, iterate.high)
     return broken.sum()

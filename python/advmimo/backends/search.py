@@ -1,12 +1,13 @@
 """A gradient-sign search as the backends see it: flat rows, and a box around each."""
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from advmimo.arrays import check_finite
+from advmimo.arrays import all_finite, can_read, check_finite
 from advmimo.errors import InputError
 
 Operand = float | Tensor
@@ -39,21 +40,48 @@ class Outcome(NamedTuple):
     broken: Tensor
 
 
-def check_values(search: Search) -> None:
-    """Refuses what would otherwise come out as "nothing broke"."""
+def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
+    """Refuses what would otherwise come out as "nothing broke"; tells if `weights` are finite.
+
+    On a GPU all of this is one wait on the host, and none while a graph is being captured.
+    """
     x = search.x
+    if not can_read(x):
+        return True
+    conditions = list(_conditions(search))
+    # Any NaN or infinity spoils the total. So may overflow, which the full check tells apart.
+    total = x.sum()
+    if weights:
+        norms = nn.utils.get_total_norm([weight.detach() for weight in weights], 1)
+        total = total + norms.to(x.device)
+    for _, holds in conditions:
+        total = total / holds.all()
+    if math.isfinite(total.item()):
+        return True
     check_finite(x, "x")
+    for fault, holds in conditions:
+        if not holds.all():
+            raise InputError(f"{fault}, first at {holds.logical_not().nonzero()[0].tolist()}")
+    return all(all_finite(weight.detach()) for weight in weights)
+
+
+def _conditions(search: Search) -> Iterator[tuple[str, Tensor]]:
+    x = search.x
     for name, operand in (("eps", search.eps), ("step_size", search.step_size)):
-        if isinstance(operand, Tensor) and not (operand.isfinite() & (operand >= 0)).all():
-            raise InputError(f"{name} must be finite and not negative")
+        if isinstance(operand, Tensor):
+            yield f"{name} must be finite and not negative", operand.isfinite() & (operand >= 0)
     for side, bound in ((-1, search.low), (1, search.high)):
         if isinstance(bound, Tensor) or bound != side * math.inf:
             # Rounded like x, so that float32 0.1 counts as within a bound of 0.1.
-            limit = torch.as_tensor(bound, dtype=x.dtype, device=x.device)
-            inside = x <= limit if side > 0 else x >= limit
-            if not inside.all():
-                cause = "bounds hold NaN" if limit.isnan().any() else "x lies outside the bounds"
-                raise InputError(f"{cause}, first at {inside.logical_not().nonzero()[0].tolist()}")
+            limit = _as_matrix(bound, x).to(x.dtype)
+            yield "bounds hold NaN", ~limit.isnan()
+            yield "x lies outside the bounds", x <= limit if side > 0 else x >= limit
+
+
+def _as_matrix(operand: Operand, x: Tensor) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    return x.new_full((1, 1), operand, dtype=torch.float64)
 
 
 def box(search: Search, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -77,10 +105,8 @@ def _upper_edge(x: Tensor, eps: Operand, bound: Operand, dtype: torch.dtype) -> 
     exact = x.double()
     edge = (exact + eps).to(dtype)
     edge = _previous_where(edge - exact > eps, edge)
-    if isinstance(bound, Tensor):
-        return torch.minimum(edge, round_down(bound, dtype))
-    if bound < math.inf:
-        return torch.minimum(edge, round_down(exact.new_full((1, 1), bound), dtype))
+    if isinstance(bound, Tensor) or bound < math.inf:
+        return torch.minimum(edge, round_down(_as_matrix(bound, x), dtype))
     return edge
 
 

@@ -1,0 +1,65 @@
+// What the threads of a block share: memory, wide accesses, and sums across a warp.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/math.h"
+
+namespace advmimo::cuda {
+
+#ifdef __CUDACC__
+ADVMIMO_INLINE void* shared_memory() {
+  extern __shared__ float4 dynamic_shared[];
+  return dynamic_shared;
+}
+#else
+using ::emulation::shared_memory;
+#endif
+
+// Numbers that move in one access, of up to 16 bytes.
+template <class Number, int kCount>
+struct alignas(sizeof(Number) * kCount) Pack {
+  Number at[kCount];
+};
+
+template <int kCount, class Number>
+ADVMIMO_INLINE Pack<Number, kCount> load(const Number* source) {
+  return *reinterpret_cast<const Pack<Number, kCount>*>(source);
+}
+
+template <int kCount, class Number>
+ADVMIMO_INLINE void store(Number* destination, const Pack<Number, kCount>& pack) {
+  *reinterpret_cast<Pack<Number, kCount>*>(destination) = pack;
+}
+
+ADVMIMO_INLINE bool is_aligned(const void* pointer) {
+  return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
+}
+
+constexpr int kWarp = 32;
+
+// `size` neighbouring threads of a warp; see `Alone`. The whole warp must reach each reduction.
+struct WarpTeam {
+  int first, size;
+
+  template <class Number>
+  ADVMIMO_INLINE Number sum(Number own) const {
+    for (int gap = 1; gap < size; gap *= 2) own += __shfl_xor_sync(~0u, own, gap);
+    return own;
+  }
+
+  ADVMIMO_INLINE float max(float own) const {
+    for (int gap = 1; gap < size; gap *= 2) own = at_least(own, __shfl_xor_sync(~0u, own, gap));
+    return own;
+  }
+};
+
+// Adds the number of threads for which `counts` holds. Every thread of the block must call it.
+ADVMIMO_INLINE void count_into(int64_t* total, bool counts) {
+  const int count = __syncthreads_count(counts);
+  if (threadIdx.x == 0 && count > 0) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(total), static_cast<unsigned long long>(count));
+  }
+}
+
+}  // namespace advmimo::cuda
