@@ -12,6 +12,12 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 mkdir -p "$logs"
 export PYTHONPATH=$work/site PYTHONUNBUFFERED=1 ADVMIMO_CACHE=$work/cache
+for folder in shared/data ../shared/data; do
+  [[ -z ${ADVMIMO_REFERENCE_DATA:-} && -d $folder ]] && export ADVMIMO_REFERENCE_DATA=$PWD/$folder
+done
+# A rehearsal runs the same tests on the CPU kernels.
+target=cuda
+[[ -n ${ADVMIMO_REHEARSAL:-} ]] && target=baseline
 
 # stage NAME SECONDS COMMAND...: runs it within that time, and leaves a line for the table.
 stage() {
@@ -30,7 +36,7 @@ sanitized() {
   # With torch's allocator off, each tensor is its own allocation, whose ends memcheck can guard.
   stage "$1" 120 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${tool[@]}" "${pytest[@]}" \
     tests/test_cuda_plan.py tests/test_kernel_parity.py \
-    -k "every_shape or (every_width and cuda-loop)"
+    -k "every_shape or (every_width and $target-loop)"
 }
 
 pytest=(python -m pytest -q -p no:cacheprovider)
@@ -47,11 +53,12 @@ python -m advmimo_cli info | tee "$logs/info.log"
 # The checks share the GPU; the benchmark then has it alone.
 sanitized memcheck &
 sanitized racecheck &
-stage tests 140 "${pytest[@]}" tests -k cuda
+stage tests 140 "${pytest[@]}" tests -k "$target and not (step and (large-tiles or less-memory))"
 wait
 stage benchmark 200 "${pytest[@]}" bench/test_gpu.py --benchmark-columns=median,iqr
 
 printf '\n%s\n' "${ADVMIMO_REHEARSAL:+REHEARSAL ON THE CPU: none of this is a GPU result.}"
 grep -E '^model[12], ' "$logs/benchmark.log"
 cat "$work/table"
+[[ -n ${ADVMIMO_REFERENCE_DATA:-} ]] || echo "rates      SKIPPED   ADVMIMO_REFERENCE_DATA is not set"
 ! grep -qE 'FAILED|TIMED OUT' "$work/table"

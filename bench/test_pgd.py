@@ -1,8 +1,8 @@
 """PGD-40 on 4 cells x 500 rows, through the public call, beside its peers."""
 
-import peers
 import pytest
 
+import peers
 from advmimo.tasks import power
 from peers import advmimo_pgd, broken_share
 

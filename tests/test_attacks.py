@@ -170,3 +170,37 @@ def test_half_precision_runs_on_torch():
     result = attacks.pgd(mlp(3, 2).bfloat16(), x, SUM, eps=0.1, steps=3)
     assert result.backend == "torch"
     assert 0.09 < (result.x_adv.double() - x.double()).abs().max() <= 0.1
+
+
+def test_nan_gradient_never_passes_for_robust(path):
+    x = torch.tensor([[1.0, 1.0], [0.0, 0.0]])
+    case = attacks.pgd, lambda rows: rows.square().sum(1).sqrt(), x, SumAbove(9.0)
+    if x.is_cuda:
+        assert path(*case, eps=0.1, lowers=False).success.tolist() == [False, True]
+    else:
+        with pytest.raises(InputError, match="the gradient is NaN at row 1"):
+            path(*case, eps=0.1)
+
+
+def test_float64_into_a_callables_float32_module_is_named(path):
+    model = mlp(3, 2)
+    with pytest.raises(InputError, match="passes float64 to a float32 module"):
+        path(attacks.pgd, lambda rows: model(rows), torch.zeros(4, 3).double(), SUM, eps=0.1)
+
+
+def test_squeezed_output_survives_early_stop(path):
+    model, x = linear([[1.0]]), torch.tensor([[-0.05], [-9.0]])
+    result = path(
+        attacks.pgd, lambda r: model(r).squeeze(), x, SUM, eps=1, early_stop=True, lowers=False
+    )
+    assert result.success.tolist() == [True, False]
+
+
+def test_recurrent_model(path):
+    class Recurrent(torch.nn.GRU):
+        def forward(self, x):
+            return super().forward(x)[0][:, -1]
+
+    model, x = Recurrent(3, 4, batch_first=True), torch.randn(5, 6, 3)
+    result = path(attacks.fgsm, model, x, SUM, eps=0.01, lowers=False)
+    assert (result.value > model(x).sum(1)).all()

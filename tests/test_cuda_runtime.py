@@ -2,13 +2,12 @@
 
 import json
 import warnings
-from dataclasses import replace
 
 import pytest
 import torch
 
 from advmimo import InputError, attacks
-from advmimo.experiments import train_model
+from advmimo.experiments import TrainingRun, train_model
 from advmimo.io import load_model
 from advmimo.objectives import ChoiceCost, SumAbove
 from advmimo.tasks import power
@@ -104,8 +103,8 @@ def test_simulator_agrees_with_the_cpu(precoder):
 
 def test_training(tmp_path):
     task = power.PowerTask(arch="model1", precoder="mmmse", cells=2, users=2, antennas=4)
-    recipe = replace(task.recipe(), steps=1000, batch_size=128)
-    train_model(task, tmp_path / "m.safetensors", samples=400, recipe=recipe, device="cuda")
+    run = TrainingRun(samples=400, recipe={"steps": 500, "batch_size": 128}, device="cuda")
+    train_model(task, run, tmp_path / "m.safetensors")
     unseen = power.simulate(100, system=task.system, seed=1)
     optimum, x = unseen.powers_mw("mmmse"), power.to_inputs(unseen.positions_m, task.system)
     outputs = load_model(tmp_path / "m.safetensors")(x)[..., :2]

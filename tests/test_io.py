@@ -21,6 +21,7 @@ def every_layer():
     network = nn.Sequential(
         *(nn.Linear(4, 6), nn.BatchNorm1d(6, eps=0.1), nn.ELU(0.7), nn.Dropout(0.2), nn.ReLU()),
         *(nn.Linear(6, 3, bias=False), nn.LeakyReLU(0.3), nn.Tanh(), nn.Sigmoid()),
+        nn.BatchNorm1d(3, affine=False, track_running_stats=False),
     )
     network(torch.randn(20, 4))
     return network
@@ -196,3 +197,10 @@ def test_truncated_or_corrupted_files_never_give_a_traceback(tmp_path):
         else:
             assert model(torch.zeros(2, 4)).shape == (2, 3)
     assert refused > 100
+
+
+def test_parameters_that_share_memory_can_be_saved(tmp_path):
+    model = mlp(4, 4, 4)
+    model[2].weight.data = model[0].weight.data
+    save_checkpoint(tmp_path / "m.safetensors", model)
+    assert torch.equal(load_model(tmp_path / "m.safetensors")[2].weight, model[0].weight)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -94,6 +95,7 @@ NOT_DENSE = {
     "constant for each row": lambda m, x: m.b(x * torch.arange(len(x))[:, None]),
     "rows mixed": lambda m, x: m.b(x - x.mean(0)),
     "custom backward": lambda m, x: m.b(ReversedGradient.apply(m.a(x))),
+    "keeps an activation": lambda m, x: setattr(m, "kept", m.a(x)) or m.b(m.kept),
     "sliced": lambda m, x: m.a(x)[:, :2],
     "changed through a view": changed_through_a_view,
     "swallowed error": swallowed_error,
@@ -114,7 +116,11 @@ def test_any_other_forward_takes_the_step_kernel(name):
 
 
 def test_noise_in_the_forward_is_not_frozen():
-    for noisy in (lambda m, x: m.b(x + torch.randn(6)), lambda m, x: m.b(F.dropout(x, 0.5))):
+    for noisy in (
+        lambda m, x: m.b(x + torch.randn(6)),
+        lambda m, x: m.b(x + torch.from_numpy(np.random.default_rng().random(6, np.float32))),
+        lambda m, x: m.b(F.dropout(x, 0.5)),
+    ):
         assert attacks.fgsm(Custom(noisy), torch.randn(4, 6), SUM, eps=0.1).kernel == "step"
 
 

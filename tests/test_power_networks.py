@@ -80,7 +80,7 @@ def test_shipped_files_fit_in_8_mb():
 @every_precoder
 def test_model2_closes_two_thirds_of_the_gap_to_the_optimum(precoder):
     task = power.PowerTask(precoder=precoder)
-    (row,) = evaluate(task, task.built_in_model(), [("none", 0.0, attacks.FGSM(eps=0))]).rows
+    (row,) = evaluate(task, task.shipped_model(), [("none", 0.0, attacks.FGSM(eps=0))]).rows
     assert row["success_rate"] == 0
     assert row["sum_se"] == pytest.approx(row["clean_sum_se"])
     gained, possible = (

@@ -8,10 +8,11 @@ from torch import nn
 
 import advmimo
 from advmimo import InputError
-from advmimo.experiments import train_model
+from advmimo.experiments import TrainingRun, train_model
 from advmimo.io import load_checkpoint
 from advmimo.tasks import power
 from advmimo.training import Plan, Recipe, Records, train, trainer
+from advmimo.training.optimisers import orthogonalised
 from support import linear
 
 SMALL = {"cells": 2, "users": 2, "antennas": 4}
@@ -77,28 +78,29 @@ def test_bad_records_and_divergence_are_named():
     with pytest.raises(InputError, match=r"training target holds NaN.*\[7, 0\]"):
         train(plan)
     with pytest.raises(InputError, match="diverged"):
-        train(replace(regression(), recipe=Recipe(steps=100, learning_rate=1e38)))
+        train(replace(regression(), recipe=Recipe(steps=100, learning_rate=1e3, optimiser="sgd")))
 
 
-def test_resumed_run_ends_exactly_like_an_unbroken_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize("optimiser", ["adam", "muon"])
+def test_resumed_run_ends_exactly_like_an_unbroken_one(tmp_path, monkeypatch, optimiser):
     monkeypatch.setattr(trainer, "_SAVE_EVERY_S", 0)
     task, seen = power.PowerTask(arch="model1", **SMALL), []
-    options = {"samples": 30, "recipe": Recipe(steps=250, batch_size=16)}
+    run = TrainingRun(samples=30, recipe={"steps": 25, "batch_size": 16, "optimiser": optimiser})
 
     def interrupt(label, done, total):
         if label == "Training":
             seen.append(done)
-            if seen == [0, 100]:
+            if seen == [0, 10]:
                 raise KeyboardInterrupt
 
     out = tmp_path / "out" / "model.safetensors"
     with pytest.raises(KeyboardInterrupt):
-        train_model(task, out, progress=interrupt, **options)
-    train_model(task, out, progress=interrupt, **options)
-    assert seen == [0, 100, 100, 200, 250]
+        train_model(task, run, out, progress=interrupt)
+    train_model(task, run, out, progress=interrupt)
+    assert seen == [0, 10, 10, 20, 25]
     assert list(out.parent.iterdir()) == [out]
     checkpoint = load_checkpoint(out)
-    unbroken = train_model(task, **options)
+    unbroken = train_model(task, run).model
     torch.testing.assert_close(checkpoint.model.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
     assert checkpoint.info["data"]["records"] == 30
 
@@ -107,9 +109,18 @@ def test_power_training_learns_every_cell(tmp_path):
     task = power.PowerTask(arch="model1", precoder="mmmse", **SMALL)
     assert isinstance(task, advmimo.Task)
     power.simulate(400, tmp_path / "drops.safetensors", system=task.system)
-    recipe = replace(task.recipe(), steps=1000, batch_size=128)
-    model = train_model(task, data=tmp_path / "drops.safetensors", recipe=recipe)
+    run = TrainingRun(data=tmp_path / "drops.safetensors", recipe={"steps": 500, "batch_size": 128})
+    model = train_model(task, run).model
     unseen = power.simulate(100, system=task.system, seed=1)
     optimum = unseen.powers_mw("mmmse")
     outputs = model(power.to_inputs(unseen.positions_m, task.system))[..., :2]
     assert ((outputs - optimum).square().mean((0, 2)) < 0.5 * optimum.var()).all()
+
+
+@pytest.mark.parametrize("shape", [(20, 50), (50, 20)])
+def test_muon_steps_along_the_polar_factor(shape):
+    matrix = torch.randn(shape) * 1e-4
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    core = left.T @ orthogonalised(matrix) @ right.T
+    assert torch.allclose(core, torch.diag(core.diagonal()), atol=1e-3)
+    assert ((core.diagonal() - 1).abs() < 0.35).all()

@@ -13,7 +13,7 @@ def attack(
     task: TaskName = DEFAULT_TASK,
     eps: Annotated[
         list[str] | None,
-        Option(help="The budget: in input units (0.2) or physical ones (5m, 20cm). Repeatable."),
+        Option(help="The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."),
     ] = None,
     attacks: Annotated[
         list[str] | None,
@@ -38,7 +38,9 @@ def attack(
     early_stop: Annotated[
         bool, Option("--early-stop", help="Let a row stop once it is broken.")
     ] = False,
-    samples: Annotated[int, Option(help="Test inputs to attack.")] = 500,
+    samples: Annotated[
+        int | None, Option(help="Test inputs to attack.", show_default="the task's")
+    ] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     backend: Annotated[str, Option(help="auto, native or torch.")] = "auto",

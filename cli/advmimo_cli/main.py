@@ -1,5 +1,6 @@
 """Puts the commands together, and turns every expected failure into one line."""
 
+import re
 import sys
 from collections.abc import Sequence
 from itertools import pairwise
@@ -13,6 +14,7 @@ from advmimo_cli.attack import attack
 from advmimo_cli.info import info
 from advmimo_cli.options import DEFAULT_TASK, with_settings
 from advmimo_cli.simulate import simulate
+from advmimo_cli.trace import trace
 from advmimo_cli.train import train
 
 _INTERRUPTED = 130
@@ -30,6 +32,7 @@ def build_app(task: str) -> typer.Typer:
     app.command()(with_settings(attack, settings, panel))
     app.command()(with_settings(train, settings, panel))
     app.command()(with_settings(simulate, System, "The system"))
+    app.command()(trace)
     app.command()(info)
     return app
 
@@ -45,10 +48,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except MemoryError:
-        return _fail("out of memory")
+    except (MemoryError, RuntimeError) as error:
+        if not re.search("out of memory|allocate memory", str(error)) and isinstance(
+            error, RuntimeError
+        ):
+            raise
+        return _fail("out of memory; use fewer samples, or a smaller batch")
     if status == _INTERRUPTED:
-        print("Interrupted. `simulate` and `train` resume when run again.", file=sys.stderr)
+        print(
+            "Interrupted. `simulate`, `trace` and `train` resume when run again.", file=sys.stderr
+        )
     return int(status)
 
 

@@ -35,7 +35,9 @@ def with_settings(
     types = get_type_hints(settings)
     for field in fields(settings):
         option = typer.Option(
-            help=field.metadata.get("help"), show_default=str(field.default), rich_help_panel=panel
+            help=field.metadata.get("help"),
+            show_default=str(field.default) or False,
+            rich_help_panel=panel,
         )
         annotation = Annotated[types[field.name] | None, option]  # type: ignore[name-defined,valid-type]
         kind = inspect.Parameter.KEYWORD_ONLY

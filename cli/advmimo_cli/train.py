@@ -1,4 +1,3 @@
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,32 +24,25 @@ def train(
         int | None, Option(help="Records a step.", show_default=_FROM_TASK)
     ] = None,
     learning_rate: Annotated[
-        float | None, Option(help="Adam's rate at the start.", show_default=_FROM_TASK)
+        float | None, Option(help="The peak learning rate.", show_default=_FROM_TASK)
     ] = None,
     seed: Seed = 0,
     device: Device = "cpu",
     overwrite: Overwrite = False,
 ) -> None:
     """Train a task's networks. Run it again to resume after an interrupt."""
-    from advmimo.experiments import train_model
+    from advmimo.experiments import TrainingRun, train_model
 
-    chosen = task_class(task)(**settings)
-    changes: dict[str, Any] = {
-        "steps": steps,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-    }
-    recipe = replace(chosen.recipe(), **{k: v for k, v in changes.items() if v is not None})
+    changes = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
+    run = TrainingRun(
+        data=data,
+        samples=samples,
+        recipe={name: value for name, value in changes.items() if value is not None},
+        seed=seed,
+        device=device,
+    )
     with progress_display() as progress:
-        train_model(
-            chosen,
-            out,
-            data=data,
-            samples=samples,
-            recipe=recipe,
-            seed=seed,
-            device=device,
-            overwrite=overwrite,
-            progress=progress,
-        )
-    print(f"Wrote {out} after {recipe.steps:,} steps.")
+        info = train_model(
+            task_class(task)(**settings), run, out, overwrite=overwrite, progress=progress
+        ).info
+    print(f"Wrote {out}: {info['recipe']['steps']:,} steps on {info['data']['records']:,} records.")

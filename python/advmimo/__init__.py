@@ -14,8 +14,11 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy_attributes(
         __name__,
-        {"Joint": "joint", "__version__": "version"}
-        | dict.fromkeys(("Attack", "Defense", "Objective", "Task"), "protocols"),
+        {
+            "joint": ["Joint"],
+            "protocols": ["Attack", "Defense", "Objective", "Task"],
+            "version": ["__version__"],
+        },
     )
 
 __all__ = [

@@ -3,11 +3,12 @@
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 
-def lazy_attributes(package: str, names: Mapping[str, str]) -> Callable[[str], object]:
-    """A module `__getattr__` that gives submodules, and `names` from the submodule of each."""
+def lazy_attributes(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], object]:
+    """A module `__getattr__` that gives submodules, and the names that `homes` lists for each."""
+    names = {name: home for home, defined in homes.items() for name in defined}
 
     def get(name: str) -> object:
         if name in names:

@@ -13,8 +13,9 @@ def resolve_device(name: torch.device | str) -> torch.device:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise BackendError(f"cannot use {device}: {why_no_gpu()}")
     try:
-        torch.zeros((), device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
+        # Budgets and metrics are worked out in float64, which not every device has.
+        torch.zeros((), dtype=torch.float64, device=device).item()
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0]
         raise BackendError(f"cannot use the device {device}: {cause}") from error
     return device

@@ -1,6 +1,7 @@
 """Several networks that see one input."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -27,3 +28,32 @@ class Joint(nn.ModuleList):
             shapes = [list(output.shape) for output in outputs]
             raise InputError(f"the models of a Joint must give outputs of one shape, not {shapes}")
         return torch.stack(outputs, 1)
+
+
+def members(model: nn.Module) -> list[nn.Module]:
+    if not isinstance(model, Joint):
+        raise InputError("the model must be a Joint, of a network for each cell or base station")
+    return list(model)
+
+
+def gather_networks(
+    files: Sequence[tuple[Path, nn.Module]],
+    count: int,
+    owners: str,
+    check: Callable[[nn.Module], None],
+) -> Joint:
+    """The `count` networks of some files, in order and in float32, if each passes `check`."""
+    networks = []
+    for path, model in files:
+        for network in model if isinstance(model, Joint) else [model]:
+            try:
+                check(network)
+            except InputError as error:
+                raise InputError(f"{path}: {error}") from error
+            networks.append(network.float())
+    if len(networks) != count:
+        raise InputError(
+            f"the task needs a network for each of its {count} {owners}, not {len(networks)}; "
+            "give one checkpoint that holds them all, or a file for each in order"
+        )
+    return Joint(networks)

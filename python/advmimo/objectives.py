@@ -94,9 +94,14 @@ class RowObjective:
         if not fits:
             raise InputError(
                 f"{self._name} has shape {list(own)}, but the outputs have {list(shape)}; "
-                "for a list of models, give one objective for all or a list with one for each"
+                "give it the outputs' axes ([n, 1] for one output), and for a list of models "
+                "give one objective for all or a list with one for each"
             )
-        return self._data.to(like).expand(shape)
+        if self._data.device != like.device:
+            # Moved for good, because a copy to the GPU makes the host wait.
+            with torch.inference_mode(False):
+                self._data = self._data.to(like.device)
+        return self._data.to(like.dtype).expand(shape)
 
 
 class SquaredError(RowObjective):
@@ -171,4 +176,4 @@ def _is_index(index: object, width: int) -> bool:
 
 
 def _with_feature_axis(outputs: Tensor) -> Tensor:
-    return outputs[:, None] if outputs.ndim == 1 else outputs
+    return outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs

@@ -64,13 +64,14 @@ class Trial(Protocol):
         """`[n, ...]`, in the model's input units."""
 
     @property
-    def objective(self) -> Objective: ...
+    def objectives(self) -> Sequence[Objective | Sequence[Objective]]:
+        """Each is attacked in turn. A list has one for each model of `target`."""
 
     def target(self, model: nn.Module, /) -> Models:
         """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
 
-    def metrics(self, x_adv: Tensor, /) -> Row:
-        """What the perturbed inputs do to the model, beside the baselines."""
+    def metrics(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
+        """From an `x_adv` for each objective: the harm and the baselines; the worst inputs."""
 
     def export(self, x_adv: Tensor, /) -> Mapping[str, Tensor]:
         """Further arrays to save with `x_adv`, such as the same in physical units."""
@@ -83,15 +84,15 @@ class Task(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
     default_eps: ClassVar[float]
-    built_in_models: ClassVar[Sequence[str]]
+    shipped_models: ClassVar[Sequence[str]]
 
     def records(
         self, data: Path | None, count: int | None, device: torch.device, progress: Progress, /
     ) -> tuple[Records, Row]:
         """The training records from `data` or the task's own source, and what that source is."""
 
-    def recipe(self) -> Recipe:
-        """The default way to train."""
+    def training_recipe(self, records: int, /) -> Recipe:
+        """The default way to train on that many records."""
 
     def new_network(self, generator: torch.Generator, /) -> nn.Module:
         """The network to train."""
@@ -105,8 +106,8 @@ class Task(Protocol):
     def deploy(self, network: nn.Module, /) -> nn.Module:
         """The model that is stored and attacked, from the trained network."""
 
-    def built_in_model(self, name: str | None, progress: Progress, /) -> nn.Module:
-        """A trained model of `built_in_models`; None is the one that the settings choose."""
+    def shipped_model(self, name: str | None, /) -> nn.Module | None:
+        """One of `shipped_models`, by default the settings'. None has one trained and cached."""
 
     def assemble(self, files: Sequence[tuple[Path, nn.Module]], /) -> nn.Module:
         """The model that a user's files make, if it fits the task."""
@@ -121,7 +122,7 @@ class Task(Protocol):
         self,
         model: nn.Module,
         surrogate: nn.Module | None,
-        samples: int,
+        samples: int | None,
         seed: int,
         device: torch.device,
         progress: Progress,

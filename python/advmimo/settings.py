@@ -1,11 +1,18 @@
 """Declaring a task's settings: dataclass fields that the CLI turns into options."""
 
-from dataclasses import field
-from typing import TypeVar
+from dataclasses import field, fields
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-def setting(default: T, description: str) -> T:
-    """A dataclass field, with the text that `--help` shows for it."""
-    return field(default=default, metadata={"help": description})
+def setting(default: T, description: str, *, binding: bool = True) -> T:
+    """A dataclass field, with the text that `--help` shows for it.
+
+    A model is only valid under the `binding` settings that it was trained with.
+    """
+    return field(default=default, metadata={"help": description, "binding": binding})
+
+
+def binding_names(task: Any) -> list[str]:
+    return [each.name for each in fields(task) if each.metadata.get("binding", True)]

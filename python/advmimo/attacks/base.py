@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from advmimo.arrays import as_tensor
+from advmimo.arrays import as_tensor, can_read
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.isolation import Model
@@ -51,7 +51,10 @@ class Problem(NamedTuple):
         """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
         if isinstance(amount, float | int | Real):
             return float(amount)
-        values = as_tensor(amount, name).to(self.x.device, torch.float64)
+        values = as_tensor(amount, name)
+        if values.device != self.x.device and not can_read(self.x):
+            raise InputError(f"in a CUDA graph, {name} must be a number or a tensor on x's device")
+        values = values.to(self.x.device, torch.float64)
         shape = (len(self.x), *self.row_shape)
         padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
         if len(padded) > len(shape) or any(
@@ -100,7 +103,7 @@ class BudgetedAttack:
         if not _is_list(model):
             fields = [field[0] for field in fields]
         if not isinstance(x, Tensor):
-            fields = [field.numpy() for field in fields]
+            fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:
             fields[2:] = None, None
         return Result(fields[0], fields[1], fields[2], fields[3], run.backend, run.kernel)
@@ -122,6 +125,8 @@ class BudgetedAttack:
             raise InputError("either all of the objectives have a threshold, or none")
 
         rows = as_tensor(x, "x")
+        if not isinstance(x, Tensor) and isinstance(models[0], nn.Module):
+            rows = rows.to(next(models[0].parameters(), rows).device)
         if not rows.is_floating_point():
             raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
         if rows.ndim < 2 or 0 in rows.shape[1:]:
@@ -138,6 +143,8 @@ class BudgetedAttack:
     def _uniform(self, problem: Problem) -> Tensor:
         """`[models, n, d]` in [0, 1), like x, drawn without the global generator."""
         x, generator = problem.x, self.generator
+        if not can_read(x) and (generator is None or generator.device.type != "cuda"):
+            raise InputError("in a CUDA graph, give a CUDA generator that is registered with it")
         if generator is None:
             generator = torch.Generator(x.device)
             generator.seed()

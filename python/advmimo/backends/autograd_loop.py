@@ -12,7 +12,7 @@ from advmimo.backends.isolation import (
     differentiable,
     evaluating,
     named_weights,
-    owning_module,
+    weight_dtype,
 )
 from advmimo.backends.reference import Iterate
 from advmimo.backends.search import Outcome, Search, box, check_values
@@ -49,9 +49,7 @@ class _Scorer:
 
     def __init__(self, model: Model, row_shape: Sequence[int]) -> None:
         self._model, self._row_shape = model, row_shape
-        owner = owning_module(model)
-        parameters = owner.parameters() if owner is not None else ()
-        self._dtype = next((p.dtype for p in parameters if p.is_floating_point()), None)
+        self._dtype = weight_dtype(model)
 
     def value(self, x: Tensor, objective: Objective) -> Tensor:
         # A copy, in case the model writes to its input.
@@ -101,8 +99,10 @@ def _search(
     # On a GPU, reading the count would make the host wait at every step.
     drops_rows = search.early_stop and x_adv.is_cpu
     live, live_objective, rows = iterate, objective, torch.arange(len(x_adv), device=x_adv.device)
+    blind = None
     for _ in range(search.steps):
         value, gradient = scorer.value_and_gradient(live.x, live_objective)
+        blind = _blind_rows(value, gradient) if blind is None else blind
         broken = step(live, value, gradient)
         if drops_rows and broken == len(rows):
             break
@@ -116,4 +116,19 @@ def _search(
         x_adv[rows] = live.x
     with torch.no_grad():
         value = scorer.value(x_adv, objective)
+    value = value if blind is None else value.masked_fill(blind, math.nan)
     return Outcome(x_adv, value, is_broken(value, iterate.threshold), step(iterate, value, None))
+
+
+def _blind_rows(value: Tensor, gradient: Tensor) -> Tensor:
+    """Rows that could not move for a NaN gradient, and so would pass for robust.
+
+    On a GPU, where asking would make the host wait, they get a NaN value and count as broken.
+    """
+    blind = gradient.isnan().any(1) & value.isfinite()
+    if blind.is_cpu and blind.any():
+        raise InputError(
+            f"the gradient is NaN at row {int(blind.nonzero()[0])} of x, as that of a square root "
+            "or a norm is at 0; add a small constant there, or start off x with random_start"
+        )
+    return blind

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from advmimo.arrays import check_finite
+from advmimo.arrays import all_finite, can_read, check_finite
+from advmimo.errors import InputError
 
 Model = Callable[[Tensor], Tensor]
 
@@ -29,9 +30,10 @@ def evaluating(model: Model) -> Iterator[None]:
             thread = threading.get_ident()
             seen: set[nn.Module] = set()
 
-            def switch(module: nn.Module, inputs: object) -> None:
+            def switch(module: nn.Module, inputs: Sequence[object]) -> None:
                 if threading.get_ident() == thread and module not in seen:
                     seen.update(module.modules())
+                    _check_precision(module, inputs)
                     check_weights(module)
                     _switch_to_eval(module, stack)
 
@@ -59,8 +61,19 @@ def named_weights(model: Model) -> list[tuple[str, Tensor]]:
     ]
 
 
+def weight_dtype(model: Model) -> torch.dtype | None:
+    owner = owning_module(model)
+    parameters = owner.parameters() if owner is not None else ()
+    return next((each.dtype for each in parameters if each.is_floating_point()), None)
+
+
 def check_weights(model: Model) -> None:
-    for name, tensor in named_weights(model):
+    weights = named_weights(model)
+    if not weights or not can_read(weights[0][1]):
+        return
+    if all_finite(nn.utils.get_total_norm([tensor.detach() for _, tensor in weights], 1)):
+        return
+    for name, tensor in weights:
         check_finite(tensor.detach(), f"the model's {name}")
 
 
@@ -97,8 +110,22 @@ def _copied(value: object) -> object:
     return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value  # type: ignore[call-arg,call-overload]
 
 
+def _check_precision(module: nn.Module, inputs: Sequence[object]) -> None:
+    given = inputs[0].dtype if inputs and isinstance(inputs[0], Tensor) else None
+    standard = type(module).__module__.startswith("torch.nn.")
+    if given == torch.float64 and standard and weight_dtype(module) == torch.float32:
+        raise InputError(
+            "the callable passes float64 to a float32 module; "
+            "give x as float32, or give the module itself as the model"
+        )
+
+
 def _switch_to_eval(module: nn.Module, stack: ExitStack) -> None:
     modes = [(part, part.training) for part in module.modules()]
+    recurrent = (part for part, _ in modes if isinstance(part, nn.RNNBase))
+    if any(weight.is_cuda for part in recurrent for weight in part.parameters()):
+        # cuDNN's recurrent layers have no backward pass in eval mode.
+        stack.enter_context(torch.backends.cudnn.flags(enabled=False))
     if not any(training for _, training in modes):
         return
 

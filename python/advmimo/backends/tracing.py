@@ -28,7 +28,7 @@ _CONSTANT_OPERATIONS = {
 
 def trace(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
     """Folds what `module` does in eval mode, or raises `NotDense`."""
-    tracer = _Tracer(folder, rows, device)
+    tracer = _Tracer(module, folder, rows, device)
     try:
         with evaluating(module), differentiable(module), tracer:
             result = module(tracer.current)
@@ -37,12 +37,21 @@ def trace(module: nn.Module, folder: Folder, rows: int, device: torch.device) ->
         if isinstance(error, InputError) and not tracer.refused:
             raise
         raise NotDense from error
-    if tracer.refused or result is not tracer.current:
+    # A module that keeps an activation must be really run, or it would be left with a stand-in.
+    kept = any(map(tracer.is_stand_in, _attributes(module)))
+    if tracer.refused or result is not tracer.current or kept:
         raise NotDense
 
 
+def _attributes(module: nn.Module) -> list[object]:
+    plain = (value for part in module.modules() for value in vars(part).values())
+    return [*module.parameters(), *module.buffers(), *plain]
+
+
 class _Tracer(TorchFunctionMode):
-    def __init__(self, folder: Folder, rows: int, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+        # A tensor from anywhere else, such as NumPy's generator, may differ at the next call.
+        self._constants = {id(value): value for value in _attributes(module)}
         self._folder, self._rows, self._device = folder, rows, device
         self._stand_ins: list[Tensor] = []
         # Kept apart from the exception, which the module could catch.
@@ -66,9 +75,13 @@ class _Tracer(TorchFunctionMode):
 
     def _follow(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = _short_name(func)
-        used = [value for value in (*args, *kwargs.values()) if self._is_stand_in(value)]
-        if name in _QUERIES or (not used and name in _CONSTANT_OPERATIONS and "out" not in kwargs):
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        used = [value for value in tensors if id(value) not in self._constants]
+        if name in _QUERIES:
             return func(*args, **kwargs)
+        if not used and name in _CONSTANT_OPERATIONS and "out" not in kwargs:
+            constant = func(*args, **kwargs)
+            return self._constants.setdefault(id(constant), constant)
         # Without gradients this is `no_grad` or a custom backward, and the kernel knows neither.
         if len(used) != 1 or used[0] is not self.current or not torch.is_grad_enabled():
             raise NotDense
@@ -100,7 +113,7 @@ class _Tracer(TorchFunctionMode):
         self._stand_ins.append(one.expand(self._rows, *self._folder.row_shape))
         return self._stand_ins[-1]
 
-    def _is_stand_in(self, value: object) -> bool:
+    def is_stand_in(self, value: object) -> bool:
         return any(value is stand_in for stand_in in self._stand_ins)
 
 

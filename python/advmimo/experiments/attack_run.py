@@ -6,18 +6,21 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, check_non_negative
 from advmimo.experiments.evaluation import Evaluation, evaluate
+from advmimo.experiments.training_run import default_model
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Row, Task
 from advmimo.seeding import stream
+from advmimo.settings import binding_names
 from advmimo.tasks import task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -47,7 +50,7 @@ class AttackRun:
     steps: int | None = None
     step_size: float | str | None = None
     early_stop: bool = False
-    samples: int = 500
+    samples: int | None = None
     seed: int = 0
     device: str = "cpu"
     backend: str = "auto"
@@ -69,11 +72,18 @@ def run_attacks(
     names = list(dict.fromkeys(name.lower().replace("-", "_") for name in run.attacks or ATTACKS))
     budgets = [parse_amount(task, eps, "eps") for eps in run.eps or [task.default_eps]]
     planned = _plan_attacks(names, budgets, options, run)
+    surrogate = _surrogate(task, run.surrogate, progress)
+    if files:
+        model = _assemble(task, files)
+    else:
+        model = default_model(task, device=run.device, progress=progress)
+    if surrogate is not None and _same_weights(model, surrogate):
+        raise InputError("the surrogate is the model itself, which is a white-box attack")
     evaluation = evaluate(
         task,
-        _assemble(task, files) if files else task.built_in_model(None, progress),
+        model,
         planned,
-        surrogate=_surrogate(task, run.surrogate, progress),
+        surrogate=surrogate,
         samples=run.samples,
         seed=run.seed,
         device=run.device,
@@ -140,12 +150,12 @@ def _agreed_settings(
 ) -> Row:
     """The given settings, and those that the models were trained under."""
     known = [each.name for each in fields(task_class(task))]
-    settings = dict(given)
+    settings, binding = dict(given), binding_names(task_class(task))
     for path, file in files:
         if file.info.get("task", task) != task:
             raise InputError(f"{path} was trained for the task {file.info['task']!r}, not {task!r}")
         for key, value in file.info.get("settings", {}).items():
-            if settings.setdefault(key, value) != value:
+            if settings.setdefault(key, value) != value and key in binding:
                 raise InputError(f"{path} was trained with {key} {value}, not {settings[key]}")
     for key in settings:
         check_choice("setting", key, known)
@@ -155,8 +165,13 @@ def _agreed_settings(
 def _surrogate(task: Task, sources: Sequence[PathLike], progress: Progress) -> nn.Module | None:
     if not sources:
         return None
-    if len(sources) == 1 and sources[0] in task.built_in_models:
-        return task.built_in_model(str(sources[0]), progress)
+    if len(sources) == 1 and sources[0] in task.shipped_models:
+        return default_model(task, str(sources[0]), progress=progress)
     if len(sources) == 1 and not Path(sources[0]).suffix:
-        check_choice("surrogate", sources[0], [*task.built_in_models, "a model file"])
+        check_choice("surrogate", sources[0], [*task.shipped_models, "a model file"])
     return _assemble(task, _read(sources))
+
+
+def _same_weights(first: nn.Module, second: nn.Module) -> bool:
+    pairs = zip(first.parameters(), second.parameters(), strict=False)
+    return all(torch.equal(one.cpu(), other.cpu()) for one, other in pairs)

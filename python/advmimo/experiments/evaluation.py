@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor, nn
 
+from advmimo.attacks import RandomSign
 from advmimo.backends.isolation import evaluating
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
@@ -51,7 +52,7 @@ def evaluate(
     attacks: Sequence[tuple[str, float, Attack]],
     *,
     surrogate: nn.Module | None = None,
-    samples: int = 500,
+    samples: int | None = None,
     seed: int = 0,
     device: torch.device | str = "cpu",
     keep_inputs: bool = False,
@@ -61,7 +62,8 @@ def evaluate(
 
     With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
     """
-    check_count("samples", samples, most=MAX_SAMPLES)
+    if samples is not None:
+        check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
     device = resolve_device(device)
     known = model if surrogate is None else surrogate
@@ -70,9 +72,10 @@ def evaluate(
         trial = task.trial(model, surrogate, samples, seed, device, progress)
         for name, eps, attack in attacks:
             label = f"{name} at {eps:.3g}"
-            x_adv, how = _attack_in_parts(attack, trial, known, label, progress)
+            candidates, how = _attack_in_parts(attack, trial, known, label, progress)
+            metrics, x_adv = trial.metrics(candidates)
             head = {"attack": name, "eps": eps, **task.physical_eps(eps), **how}
-            rows.append(head | trial.metrics(x_adv))
+            rows.append(head | metrics)
             if keep_inputs:
                 exported = {f"{key}_adv": value for key, value in trial.export(x_adv).items()}
                 kept.append({"x_adv": x_adv} | exported)
@@ -80,19 +83,28 @@ def evaluate(
     if keep_inputs:
         inputs = {"x": trial.x, **trial.export(trial.x)}
         inputs |= {key: torch.stack([each[key] for each in kept]) for key in kept[0]}
-    settings = {"task": task.name, **asdict(task), "samples": samples, "seed": seed}
+    settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": seed}
     return Evaluation(task, settings | {"device": str(device)}, rows, inputs)
 
 
 def _attack_in_parts(
     attack: Attack, trial: Trial, model: nn.Module, label: str, progress: Progress
-) -> tuple[Tensor, Row]:
-    x, target, parts = trial.x, trial.target(model), []
-    size = _CPU_ROWS_AT_ONCE if x.is_cpu else _GPU_ROWS_AT_ONCE
-    for first in range(0, len(x), size):
-        progress(label, first, len(x))
-        rows = slice(first, first + size)
-        result = attack(target, x[rows], trial.objective.select(rows))
-        parts.append(result.x_adv)
-    progress(label, len(x), len(x))
-    return torch.cat(parts, -x.ndim), {"backend": result.backend, "kernel": result.kernel}
+) -> tuple[list[Tensor], Row]:
+    """An `x_adv` for each of the trial's objectives, and where the attack ran."""
+    x, target, candidates = trial.x, trial.target(model), []
+    # Noise knows no objective; the worse of two draws would flatter it.
+    objectives = trial.objectives[: 1 if isinstance(attack, RandomSign) else None]
+    size, total = _CPU_ROWS_AT_ONCE if x.is_cpu else _GPU_ROWS_AT_ONCE, len(objectives) * len(x)
+    for index, objective in enumerate(objectives):
+        parts = []
+        for first in range(0, len(x), size):
+            progress(label, index * len(x) + first, total)
+            rows = slice(first, first + size)
+            if isinstance(objective, Sequence):
+                result = attack(target, x[rows], [each.select(rows) for each in objective])
+            else:
+                result = attack(target, x[rows], objective.select(rows))
+            parts.append(result.x_adv)
+        candidates.append(torch.cat(parts, -x.ndim))
+    progress(label, total, total)
+    return candidates, {"backend": result.backend, "kernel": result.kernel}

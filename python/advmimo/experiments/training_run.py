@@ -2,81 +2,131 @@
 
 import hashlib
 import shutil
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from advmimo.cache import cached_file
 from advmimo.devices import resolve_device
-from advmimo.errors import check_count
-from advmimo.io.checkpoints import save_checkpoint
-from advmimo.io.files import SUFFIX, PathLike, check_destination, partial_folder
+from advmimo.errors import InputError, check_count
+from advmimo.io.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from advmimo.io.files import SUFFIX, PathLike, check_destination, fingerprint, partial_folder
 from advmimo.progress import Progress, silent
-from advmimo.protocols import Defense, Task
+from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import stream
-from advmimo.training import Plan, Recipe, Records, train
+from advmimo.settings import binding_names
+from advmimo.training import Plan, train
 from advmimo.version import __version__
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingRun:
+    """What is left empty takes the task's default."""
+
+    data: PathLike | None = None
+    samples: int | None = None
+    """The number of records to train on."""
+    recipe: Mapping[str, Any] = field(default_factory=dict)
+    """Changes to the fields of the task's `Recipe`."""
+    defenses: Sequence[Defense] = ()
+    seed: int = 0
+    device: torch.device | str = "cpu"
 
 
 def train_model(
     task: Task,
+    run: TrainingRun | None = None,
     out: PathLike | None = None,
     *,
-    data: PathLike | None = None,
-    samples: int | None = None,
-    recipe: Recipe | None = None,
-    defenses: Sequence[Defense] = (),
-    seed: int = 0,
-    device: torch.device | str = "cpu",
     overwrite: bool = False,
     progress: Progress = silent,
-) -> nn.Module:
-    """Trains on `samples` records of `data`, or of the task's own source.
-
-    With `out`, the model is stored there, and the same call resumes after an interrupt.
-    """
-    device = resolve_device(device)
-    if samples is not None:
-        check_count("samples", samples)
+) -> Checkpoint:
+    """With `out`, the model is stored there, and the same call resumes after an interrupt."""
     if out is not None:
         out = check_destination(out, overwrite=overwrite)
-    network = task.new_network(stream(seed, "weights"))
-    records, source = task.records(None if data is None else Path(data), samples, device, progress)
-    plan = Plan(
-        network=network,
-        records=records,
-        loss=task.loss,
-        recipe=recipe or task.recipe(),
-        augment=task.augment,
-        wrap=task.deploy,
-    )
-    for defense in defenses:
-        plan = defense.apply(plan)
-    if out is None:
-        return train(plan, seed=seed, device=device, progress=progress)
-
-    info = {
-        "advmimo": __version__,
-        "task": task.name,
-        "settings": asdict(task),
-        "data": source | {"records": len(records.inputs)},
-        "recipe": asdict(plan.recipe),
-        "defenses": [repr(defense) for defense in defenses],
-        "seed": seed,
-    }
-    folder = partial_folder(out, info | {"device": device.type, "digest": _digest(records)})
-    state_file = folder / f"state{SUFFIX}"
-    model = train(plan, seed=seed, device=device, state_file=state_file, progress=progress)
-    save_checkpoint(out, model, info)
-    shutil.rmtree(folder, ignore_errors=True)
-    return model
+    return _Job(task, run or TrainingRun(), progress).finish(out)
 
 
-def _digest(records: Records) -> str:
-    """So that a run never resumes on other data."""
-    digest = hashlib.sha256()
-    for tensor in records:
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+def cached_model(
+    task: Task, run: TrainingRun | None = None, *, progress: Progress = silent
+) -> Checkpoint:
+    """Trains once. A second process that needs the same model waits for the first."""
+    job = _Job(task, run or TrainingRun(), progress)
+    with cached_file(f"{task.name}-{fingerprint(job.identity())}{SUFFIX}") as path:
+        try:
+            return load_checkpoint(path)
+        except InputError:
+            # Not there yet, or damaged; either way it can be made.
+            return job.finish(path)
+
+
+def default_model(
+    task: Task,
+    name: str | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    progress: Progress = silent,
+) -> nn.Module:
+    """The shipped model, or else one trained by the task's default recipe and cached."""
+    shipped = task.shipped_model(name)
+    if shipped is not None:
+        return shipped
+    return cached_model(task, TrainingRun(device=device), progress=progress).model
+
+
+class _Job:
+    def __init__(self, task: Task, run: TrainingRun, progress: Progress) -> None:
+        self._task, self._run, self._progress = task, run, progress
+        self._device = resolve_device(run.device)
+        if run.samples is not None:
+            check_count("samples", run.samples)
+        # Before the records, which can take minutes, so that a bad value is named at once.
+        replace(task.training_recipe(1), **run.recipe)
+        network = task.new_network(stream(run.seed, "weights"))
+        data = None if run.data is None else Path(run.data)
+        records, source = task.records(data, run.samples, self._device, progress)
+        self._plan = Plan(
+            network=network,
+            records=records,
+            loss=task.loss,
+            recipe=replace(task.training_recipe(len(records.inputs)), **run.recipe),
+            augment=task.augment,
+            wrap=task.deploy,
+        )
+        for defense in run.defenses:
+            self._plan = defense.apply(self._plan)
+        self._info = {
+            "advmimo": __version__,
+            "task": task.name,
+            "settings": asdict(task),
+            "data": source | {"records": len(records.inputs)},
+            "recipe": asdict(self._plan.recipe),
+            "defenses": [repr(defense) for defense in run.defenses],
+            "seed": run.seed,
+        }
+
+    def identity(self) -> Row:
+        """All that decides the weights: the records themselves, not where they came from."""
+        digest = hashlib.sha256()
+        for tensor in self._plan.records:
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        settings = {name: getattr(self._task, name) for name in binding_names(self._task)}
+        return self._info | {"settings": settings, "data": digest.hexdigest()}
+
+    def finish(self, out: Path | None) -> Checkpoint:
+        folder = out and partial_folder(out, self.identity() | {"device": self._device.type})
+        model = train(
+            self._plan,
+            seed=self._run.seed,
+            device=self._device,
+            state_file=folder and folder / f"state{SUFFIX}",
+            progress=self._progress,
+        )
+        if out is not None and folder is not None:
+            save_checkpoint(out, model, self._info)
+            shutil.rmtree(folder, ignore_errors=True)
+        return Checkpoint(model, self._info)

@@ -12,6 +12,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from advmimo.errors import AdvmimoError, InputError
@@ -81,7 +82,10 @@ class Format:
         self, path: PathLike, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> None:
         text = json.dumps({"format": self.kind, "format_version": self.version, **header})
-        packed = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+        packed = {
+            name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for name, tensor in tensors.items()
+        }
         write_atomically(path, safetensors.torch.save(packed, {_HEADER_KEY: text}))
 
     @contextmanager
@@ -104,5 +108,8 @@ class Format:
 
 def partial_folder(out: Path, settings: Mapping[str, Any]) -> Path:
     """Where the unfinished work for `out` is kept; other settings get another folder."""
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
-    return out.with_name(f"{out.stem}.{digest[:8]}.partial")
+    return out.with_name(f"{out.stem}.{fingerprint(settings)[:8]}.partial")
+
+
+def fingerprint(settings: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:24]

@@ -16,7 +16,10 @@ MAX_LAYERS = 10_000
 # For each stored name: the class, and the attributes that are its constructor's arguments.
 _LAYERS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "linear": (nn.Linear, ("in_features", "out_features")),
-    "batch_norm": (nn.BatchNorm1d, ("num_features", "eps", "momentum", "affine")),
+    "batch_norm": (
+        nn.BatchNorm1d,
+        ("num_features", "eps", "momentum", "affine", "track_running_stats"),
+    ),
     "dropout": (nn.Dropout, ("p",)),
     "elu": (nn.ELU, ("alpha",)),
     "relu": (nn.ReLU, ()),
@@ -51,6 +54,19 @@ def build_layer(kind: str, arguments: Mapping[str, Any], state: Mapping[str, Ten
     copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
     layer.load_state_dict(copies, assign=True)
     return layer
+
+
+def linear_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+    """From a weight `[outputs, inputs]`; the bias is 0 unless given."""
+    widths = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
+    state = {"weight": weight, "bias": weight.new_zeros(len(weight)) if bias is None else bias}
+    return build_layer("linear", widths, state)
+
+
+def end_widths(network: nn.Module) -> tuple[int, int]:
+    """The inputs of its first dense layer, and the outputs of its last."""
+    dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+    return dense[0].in_features, dense[-1].out_features
 
 
 def build_network(layers: Iterable[nn.Module]) -> nn.Sequential:

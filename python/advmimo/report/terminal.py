@@ -29,7 +29,7 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
 
 
 def _title(settings: Row) -> str:
-    model = ", ".join(settings.get("model", ())) or f"the built-in {settings.get('arch', 'model')}"
+    model = ", ".join(settings.get("model", ())) or f"the default {settings.get('arch', 'model')}"
     surrogate = ", ".join(settings.get("surrogate", ()))
     if surrogate:
         return f"Black-box attacks on {model}, made on {surrogate}"

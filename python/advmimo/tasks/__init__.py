@@ -6,8 +6,8 @@ from advmimo._lazy import lazy_attributes
 from advmimo.tasks.registry import settings_class, task_class, task_names
 
 if TYPE_CHECKING:
-    from advmimo.tasks import power
+    from advmimo.tasks import beam, power
 else:
     __getattr__ = lazy_attributes(__name__, {})
 
-__all__ = ["power", "settings_class", "task_class", "task_names"]
+__all__ = ["beam", "power", "settings_class", "task_class", "task_names"]

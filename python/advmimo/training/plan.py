@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from advmimo.errors import check_count, check_non_negative
+from advmimo.errors import check_choice, check_count, check_non_negative, check_positive
+from advmimo.training.optimisers import OPTIMISERS
 
 
 class Records(NamedTuple):
@@ -20,22 +21,31 @@ class Records(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Adam, with a learning rate that falls along a half cosine."""
+    """A learning rate that rises over `warm_up_steps`, and falls along a half cosine."""
 
     steps: int
     batch_size: int = 256
+    optimiser: str = "adam"
+    """adam, muon, rmsprop or sgd."""
     learning_rate: float = 1e-3
-    final_learning_rate: float = 1e-5
+    final_share: float = 0.01
+    """The last step's rate over the first's; 1 keeps it constant."""
+    warm_up_steps: int = 0
+    weight_decay: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
         check_count("batch_size", self.batch_size, most=2**20)
-        check_non_negative("learning_rate", self.learning_rate)
-        check_non_negative("final_learning_rate", self.final_learning_rate)
+        check_count("warm_up_steps", self.warm_up_steps, least=0)
+        check_choice("optimiser", self.optimiser, OPTIMISERS)
+        check_positive("learning_rate", self.learning_rate)
+        check_non_negative("final_share", self.final_share)
+        check_non_negative("weight_decay", self.weight_decay)
 
     def rate_at(self, step: int) -> float:
         left = (1 + math.cos(math.pi * step / max(self.steps - 1, 1))) / 2
-        return self.final_learning_rate + (self.learning_rate - self.final_learning_rate) * left
+        warm = min((step + 1) / max(self.warm_up_steps, 1), 1)
+        return self.learning_rate * warm * (self.final_share + (1 - self.final_share) * left)
 
 
 def uniform_rows(plan: "Plan", generator: torch.Generator) -> Tensor:

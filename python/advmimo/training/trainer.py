@@ -1,10 +1,12 @@
 """Runs a plan, resumably."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from advmimo.arrays import all_finite, check_finite
 from advmimo.devices import resolve_device
@@ -12,11 +14,12 @@ from advmimo.errors import InputError
 from advmimo.io.files import Format
 from advmimo.progress import Progress, silent
 from advmimo.seeding import stream
+from advmimo.training.optimisers import OPTIMISERS
 from advmimo.training.plan import Plan, Records
 
 _STATE = Format("training state", 1)
 _SAVE_EVERY_S = 20.0
-_REPORT_EVERY_STEPS = 100
+_REPORT_EVERY_STEPS = 10
 
 
 def train(
@@ -39,7 +42,7 @@ def train(
     check_finite(targets, "the training target")
     network = plan.network.to(device).train()
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    optimiser = torch.optim.Adam(parameters, fused=True)
+    optimiser = OPTIMISERS[plan.recipe.optimiser](parameters, plan.recipe.weight_decay)
     generator = stream(seed, "batches", device=device)
     first = 0
     if state_file is not None and state_file.exists():
@@ -47,7 +50,7 @@ def train(
 
     steps, saved_at = plan.recipe.steps, time.monotonic()
     progress("Training", first, steps)
-    for step in range(first, steps):
+    for step in _with_seeded_dropout(range(first, steps), seed, device):
         rows = plan.sample(plan, generator)
         batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
         optimiser.zero_grad()
@@ -67,8 +70,20 @@ def train(
     return plan.wrap(network).eval()
 
 
+def _with_seeded_dropout(steps: range, seed: int, device: torch.device) -> Iterator[int]:
+    """Dropout can only use the global generator, so each step seeds it; it is put back after."""
+    first_seed = stream(seed, "dropout").initial_seed() % 2**31
+    index = torch.empty(0, device=device).device.index
+    with torch.random.fork_rng([index] if device.type == "cuda" else []):
+        cuda = device.type == "cuda"
+        generator = torch.cuda.default_generators[index] if cuda else torch.default_generator
+        for step in steps:
+            generator.manual_seed(first_seed + step)
+            yield step
+
+
 def _save_state(
-    path: Path, done: int, network: nn.Module, optimiser: torch.optim.Adam, source: torch.Generator
+    path: Path, done: int, network: nn.Module, optimiser: Optimizer, source: torch.Generator
 ) -> None:
     tensors = {f"network/{name}": value.clone() for name, value in network.state_dict().items()}
     for index, moments in optimiser.state_dict()["state"].items():
@@ -77,7 +92,7 @@ def _save_state(
 
 
 def _load_state(
-    path: Path, network: nn.Module, optimiser: torch.optim.Adam, source: torch.Generator
+    path: Path, network: nn.Module, optimiser: Optimizer, source: torch.Generator
 ) -> int:
     with _STATE.read(path) as (header, tensors):
         network.load_state_dict({name: tensors[f"network/{name}"] for name in network.state_dict()})

@@ -23,9 +23,7 @@ else:
         "solver": ("max_product_powers", "sinr", "spectral_efficiency"),
         "task": ("PowerTask",),
     }
-    __getattr__ = lazy_attributes(
-        __name__, {name: home for home, names in _HOMES.items() for name in names}
-    )
+    __getattr__ = lazy_attributes(__name__, _HOMES)
 
 __all__ = [
     "INPUT_UNIT_M",

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from advmimo.io.layers import build_layer, build_network
+from advmimo.io.layers import build_network, linear_layer
 from advmimo.joint import Joint
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
@@ -19,7 +19,7 @@ _FIRST_LAYER_SPREAD = 1.5
 def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Sequential:
     """An untrained network for cell 0: `[n, 2 L K]` to K powers and their sum, in mW.
 
-    The last trained layer works in units of equal power, Pmax / K, which suits Adam's steps far
+    The last trained layer works in units of equal power, Pmax / K, which suits an optimiser far
     better than mW; a frozen layer converts. The last layer is the frozen [I | 1] that adds the sum.
     """
     users = system.users
@@ -27,8 +27,8 @@ def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Seq
     for inputs, outputs in pairwise((system.input_width, *HIDDEN_WIDTHS[arch])):
         spread = math.sqrt(2 / (inputs + outputs)) if layers else _FIRST_LAYER_SPREAD / inputs**0.5
         weight = spread * torch.randn(outputs, inputs, generator=generator)
-        layers += [_linear(weight, torch.zeros(outputs)), nn.ELU()]
-    head = _linear(1e-3 * torch.randn(users, outputs, generator=generator), torch.ones(users))
+        layers += [linear_layer(weight), nn.ELU()]
+    head = linear_layer(1e-3 * torch.randn(users, outputs, generator=generator), torch.ones(users))
     to_mw = _frozen(MAX_POWER_MW / users * torch.eye(users))
     summing = _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
     return build_network([*layers, head, to_mw, nn.ELU(), summing])
@@ -43,10 +43,10 @@ def for_every_cell(network: nn.Module, system: System) -> Joint:
     assert isinstance(first, nn.Linear)
     assert isinstance(head, nn.Linear)
     with torch.no_grad():
-        head_in_mw = _linear(to_mw(head.weight.T).T, to_mw(head.bias))
+        head_in_mw = linear_layer(to_mw(head.weight.T).T, to_mw(head.bias))
         by_cell = first.weight.unflatten(1, (2, system.cells, system.users))
         moved = [by_cell[:, :, cell_order(system, cell).argsort()] for cell in range(system.cells)]
-        firsts = [_linear(weight.flatten(1), first.bias) for weight in moved]
+        firsts = [linear_layer(weight.flatten(1), first.bias) for weight in moved]
     return Joint(nn.Sequential(own, *hidden, head_in_mw, activation, summing) for own in firsts)
 
 
@@ -60,10 +60,5 @@ def relative_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return (outputs / targets - 1).square().mean(-1)
 
 
-def _linear(weight: Tensor, bias: Tensor) -> nn.Module:
-    widths = {"in_features": weight.shape[1], "out_features": weight.shape[0]}
-    return build_layer("linear", widths, {"weight": weight, "bias": bias})
-
-
 def _frozen(weight: Tensor) -> nn.Module:
-    return _linear(weight, torch.zeros(len(weight))).requires_grad_(False)
+    return linear_layer(weight).requires_grad_(False)

@@ -1,7 +1,7 @@
 """Power allocation as a `Task`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from advmimo.cache import cached_file
 from advmimo.errors import InputError, check_choice
 from advmimo.io.files import SUFFIX
-from advmimo.joint import Joint
-from advmimo.progress import Progress, silent
+from advmimo.io.layers import end_widths
+from advmimo.joint import Joint, gather_networks
+from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.power import networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
@@ -29,14 +30,22 @@ from advmimo.tasks.power.shipped import load_networks
 from advmimo.tasks.power.simulation import simulate
 from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.symmetry import Symmetries
-from advmimo.tasks.power.trial import PowerTrial, new_trial
+from advmimo.tasks.power.trial import DEFAULT_SAMPLES, PowerTrial, new_trial
 from advmimo.training import Recipe, Records
 from advmimo.version import __version__
 
 _METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0}
+_RECIPE = Recipe(
+    steps=14_000,
+    batch_size=1024,
+    optimiser="muon",
+    learning_rate=4e-3,
+    warm_up_steps=100,
+    weight_decay=0.05,
+)
 _RECIPES = {
-    "model1": Recipe(steps=100_000, batch_size=1024, learning_rate=1e-2),
-    "model2": Recipe(steps=120_000, batch_size=256, learning_rate=2e-3),
+    "model1": replace(_RECIPE, steps=40_000, learning_rate=6e-3, weight_decay=0.01),
+    "model2": _RECIPE,
 }
 
 
@@ -46,7 +55,7 @@ class PowerTask(Settings):
 
     name: ClassVar[str] = "power"
     default_eps: ClassVar[float] = 0.2
-    built_in_models: ClassVar[Sequence[str]] = tuple(HIDDEN_WIDTHS)
+    shipped_models: ClassVar[Sequence[str]] = tuple(HIDDEN_WIDTHS)
 
     def records(
         self, data: Path | None, count: int | None, device: torch.device, progress: Progress
@@ -69,7 +78,7 @@ class PowerTask(Settings):
         }
         return Records(inputs, dataset.powers_mw(self.precoder).float()), source
 
-    def recipe(self) -> Recipe:
+    def training_recipe(self, records: int) -> Recipe:
         return _RECIPES[self.arch]
 
     def new_network(self, generator: torch.Generator) -> nn.Module:
@@ -86,7 +95,7 @@ class PowerTask(Settings):
     def deploy(self, network: nn.Module) -> Joint:
         return networks.for_every_cell(network, self.system)
 
-    def built_in_model(self, name: str | None = None, progress: Progress = silent) -> Joint:
+    def shipped_model(self, name: str | None = None) -> Joint:
         if self.system != System():
             raise InputError(
                 f"the shipped networks are for {System()}; for another system, "
@@ -95,17 +104,7 @@ class PowerTask(Settings):
         return load_networks(name or self.arch, self.precoder)
 
     def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
-        cells: list[nn.Module] = []
-        for path, model in files:
-            for network in model if isinstance(model, Joint) else [model]:
-                self._check_widths(path, network)
-                cells.append(network.float())
-        if len(cells) != self.cells:
-            raise InputError(
-                f"the task needs a network for each of its {self.cells} cells, not {len(cells)}; "
-                "give one checkpoint that holds them all, or a file for each cell in order"
-            )
-        return Joint(cells)
+        return gather_networks(files, self.cells, "cells", self._check_widths)
 
     def to_input_units(self, amount: float, unit: str) -> float:
         check_choice("unit", unit, _METRES)
@@ -118,12 +117,12 @@ class PowerTask(Settings):
         self,
         model: nn.Module,
         surrogate: nn.Module | None,
-        samples: int,
+        samples: int | None,
         seed: int,
         device: torch.device,
         progress: Progress,
     ) -> PowerTrial:
-        return new_trial(self, model, surrogate, samples, seed, device, progress)
+        return new_trial(self, model, surrogate, samples or DEFAULT_SAMPLES, seed, device, progress)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self, rows)
@@ -141,16 +140,15 @@ class PowerTask(Settings):
                 max(drops, stored), path, system=self.system, device=device, progress=progress
             )
 
-    def _check_widths(self, path: Path, network: nn.Module) -> None:
-        dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
-        inputs, outputs = dense[0].in_features, dense[-1].out_features
+    def _check_widths(self, network: nn.Module) -> None:
+        inputs, outputs = end_widths(network)
         if inputs != self.input_width:
             raise InputError(
-                f"{path}: the network's input width is {inputs}, but {self.cells} cells of "
+                f"the network's input width is {inputs}, but {self.cells} cells of "
                 f"{self.users} users give {self.input_width} coordinates"
             )
         if outputs not in (self.users, self.users + 1):
             raise InputError(
-                f"{path}: the network's output width is {outputs}, but a cell has {self.users} "
+                f"the network's output width is {outputs}, but a cell has {self.users} "
                 "powers, with or without their sum"
             )

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.joint import Joint
+from advmimo.joint import members
 from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
 from advmimo.protocols import Row
@@ -20,6 +20,7 @@ from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
 
+DEFAULT_SAMPLES = 500
 # Where no gains are shipped, SE is that of this many drops, which are simulated on the spot.
 SIMULATED_SE_DROPS = 50
 _DROPS_AT_ONCE = 2000
@@ -36,18 +37,19 @@ class PowerTrial:
     baselines: Row
 
     @property
-    def objective(self) -> SumAbove:
-        return SumAbove(MAX_POWER_MW, outputs=slice(0, self.system.users))
+    def objectives(self) -> list[SumAbove]:
+        return [SumAbove(MAX_POWER_MW, outputs=slice(0, self.system.users))]
 
     def target(self, model: nn.Module) -> list[nn.Module]:
-        return _cells(model)
+        return members(model)
 
-    def metrics(self, x_adv: Tensor) -> Row:
-        """Each cell's network sees its own input, of `x_adv` `[cell, n, 2 L K]`."""
+    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+        """Each cell's network sees its own input, of the one candidate `[cell, n, 2 L K]`."""
+        (x_adv,) = candidates
         powers = _powers(self.model, x_adv, self.system)
         by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
         rates = {"sum_se": float(by_cell.sum()), "sum_se_by_cell": by_cell.tolist()}
-        return infeasibility(powers) | rates | self.baselines
+        return infeasibility(powers) | rates | self.baselines, x_adv
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {"positions_m": to_positions(x_adv, self.system)}
@@ -140,12 +142,6 @@ def _powers(model: nn.Module, inputs: Tensor | Sequence[Tensor], system: System)
     """`[n, cell, ue]` in mW, from an input `[n, 2 L K]` for each cell."""
     cells = [
         torch.cat([network(part)[:, : system.users] for part in x.split(_DROPS_AT_ONCE)])
-        for network, x in zip(_cells(model), inputs, strict=True)
+        for network, x in zip(members(model), inputs, strict=True)
     ]
     return torch.stack(cells, 1)
-
-
-def _cells(model: nn.Module) -> list[nn.Module]:
-    if not isinstance(model, Joint):
-        raise InputError("a power model is a Joint of one network for each cell")
-    return list(model)

@@ -1,0 +1,105 @@
+"""The beam task: making its data, attacking its network, and the command."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from advmimo import attacks
+from advmimo.experiments import default_model
+from advmimo.objectives import SquaredError
+from advmimo.tasks import beam
+
+# In a process of its own, so that the peak memory is this job's.
+FEATURES = """
+import json, resource, sys, time, torch
+from advmimo.tasks import beam
+radio, users = beam.Radio(), int(sys.argv[1])
+paths = beam.load_scenario().paths(radio)
+paths = paths.of_users(torch.arange(users) % paths.amplitude.shape[1])
+peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+before, began = peak(), time.perf_counter()
+results = beam.pilots(paths, radio, 1e-6, torch.Generator()), beam.targets(paths, radio)
+size = sum(result.nbytes for result in results)
+print(json.dumps([time.perf_counter() - began, peak(), (peak() - before) / size]))
+"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _empty_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ADVMIMO_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.mark.parametrize(
+    ("users", "aim"), [(35_000, "10 s, 1 GB"), (350_000, "ten times that time")]
+)
+def test_inputs_and_targets(record, users, aim):
+    done = subprocess.run(
+        [sys.executable, "-c", FEATURES, str(users)], capture_output=True, check=True
+    )
+    seconds, peak, growth = json.loads(done.stdout)
+    record(
+        f"beam data, {users:,} users x 2", f"{seconds:.1f} s, {peak / 1e9:.2f} GB", f"aim: {aim}"
+    )
+    record(f"beam data, {users:,} users: memory over result", f"{growth:.2f}x", "")
+
+
+def test_first_and_later_run(record):
+    for run, aim_s in (("first", 90), ("later", 10)):
+        began, line = time.perf_counter(), "attack --task beam --eps 0.01"
+        subprocess.run(
+            [sys.executable, "-m", "advmimo_cli", *line.split()], capture_output=True, check=True
+        )
+        record(
+            f"advmimo {line}, {run} run", f"{time.perf_counter() - began:.1f} s", f"aim: {aim_s} s"
+        )
+
+
+def torch_pgd(model, x, targets, compiled):
+    def loss(rows):
+        return (model(rows) - targets).square().mean((1, 2)).sum()
+
+    def step(x_adv):
+        return (x_adv + 0.0005 * torch.func.grad(loss)(x_adv).sign()).clamp(x - 0.01, x + 0.01)
+
+    step = torch.compile(step, fullgraph=True) if compiled else step
+
+    def attack():
+        x_adv = x.clone()
+        for _ in range(40):
+            x_adv = step(x_adv)
+        return x_adv
+
+    return attack
+
+
+@pytest.fixture(scope="module")
+def contest(record):
+    task, times = beam.BeamTask(), {}
+    users = task.users.test[:1000]
+    model = default_model(task).requires_grad_(False)
+    yield model, task.users.inputs[users], task.users.targets(users), times
+    if len(times) == 3:
+        ratio = min(times["torch loop"], times["compiled torch loop"]) / times["advmimo"]
+        record("beam network: against the fastest peer", f"{ratio:.2f}x", "aim: 1.25x")
+
+
+@pytest.mark.parametrize("name", ["advmimo", "torch loop", "compiled torch loop"])
+def test_pgd(benchmark, contest, name):
+    model, x, targets, times = contest
+    benchmark.group, benchmark.name = "PGD-40, beam, 2 networks x 1000 rows", name
+    objective = SquaredError(targets)
+
+    def ours():
+        return attacks.pgd(model, x, objective, eps=0.01).x_adv
+
+    attack = ours if name == "advmimo" else torch_pgd(model, x, targets, "compiled" in name)
+    x_adv = benchmark.pedantic(attack, warmup_rounds=1, rounds=5)
+    times[name] = benchmark.stats["median"]
+    reached, expected = (objective(model(rows)).mean().item() for rows in (x_adv, ours()))
+    assert reached == pytest.approx(expected, rel=0.01)

@@ -1,0 +1,42 @@
+"""mmWave beam prediction from omni-directional pilots."""
+
+from typing import TYPE_CHECKING
+
+from advmimo._lazy import lazy_attributes
+from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio
+
+if TYPE_CHECKING:
+    from advmimo.tasks.beam.features import coordinated_rate, pilots, targets
+    from advmimo.tasks.beam.responses import codebook
+    from advmimo.tasks.beam.scenario import Scenario, load_scenario
+    from advmimo.tasks.beam.task import BeamTask
+    from advmimo.tasks.beam.trace_recipe import TraceRecipe, load_recipe
+    from advmimo.tasks.beam.tracing import trace
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "features": ("coordinated_rate", "pilots", "targets"),
+            "responses": ("codebook",),
+            "scenario": ("Scenario", "load_scenario"),
+            "task": ("BeamTask",),
+            "trace_recipe": ("TraceRecipe", "load_recipe"),
+            "tracing": ("trace",),
+        },
+    )
+
+__all__ = [
+    "PRESETS",
+    "SHIPPED",
+    "BeamTask",
+    "Radio",
+    "Scenario",
+    "TraceRecipe",
+    "codebook",
+    "coordinated_rate",
+    "load_recipe",
+    "load_scenario",
+    "pilots",
+    "targets",
+    "trace",
+]

@@ -1,0 +1,97 @@
+"""The networks' inputs and targets, and the rate of a choice of beams.
+
+Paths are `[bs, user, path]`. Users go through in chunks, so memory follows the result.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from advmimo.io.rays import Paths
+from advmimo.tasks.beam.responses import beam_gains, path_gains, received_power
+from advmimo.tasks.beam.settings import Radio
+
+# Elements in a chunk's largest temporary.
+_CHUNK_ELEMENTS = 2**20
+_DELAY_OVERSAMPLING = 4
+
+
+def pilots(paths: Paths, radio: Radio, scale: float, generator: torch.Generator | None) -> Tensor:
+    """`[user, bs * 2 * subcarrier]`: antenna 0's pilots over `scale`, real parts then imaginary.
+
+    The receiver's noise is drawn from `generator`; None leaves it out.
+    """
+
+    def chunk(part: Paths, users: slice) -> Tensor:
+        received = path_gains(part, radio).sum(-2).transpose(0, 1) / scale
+        if generator is not None:
+            noise = torch.randn(*received.shape, 2, generator=generator, device=generator.device)
+            received += torch.view_as_complex(noise.to(received.device)) * (
+                radio.pilot_noise / scale
+            )
+        received = without_common_phase(received)
+        return torch.cat([received.real, received.imag], -1).flatten(1)
+
+    return _in_chunks(chunk, paths, paths.amplitude.shape[-1] * radio.used_subcarriers)
+
+
+def without_common_phase(received: Tensor) -> Tensor:
+    """Turns complex `[..., subcarrier]` so that its strongest delay has phase 0 mid-band.
+
+    The common phase turns once a wavelength, and tells nothing of the beam. One subcarrier's phase
+    would do as the reference, but it jumps wherever that subcarrier fades.
+    """
+    count = received.shape[-1]
+    taps = torch.fft.ifft(received, _DELAY_OVERSAMPLING * count)
+    peak = (taps.real.square() + taps.imag.square()).argmax(-1, keepdim=True)
+    phase = taps.gather(-1, peak).angle() - math.pi * (count - 1) / taps.shape[-1] * peak
+    return received * torch.complex(phase.cos(), -phase.sin())
+
+
+def targets(paths: Paths, radio: Radio, kind: str = "gain") -> Tensor:
+    """`[user, bs, beam]`: each beam's gain or rate over the best's; 0 where a BS is not heard."""
+
+    def chunk(part: Paths, users: slice) -> Tensor:
+        if kind == "gain":
+            merit = beam_gains(part, radio)
+        else:
+            merit = received_power(part, radio).mul_(radio.snr).log1p_().mean(-1)
+        best = merit.amax(-1, keepdim=True)
+        return (merit / torch.where(best > 0, best, 1)).transpose(0, 1)
+
+    pairs = paths.amplitude.shape[-1] ** 2
+    size = pairs * 2 * radio.antennas_y if kind == "gain" else radio.beams * radio.used_subcarriers
+    return _in_chunks(chunk, paths, size)
+
+
+def gains(paths: Paths, radio: Radio) -> Tensor:
+    """`[user, bs, beam]` in W, averaged over the subcarriers."""
+    size = paths.amplitude.shape[-1] ** 2 * 2 * radio.antennas_y
+    return _in_chunks(lambda part, _: beam_gains(part, radio).transpose(0, 1), paths, size)
+
+
+def coordinated_rate(paths: Paths, radio: Radio, beams: Tensor) -> Tensor:
+    """`[user]` in bit/s/Hz for `beams` `[user, bs]`: mean_k log2(1 + SNR Σ_b |h_bkᴴ f_b|²)."""
+
+    def chunk(part: Paths, users: slice) -> Tensor:
+        power = received_power(part, radio, beams[users].T).sum(0)
+        return (radio.snr * power).log1p().mean(-1) / math.log(2)
+
+    return _in_chunks(chunk, paths, paths.amplitude.shape[-1] * radio.used_subcarriers)
+
+
+def _in_chunks(compute: Callable[[Paths, slice], Tensor], paths: Paths, link_size: int) -> Tensor:
+    """`compute` gives `[user, ...]`, with temporaries of `link_size` for each BS and user."""
+    stations, users, _ = paths.amplitude.shape
+    budget = _CHUNK_ELEMENTS if paths.amplitude.is_cpu else 32 * _CHUNK_ELEMENTS
+    size = max(budget // (stations * link_size), 1)
+    result = None
+    for first in range(0, max(users, 1), size):
+        part = slice(first, first + size)
+        values = compute(paths.of_users(part), part)
+        result = values.new_empty(users, *values.shape[1:]) if result is None else result
+        result[part] = values
+    assert result is not None
+    return result

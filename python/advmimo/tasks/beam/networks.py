@@ -1,0 +1,35 @@
+"""The second paper's network, one for each base station."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from advmimo.io.layers import build_network, linear_layer
+from advmimo.joint import Joint
+
+HIDDEN_WIDTHS = (256, 256, 256, 256)
+DROPOUT = 0.05
+# Inputs have an RMS of about a fifth at the link budget's scale.
+_INPUT_GAIN = 5.0
+
+
+def new_networks(
+    stations: int, inputs: int, beams: int, batch_norm: bool, generator: torch.Generator
+) -> Joint:
+    """Each hears every base station's pilots, and scores its own beams: `[n, stations, beams]`."""
+    return Joint(_new_network(inputs, beams, batch_norm, generator) for _ in range(stations))
+
+
+def _new_network(
+    inputs: int, beams: int, batch_norm: bool, generator: torch.Generator
+) -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after in pairwise((inputs, *HIDDEN_WIDTHS)):
+        spread = math.sqrt(2 / before) * (1 if layers else _INPUT_GAIN)
+        layers.append(linear_layer(spread * torch.randn(after, before, generator=generator)))
+        layers += [nn.BatchNorm1d(after)] if batch_norm else []
+        layers += [nn.ReLU(), nn.Dropout(DROPOUT)]
+    head = linear_layer(1e-3 * torch.randn(beams, HIDDEN_WIDTHS[-1], generator=generator))
+    return build_network([*layers, head])

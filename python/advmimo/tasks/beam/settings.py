@@ -1,0 +1,119 @@
+"""The radio's settings and the task's. Free of torch, so that `--help` is quick."""
+
+import math
+import re
+from dataclasses import dataclass, fields
+
+from advmimo.errors import InputError, check_choice, check_count, check_positive
+from advmimo.settings import setting
+
+PILOT_S = 10e-6
+# The beam's coherence time at 50 mph; it falls in proportion to the speed.
+COHERENCE_S_MPH = 14.45e-3 * 50
+NOISE_DENSITY_DBW_HZ = -204.0
+
+SHIPPED = ("street", "street_blocked", "street_vehicles", "room", "room_blocked", "conference_room")
+# The second paper's base stations and user rows, by DeepMIMO's name.
+PRESETS = {
+    **dict.fromkeys(("o1_60", "o1_28"), ((1, 2), (100, 300))),
+    "o1b_28": ((1, 2), (100, 700)),
+    "o1_28b": ((1, 2), (100, 700)),
+    "o2_dyn_3p5": ((1, 2), (700, 800)),
+    **dict.fromkeys(("i1_2p4", "i1_2p5"), ((1,), (200, 400))),
+    "i2_28b": ((1,), (100, 500)),
+    **dict.fromkeys(("i3_60", "i3_2p4"), ((1, 2), (600, 1000))),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Radio:
+    """A planar array at half a wavelength at each base station, one antenna at the user, OFDM."""
+
+    antennas_y: int = setting(32, "Antennas along y; the codebook has twice as many beams.")
+    antennas_z: int = setting(8, "Antennas along z; the codebook has as many beams.")
+    rotation_deg: float = setting(0.0, "Turns the arrays about z; at 0 they face along x.")
+    tilt_deg: float = setting(0.0, "Tilts the arrays down, after the rotation.")
+    bandwidth_hz: float = setting(0.5e9, "The bandwidth (B).")
+    subcarriers: int = setting(1024, "Subcarriers in all (K).")
+    used_subcarriers: int = setting(64, "How many are used, from subcarrier 0 on.")
+    paths: int = setting(5, "The strongest paths that make a channel.")
+    speed_mph: float = setting(50.0, "The users' speed, for the effective rate.", binding=False)
+
+    def __post_init__(self) -> None:
+        check_count("antennas_y", self.antennas_y, most=256)
+        check_count("antennas_z", self.antennas_z, most=256)
+        check_count("the number of beams", self.beams, most=8192)
+        check_count("subcarriers", self.subcarriers, most=2**16)
+        check_count("used_subcarriers", self.used_subcarriers, most=min(self.subcarriers, 4096))
+        check_count("paths", self.paths, most=25)
+        check_positive("speed_mph", self.speed_mph)
+        check_positive("bandwidth_hz", self.bandwidth_hz)
+        if self.bandwidth_hz < 1e3:
+            raise InputError(f"bandwidth_hz is {self.bandwidth_hz}; write 0.5 GHz as 0.5e9")
+        if not math.isfinite(self.rotation_deg + self.tilt_deg):
+            raise InputError("rotation_deg and tilt_deg must be finite")
+
+    @property
+    def beams(self) -> int:
+        return 2 * self.antennas_y * self.antennas_z
+
+    @property
+    def snr(self) -> float:
+        """1 W over the noise in the whole band, as a ratio: 117 dB by default."""
+        return float(10 ** (-NOISE_DENSITY_DBW_HZ / 10) / self.bandwidth_hz)
+
+    @property
+    def pilot_noise(self) -> float:
+        """The standard deviation of a pilot's real part, in √W: -152.1 dBW by default."""
+        return math.sqrt(
+            10 ** ((NOISE_DENSITY_DBW_HZ - 5) / 10) * self.bandwidth_hz / self.subcarriers
+        )
+
+    def time_left(self, pilots: int) -> float:
+        """The share of a beam's life that is left for data after that many pilots."""
+        return max(1 - pilots * PILOT_S * self.speed_mph / COHERENCE_S_MPH, 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Radio):
+    scenario: str = setting(
+        "street",
+        f"A DeepMIMO folder, a traced file, or one of {', '.join(SHIPPED)}.",
+        binding=False,
+    )
+    preset: str = setting("", "The paper's choice for this DeepMIMO name; by default the folder's.")
+    base_stations: str = setting("", "Which, counted from 1, such as 1,2; by default all.")
+    rows: str = setting("", "The first and last row of users, from 1, such as 100-300.")
+    input_scale: float = setting(0.0, "What pilots are divided by; 0 takes the link budget's.")
+    target: str = setting("gain", "What the network learns for each beam: gain or rate.")
+    split: str = setting("random", "Test users: random, or area for two held-out strips.")
+    recipe: str = setting("default", "How to train: default, or paper for its Table II.")
+    perturbation: str = setting(
+        "joint", "joint: one meets all base stations; separate: one each.", binding=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("target", self.target, ("gain", "rate"))
+        check_choice("split", self.split, ("random", "area"))
+        check_choice("recipe", self.recipe, ("default", "paper"))
+        check_choice("perturbation", self.perturbation, ("joint", "separate"))
+        if self.input_scale != 0:
+            check_positive("input_scale", self.input_scale)
+        if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.base_stations.strip()):
+            raise InputError(f"write base stations like 1,2, not {self.base_stations!r}")
+        if not re.fullmatch(r"(\d+\s*-\s*\d+)?", self.rows.strip()):
+            raise InputError(f"write rows like 100-300, not {self.rows!r}")
+
+    @property
+    def radio(self) -> Radio:
+        return Radio(**{field.name: getattr(self, field.name) for field in fields(Radio)})
+
+    @property
+    def station_numbers(self) -> list[int] | None:
+        return [int(number) for number in re.findall(r"\d+", self.base_stations)] or None
+
+    @property
+    def row_range(self) -> tuple[int, int] | None:
+        ends = [int(number) for number in re.findall(r"\d+", self.rows)]
+        return (ends[0], ends[1]) if ends else None

@@ -1,0 +1,75 @@
+"""An evaluation of the beam task, in words and a table."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from advmimo.protocols import Row, Summary
+from advmimo.tasks.beam.users import Users
+
+_HEADERS = (
+    "attack",
+    "eps",
+    "dB to\nsignal",
+    "dB to\nnoise",
+    "MSE\n× 1000",
+    "top-1\n%",
+    "top-3\n%",
+    "rate",
+    "% of\ngenie",
+    "eff.\nrate",
+)
+
+
+def summarise(users: Users, rows: Sequence[Row]) -> Summary:
+    facts, settings, rays = rows[0], users.settings, users.scenario.rays
+    split = "a random fifth" if settings.split == "random" else "two held-out strips"
+    above = [
+        f"{users.scenario.name}: {rays.carrier_hz / 1e9:g} GHz, {settings.beams} beams, base "
+        f"station{'s' * (users.stations > 1)} {', '.join(map(str, rays.base_stations))}.",
+        f"{facts['users_without_path']:,} of {facts['users']:,} users left out: no path.",
+        f"The attacks are on {facts['samples']:,} test users, from {split}.",
+    ]
+    sections = [
+        [[row["attack"], *_budget(row), *_figures(row, "")] for row in same]
+        for _, same in groupby(rows, lambda row: row["eps"])
+    ]
+    genie = f"{facts['genie_rate']:.2f}"
+    constant = [
+        f"{1000 * facts['constant_mse']:.2f}",
+        f"{100 * facts['constant_top1']:.1f}",
+        "",
+        f"{facts['constant_rate']:.2f}",
+        f"{100 * facts['constant_rate_ratio']:.1f}",
+        f"{facts['constant_rate']:.2f}",
+    ]
+    baselines = {
+        "no attack": _figures(facts, "clean_"),
+        "genie": ["", "", "", genie, "100.0", genie],
+        "exhaustive": ["", "", "", genie, "100.0", f"{facts['exhaustive_effective_rate']:.2f}"],
+        "constant beam": constant,
+    }
+    sections.append([[name, "", "", "", *figures] for name, figures in baselines.items()])
+    below = [
+        f"Rates are in bit/s/Hz; effective ones allow for pilots at {settings.speed_mph:g} mph.",
+        "Each attack aims at the MSE and at the rate; a user is scored by the worse.",
+    ]
+    return Summary(above, _HEADERS, sections, below)
+
+
+def _budget(row: Row) -> list[str]:
+    levels = (row["eps_db"], row["eps_noise_db"])
+    return [f"{row['eps']:.3g}", *("-" if level is None else f"{level:.1f}" for level in levels)]
+
+
+def _figures(row: Row, prefix: str) -> list[str]:
+    def of(key: str) -> float:
+        return float(row[prefix + key])
+
+    return [
+        f"{1000 * of('mse'):.2f}" if of("mse") < 1 else f"{1000 * of('mse'):.2g}",
+        f"{100 * of('top1'):.1f}",
+        f"{100 * of('top3'):.1f}",
+        f"{of('rate'):.2f}",
+        f"{100 * of('rate_ratio'):.1f}",
+        f"{of('effective_rate'):.2f}",
+    ]

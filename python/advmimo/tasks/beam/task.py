@@ -1,0 +1,114 @@
+"""Beam prediction as a `Task`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError, check_choice
+from advmimo.io.layers import end_widths
+from advmimo.joint import Joint, gather_networks
+from advmimo.progress import Progress
+from advmimo.protocols import Row, Summary
+from advmimo.tasks.beam.networks import new_networks
+from advmimo.tasks.beam.settings import Settings
+from advmimo.tasks.beam.summary import summarise
+from advmimo.tasks.beam.trial import BeamTrial
+from advmimo.tasks.beam.users import Users, load_users
+from advmimo.training import Recipe, Records
+
+_PAPER_EPOCHS, _PAPER_BATCH = 10, 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class BeamTask(Settings):
+    """A network for each base station scores its beams, from the pilots that all of them hear."""
+
+    name: ClassVar[str] = "beam"
+    default_eps: ClassVar[float] = 0.01
+    shipped_models: ClassVar[Sequence[str]] = ()
+
+    @cached_property
+    def users(self) -> Users:
+        return load_users(self)
+
+    def records(
+        self, data: Path | None, count: int | None, device: torch.device, progress: Progress
+    ) -> tuple[Records, Row]:
+        """A record is a user's location: inputs `[n, d]` and targets `[n, bs, beam]`."""
+        if data is not None:
+            raise InputError("the beam task takes its data from --scenario")
+        users = self.users
+        if count is not None and count > len(users.train):
+            raise InputError(f"the scenario has {len(users.train):,} training users, not {count:,}")
+        records = Records(users.inputs[users.train[:count]], users.train_targets[:count])
+        return records, {"source": users.scenario.name, "input_scale": users.scale}
+
+    def training_recipe(self, records: int) -> Recipe:
+        if self.recipe == "paper":
+            return Recipe(
+                steps=_PAPER_EPOCHS * math.ceil(records / _PAPER_BATCH),
+                batch_size=_PAPER_BATCH,
+                optimiser="rmsprop",
+                learning_rate=0.25,
+                final_share=1.0,
+            )
+        return Recipe(
+            steps=400, batch_size=1024, optimiser="muon", learning_rate=1e-2, warm_up_steps=20
+        )
+
+    def new_network(self, generator: torch.Generator) -> Joint:
+        stations, width = self.users.stations, self.users.inputs.shape[1]
+        return new_networks(stations, width, self.beams, self.recipe == "paper", generator)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).square().flatten(1).mean(1)
+
+    def augment(self, batch: Records, generator: torch.Generator) -> Records:
+        return batch
+
+    def deploy(self, network: nn.Module) -> nn.Module:
+        return network
+
+    def shipped_model(self, name: str | None = None) -> None:
+        return None
+
+    def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
+        widths = self.users.inputs.shape[1], self.beams
+
+        def check(network: nn.Module) -> None:
+            if end_widths(network) != widths:
+                raise InputError(
+                    "the network's input and output widths are {} and {}, but these base stations, "
+                    "subcarriers and beams need {} and {}".format(*end_widths(network), *widths)
+                )
+
+        return gather_networks(files, self.users.stations, "base stations", check)
+
+    def to_input_units(self, amount: float, unit: str) -> float:
+        """dB are against the inputs' RMS."""
+        check_choice("unit", unit.lower().replace("db", "dB"), ["dB"])
+        return float(self.users.input_rms * 10 ** (min(amount, 1000) / 20))
+
+    def physical_eps(self, eps: float) -> Row:
+        levels = {"eps_db": self.users.input_rms, "eps_noise_db": self.users.noise_rms}
+        return {key: 20 * math.log10(eps / rms) if eps else None for key, rms in levels.items()}
+
+    def trial(
+        self,
+        model: nn.Module,
+        surrogate: nn.Module | None,
+        samples: int | None,
+        seed: int,
+        device: torch.device,
+        progress: Progress,
+    ) -> BeamTrial:
+        return BeamTrial(self.users, model, samples, seed, device)
+
+    def summary(self, rows: Sequence[Row]) -> Summary:
+        return summarise(self.users, rows)

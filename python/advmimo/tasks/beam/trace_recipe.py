@@ -1,0 +1,118 @@
+"""What to trace: a scene, base stations and a grid of users, from a TOML file."""
+
+import math
+import tomllib
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from advmimo.errors import InputError, check_choice, check_count, check_positive
+from advmimo.io.files import PathLike, check_readable, parsing
+from advmimo.io.rays import MAX_PATHS
+
+FOLDER = Path(__file__).parent / "recipes"
+MAX_USERS = 5_000_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Box:
+    """A cuboid along the axes, which reflects from inside and outside."""
+
+    low: list[float]
+    high: list[float]
+    material: str
+    """One of ITU-R P.2040's, such as concrete, glass, metal or wood."""
+
+    def __post_init__(self) -> None:
+        _check_numbers("low", self.low, 3)
+        _check_numbers("high", self.high, 3)
+        if not all(low < high for low, high in zip(self.low, self.high, strict=True)):
+            raise InputError(f"a box's low, {self.low}, must be below its high, {self.high}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grid:
+    """Users in rows along x, from the lowest y to the highest."""
+
+    x: list[float]
+    y: list[float]
+    height: float
+    spacing: float
+
+    def __post_init__(self) -> None:
+        _check_numbers("height", [self.height], 1)
+        check_positive("spacing", self.spacing)
+        for name, span in (("x", self.x), ("y", self.y)):
+            _check_numbers(name, span, 2)
+            if span[0] > span[1]:
+                raise InputError(f"{name} must run from low to high, not {span}")
+        check_count("the number of users", math.prod(self.shape), most=MAX_USERS)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows, and users in a row."""
+        rows, length = (int((b - a) / self.spacing + 1e-9) + 1 for a, b in (self.y, self.x))
+        return rows, length
+
+
+@dataclass(frozen=True, kw_only=True)
+class TraceRecipe:
+    """Lengths are in metres."""
+
+    carrier_hz: float
+    base_stations: list[list[float]]
+    users: Grid
+    description: str = ""
+    scene: str | None = None
+    """One of Sionna's scenes by name, or a Mitsuba XML file; the boxes are added to it."""
+    boxes: tuple[Box, ...] = ()
+    max_depth: int = 3
+    rays: int = 20_000
+    """Launched from each base station; small surfaces need more."""
+    diffraction: bool = False
+    paths: int = 5
+    """The strongest that are kept."""
+    reference_distance_m: float | None = None
+    """Sets the input scale; by default the lowest base station's height."""
+
+    def __post_init__(self) -> None:
+        check_positive("carrier_hz", self.carrier_hz)
+        if self.carrier_hz < 1e8:
+            raise InputError(f"carrier_hz is {self.carrier_hz}; write 28 GHz as 28e9")
+        check_count("the number of base stations", len(self.base_stations), most=64)
+        for position in self.base_stations:
+            _check_numbers("a base station", position, 3)
+        check_count("max_depth", self.max_depth, least=0, most=10)
+        check_count("rays", self.rays, most=10**7)
+        check_count("paths", self.paths, most=MAX_PATHS)
+        if self.reference_distance_m is not None:
+            check_positive("reference_distance_m", self.reference_distance_m)
+
+
+def load_recipe(source: PathLike) -> TraceRecipe:
+    """A TOML file, or the recipe of a shipped scenario by name."""
+    shipped = {file.stem: file for file in sorted(FOLDER.glob("*.toml"))}
+    path = Path(source)
+    if not path.suffix and not path.is_file():
+        check_choice("recipe", str(source), [*shipped, "a .toml file"])
+        path = shipped[str(source)]
+    with parsing(check_readable(path), "tracing recipe"):
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table["users"] = _build(Grid, table["users"])
+        table["boxes"] = tuple(_build(Box, box) for box in table.get("boxes", ()))
+        if table.get("scene", "").lower().endswith(".xml"):
+            table["scene"] = str(path.parent / table["scene"])
+        recipe: TraceRecipe = _build(TraceRecipe, table)
+        return recipe
+
+
+def _build(kind: type[Any], table: dict[str, Any]) -> Any:
+    for key in table:
+        check_choice("key", key, [field.name for field in fields(kind)])
+    return kind(**table)
+
+
+def _check_numbers(name: str, values: object, count: int) -> None:
+    numbers = isinstance(values, list | tuple) and len(values) == count and values
+    if not numbers or not all(isinstance(v, int | float) and math.isfinite(v) for v in numbers):
+        raise InputError(f"{name} must be {count} finite numbers, not {values!r}")

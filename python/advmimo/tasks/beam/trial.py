@@ -1,0 +1,143 @@
+"""Scoring the beams that a model picks for test users, beside the baselines."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+from advmimo.joint import members
+from advmimo.objectives import ChoiceCost, SquaredError
+from advmimo.protocols import Objective, Row
+from advmimo.seeding import stream
+from advmimo.tasks.beam import features
+from advmimo.tasks.beam.users import Users
+
+DEFAULT_SAMPLES = 1000
+_USERS_AT_ONCE = 4096
+
+
+class Scores(NamedTuple):
+    """For each user; all but the rate are `[user, bs]`."""
+
+    squared_error: Tensor
+    top1: Tensor
+    top3: Tensor
+    rate: Tensor
+
+
+class BeamTrial:
+    def __init__(
+        self, users: Users, model: nn.Module, samples: int | None, seed: int, device: torch.device
+    ) -> None:
+        if samples is not None and samples > len(users.test):
+            raise InputError(f"the scenario has {len(users.test):,} test users, not {samples:,}")
+        order = torch.randperm(len(users.test), generator=stream(seed, "test users"))
+        chosen = users.test[order[: samples or DEFAULT_SAMPLES]]
+        self._settings, self._model = users.settings, model
+        self._separate = users.settings.perturbation == "separate"
+        self._paths = users.paths.of_users(chosen).to(device)
+        self._positions_m = users.scenario.rays.user_positions_m[users.served[chosen]]
+        self.x = users.inputs[chosen].to(device)
+        self._targets = users.targets(chosen).to(device)
+        self._gains = features.gains(self._paths, self._settings)
+        best_gains, self._best = self._gains.max(-1)
+        self._heard = best_gains > 0
+        self._genie_rate = float(self._rate(self._best).double().mean())
+        self._baselines = self._baseline_facts(users)
+
+    @property
+    def objectives(self) -> list[Objective | list[Objective]]:
+        """The paper's MSE, and the share of the genie's received power that is lost."""
+        best_total = self._gains.amax(-1, keepdim=True).sum(1, keepdim=True)
+        aims = ((SquaredError, self._targets), (ChoiceCost, -self._gains / best_total))
+        if self._separate:
+            return [[kind(own) for own in data.unbind(1)] for kind, data in aims]
+        return [kind(data) for kind, data in aims]
+
+    def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
+        return members(model) if self._separate else model
+
+    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+        """Each figure takes every user's worse candidate; the one returned has the lower rate."""
+        errors, top1, top3, rates = map(
+            torch.stack, zip(*map(self._scores, candidates), strict=True)
+        )
+        users = torch.arange(len(self.x), device=self.x.device)
+
+        def worst(values: Tensor, sign: int) -> Tensor:
+            return values[(sign * values.sum(-1)).argmax(0), users]
+
+        lowest = rates.argmin(0)
+        scores = Scores(worst(errors, 1), worst(top1, -1), worst(top3, -1), rates[lowest, users])
+        x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
+        return self._averages(scores) | self._baselines, x_adv
+
+    def export(self, x_adv: Tensor) -> dict[str, Tensor]:
+        extras = {"rate": self._scores(x_adv).rate}
+        return extras | ({"positions_m": self._positions_m} if x_adv is self.x else {})
+
+    @torch.no_grad()
+    def _scores(self, x: Tensor) -> Scores:
+        """`x` is `[user, d]`, or `[bs, user, d]` with an input for each base station."""
+        inputs = x.expand(len(self._heard.T), *self.x.shape)
+        errors, ranked = [], []
+        for network, rows, targets in zip(
+            members(self._model), inputs, self._targets.unbind(1), strict=True
+        ):
+            outputs = torch.cat([network(part) for part in rows.split(_USERS_AT_ONCE)])
+            if not outputs.isfinite().all():
+                raise InputError("the model's outputs hold NaN or infinity")
+            errors.append((outputs - targets).square().mean(-1))
+            ranked.append(outputs.topk(min(3, outputs.shape[-1])).indices)
+        beams = torch.stack(ranked, 1)
+        # By gain and not by number, because beams can tie.
+        hits = self._gains.gather(-1, beams) >= self._gains.amax(-1, keepdim=True)
+        hits &= self._heard[..., None]
+        return Scores(
+            torch.stack(errors, 1),
+            hits[..., 0].float(),
+            hits.any(-1).float(),
+            self._rate(beams[..., 0]),
+        )
+
+    def _rate(self, beams: Tensor) -> Tensor:
+        return features.coordinated_rate(self._paths, self._settings, beams)
+
+    def _averages(self, scores: Scores) -> Row:
+        """Top-k is among the users that a base station reaches."""
+        heard, rate = self._heard.sum(0), float(scores.rate.double().mean())
+        row: Row = {
+            "mse": float(scores.squared_error.mean()),
+            "mse_by_station": scores.squared_error.mean(0).tolist(),
+        }
+        for name, hits in (("top1", scores.top1), ("top3", scores.top3)):
+            row[name] = float(hits.sum() / heard.sum())
+            row[f"{name}_by_station"] = (hits.sum(0) / heard.clamp_min(1)).tolist()
+        return row | {
+            "rate": rate,
+            "rate_ratio": rate / self._genie_rate,
+            "effective_rate": rate * self._settings.time_left(1),
+        }
+
+    def _baseline_facts(self, users: Users) -> Row:
+        radio = self._settings
+        mean_target = users.train_targets.mean(0).to(self.x.device)
+        constant = mean_target.argmax(-1).expand_as(self._best)
+        constant_rate = float(self._rate(constant).double().mean())
+        hits = (constant == self._best) & self._heard
+        clean = self._averages(self._scores(self.x))
+        return {f"clean_{key}": value for key, value in clean.items()} | {
+            "genie_rate": self._genie_rate,
+            "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),
+            "constant_mse": float((self._targets - mean_target).square().mean()),
+            "constant_top1": float(hits.sum() / self._heard.sum()),
+            "constant_rate": constant_rate,
+            "constant_rate_ratio": constant_rate / self._genie_rate,
+            "samples": len(self.x),
+            "users": len(users.scenario.rays.users),
+            "users_without_path": len(users.scenario.rays.users) - len(users.served),
+            "input_scale": users.scale,
+            "input_rms": users.input_rms,
+        }
