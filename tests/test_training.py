@@ -45,8 +45,8 @@ def test_rate_falls_from_the_first_to_the_final():
 def test_defences_compose_through_the_plan():
     class AlsoTripledTargets:
         def apply(self, plan):
-            def views(current, batch):
-                inputs, targets = plan.views(current, batch)
+            def views(current, batch, step):
+                inputs, targets = plan.views(current, batch, step)
                 return Records(inputs.repeat(1, 2, 1), torch.cat([targets, 3 * targets], 1))
 
             return replace(plan, views=views)

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import typer
 
+from advmimo.defense_settings import DefenseSettings
 from advmimo.errors import AdvmimoError
 from advmimo.tasks import settings_class
 from advmimo.tasks.power import System
@@ -15,7 +16,7 @@ from advmimo_cli.info import info
 from advmimo_cli.options import DEFAULT_TASK, with_settings
 from advmimo_cli.simulate import simulate
 from advmimo_cli.trace import trace
-from advmimo_cli.train import train
+from advmimo_cli.train import audit, train
 
 _INTERRUPTED = 130
 
@@ -28,10 +29,13 @@ def build_app(task: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    settings, panel = settings_class(task), f"Settings of the {task} task"
-    app.command()(with_settings(attack, settings, panel))
-    app.command()(with_settings(train, settings, panel))
-    app.command()(with_settings(simulate, System, "The system"))
+    settings = settings_class(task), f"Settings of the {task} task"
+    app.command()(with_settings(attack, settings=settings))
+    for command in (train, audit):
+        app.command()(
+            with_settings(command, defenses=(DefenseSettings, "Defences"), settings=settings)
+        )
+    app.command()(with_settings(simulate, settings=(System, "The system")))
     app.command()(trace)
     app.command()(info)
     return app

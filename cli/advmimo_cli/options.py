@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import Field, fields
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -19,30 +19,37 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and no
 
 
 def with_settings(
-    command: Callable[..., None], settings: type[Any], panel: str
+    command: Callable[..., None], **groups: tuple[type[Any], str]
 ) -> Callable[..., None]:
-    """`command`, with an option for each field of the dataclass `settings`.
+    """`command`, with an option for each field of each group's dataclass, under its heading.
 
-    Its parameter `settings` receives those that the user gave.
+    The parameter that is named as a group receives the fields that the user gave.
     """
-    names = [field.name for field in fields(settings)]
 
     def run(**options: Any) -> None:
-        given = {name: value for name in names if (value := options.pop(name)) is not None}
-        command(settings=given, **options)
+        for group, (settings, _) in groups.items():
+            values = {field.name: options.pop(field.name) for field in fields(settings)}
+            options[group] = {name: value for name, value in values.items() if value is not None}
+        command(**options)
 
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name != "settings"]
-    types = get_type_hints(settings)
-    for field in fields(settings):
-        option = typer.Option(
-            help=field.metadata.get("help"),
-            show_default=str(field.default) or False,
-            rich_help_panel=panel,
-        )
-        annotation = Annotated[types[field.name] | None, option]  # type: ignore[name-defined,valid-type]
-        kind = inspect.Parameter.KEYWORD_ONLY
-        parameters.append(inspect.Parameter(field.name, kind, default=None, annotation=annotation))
+    parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
+    for settings, heading in groups.values():
+        types = get_type_hints(settings)
+        parameters += [_option(field, types[field.name], heading) for field in fields(settings)]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return run
+
+
+def _option(field: Field[Any], kind: Any, heading: str) -> inspect.Parameter:
+    option = typer.Option(
+        f"--{field.name.replace('_', '-')}",
+        help=field.metadata.get("help"),
+        show_default=False if field.default in (None, "") or kind is bool else str(field.default),
+        rich_help_panel=heading,
+    )
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

@@ -6,7 +6,17 @@ from advmimo._lazy import lazy_attributes
 from advmimo.errors import AdvmimoError, BackendError, InputError
 
 if TYPE_CHECKING:
-    from advmimo import attacks, backends, experiments, io, objectives, report, tasks, training
+    from advmimo import (
+        attacks,
+        backends,
+        defenses,
+        experiments,
+        io,
+        objectives,
+        report,
+        tasks,
+        training,
+    )
     from advmimo.joint import Joint
     from advmimo.protocols import Attack, Defense, Objective, Task
 
@@ -32,6 +42,7 @@ __all__ = [
     "Task",
     "attacks",
     "backends",
+    "defenses",
     "experiments",
     "io",
     "objectives",

@@ -36,6 +36,19 @@ def members(model: nn.Module) -> list[nn.Module]:
     return list(model)
 
 
+def each_network(
+    model: nn.Module, change: Callable[[list[nn.Module]], list[nn.Module]]
+) -> nn.Module:
+    """An `nn.Sequential`, or a `Joint` of them, with each one's list of layers changed."""
+    if isinstance(model, Joint):
+        return Joint(each_network(network, change) for network in model)
+    if not isinstance(model, nn.Sequential):
+        raise InputError(
+            f"layers can only be added to an nn.Sequential, not {type(model).__name__}"
+        )
+    return nn.Sequential(*change(list(model))).train(model.training)
+
+
 def gather_networks(
     files: Sequence[tuple[Path, nn.Module]],
     count: int,

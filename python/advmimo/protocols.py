@@ -73,6 +73,9 @@ class Trial(Protocol):
     def metrics(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
         """From an `x_adv` for each objective: the harm and the baselines; the worst inputs."""
 
+    def utility(self, model: nn.Module, /) -> Row:
+        """What any model achieves on the clean inputs."""
+
     def export(self, x_adv: Tensor, /) -> Mapping[str, Tensor]:
         """Further arrays to save with `x_adv`, such as the same in physical units."""
 
@@ -84,27 +87,41 @@ class Task(Protocol):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
     default_eps: ClassVar[float]
+    training_attack_steps: ClassVar[int]
     shipped_models: ClassVar[Sequence[str]]
+
+    @property
+    def output_limit(self) -> tuple[int, float] | None:
+        """How many leading outputs must sum to at most what, if the task has such a limit."""
 
     def records(
         self, data: Path | None, count: int | None, device: torch.device, progress: Progress, /
     ) -> tuple[Records, Row]:
         """The training records from `data` or the task's own source, and what that source is."""
 
-    def training_recipe(self, records: int, /) -> Recipe:
+    def training_recipe(self, records: int, private: bool, /) -> Recipe:
         """The default way to train on that many records."""
 
-    def new_network(self, generator: torch.Generator, /) -> nn.Module:
-        """The network to train."""
+    def new_network(self, generator: torch.Generator, private: bool, /) -> nn.Module:
+        """The network to train. A private one must not mix the rows of a batch."""
 
     def loss(self, outputs: Tensor, targets: Tensor, /) -> Tensor:
         """`[rows]`."""
+
+    def attacked_loss(self, outputs: Tensor, targets: Tensor, /) -> Tensor:
+        """`[rows]`, for attacked rows in adversarial training."""
+
+    def training_objective(self, targets: Tensor, /) -> Objective:
+        """What the attack in adversarial training maximises."""
 
     def augment(self, batch: Records, generator: torch.Generator, /) -> Records:
         """Inputs and targets for the network, one row for each record."""
 
     def deploy(self, network: nn.Module, /) -> nn.Module:
         """The model that is stored and attacked, from the trained network."""
+
+    def undeploy(self, model: nn.Module, /) -> nn.Module:
+        """A network from which `deploy` makes `model` again."""
 
     def shipped_model(self, name: str | None, /) -> nn.Module | None:
         """One of `shipped_models`, by default the settings'. None has one trained and cached."""

@@ -1,16 +1,29 @@
-"""Whole jobs on a task: attacking its models, and training them."""
+"""Whole jobs on a task: attacking its models, training them, and auditing that."""
 
 from advmimo.experiments.attack_run import AttackRun, run_attacks
+from advmimo.experiments.defense_run import audit_training, make_defenses, train_defended
 from advmimo.experiments.evaluation import Evaluation, evaluate
-from advmimo.experiments.training_run import TrainingRun, cached_model, default_model, train_model
+from advmimo.experiments.naming import open_subject
+from advmimo.experiments.training_run import (
+    TrainingRun,
+    cached_model,
+    default_model,
+    plan_for,
+    train_model,
+)
 
 __all__ = [
     "AttackRun",
     "Evaluation",
     "TrainingRun",
+    "audit_training",
     "cached_model",
     "default_model",
     "evaluate",
+    "make_defenses",
+    "open_subject",
+    "plan_for",
     "run_attacks",
+    "train_defended",
     "train_model",
 ]

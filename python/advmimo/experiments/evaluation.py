@@ -52,6 +52,7 @@ def evaluate(
     attacks: Sequence[tuple[str, float, Attack]],
     *,
     surrogate: nn.Module | None = None,
+    undefended: nn.Module | None = None,
     samples: int | None = None,
     seed: int = 0,
     device: torch.device | str = "cpu",
@@ -61,6 +62,7 @@ def evaluate(
     """Runs each `(name, eps, attack)` on the same test inputs. The models move to `device`.
 
     With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
+    The clean utility of an `undefended` model is added to each row.
     """
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
@@ -70,12 +72,14 @@ def evaluate(
     rows, kept = [], []
     with evaluating(model.to(device)), evaluating(known.to(device)):
         trial = task.trial(model, surrogate, samples, seed, device, progress)
+        beside = {} if undefended is None else trial.utility(undefended.to(device).eval())
+        beside = {f"undefended_{key}": value for key, value in beside.items()}
         for name, eps, attack in attacks:
             label = f"{name} at {eps:.3g}"
             candidates, how = _attack_in_parts(attack, trial, known, label, progress)
             metrics, x_adv = trial.metrics(candidates)
             head = {"attack": name, "eps": eps, **task.physical_eps(eps), **how}
-            rows.append(head | metrics)
+            rows.append(head | metrics | beside)
             if keep_inputs:
                 exported = {f"{key}_adv": value for key, value in trial.export(x_adv).items()}
                 kept.append({"x_adv": x_adv} | exported)

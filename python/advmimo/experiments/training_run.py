@@ -1,6 +1,8 @@
 """Training a task's model, from its records to a checkpoint."""
 
+import copy
 import hashlib
+import math
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -19,7 +21,7 @@ from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import stream
 from advmimo.settings import binding_names
-from advmimo.training import Plan, train
+from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__
 
 
@@ -33,6 +35,8 @@ class TrainingRun:
     recipe: Mapping[str, Any] = field(default_factory=dict)
     """Changes to the fields of the task's `Recipe`."""
     defenses: Sequence[Defense] = ()
+    start_from: nn.Module | None = None
+    """A trained model to fine-tune a copy of, briefly and gently."""
     seed: int = 0
     device: torch.device | str = "cpu"
 
@@ -78,41 +82,69 @@ def default_model(
     return cached_model(task, TrainingRun(device=device), progress=progress).model
 
 
+def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
+    """The task's plan with the run's defences applied, and where its records came from."""
+    private = any(getattr(defense, "private", False) for defense in run.defenses)
+    if run.samples is not None:
+        check_count("samples", run.samples)
+    # Before the records, which can take minutes, so that a bad value is named at once.
+    _recipe(task, run, 1, private)
+    if run.start_from is None:
+        network = task.new_network(stream(run.seed, "weights"), private)
+    else:
+        network = copy.deepcopy(task.undeploy(run.start_from))
+    data = None if run.data is None else Path(run.data)
+    records, source = task.records(data, run.samples, resolve_device(run.device), progress)
+    plan = Plan(
+        network=network,
+        records=records,
+        recipe=_recipe(task, run, len(records.inputs), private),
+        loss=task.loss,
+        attacked_loss=task.attacked_loss,
+        objective=task.training_objective,
+        augment=task.augment,
+        wrap=task.deploy,
+        has_pretrained_part=run.start_from is not None,
+    )
+    for defense in run.defenses:
+        plan = defense.apply(plan)
+    # A simulation's seed would give the whole dataset away.
+    return plan, {"source": source["source"]} if plan.privacy else source
+
+
+def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
+    recipe = task.training_recipe(records, private)
+    if run.start_from is not None:
+        steps, rate = math.ceil(recipe.steps / 5), recipe.learning_rate / 5
+        recipe = replace(recipe, steps=steps, learning_rate=rate)
+    return replace(recipe, **run.recipe)
+
+
 class _Job:
     def __init__(self, task: Task, run: TrainingRun, progress: Progress) -> None:
         self._task, self._run, self._progress = task, run, progress
         self._device = resolve_device(run.device)
-        if run.samples is not None:
-            check_count("samples", run.samples)
-        # Before the records, which can take minutes, so that a bad value is named at once.
-        replace(task.training_recipe(1), **run.recipe)
-        network = task.new_network(stream(run.seed, "weights"))
-        data = None if run.data is None else Path(run.data)
-        records, source = task.records(data, run.samples, self._device, progress)
-        self._plan = Plan(
-            network=network,
-            records=records,
-            loss=task.loss,
-            recipe=replace(task.training_recipe(len(records.inputs)), **run.recipe),
-            augment=task.augment,
-            wrap=task.deploy,
+        plan, source = plan_for(task, run, progress)
+        self._plan = plan
+        self._first_weights = (
+            [] if run.start_from is None else list(run.start_from.state_dict().values())
         )
-        for defense in run.defenses:
-            self._plan = defense.apply(self._plan)
         self._info = {
             "advmimo": __version__,
             "task": task.name,
             "settings": asdict(task),
-            "data": source | {"records": len(records.inputs)},
-            "recipe": asdict(self._plan.recipe),
+            "data": source | {"records": len(plan.records.inputs)},
+            "recipe": asdict(plan.recipe),
             "defenses": [repr(defense) for defense in run.defenses],
+            "privacy": plan.privacy.start(plan) if plan.privacy else None,
+            "fine_tuned": run.start_from is not None,
             "seed": run.seed,
         }
 
     def identity(self) -> Row:
         """All that decides the weights: the records themselves, not where they came from."""
         digest = hashlib.sha256()
-        for tensor in self._plan.records:
+        for tensor in (*self._plan.records, *self._first_weights):
             digest.update(tensor.cpu().contiguous().numpy().data)
         settings = {name: getattr(self._task, name) for name in binding_names(self._task)}
         return self._info | {"settings": settings, "data": digest.hexdigest()}

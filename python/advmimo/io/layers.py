@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError, check_choice
+from advmimo.layers import SumLimit
 
 MAX_PARAMETERS = 2**28
 MAX_LAYERS = 10_000
@@ -26,6 +27,7 @@ _LAYERS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "leaky_relu": (nn.LeakyReLU, ("negative_slope",)),
     "tanh": (nn.Tanh, ()),
     "sigmoid": (nn.Sigmoid, ()),
+    "sum_limit": (SumLimit, ("count", "total")),
 }
 
 

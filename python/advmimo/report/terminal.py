@@ -22,10 +22,41 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
 
     # Everything goes through `Text`, so that a file's name is never read as markup.
     console.print(Text(_title(evaluation.settings), "bold"))
-    console.print(Text("\n".join(summary.above)), end="\n\n")
+    console.print(Text("\n".join([*_defenses(evaluation.settings), *summary.above])), end="\n\n")
     console.print(table)
     paths = dict.fromkeys(map(_path_taken, evaluation.rows))
     console.print(Text("\n".join(["", *summary.below, f"Ran on {' and '.join(paths)}."]), "dim"))
+
+
+def print_audit(result: Row) -> None:
+    (row,) = result["rows"]
+    lines = [
+        *_defenses(result["settings"]),
+        f"Trained on {row['records']:,} records; a further fifth of all was held out.",
+        "",
+        "Membership inference, from each record's loss",
+        f"  AUC {row['membership_auc']:.3f}, where guessing gives 0.5 "
+        f"(p = {row['membership_p_value']:.2g})",
+        f"  {row['members_found_at_1_percent']:.1%} of members found, at 1% false alarms",
+        "",
+    ]
+    if "epsilon" in row:
+        lines += [
+            f"Privacy ε at δ = {row['delta']:.2g}",
+            f"  at most {row['epsilon']:.2f}, by the accountant",
+            f"  at least {row['epsilon_lower_bound']:.2f} with 95% confidence, from "
+            f"{row['canary_guesses_correct']} of {row['canary_guesses']} canaries guessed right",
+        ]
+    else:
+        lines.append("Without --defense dp there is no ε to audit.")
+    print("\n".join(lines))
+
+
+def _defenses(settings: Row) -> list[str]:
+    names = [defense.partition("(")[0] for defense in settings.get("defenses", ())]
+    privacy = settings.get("privacy")
+    budget = f" (ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:.2g})" if privacy else ""
+    return [f"Defences: {', '.join(names)}{budget}."] if names else []
 
 
 def _title(settings: Row) -> str:

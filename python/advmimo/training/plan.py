@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import check_choice, check_count, check_non_negative, check_positive
+from advmimo.objectives import SquaredError
+from advmimo.protocols import Objective, Row
 from advmimo.training.optimisers import OPTIMISERS
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""Outputs and targets to `[rows]`."""
 
 
 class Records(NamedTuple):
@@ -17,6 +22,19 @@ class Records(NamedTuple):
 
     inputs: Tensor
     targets: Tensor
+
+    def select(self, rows: Tensor | slice) -> "Records":
+        return Records(self.inputs[rows], self.targets[rows])
+
+    def to(self, device: torch.device) -> "Records":
+        return Records(self.inputs.to(device), self.targets.to(device))
+
+
+class Step(NamedTuple):
+    number: int
+    rows: Tensor
+    """The batch's records."""
+    generator: torch.Generator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,66 +50,112 @@ class Recipe:
     """The last step's rate over the first's; 1 keeps it constant."""
     warm_up_steps: int = 0
     weight_decay: float = 0.0
+    cycles: int = 1
+    """The schedule runs this many times within `steps`."""
+    clip_norm: float = 1.0
+    """Under differential privacy, the most that one record's gradient can be."""
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
         check_count("batch_size", self.batch_size, most=2**20)
         check_count("warm_up_steps", self.warm_up_steps, least=0)
+        check_count("cycles", self.cycles)
+        check_positive("clip_norm", self.clip_norm)
         check_choice("optimiser", self.optimiser, OPTIMISERS)
         check_positive("learning_rate", self.learning_rate)
         check_non_negative("final_share", self.final_share)
         check_non_negative("weight_decay", self.weight_decay)
 
+    @property
+    def cycle_steps(self) -> int:
+        return math.ceil(self.steps / self.cycles)
+
     def rate_at(self, step: int) -> float:
-        left = (1 + math.cos(math.pi * step / max(self.steps - 1, 1))) / 2
+        step %= self.cycle_steps
+        left = (1 + math.cos(math.pi * step / max(self.cycle_steps - 1, 1))) / 2
         warm = min((step + 1) / max(self.warm_up_steps, 1), 1)
         return self.learning_rate * warm * (self.final_share + (1 - self.final_share) * left)
 
 
-def uniform_rows(plan: "Plan", generator: torch.Generator) -> Tensor:
-    """A batch drawn with replacement, so that a resumed run needs no place in an epoch."""
-    count, size = len(plan.records.inputs), (plan.recipe.batch_size,)
-    return torch.randint(count, size, generator=generator, device=generator.device)
+class Privacy(Protocol):
+    """Takes the place of a plan's sampling and gradient, so that no other defence can undo it."""
+
+    def start(self, plan: "Plan", /) -> Row:
+        """Checks the finished plan, keys its randomness afresh, and gives the account of a run."""
+
+    def sample(self, count: int, /) -> Tensor:
+        """The indices of the next batch, among `count` records."""
+
+    def gradient(self, plan: "Plan", views: Records, /) -> None: ...
 
 
-def unaugmented(batch: Records, generator: torch.Generator) -> Records:
-    return batch
+def trainable(network: nn.Module) -> list[Tensor]:
+    return [parameter for parameter in network.parameters() if parameter.requires_grad]
 
 
-def clean_view(plan: "Plan", batch: Records) -> Records:
-    return Records(batch.inputs[:, None], batch.targets[:, None])
+def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """`[rows]`: the mean over each row's outputs."""
+    return (outputs - targets).square().flatten(1).mean(1)
+
+
+def combined_losses(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
+    """`[batch]` from `[batch, view, ...]`. The first view is clean, and has half the weight."""
+    clean = plan.loss(outputs[:, 0], targets[:, 0])
+    if outputs.shape[1] == 1:
+        return clean
+    attacked = (plan.attacked_loss or plan.loss)(
+        outputs[:, 1:].flatten(0, 1), targets[:, 1:].flatten(0, 1)
+    )
+    return (clean + attacked.view(outputs[:, 1:].shape[:2]).mean(1)) / 2
 
 
 def record_losses(plan: "Plan", views: Records) -> Tensor:
-    """`[batch]`: each record's loss, the mean over its views `[batch, view, ...]`."""
-    losses = plan.loss(plan.network(views.inputs.flatten(0, 1)), views.targets.flatten(0, 1))
-    return losses.view(views.inputs.shape[:2]).mean(1)
+    outputs = plan.network(views.inputs.flatten(0, 1))
+    return combined_losses(plan, outputs.unflatten(0, views.inputs.shape[:2]), views.targets)
 
 
-def mean_gradient(plan: "Plan", views: Records) -> None:
+def _unaugmented(batch: Records, generator: torch.Generator) -> Records:
+    return batch
+
+
+def _clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
+    return Records(batch.inputs[:, None], batch.targets[:, None])
+
+
+def _mean_gradient(plan: "Plan", views: Records) -> None:
     torch.autograd.backward(record_losses(plan, views).mean())
 
 
-def unwrapped(network: nn.Module) -> nn.Module:
+def _never(plan: "Plan", steps_done: int) -> bool:
+    return False
+
+
+def _unwrapped(network: nn.Module) -> nn.Module:
     return network
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A step is `sample`, `augment`, `views`, `gradient`, then the optimiser's update."""
+    """A step draws a batch, then runs `augment`, `views`, `gradient` and the optimiser."""
 
     network: nn.Module
     records: Records
-    loss: Callable[[Tensor, Tensor], Tensor]
-    """Outputs and targets to `[rows]`."""
     recipe: Recipe
-    sample: Callable[["Plan", torch.Generator], Tensor] = uniform_rows
-    """The indices of the next batch's records."""
-    augment: Callable[[Records, torch.Generator], Records] = unaugmented
+    loss: Loss = squared_error
+    attacked_loss: Loss | None = None
+    """For attacked views, where it differs."""
+    objective: Callable[[Tensor], Objective] = SquaredError
+    """What a training attack maximises, from a batch's targets."""
+    augment: Callable[[Records, torch.Generator], Records] = _unaugmented
     """One row for each record of the batch."""
-    views: Callable[["Plan", Records], Records] = clean_view
+    views: Callable[["Plan", Records, Step], Records] = _clean_view
     """`[batch, view, ...]`: the forms in which the network sees each record."""
-    gradient: Callable[["Plan", Records], None] = mean_gradient
+    gradient: Callable[["Plan", Records], None] = _mean_gradient
     """Fills the parameters' `.grad` from the views."""
-    wrap: Callable[[nn.Module], nn.Module] = unwrapped
+    finished: Callable[["Plan", int], bool] = _never
+    """Asked after each step, with the number done. A private run never asks."""
+    wrap: Callable[[nn.Module], nn.Module] = _unwrapped
     """The model to use, from the trained network."""
+    has_pretrained_part: bool = False
+    """`wrap` adds weights that were trained on some data outside this plan."""
+    privacy: Privacy | None = None

@@ -1,7 +1,10 @@
 """Runs a plan, resumably."""
 
+import secrets
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,9 +16,10 @@ from advmimo.devices import resolve_device
 from advmimo.errors import InputError
 from advmimo.io.files import Format
 from advmimo.progress import Progress, silent
+from advmimo.protocols import Row
 from advmimo.seeding import stream
 from advmimo.training.optimisers import OPTIMISERS
-from advmimo.training.plan import Plan, Records
+from advmimo.training.plan import Plan, Records, Step, trainable
 
 _STATE = Format("training state", 1)
 _SAVE_EVERY_S = 20.0
@@ -41,66 +45,89 @@ def train(
     check_finite(inputs, "the training input")
     check_finite(targets, "the training target")
     network = plan.network.to(device).train()
-    parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+    parameters = trainable(network)
     optimiser = OPTIMISERS[plan.recipe.optimiser](parameters, plan.recipe.weight_decay)
+    privacy = plan.privacy
+    account = None if privacy is None else privacy.start(plan)
     generator = stream(seed, "batches", device=device)
-    first = 0
-    if state_file is not None and state_file.exists():
-        first = _load_state(state_file, network, optimiser, generator)
+    state = _State(network, optimiser, None if privacy else generator, account)
+    first = state.load(state_file) if state_file is not None and state_file.exists() else 0
 
     steps, saved_at = plan.recipe.steps, time.monotonic()
+    dropout_seed = stream(seed, "dropout").initial_seed() % 2**31
     progress("Training", first, steps)
-    for step in _with_seeded_dropout(range(first, steps), seed, device):
-        rows = plan.sample(plan, generator)
-        batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
-        optimiser.zero_grad()
-        with torch.enable_grad():
-            plan.gradient(plan, plan.views(plan, plan.augment(batch, generator)))
-        optimiser.param_groups[0]["lr"] = plan.recipe.rate_at(step)
-        optimiser.step()
-        done = step + 1
-        if done % _REPORT_EVERY_STEPS == 0 or done == steps:
-            if not all(all_finite(parameter.detach()) for parameter in parameters):
-                raise InputError(f"training diverged by step {done}; lower the learning rate")
-            if state_file is not None and time.monotonic() - saved_at > _SAVE_EVERY_S:
-                _save_state(state_file, done, network, optimiser, generator)
-                saved_at = time.monotonic()
-            progress("Training", done, steps)
+    with _borrowed_global_generator(inputs.device) as dropout_generator:
+        for number in range(first, steps):
+            if privacy is None:
+                size = (plan.recipe.batch_size,)
+                # With replacement, so that a resumed run needs no place in an epoch.
+                rows = torch.randint(len(inputs), size, generator=generator, device=device)
+            else:
+                rows = privacy.sample(len(inputs)).to(device)
+                # With public draws, one record more would change the others' by shifting them.
+                generator.manual_seed(secrets.randbits(63))
+            batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
+            views = plan.views(plan, plan.augment(batch, generator), Step(number, rows, generator))
+            dropout_generator.manual_seed(
+                secrets.randbits(63) if privacy else dropout_seed + number
+            )
+            optimiser.zero_grad()
+            with torch.enable_grad():
+                (privacy.gradient if privacy else plan.gradient)(plan, views)
+            optimiser.param_groups[0]["lr"] = plan.recipe.rate_at(number)
+            optimiser.step()
+            done = number + 1
+            finished = done == steps or (privacy is None and plan.finished(plan, done))
+            if done % _REPORT_EVERY_STEPS == 0 or finished:
+                if not all(all_finite(parameter.detach()) for parameter in parameters):
+                    raise InputError(f"training diverged by step {done}; lower the learning rate")
+                if state_file is not None and time.monotonic() - saved_at > _SAVE_EVERY_S:
+                    state.save(state_file, done)
+                    saved_at = time.monotonic()
+                progress("Training", done, steps)
+            if finished:
+                break
     optimiser.zero_grad()
     return plan.wrap(network).eval()
 
 
-def _with_seeded_dropout(steps: range, seed: int, device: torch.device) -> Iterator[int]:
-    """Dropout can only use the global generator, so each step seeds it; it is put back after."""
-    first_seed = stream(seed, "dropout").initial_seed() % 2**31
-    index = torch.empty(0, device=device).device.index
-    with torch.random.fork_rng([index] if device.type == "cuda" else []):
-        cuda = device.type == "cuda"
-        generator = torch.cuda.default_generators[index] if cuda else torch.default_generator
-        for step in steps:
-            generator.manual_seed(first_seed + step)
-            yield step
+@contextmanager
+def _borrowed_global_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """Dropout can use no other. Afterwards it is as it was."""
+    on_gpu = device.type == "cuda"
+    with torch.random.fork_rng([device.index] if on_gpu else []):
+        yield torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
 
 
-def _save_state(
-    path: Path, done: int, network: nn.Module, optimiser: Optimizer, source: torch.Generator
-) -> None:
-    tensors = {f"network/{name}": value.clone() for name, value in network.state_dict().items()}
-    for index, moments in optimiser.state_dict()["state"].items():
-        tensors |= {f"optimiser/{index}/{name}": value for name, value in moments.items()}
-    _STATE.write(path, {"steps_done": done}, tensors | {"generator": source.get_state()})
+@dataclass(frozen=True)
+class _State:
+    """What a run needs to go on. Steps after the last save are lost unseen, and cost no privacy."""
 
+    network: nn.Module
+    optimiser: Optimizer
+    generator: torch.Generator | None
+    account: Row | None
 
-def _load_state(
-    path: Path, network: nn.Module, optimiser: Optimizer, source: torch.Generator
-) -> int:
-    with _STATE.read(path) as (header, tensors):
-        network.load_state_dict({name: tensors[f"network/{name}"] for name in network.state_dict()})
-        state = optimiser.state_dict()
-        for key, value in tensors.items():
-            if key.startswith("optimiser/"):
-                _, index, name = key.split("/")
-                state["state"].setdefault(int(index), {})[name] = value
-        optimiser.load_state_dict(state)
-        source.set_state(tensors["generator"])
-        return int(header["steps_done"])
+    def save(self, path: Path, done: int) -> None:
+        tensors = {f"network/{name}": value for name, value in self.network.state_dict().items()}
+        for index, moments in self.optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser/{index}/{name}": value for name, value in moments.items()}
+        if self.generator is not None:
+            tensors["generator"] = self.generator.get_state()
+        _STATE.write(path, {"steps_done": done, "privacy": self.account}, tensors)
+
+    def load(self, path: Path) -> int:
+        with _STATE.read(path) as (header, tensors):
+            if header["privacy"] != self.account:
+                raise InputError("its steps were taken under another privacy account")
+            names = self.network.state_dict()
+            self.network.load_state_dict({name: tensors[f"network/{name}"] for name in names})
+            state = self.optimiser.state_dict()
+            for key, value in tensors.items():
+                if key.startswith("optimiser/"):
+                    _, index, name = key.split("/")
+                    state["state"].setdefault(int(index), {})[name] = value
+            self.optimiser.load_state_dict(state)
+            if self.generator is not None:
+                self.generator.set_state(tensors["generator"])
+            return int(header["steps_done"])

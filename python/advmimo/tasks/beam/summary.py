@@ -44,6 +44,7 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
     ]
     baselines = {
         "no attack": _figures(facts, "clean_"),
+        **({"undefended": _figures(facts, "undefended_")} if "undefended_rate" in facts else {}),
         "genie": ["", "", "", genie, "100.0", genie],
         "exhaustive": ["", "", "", genie, "100.0", f"{facts['exhaustive_effective_rate']:.2f}"],
         "constant beam": constant,

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from advmimo.errors import InputError, check_choice
 from advmimo.io.layers import end_widths
 from advmimo.joint import Joint, gather_networks
+from advmimo.objectives import SquaredError
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.beam.networks import new_networks
@@ -21,8 +22,11 @@ from advmimo.tasks.beam.summary import summarise
 from advmimo.tasks.beam.trial import BeamTrial
 from advmimo.tasks.beam.users import Users, load_users
 from advmimo.training import Recipe, Records
+from advmimo.training.plan import squared_error
 
-_PAPER_EPOCHS, _PAPER_BATCH = 10, 100
+_PAPER_BATCH = 100
+_RECIPE = Recipe(steps=1200, batch_size=512, learning_rate=3e-3, warm_up_steps=20)
+_PRIVATE_RECIPE = Recipe(steps=250, batch_size=2048, learning_rate=3e-3, clip_norm=1e-3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +35,8 @@ class BeamTask(Settings):
 
     name: ClassVar[str] = "beam"
     default_eps: ClassVar[float] = 0.01
+    training_attack_steps: ClassVar[int] = 3
+    output_limit: ClassVar[None] = None
     shipped_models: ClassVar[Sequence[str]] = ()
 
     @cached_property
@@ -49,31 +55,37 @@ class BeamTask(Settings):
         records = Records(users.inputs[users.train[:count]], users.train_targets[:count])
         return records, {"source": users.scenario.name, "input_scale": users.scale}
 
-    def training_recipe(self, records: int) -> Recipe:
-        if self.recipe == "paper":
-            return Recipe(
-                steps=_PAPER_EPOCHS * math.ceil(records / _PAPER_BATCH),
-                batch_size=_PAPER_BATCH,
-                optimiser="rmsprop",
-                learning_rate=0.25,
-                final_share=1.0,
-            )
+    def training_recipe(self, records: int, private: bool = False) -> Recipe:
+        if self.recipe == "default":
+            return _PRIVATE_RECIPE if private else _RECIPE
         return Recipe(
-            steps=400, batch_size=1024, optimiser="muon", learning_rate=1e-2, warm_up_steps=20
+            steps=(15 if private else 10) * math.ceil(records / _PAPER_BATCH),
+            batch_size=_PAPER_BATCH,
+            optimiser="sgd" if private else "rmsprop",
+            learning_rate=5e-4 if private else 0.25,
+            final_share=1.0,
         )
 
-    def new_network(self, generator: torch.Generator) -> Joint:
+    def new_network(self, generator: torch.Generator, private: bool = False) -> Joint:
         stations, width = self.users.stations, self.users.inputs.shape[1]
-        return new_networks(stations, width, self.beams, self.recipe == "paper", generator)
+        batch_norm = self.recipe == "paper" and not private
+        return new_networks(stations, width, self.beams, batch_norm, generator)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return (outputs - targets).square().flatten(1).mean(1)
+        return squared_error(outputs, targets)
+
+    attacked_loss = loss
+
+    def training_objective(self, targets: Tensor) -> SquaredError:
+        return SquaredError(targets)
 
     def augment(self, batch: Records, generator: torch.Generator) -> Records:
         return batch
 
     def deploy(self, network: nn.Module) -> nn.Module:
         return network
+
+    undeploy = deploy
 
     def shipped_model(self, name: str | None = None) -> None:
         return None

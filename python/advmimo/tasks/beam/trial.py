@@ -62,7 +62,7 @@ class BeamTrial:
     def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
         errors, top1, top3, rates = map(
-            torch.stack, zip(*map(self._scores, candidates), strict=True)
+            torch.stack, zip(*(self._scores(self._model, x) for x in candidates), strict=True)
         )
         users = torch.arange(len(self.x), device=self.x.device)
 
@@ -74,17 +74,20 @@ class BeamTrial:
         x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
         return self._averages(scores) | self._baselines, x_adv
 
+    def utility(self, model: nn.Module) -> Row:
+        return self._averages(self._scores(model, self.x))
+
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
-        extras = {"rate": self._scores(x_adv).rate}
+        extras = {"rate": self._scores(self._model, x_adv).rate}
         return extras | ({"positions_m": self._positions_m} if x_adv is self.x else {})
 
     @torch.no_grad()
-    def _scores(self, x: Tensor) -> Scores:
+    def _scores(self, model: nn.Module, x: Tensor) -> Scores:
         """`x` is `[user, d]`, or `[bs, user, d]` with an input for each base station."""
         inputs = x.expand(len(self._heard.T), *self.x.shape)
         errors, ranked = [], []
         for network, rows, targets in zip(
-            members(self._model), inputs, self._targets.unbind(1), strict=True
+            members(model), inputs, self._targets.unbind(1), strict=True
         ):
             outputs = torch.cat([network(part) for part in rows.split(_USERS_AT_ONCE)])
             if not outputs.isfinite().all():
@@ -127,7 +130,7 @@ class BeamTrial:
         constant = mean_target.argmax(-1).expand_as(self._best)
         constant_rate = float(self._rate(constant).double().mean())
         hits = (constant == self._best) & self._heard
-        clean = self._averages(self._scores(self.x))
+        clean = self.utility(self._model)
         return {f"clean_{key}": value for key, value in clean.items()} | {
             "genie_rate": self._genie_rate,
             "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),

@@ -19,7 +19,7 @@ def infeasible(powers_mw: Tensor) -> Tensor:
 def transmitted(powers_mw: Tensor) -> Tensor:
     """What a base station can send of `[..., ue]`: nothing negative, scaled down to Pmax."""
     powers = powers_mw.double().nan_to_num(0, 0, 0).clamp_min(0)
-    return powers * (MAX_POWER_MW / powers.sum(-1, keepdim=True)).clamp_max(1)
+    return powers * (MAX_POWER_MW / powers.sum(-1, keepdim=True).clamp_min(MAX_POWER_MW))
 
 
 def se_by_cell(powers_mw: Tensor, gains: Gains) -> Tensor:

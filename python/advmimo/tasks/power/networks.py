@@ -14,6 +14,8 @@ from advmimo.tasks.power.symmetry import cell_order
 # Powers depend on distances, which are even in the inputs. Units that start in ELU's nearly
 # linear middle take tens of thousands of steps to find that out.
 _FIRST_LAYER_SPREAD = 1.5
+_PENALTY_WEIGHT = 0.3
+_PENALTY_WIDTH = 0.002
 
 
 def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Sequential:
@@ -39,15 +41,16 @@ def for_every_cell(network: nn.Module, system: System) -> Joint:
 
     A cell's network is cell 0's with its inputs reordered, so all share the later layers.
     """
-    first, *hidden, head, to_mw, activation, summing = network.children()
+    first, *rest = network.children()
     assert isinstance(first, nn.Linear)
-    assert isinstance(head, nn.Linear)
     with torch.no_grad():
-        head_in_mw = linear_layer(to_mw(head.weight.T).T, to_mw(head.bias))
+        head, to_mw = rest[-4:-2]
+        if isinstance(head, nn.Linear) and isinstance(to_mw, nn.Linear):
+            rest[-4:-2] = [linear_layer(to_mw(head.weight.T).T, to_mw(head.bias))]
         by_cell = first.weight.unflatten(1, (2, system.cells, system.users))
         moved = [by_cell[:, :, cell_order(system, cell).argsort()] for cell in range(system.cells)]
         firsts = [linear_layer(weight.flatten(1), first.bias) for weight in moved]
-    return Joint(nn.Sequential(own, *hidden, head_in_mw, activation, summing) for own in firsts)
+    return Joint(nn.Sequential(own, *rest) for own in firsts)
 
 
 def with_sum(powers_mw: Tensor) -> Tensor:
@@ -58,6 +61,15 @@ def with_sum(powers_mw: Tensor) -> Tensor:
 def relative_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     """`[rows]`: the published loss, mean(((output - target) / target)²)."""
     return (outputs / targets - 1).square().mean(-1)
+
+
+def excess_penalty(outputs: Tensor) -> Tensor:
+    """`[rows]`: grows with the sum's excess over Pmax, from a little below it.
+
+    The published loss on attacked rows would mostly teach the network to leave power unused.
+    """
+    excess = outputs[..., -1] / MAX_POWER_MW - 1
+    return _PENALTY_WEIGHT * nn.functional.softplus(excess, beta=1 / _PENALTY_WIDTH)
 
 
 def _frozen(weight: Tensor) -> nn.Module:

@@ -19,6 +19,7 @@ _HEADERS = (
 )
 _BASELINES = {
     "no attack": "clean_sum_se",
+    "undefended": "undefended_sum_se",
     "optimum": "optimal_sum_se",
     "equal power": "equal_power_sum_se",
 }
@@ -34,9 +35,15 @@ def summarise(settings: Settings, rows: Sequence[Row]) -> Summary:
         f"({facts['clean_failure_rate']:.1%} of outputs).",
         f"The attacks are on {facts['samples']:,} drops that were feasible in every cell.",
     ]
+    if facts["objective"] == "sum_se":
+        above.append(
+            "No output can be infeasible, so one perturbation for all cells aims at sum SE."
+        )
     sections = [list(map(_line, same)) for _, same in groupby(rows, lambda row: row["eps"])]
     blanks = [""] * (len(_HEADERS) - 2)
-    sections.append([[name, *blanks, f"{facts[key]:.2f}"] for name, key in _BASELINES.items()])
+    sections.append(
+        [[name, *blanks, f"{facts[key]:.2f}"] for name, key in _BASELINES.items() if key in facts]
+    )
     below = [
         "eps is for each axis. Excess is the mean over the infeasible outputs.",
         f"Sum SE is over {facts['se_samples']:,} of the drops, with infeasible cells scaled back.",

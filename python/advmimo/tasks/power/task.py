@@ -13,7 +13,8 @@ from advmimo.cache import cached_file
 from advmimo.errors import InputError, check_choice
 from advmimo.io.files import SUFFIX
 from advmimo.io.layers import end_widths
-from advmimo.joint import Joint, gather_networks
+from advmimo.joint import Joint, gather_networks, members
+from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.power import networks
@@ -22,6 +23,7 @@ from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.settings import (
     HIDDEN_WIDTHS,
     INPUT_UNIT_M,
+    MAX_POWER_MW,
     TRAINING_DROPS,
     Settings,
     System,
@@ -43,6 +45,7 @@ _RECIPE = Recipe(
     warm_up_steps=100,
     weight_decay=0.05,
 )
+_PRIVATE_RECIPE = Recipe(steps=4000, batch_size=2048, learning_rate=3e-3, clip_norm=0.1)
 _RECIPES = {
     "model1": replace(_RECIPE, steps=40_000, learning_rate=6e-3, weight_decay=0.01),
     "model2": _RECIPE,
@@ -55,7 +58,12 @@ class PowerTask(Settings):
 
     name: ClassVar[str] = "power"
     default_eps: ClassVar[float] = 0.2
+    training_attack_steps: ClassVar[int] = 5
     shipped_models: ClassVar[Sequence[str]] = tuple(HIDDEN_WIDTHS)
+
+    @property
+    def output_limit(self) -> tuple[int, float]:
+        return self.users, MAX_POWER_MW
 
     def records(
         self, data: Path | None, count: int | None, device: torch.device, progress: Progress
@@ -78,14 +86,20 @@ class PowerTask(Settings):
         }
         return Records(inputs, dataset.powers_mw(self.precoder).float()), source
 
-    def training_recipe(self, records: int) -> Recipe:
-        return _RECIPES[self.arch]
+    def training_recipe(self, records: int, private: bool = False) -> Recipe:
+        return _PRIVATE_RECIPE if private else _RECIPES[self.arch]
 
-    def new_network(self, generator: torch.Generator) -> nn.Module:
+    def new_network(self, generator: torch.Generator, private: bool = False) -> nn.Module:
         return networks.new_network(self.system, self.arch, generator)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return networks.relative_squared_error(outputs, targets)
+
+    def attacked_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return networks.excess_penalty(outputs)
+
+    def training_objective(self, targets: Tensor) -> SumAbove:
+        return SumAbove(MAX_POWER_MW, outputs=slice(0, self.users))
 
     def augment(self, batch: Records, generator: torch.Generator) -> Records:
         """A random symmetry of each drop, which also brings a random cell to place 0."""
@@ -94,6 +108,16 @@ class PowerTask(Settings):
 
     def deploy(self, network: nn.Module) -> Joint:
         return networks.for_every_cell(network, self.system)
+
+    def undeploy(self, model: nn.Module) -> nn.Module:
+        first = members(model)[0]
+        moved, own = (each.state_dict().values() for each in (self.deploy(first), model))
+        pairs = zip(moved, own, strict=False)
+        if not all(torch.equal(*pair) for pair in pairs):
+            raise InputError(
+                "the cells' networks must be one network moved to each cell, as advmimo trains"
+            )
+        return first
 
     def shipped_model(self, name: str | None = None) -> Joint:
         if self.system != System():

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.joint import members
+from advmimo.layers import SumLimit
 from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
-from advmimo.protocols import Row
+from advmimo.protocols import Objective, Row
 from advmimo.seeding import stream
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
 from advmimo.tasks.power.metrics import infeasibility, infeasible, se_by_cell
+from advmimo.tasks.power.objectives import LostSpectralEfficiency
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
@@ -37,19 +39,28 @@ class PowerTrial:
     baselines: Row
 
     @property
-    def objectives(self) -> list[SumAbove]:
+    def objectives(self) -> list[Objective]:
+        if _is_projected(self.model):
+            return [LostSpectralEfficiency(self.gains)]
         return [SumAbove(MAX_POWER_MW, outputs=slice(0, self.system.users))]
 
-    def target(self, model: nn.Module) -> list[nn.Module]:
-        return members(model)
+    def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
+        """The sum SE couples the cells, so one perturbation then meets them all."""
+        return model if _is_projected(self.model) else members(model)
 
     def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
-        """Each cell's network sees its own input, of the one candidate `[cell, n, 2 L K]`."""
+        """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
         (x_adv,) = candidates
-        powers = _powers(self.model, x_adv, self.system)
+        powers = _powers(self.model, x_adv.expand(self.system.cells, -1, -1), self.system)
         by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
         rates = {"sum_se": float(by_cell.sum()), "sum_se_by_cell": by_cell.tolist()}
-        return infeasibility(powers) | rates | self.baselines, x_adv
+        clean = {f"clean_{key}": value for key, value in self.utility(self.model).items()}
+        aim = {"objective": "sum_se" if _is_projected(self.model) else "sum_power"}
+        return aim | infeasibility(powers) | rates | clean | self.baselines, x_adv
+
+    def utility(self, model: nn.Module) -> Row:
+        inputs = [self.x[: len(self.gains.signal)]] * self.system.cells
+        return {"sum_se": float(se_by_cell(_powers(model, inputs, self.system), self.gains).sum())}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {"positions_m": to_positions(x_adv, self.system)}
@@ -82,18 +93,16 @@ def new_trial(
     chosen = usable.nonzero()[:samples, 0]
     x = to_inputs(positions[chosen], system).to(device)
 
-    if pool is not None and chosen[0] < len(pool):
-        known = order[chosen[chosen < len(pool)]]
-        gains = Gains(*(part[known].to(device) for part in pool.gains(settings.precoder)))
-        optimum = pool.powers_mw(settings.precoder)[known].to(device)
-    else:
-        progress("Simulating for SE", 0, 1)
-        subset = positions[chosen[:SIMULATED_SE_DROPS]].to(device)
-        gains = channel_gains(subset, settings.precoder, antennas=system.antennas, seed=seed)
-        optimum = max_product_powers(gains.interference)
-        progress("Simulating for SE", 1, 1)
+    known = order[chosen[chosen < len(pool)]] if pool is not None else chosen[:0]
+    parts = [] if pool is None else [Gains(*(g[known] for g in pool.gains(settings.precoder)))]
+    wanted = samples if _is_projected(model) else min(samples, len(known) or SIMULATED_SE_DROPS)
+    for start in range(len(known), wanted, SIMULATED_SE_DROPS):
+        progress("Simulating for SE", start, wanted)
+        subset = positions[chosen[start : min(start + SIMULATED_SE_DROPS, wanted)]].to(device)
+        parts.append(channel_gains(subset, settings.precoder, antennas=system.antennas, seed=start))
+    gains = Gains(*(torch.cat([g.to(x) for g in same]) for same in zip(*parts, strict=True)))
+    optimum = max_product_powers(gains.interference)
     allocations = {
-        "clean_sum_se": _powers(model, [x[: len(optimum)]] * system.cells, system),
         "optimal_sum_se": optimum,
         "equal_power_sum_se": torch.full_like(optimum, MAX_POWER_MW / system.users),
     }
@@ -145,3 +154,11 @@ def _powers(model: nn.Module, inputs: Tensor | Sequence[Tensor], system: System)
         for network, x in zip(members(model), inputs, strict=True)
     ]
     return torch.stack(cells, 1)
+
+
+def _is_projected(model: nn.Module) -> bool:
+    """Every cell's network keeps itself within the budget."""
+    limits = (
+        [m for m in network.modules() if isinstance(m, SumLimit)] for network in members(model)
+    )
+    return all(any(limit.total <= MAX_POWER_MW for limit in own) for own in limits)

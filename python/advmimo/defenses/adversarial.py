@@ -1,0 +1,150 @@
+"""Adversarial training: attacked copies become further views of their own record."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.attacks.base import BudgetedAttack
+from advmimo.backends.isolation import evaluating
+from advmimo.errors import InputError, check_count, check_non_negative
+from advmimo.objectives import SquaredError
+from advmimo.protocols import Attack, Objective
+from advmimo.seeding import stream
+from advmimo.training.plan import Plan, Records, Step, record_losses
+
+_ROWS_AT_ONCE = 4096
+_VALIDATION_SHARE = 0.1
+_MOST_VALIDATION_RECORDS = 2000
+
+
+@dataclass(frozen=True)
+class AdversarialTraining:
+    """Attacks each batch at the current weights. The clean view has half of a record's weight."""
+
+    attacks: Attack | Sequence[Attack]
+    """Each gives a view."""
+    clean_target: bool = False
+    """Takes the clean prediction, not the label, as an attacked view's target."""
+
+    def __post_init__(self) -> None:
+        if not self._attacks:
+            raise InputError("adversarial training needs an attack")
+        for attack in self._attacks if self.clean_target else ():
+            if isinstance(attack, BudgetedAttack) and not getattr(attack, "random_start", False):
+                raise InputError(
+                    "the distance from the clean prediction has no gradient at the clean input, "
+                    "so a clean target needs PGD with a random start"
+                )
+
+    def apply(self, plan: Plan) -> Plan:
+        def views(current: Plan, batch: Records, step: Step) -> Records:
+            earlier = plan.views(current, batch, step)
+            return _side_by_side([earlier, self._attacked(current, batch, step.generator)])
+
+        return self._with_loss(replace(plan, views=views))
+
+    @property
+    def _attacks(self) -> Sequence[Attack]:
+        return self.attacks if isinstance(self.attacks, Sequence) else [self.attacks]
+
+    def _with_loss(self, plan: Plan) -> Plan:
+        return replace(plan, attacked_loss=None) if self.clean_target else plan
+
+    def _attacked(self, plan: Plan, batch: Records, generator: torch.Generator) -> Records:
+        """`[batch, attack, ...]`. A row's views depend on no other row."""
+        inputs, targets = batch
+        if self.clean_target:
+            with torch.no_grad(), evaluating(plan.network):
+                targets = plan.network(inputs)
+        objective = SquaredError(targets) if self.clean_target else plan.objective(targets)
+        found = [
+            attacked_inputs(a, plan.network, inputs, objective, generator) for a in self._attacks
+        ]
+        return Records(torch.stack(found, 1), torch.stack([targets] * len(found), 1))
+
+
+@dataclass(frozen=True)
+class IterativeTraining(AdversarialTraining):
+    """The second paper's "Iterative PGD": each round attacks every record once, and trains on both.
+
+    It stops when a round no longer lowers the loss on held-out records by `tolerance`. Under
+    differential privacy that loss would be a leak, so every round is run.
+    """
+
+    rounds: int = 5
+    tolerance: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("rounds", self.rounds)
+        check_non_negative("tolerance", self.tolerance)
+
+    def apply(self, plan: Plan) -> Plan:
+        records, held_out = plan.records, None
+        count = min(int(_VALIDATION_SHARE * len(records.inputs)), _MOST_VALIDATION_RECORDS)
+        if plan.privacy is None and count:
+            order = torch.randperm(len(records.inputs), generator=stream(0, "validation"))
+            records, held_out = records.select(order[count:]), records.select(order[:count])
+        rounds = _Rounds(self, held_out)
+
+        def views(current: Plan, batch: Records, step: Step) -> Records:
+            stored = rounds.examples(current, step).select(step.rows)
+            return _side_by_side([plan.views(current, batch, step), stored])
+
+        recipe = replace(plan.recipe, cycles=self.rounds)
+        return self._with_loss(
+            replace(plan, records=records, recipe=recipe, views=views, finished=rounds.is_stable)
+        )
+
+
+class _Rounds:
+    def __init__(self, defense: IterativeTraining, held_out: Records | None) -> None:
+        self._defense, self._held_out = defense, held_out
+        self._examples: tuple[int, Records] | None = None
+        self._best_loss = math.inf
+
+    def examples(self, plan: Plan, step: Step) -> Records:
+        """This round's attacked views, in the order of the records."""
+        number = step.number // plan.recipe.cycle_steps
+        if self._examples is None or self._examples[0] != number:
+            parts = []
+            for first in range(0, len(plan.records.inputs), _ROWS_AT_ONCE):
+                part = plan.records.select(slice(first, first + _ROWS_AT_ONCE)).to(step.rows.device)
+                batch = plan.augment(part, step.generator)
+                parts.append(self._defense._attacked(plan, batch, step.generator))
+            self._examples = number, Records(*map(torch.cat, zip(*parts, strict=True)))
+        return self._examples[1]
+
+    def is_stable(self, plan: Plan, steps_done: int) -> bool:
+        if self._held_out is None or steps_done % plan.recipe.cycle_steps:
+            return False
+        device = next(plan.network.parameters()).device
+        generator = stream(0, "validation", device=device)
+        batch = plan.augment(self._held_out.to(device), generator)
+        clean = Records(batch.inputs[:, None], batch.targets[:, None])
+        views = _side_by_side([clean, self._defense._attacked(plan, batch, generator)])
+        with torch.no_grad(), evaluating(plan.network):
+            loss = float(record_losses(plan, views).mean())
+        improved = loss < self._best_loss * (1 - self._defense.tolerance)
+        self._best_loss = min(loss, self._best_loss)
+        return not improved
+
+
+def attacked_inputs(
+    attack: Attack,
+    network: nn.Module,
+    inputs: Tensor,
+    objective: Objective,
+    generator: torch.Generator,
+) -> Tensor:
+    """An attack with no generator of its own takes the step's, so that the seed decides the run."""
+    if isinstance(attack, BudgetedAttack) and attack.generator is None:
+        attack = replace(attack, generator=generator)
+    return attack(network, inputs, objective).x_adv
+
+
+def _side_by_side(views: Sequence[Records]) -> Records:
+    return Records(*(torch.cat(same, 1) for same in zip(*views, strict=True)))

@@ -1,0 +1,63 @@
+"""A denoising autoencoder in front of a frozen network."""
+
+import copy
+import math
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import torch
+from torch import nn
+
+from advmimo.defenses.adversarial import attacked_inputs
+from advmimo.io.layers import build_network, linear_layer
+from advmimo.joint import each_network
+from advmimo.objectives import SquaredError
+from advmimo.protocols import Attack
+from advmimo.seeding import stream
+from advmimo.training.plan import Plan, Records, squared_error
+
+
+@dataclass(frozen=True)
+class Denoiser:
+    """Learns to give back the clean input, from it and from an attack on the bare `network`.
+
+    An attacker who knows it simply differentiates through it, and so does `advmimo attack`.
+    """
+
+    network: nn.Module = field(repr=False)
+    """Trained, and taking the place of the plan's network."""
+    attack: Attack
+    hidden_widths: tuple[int, ...] = (128, 128)
+
+    def apply(self, plan: Plan) -> Plan:
+        frozen = copy.deepcopy(self.network).requires_grad_(False).eval()
+
+        def augment(batch: Records, generator: torch.Generator) -> Records:
+            clean, targets = plan.augment(batch, generator)
+            half, inputs = len(clean) // 2, clean.clone()
+            aim = plan.objective(targets[:half])
+            inputs[:half] = attacked_inputs(
+                self.attack, frozen.to(clean.device), clean[:half], aim, generator
+            )
+            return Records(inputs, clean)
+
+        def wrap(denoiser: nn.Module) -> nn.Module:
+            return plan.wrap(each_network(frozen, lambda layers: [*denoiser.children(), *layers]))
+
+        return replace(
+            plan,
+            network=self._autoencoder(plan.records.inputs.shape[1]),
+            loss=squared_error,
+            attacked_loss=None,
+            objective=SquaredError,
+            augment=augment,
+            wrap=wrap,
+            has_pretrained_part=True,
+        )
+
+    def _autoencoder(self, width: int) -> nn.Module:
+        generator, layers = stream(0, "denoiser"), []
+        for before, after in pairwise((width, *self.hidden_widths, width)):
+            weight = torch.randn(after, before, generator=generator) / math.sqrt(before)
+            layers += [linear_layer(weight), nn.ELU()]
+        return build_network(layers[:-1])

@@ -1,0 +1,96 @@
+"""DP-SGD: Poisson sampling, one clip for each record, and Gaussian noise."""
+
+import math
+import secrets
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advmimo.defenses.accounting import calibrate
+from advmimo.defenses.clipping import GhostClipper, check_clippable
+from advmimo.errors import InputError, check_positive
+from advmimo.protocols import Row
+from advmimo.training.plan import Plan, Records, trainable
+
+MAX_EPSILON = 100.0
+
+
+@dataclass(frozen=True)
+class DifferentialPrivacy:
+    """(ε, δ)-differential privacy for adding or removing one record, over all trained weights."""
+
+    epsilon: float
+    delta: float | None = None
+    """By default the smaller of 1e-5 and 1 / (10 N)."""
+    private: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_positive("the privacy ε", self.epsilon)
+        if self.epsilon > MAX_EPSILON:
+            raise InputError(f"a privacy ε above {MAX_EPSILON:g} protects nothing")
+        if self.delta is not None and not 1e-12 <= self.delta < 1:
+            raise InputError(f"the privacy δ must be from 1e-12 to below 1, not {self.delta}")
+
+    def apply(self, plan: Plan) -> Plan:
+        if plan.privacy is not None:
+            raise InputError("differential privacy can be applied only once")
+        return replace(plan, privacy=GaussianMechanism(self.epsilon, self.delta))
+
+
+class GaussianMechanism:
+    """Its randomness is AES in counter mode, keyed by the operating system and never stored."""
+
+    def __init__(self, epsilon: float, delta: float | None) -> None:
+        self._target_epsilon, self._target_delta = epsilon, delta
+        self._clipper: GhostClipper | None = None
+
+    def start(self, plan: Plan) -> Row:
+        from randomgen import AESCounter
+
+        if plan.has_pretrained_part:
+            raise InputError(
+                "a private denoiser, or private fine-tuning, leaves the trained network's own data "
+                "unprotected; train that network from the start with differential privacy"
+            )
+        check_clippable(plan.network)
+        records, recipe = len(plan.records.inputs), plan.recipe
+        delta = self._target_delta or min(1e-5, 1 / (10 * records))
+        if delta * records >= 1:
+            raise InputError(f"a δ of {delta:g} allows one of {records:,} records to be published")
+        self.sample_rate, self.clip_norm = min(recipe.batch_size / records, 1.0), recipe.clip_norm
+        self.noise_multiplier, epsilon = calibrate(
+            self._target_epsilon, delta, self.sample_rate, recipe.steps
+        )
+        self._sampling, self._noise = (
+            np.random.Generator(AESCounter(key=secrets.randbits(128))) for _ in range(2)
+        )
+        self._clipper = None
+        return {
+            "epsilon": epsilon,
+            "delta": delta,
+            "accountant": "prv",
+            "noise_multiplier": self.noise_multiplier,
+            "sample_rate": self.sample_rate,
+            "steps": recipe.steps,
+            "clip_norm": self.clip_norm,
+        }
+
+    def sample(self, count: int) -> Tensor:
+        """Each of `count` records with the accounted rate, independently; possibly none."""
+        return torch.from_numpy(np.flatnonzero(self._sampling.random(count) < self.sample_rate))
+
+    def noised(self, clipped_sum: Tensor) -> Tensor:
+        noise = self._noise.standard_normal(math.prod(clipped_sum.shape), dtype=np.float32)
+        shaped = torch.from_numpy(noise).view(clipped_sum.shape).to(clipped_sum)
+        return torch.add(clipped_sum, shaped, alpha=self.noise_multiplier * self.clip_norm)
+
+    def gradient(self, plan: Plan, views: Records) -> None:
+        self._clipper = self._clipper or GhostClipper(plan.network)
+        # The batch's real size would be a leak.
+        expected_batch = self.sample_rate * len(plan.records.inputs)
+        sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
+        for weight, clipped_sum in zip(trainable(plan.network), sums, strict=True):
+            weight.grad = self.noised(clipped_sum).div_(expected_batch)

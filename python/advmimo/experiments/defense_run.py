@@ -1,0 +1,123 @@
+"""Defences from their names, and the jobs of `advmimo train` and `advmimo audit`."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from torch import nn
+
+from advmimo import defenses
+from advmimo.defense_settings import DefenseSettings
+from advmimo.errors import InputError
+from advmimo.experiments.environment import environment
+from advmimo.experiments.evaluation import RESULTS_VERSION
+from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
+from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
+from advmimo.io.checkpoints import Checkpoint, save_checkpoint
+from advmimo.io.files import PathLike, check_destination
+from advmimo.progress import Progress, silent
+from advmimo.protocols import Defense, Row, Task
+from advmimo.version import __version__
+
+
+def make_defenses(
+    task: Task, settings: DefenseSettings, trained: nn.Module | None = None
+) -> list[Defense]:
+    """`trained` is the model that a denoiser goes in front of."""
+    eps = parse_amount(task, settings.eps or task.default_eps, "eps")
+    steps = task.training_attack_steps if settings.attack_steps is None else settings.attack_steps
+    attacks = [
+        make_attack(name, eps=eps, steps=steps, random_start=True)
+        for name in attack_names(settings.attack or ["pgd"])
+    ]
+    made: list[Defense] = []
+    for name in settings.names:
+        if name == "adversarial":
+            made.append(defenses.AdversarialTraining(attacks, settings.clean_target))
+        elif name == "iterative":
+            rounds = (
+                defenses.IterativeTraining.rounds if settings.rounds is None else settings.rounds
+            )
+            made.append(defenses.IterativeTraining(attacks, settings.clean_target, rounds))
+        elif name == "dp":
+            assert settings.privacy_eps is not None
+            # First, so that no other defence sets records aside for a use that it would forbid.
+            made.insert(
+                0, defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta)
+            )
+        elif name == "denoiser":
+            assert trained is not None
+            made.append(defenses.Denoiser(task.undeploy(trained), attacks[0]))
+        elif task.output_limit is None:
+            raise InputError(f"the {task.name} task has no limit on its outputs for {name} to keep")
+        elif name == "projection":
+            made.append(defenses.Projection(*task.output_limit))
+        else:
+            assert settings.back_off is not None
+            made.append(defenses.BackOff(settings.back_off))
+    return made
+
+
+def train_defended(
+    subject: Subject,
+    run: TrainingRun,
+    settings: DefenseSettings,
+    out: PathLike,
+    *,
+    fine_tune: bool = False,
+    overwrite: bool = False,
+    progress: Progress = silent,
+) -> Checkpoint:
+    """Defences that only add a layer go on the subject's model or the default one, untrained."""
+    task, names = subject.task, set(settings.names)
+    check_destination(out, overwrite=overwrite)
+    custom = run.data is not None or run.samples is not None or bool(run.recipe) or fine_tune
+    only_adds = bool(names) and names <= {"projection", "back_off"} and not custom
+    if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
+        raise InputError("--model needs --fine-tune, a denoiser, or projection or back-off alone")
+    if fine_tune:
+        run = replace(run, start_from=_base(subject, run, progress))
+    if not only_adds:
+        chosen = make_defenses(
+            task, settings, _base(subject, run, progress) if "denoiser" in names else None
+        )
+        return train_model(
+            task, replace(run, defenses=chosen), out, overwrite=overwrite, progress=progress
+        )
+    return _add_layers(subject, make_defenses(task, settings), _base(subject, run, progress), out)
+
+
+def audit_training(
+    task: Task, run: TrainingRun, settings: DefenseSettings, *, progress: Progress = silent
+) -> Row:
+    """Trains as `run` and `settings` say, and attacks the privacy of the result."""
+    from advmimo.defenses.audit import audit  # SciPy's statistics are slow to import
+
+    if "denoiser" in settings.names:
+        raise InputError("an audit cannot cover the trained network behind a denoiser")
+    run = replace(run, defenses=make_defenses(task, settings))
+    plan, _ = plan_for(task, run, progress)
+    row = audit(plan, seed=run.seed, device=run.device, progress=progress)
+    described = {"task": task.name, **asdict(task), "defenses": list(map(repr, run.defenses))}
+    return {
+        "format_version": RESULTS_VERSION,
+        "settings": described | {"training": asdict(plan.recipe), "seed": run.seed},
+        "environment": environment(),
+        "rows": [row],
+    }
+
+
+def _base(subject: Subject, run: TrainingRun, progress: Progress) -> nn.Module:
+    return subject.model or default_model(subject.task, device=run.device, progress=progress)
+
+
+def _add_layers(
+    subject: Subject, added: Sequence[Defense], model: nn.Module, out: PathLike
+) -> Checkpoint:
+    for defense in added:
+        assert isinstance(defense, defenses.OutputDefense)
+        model = defense.wrap(model)
+    # A layer that sees no data keeps whatever privacy the model had.
+    info = {"task": subject.task.name, "settings": asdict(subject.task)} | subject.info
+    info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
+    save_checkpoint(out, model, info)
+    return Checkpoint(model, info)

@@ -1,0 +1,87 @@
+"""Attacks, budgets and model files, from the names and text that a user types."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from advmimo import attacks
+from advmimo.attacks.base import BudgetedAttack
+from advmimo.errors import InputError, check_choice, check_non_negative
+from advmimo.io.files import PathLike
+from advmimo.io.models import read_model
+from advmimo.protocols import Row, Task
+from advmimo.settings import binding_names
+from advmimo.tasks import task_class
+
+ATTACKS: dict[str, type[BudgetedAttack]] = {
+    "random_sign": attacks.RandomSign,
+    "fgsm": attacks.FGSM,
+    "mi_fgsm": attacks.MIFGSM,
+    "pgd": attacks.PGD,
+}
+_AMOUNT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*)\s*")
+
+
+class Subject(NamedTuple):
+    """A task, and the model that the user's files make for it, if there were any."""
+
+    task: Task
+    model: nn.Module | None
+    info: Row
+    """What the first file records."""
+
+
+def open_subject(task: str, settings: Mapping[str, Any], paths: Sequence[PathLike]) -> Subject:
+    """Settings that are not given are those that the files were trained under."""
+    kind, agreed = task_class(task), dict(settings)
+    files = [(Path(path), read_model(path)) for path in paths]
+    for path, file in files:
+        if file.info.get("task", task) != task:
+            raise InputError(f"{path} was trained for the task {file.info['task']!r}, not {task!r}")
+        for key, value in file.info.get("settings", {}).items():
+            if agreed.setdefault(key, value) != value and key in binding_names(kind):
+                raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
+    for key in agreed:
+        check_choice("setting", key, [each.name for each in fields(kind)])
+    made = kind(**agreed)
+    if not files:
+        return Subject(made, None, {})
+    return Subject(
+        made, made.assemble([(path, file.model) for path, file in files]), files[0][1].info
+    )
+
+
+def attack_names(typed: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(name.lower().replace("-", "_") for name in typed))
+    for name in names:
+        check_choice("attack", name, ATTACKS)
+    return names
+
+
+def option_names(attack: str) -> set[str]:
+    return {each.name for each in fields(ATTACKS[attack])}
+
+
+def make_attack(name: str, **options: Any) -> BudgetedAttack:
+    """With those of `options` that it takes and that are not None."""
+    taken = option_names(name)
+    return ATTACKS[name](**{k: v for k, v in options.items() if k in taken and v is not None})
+
+
+def parse_amount(task: Task, amount: float | str, name: str) -> float:
+    """In the model's input units, from a bare number or from one with a physical unit."""
+    if isinstance(amount, str):
+        match = _AMOUNT.fullmatch(amount)
+        if match is None:
+            raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
+        number, unit = float(match[1]), match[2]
+        value = task.to_input_units(number, unit) if unit else number
+        if value < 0:
+            raise InputError(f"{name} must not be negative, but is {amount}")
+        amount = abs(value)
+    check_non_negative(name, amount)
+    return amount
