@@ -11,6 +11,24 @@ from advmimo.objectives import as_objective
 
 ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
 GRADIENT_ATTACKS = ALL_ATTACKS[:3]
+ACTIVATIONS = {
+    "none": nn.Identity,
+    "elu": nn.ELU,
+    "wide elu": lambda: nn.ELU(1.7),
+    "relu": nn.ReLU,
+    "leaky": lambda: nn.LeakyReLU(0.2),
+    "tanh": nn.Tanh,
+    "sigmoid": nn.Sigmoid,
+}
+
+
+def batch_norm(width):
+    norm = nn.BatchNorm1d(width)
+    for tensor in (norm.running_mean, norm.bias.data):
+        tensor.normal_(std=0.3)
+    for tensor in (norm.running_var, norm.weight.data):
+        tensor.uniform_(0.5, 1.5)
+    return norm
 
 
 def mlp(*widths, activation=nn.ELU):

@@ -11,27 +11,9 @@ from torch import nn
 from advmimo import Joint, attacks
 from advmimo.backends import native, reference
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
-from support import linear, mlp, seeded, share_close
+from support import ACTIVATIONS, batch_norm, linear, mlp, seeded, share_close
 
-ACTIVATIONS = {
-    "none": nn.Identity,
-    "elu": nn.ELU,
-    "wide elu": lambda: nn.ELU(1.7),
-    "relu": nn.ReLU,
-    "leaky": lambda: nn.LeakyReLU(0.2),
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
-}
 widths = st.one_of(st.integers(1, 20), st.integers(1, 140))
-
-
-def batch_norm(width):
-    norm = nn.BatchNorm1d(width)
-    for tensor in (norm.running_mean, norm.bias.data):
-        tensor.normal_(std=0.3)
-    for tensor in (norm.running_var, norm.weight.data):
-        tensor.uniform_(0.5, 1.5)
-    return norm
 
 
 @st.composite

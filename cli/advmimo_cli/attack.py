@@ -3,7 +3,18 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from advmimo_cli.options import DEFAULT_TASK, Device, Json, Overwrite, Seed, TaskName
+from advmimo_cli.options import (
+    DEFAULT_TASK,
+    Backend,
+    Budgets,
+    Device,
+    Json,
+    ModelFiles,
+    Overwrite,
+    Seed,
+    TaskName,
+    TestSamples,
+)
 from advmimo_cli.output import print_json, progress_display
 
 
@@ -11,39 +22,35 @@ def attack(
     *,
     settings: dict[str, Any],
     task: TaskName = DEFAULT_TASK,
-    eps: Annotated[
-        list[str] | None,
-        Option(help="The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."),
-    ] = None,
+    eps: Budgets = None,
+    norm: Annotated[str, Option(help="linf limits each feature; l2 the whole input.")] = "linf",
     attacks: Annotated[
         list[str] | None,
         Option(
-            "--attack", help="random_sign, fgsm, mi_fgsm or pgd. Repeatable.", show_default="all"
+            "--attack",
+            help="random_sign, fgsm, mi_fgsm, pgd, auto, min_eps, universal or spsa. Repeatable.",
+            show_default="the first four",
         ),
     ] = None,
-    model: Annotated[
-        list[Path] | None,
-        Option(help="A checkpoint, or a Keras .h5 for each cell in turn.", show_default="built-in"),
-    ] = None,
+    model: ModelFiles = None,
     surrogate: Annotated[
         list[str] | None,
         Option(help="Black box: attack this built-in model or file, and score the model."),
     ] = None,
     steps: Annotated[
-        int | None, Option(help="Steps of pgd and mi_fgsm.", show_default="40 and 10")
+        int | None, Option(help="Steps of an iterative attack.", show_default="its own")
     ] = None,
     step_size: Annotated[
-        str | None, Option(help="Their step, in the units of eps.", show_default="from eps")
+        str | None,
+        Option(help="The step of pgd and mi_fgsm, in the units of eps.", show_default="from eps"),
     ] = None,
     early_stop: Annotated[
         bool, Option("--early-stop", help="Let a row stop once it is broken.")
     ] = False,
-    samples: Annotated[
-        int | None, Option(help="Test inputs to attack.", show_default="the task's")
-    ] = None,
+    samples: TestSamples = None,
     seed: Seed = 0,
     device: Device = "cpu",
-    backend: Annotated[str, Option(help="auto, native or torch.")] = "auto",
+    backend: Backend = "auto",
     save: Annotated[
         Path | None, Option(help="Write the adversarial inputs to this .safetensors file.")
     ] = None,
@@ -67,6 +74,7 @@ def attack(
         steps=steps,
         step_size=step_size,
         early_stop=early_stop,
+        norm=norm,
         samples=samples,
         seed=seed,
         device=device,

@@ -12,6 +12,7 @@ from advmimo.errors import AdvmimoError
 from advmimo.tasks import settings_class
 from advmimo.tasks.power import System
 from advmimo_cli.attack import attack
+from advmimo_cli.certify import certify
 from advmimo_cli.info import info
 from advmimo_cli.options import DEFAULT_TASK, with_settings
 from advmimo_cli.simulate import simulate
@@ -30,11 +31,10 @@ def build_app(task: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     settings = settings_class(task), f"Settings of the {task} task"
-    app.command()(with_settings(attack, settings=settings))
-    for command in (train, audit):
-        app.command()(
-            with_settings(command, defenses=(DefenseSettings, "Defences"), settings=settings)
-        )
+    for command in (attack, certify):
+        app.command()(with_settings(command, settings=settings))
+    for job in (train, audit):
+        app.command()(with_settings(job, defenses=(DefenseSettings, "Defences"), settings=settings))
     app.command()(with_settings(simulate, settings=(System, "The system")))
     app.command()(trace)
     app.command()(info)

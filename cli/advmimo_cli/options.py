@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import Field, fields
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
@@ -15,6 +16,18 @@ TaskName = Annotated[str, typer.Option("--task", help=f"The task: {', '.join(tas
 Seed = Annotated[int, typer.Option(help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
+Budgets = Annotated[
+    list[str] | None,
+    typer.Option(help="The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."),
+]
+ModelFiles = Annotated[
+    list[Path] | None,
+    typer.Option(
+        help="A checkpoint, or a Keras .h5 for each network in turn.", show_default="built-in"
+    ),
+]
+TestSamples = Annotated[int | None, typer.Option(help="Test inputs.", show_default="the task's")]
+Backend = Annotated[str, typer.Option(help="auto, native or torch.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

@@ -58,6 +58,10 @@ struct Search {
   Operand<float> low, high, step_size;
   float decay;
   bool momentum, early_stop;
+  // With a schedule the best point is returned, not the last. An entry multiplies that step's
+  // size; -1 - r moves the row to restart r instead.
+  const float* schedule;  // [steps], or null
+  const float* restarts;  // [restarts, width], as shares of the way from low to high
 };
 
 struct Outcome {

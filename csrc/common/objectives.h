@@ -56,4 +56,9 @@ ADVMIMO_INLINE bool is_broken(Number value, Number threshold) {
   return !(value <= threshold);
 }
 
+// Nothing is better than NaN, which counts as broken.
+ADVMIMO_INLINE bool is_better(float value, float best) {
+  return best == best && is_broken(value, best);
+}
+
 }  // namespace advmimo

@@ -31,6 +31,12 @@ ADVMIMO_INLINE T project(T x, T low, T high) {
   return at_most(at_least(x, low), high);
 }
 
+// Where a negative entry of the schedule puts one feature.
+ADVMIMO_INLINE float restart_point(const Search& search, float entry, int feature, Interval box) {
+  const float share = search.restarts[static_cast<int64_t>(-1.0f - entry) * search.width + feature];
+  return project(box.low + share * (box.high - box.low), box.low, box.high);
+}
+
 // A direction of 0 or NaN leaves the feature where it is.
 template <class T>
 ADVMIMO_INLINE T sign_step(T x, T direction, T step_size, T low, T high) {

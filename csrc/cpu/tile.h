@@ -92,13 +92,20 @@ class Tile {
     row_[from] = kVacant;
   }
 
-  void retire(int lane, float value, bool broken) {
+  // Makes where the row stands its result.
+  void keep(int lane, float value) {
     const Outcome& outcome = work_.job->outcome;
     const int64_t index = result_index(row_[lane]);
     float* x_adv = outcome.x_adv + index * search_.width;
     for (int i = 0; i < search_.width; ++i) x_adv[i] = cell(scratch_.x, i, lane);
     outcome.value[index] = value;
-    outcome.success[index] = broken;
+  }
+
+  float kept_value(int lane) const { return work_.job->outcome.value[result_index(row_[lane])]; }
+
+  void retire(int lane) {
+    const bool broken = is_broken(kept_value(lane), group_.threshold);
+    work_.job->outcome.success[result_index(row_[lane])] = broken;
     broken_ += broken;
     row_[lane] = kVacant;
     --occupied_;
@@ -126,16 +133,34 @@ class Tile {
       if (stepping) pass.backward(n > 0);
     }
 
+    Vector scales[kUsed];
+    for (Vector& scale : scales) scale = splat<Vector>(1.0f);
     for (int lane = 0; lane < rows; ++lane) {
       const float value = values[lane / kLanes][lane % kLanes];
-      const bool broken = is_broken(value, group_.threshold);
-      if (steps_left_[lane]-- == 0 || (broken && search_.early_stop)) retire(lane, value, broken);
+      const int taken = search_.steps - steps_left_[lane]--;
+      const bool done =
+          taken == search_.steps || (search_.early_stop && is_broken(value, group_.threshold));
+      if (search_.schedule ? taken == 0 || is_better(value, kept_value(lane)) : done) {
+        keep(lane, value);
+      }
+      if (done) {
+        retire(lane);
+      } else if (search_.schedule) {
+        scales[lane / kLanes][lane % kLanes] = search_.schedule[taken];
+      }
     }
-    if (stepping) step<kUsed>();
+    if (stepping) step<kUsed>(scales);
+    for (int lane = 0; search_.schedule && lane < rows; ++lane) {
+      const float entry = scales[lane / kLanes][lane % kLanes];
+      for (int i = 0; entry < 0 && i < search_.width; ++i) {
+        const Interval box{cell(scratch_.low, i, lane), cell(scratch_.high, i, lane)};
+        cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box);
+      }
+    }
   }
 
   template <int kUsed>
-  void step() {
+  void step(const Vector* scales) {
     const int width = search_.width;
     Feature *x = features(scratch_.x), *direction = features(scratch_.gradient);
     if (search_.momentum) {
@@ -154,7 +179,8 @@ class Tile {
     const Feature* size = features(scratch_.step_size);
     for (int i = 0; i < width; ++i) {
       for (int v = 0; v < kUsed; ++v) {
-        x[i][v] = sign_step(x[i][v], direction[i][v], size[i][v], low[i][v], high[i][v]);
+        x[i][v] =
+            sign_step(x[i][v], direction[i][v], size[i][v] * scales[v], low[i][v], high[i][v]);
       }
     }
   }

@@ -23,27 +23,24 @@ class Tile {
   ADVMIMO_INLINE void run() {
     load_tile();
     const bool leads = in_team() && team().first == 0 && first_row_ + team_row() < search_.rows;
-    float value;
-    bool broken;
-    for (int steps_left = search_.steps;; --steps_left) {
-      value = evaluate(steps_left > 0);
-      broken = is_broken(value, group_.threshold);
-      if (steps_left == 0) break;
-      // A frozen row scores the same at every later step, so its value need not be kept.
-      const bool frozen = broken && search_.early_stop;
-      if (in_team()) share_row_state(frozen);
-      if (!__syncthreads_or(leads && !frozen)) break;
-      step();
+    float kept = 0.0f;
+    for (int taken = 0;; ++taken) {
+      const float value = evaluate(taken < search_.steps);
+      const bool keeps = !search_.schedule || taken == 0 || is_better(value, kept);
+      kept = keeps ? value : kept;
+      // A frozen row scores the same at every later step.
+      const bool frozen = search_.early_stop && is_broken(value, group_.threshold);
+      if (in_team()) share_row_state(frozen, keeps);
+      const bool goes_on = __syncthreads_or(leads && !frozen && taken < search_.steps);
+      if (search_.schedule || !goes_on) write_kept_rows();
+      if (!goes_on) break;
+      step(search_.schedule ? search_.schedule[taken] : 1.0f);
     }
     const Outcome& outcome = launch_.outcome;
     const int64_t first = blockIdx.y * search_.rows + first_row_;
-    const int rows = static_cast<int>(at_most<int64_t>(search_.rows - first_row_, kTileRows));
-    for (int index = threadIdx.x; index < rows * search_.width; index += kThreads) {
-      outcome.x_adv[first * search_.width + index] =
-          shared_[layout_.x + index % search_.width * kTileRows + index / search_.width];
-    }
+    const bool broken = is_broken(kept, group_.threshold);
     if (leads) {
-      outcome.value[first + team_row()] = value;
+      outcome.value[first + team_row()] = kept;
       outcome.success[first + team_row()] = broken;
     }
     count_into(outcome.broken + blockIdx.y, leads && broken);
@@ -163,7 +160,7 @@ class Tile {
     return part;
   }
 
-  ADVMIMO_INLINE void share_row_state(bool frozen) {
+  ADVMIMO_INLINE void share_row_state(bool frozen, bool keeps) {
     float norm = 0.0f;
     if (search_.momentum) {
       const Column<float> gradient{shared_ + layout_.gradient + team_row(), kTileRows};
@@ -173,10 +170,22 @@ class Tile {
     if (team().first == 0) {
       shared_[layout_.norms + team_row()] = norm;
       shared_[layout_.frozen + team_row()] = frozen;
+      shared_[layout_.keeps + team_row()] = keeps;
     }
   }
 
-  ADVMIMO_INLINE void step() {
+  // Each thread takes the features that it also steps, so no barrier is needed between the two.
+  ADVMIMO_INLINE void write_kept_rows() {
+    const int tile_row = threadIdx.x % kTileRows;
+    const int64_t row = first_row_ + tile_row;
+    if (row >= search_.rows || shared_[layout_.keeps + tile_row] == 0.0f) return;
+    float* x_adv = launch_.outcome.x_adv + (blockIdx.y * search_.rows + row) * search_.width;
+    for (int at = threadIdx.x; at < search_.width * kTileRows; at += kThreads) {
+      x_adv[at / kTileRows] = shared_[layout_.x + at];
+    }
+  }
+
+  ADVMIMO_INLINE void step(float scale) {
     const int tile_row = threadIdx.x % kTileRows;
     const int64_t row = source_row(tile_row);
     const float norm = shared_[layout_.norms + tile_row];
@@ -192,7 +201,9 @@ class Tile {
                                ? allowed_interval(search_, row, feature)
                                : Interval{shared_[layout_.low + at], shared_[layout_.high + at]};
       float& x = shared_[layout_.x + at];
-      x = sign_step(x, direction, search_.step_size.at(row, feature), box.low, box.high);
+      const float size = search_.step_size.at(row, feature) * scale;
+      x = scale < 0 ? restart_point(search_, scale, feature, box)
+                    : sign_step(x, direction, size, box.low, box.high);
     }
     __syncthreads();
   }

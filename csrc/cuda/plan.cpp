@@ -53,6 +53,7 @@ std::optional<Layout> lay_out(const Search& search, const Needs& needs, Shape sh
   layout.slopes = take(needs.slopes * rows);
   layout.norms = take(rows);
   layout.frozen = take(rows);
+  layout.keeps = take(rows);
   // A tile is a pass wide, one way round or the other, with each row padded by a quad.
   const int pass = pass_width(shape.tile_rows, shape.thread_rows);
   layout.stage_floats = resident ? 0 : stage_weights(shape.tile_rows) + kQuad * pass;

@@ -43,14 +43,14 @@ constexpr int kAbsent = -1;
 // Offsets in floats. Arrays of features are [features][tile rows].
 struct Layout {
   int x, gradient;
-  int low, high;      // kAbsent where streaming, since the box is then cheap to work out again
-  int momentum;       // or kAbsent
-  int values[2];      // layers write to each in turn
-  int slopes;         // of one network's activations
-  int norms, frozen;  // [tile rows]
-  int weights;        // a whole group's if resident, else two stages
-  int stage_floats;   // 0 if resident
-  int floats;         // in all
+  int low, high;  // kAbsent where streaming, since the box is then cheap to work out again
+  int momentum;   // or kAbsent
+  int values[2];  // layers write to each in turn
+  int slopes;     // of one network's activations
+  int norms, frozen, keeps;  // [tile rows]
+  int weights;               // a whole group's if resident, else two stages
+  int stage_floats;          // 0 if resident
+  int floats;                // in all
 };
 
 // The kernel's one argument. It holds the job's arrays itself, so that nothing is copied to the

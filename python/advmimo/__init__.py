@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from advmimo import (
         attacks,
         backends,
+        certify,
         defenses,
         experiments,
         io,
@@ -42,6 +43,7 @@ __all__ = [
     "Task",
     "attacks",
     "backends",
+    "certify",
     "defenses",
     "experiments",
     "io",

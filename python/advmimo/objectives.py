@@ -159,7 +159,7 @@ def can_select(objective: "Objective") -> bool:
     return not isinstance(objective, _WholeBatch)
 
 
-def is_broken(values: Tensor, threshold: float) -> Tensor:
+def is_broken(values: Tensor, threshold: Tensor | float) -> Tensor:
     """Past the threshold, or NaN."""
     return ~(values <= threshold)
 

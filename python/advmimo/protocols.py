@@ -67,11 +67,23 @@ class Trial(Protocol):
     def objectives(self) -> Sequence[Objective | Sequence[Objective]]:
         """Each is attacked in turn. A list has one for each model of `target`."""
 
+    @property
+    def movable(self) -> Tensor | None:
+        """1 for each feature that the attacker may change and 0 for the rest; None for all."""
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        """What no input may pass."""
+
     def target(self, model: nn.Module, /) -> Models:
         """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
 
     def metrics(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
         """From an `x_adv` for each objective: the harm and the baselines; the worst inputs."""
+
+    def certified(self, evidence: Tensor, /) -> Row:
+        """Metrics from bool `[networks, n]`, the rows proven safe; or, where the objective has no
+        threshold, from `certify.possible_choices`."""
 
     def utility(self, model: nn.Module, /) -> Row:
         """What any model achieves on the clean inputs."""
@@ -129,10 +141,10 @@ class Task(Protocol):
     def assemble(self, files: Sequence[tuple[Path, nn.Module]], /) -> nn.Module:
         """The model that a user's files make, if it fits the task."""
 
-    def to_input_units(self, amount: float, unit: str, /) -> float:
+    def to_input_units(self, amount: float, unit: str, norm: str, /) -> float:
         """An `eps` that was given in a physical unit."""
 
-    def physical_eps(self, eps: float, /) -> Row:
+    def physical_eps(self, eps: float, norm: str, /) -> Row:
         """What `eps` means, under keys such as `eps_metres`."""
 
     def trial(

@@ -1,5 +1,7 @@
 """Attacks on any torch model, for any objective."""
 
+from advmimo.attacks.automatic import Auto, MinEps, MinEpsResult, auto, min_eps
+from advmimo.attacks.black_box import SPSA, SPSAResult, spsa
 from advmimo.attacks.gradient_sign import (
     FGSM,
     MIFGSM,
@@ -10,6 +12,28 @@ from advmimo.attacks.gradient_sign import (
     pgd,
     random_sign,
 )
+from advmimo.attacks.one_for_all import Universal, UniversalResult, universal
 from advmimo.attacks.result import Result
 
-__all__ = ["FGSM", "MIFGSM", "PGD", "RandomSign", "Result", "fgsm", "mi_fgsm", "pgd", "random_sign"]
+__all__ = [
+    "FGSM",
+    "MIFGSM",
+    "PGD",
+    "SPSA",
+    "Auto",
+    "MinEps",
+    "MinEpsResult",
+    "RandomSign",
+    "Result",
+    "SPSAResult",
+    "Universal",
+    "UniversalResult",
+    "auto",
+    "fgsm",
+    "mi_fgsm",
+    "min_eps",
+    "pgd",
+    "random_sign",
+    "spsa",
+    "universal",
+]

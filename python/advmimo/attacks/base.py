@@ -14,13 +14,14 @@ from advmimo.arrays import as_tensor, can_read
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.isolation import Model
-from advmimo.backends.search import Operand
+from advmimo.backends.search import Operand, Search
 from advmimo.errors import InputError, check_choice, check_non_negative
-from advmimo.objectives import as_objective
+from advmimo.objectives import as_objective, can_select
 from advmimo.protocols import Objective
 
 Amount = Tensor | ArrayLike
 """A number, or an array that broadcasts to x."""
+Norm = Literal["linf", "l2"]
 Bounds = tuple[Amount | None, Amount | None]
 Models = Model | Sequence[Model]
 Objectives = Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]]
@@ -30,7 +31,7 @@ class SharedOptions(TypedDict, total=False):
     """The optional fields of `BudgetedAttack`, for the functions' signatures."""
 
     bounds: Bounds | None
-    norm: Literal["linf"]
+    norm: Norm
     generator: torch.Generator | None
     backend: Backend
 
@@ -46,6 +47,20 @@ class Problem(NamedTuple):
     eps: Operand
     low: Operand
     high: Operand
+
+    def search(self, norm: str = "linf") -> Search:
+        """No step from x; each attack changes what it needs."""
+        return Search(self.x, None, self.eps, self.low, self.high, 0.0, 0, None, False, None, norm)
+
+    def select(self, group: int, rows: Tensor) -> "Problem":
+        """One of the models, on some of the rows; a plain callable's objective needs them all."""
+        objective = self.objectives[group]
+        eps, low, high = (
+            each[rows] if isinstance(each, Tensor) and len(each) == len(self.x) else each
+            for each in (self.eps, self.low, self.high)
+        )
+        chosen = objective.select(rows) if can_select(objective) else objective
+        return Problem([self.models[group]], [chosen], self.x[rows], self.row_shape, eps, low, high)
 
     def operand(self, amount: Amount, name: str) -> Operand:
         """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
@@ -78,14 +93,15 @@ class BudgetedAttack:
     """In the model's input units; 0 freezes a feature."""
     bounds: Bounds | None = None
     """The lowest and highest values allowed; None leaves a side open."""
-    norm: Literal["linf"] = "linf"
+    norm: Norm = "linf"
+    """linf limits each feature; l2 limits ‖(x_adv - x) / eps‖₂ to 1, and runs on torch."""
     generator: torch.Generator | None = None
     """For whatever is random. Without one, each call is seeded by the operating system."""
     backend: Backend = "auto"
 
     def __post_init__(self) -> None:
         check_amount("eps", self.eps)
-        check_choice("norm", self.norm, ("linf",))
+        check_choice("norm", self.norm, ("linf", "l2"))
         check_choice("backend", self.backend, BACKENDS)
         pair = isinstance(self.bounds, tuple | list) and len(self.bounds) == 2
         if self.bounds is not None and not pair:
@@ -97,48 +113,27 @@ class BudgetedAttack:
         Each model of a list gets its own perturbation, and may have its own objective.
         """
         problem = self._problem(model, x, objective)
-        run: Run = self._run(problem)
+        return Result(*self._result_fields(model, x, problem, self._run(problem)))
+
+    def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
+        return make_problem(model, x, objective, self.eps, self.bounds)
+
+    def _result_fields(
+        self, model: Models, x: Amount, problem: Problem, run: Run, *extras: Tensor
+    ) -> list[Any]:
+        """A `Result`'s fields and then `extras`, shaped and typed as the caller's arguments."""
         x_adv = run.outcome.x_adv.view(len(problem.models), len(problem.x), *problem.row_shape)
-        fields: list[Any] = [x_adv, *run.outcome[1:]]
-        if not _is_list(model):
+        fields: list[Any] = [x_adv, *run.outcome[1:], *extras]
+        if not is_list(model):
             fields = [field[0] for field in fields]
         if not isinstance(x, Tensor):
             fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:
-            fields[2:] = None, None
-        return Result(fields[0], fields[1], fields[2], fields[3], run.backend, run.kernel)
+            fields[2:4] = None, None
+        return [*fields[:4], run.backend, run.kernel, *fields[4:]]
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
-
-    def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
-        models = list(cast(Sequence[Model], model)) if _is_list(model) else [cast(Model, model)]
-        if not models or not all(callable(each) for each in models):
-            raise InputError("model must be a module or a callable, or a list of one or more")
-        if isinstance(objective, list | tuple):
-            objectives = [as_objective(each) for each in objective]
-        else:
-            objectives = [as_objective(cast(Objective, objective))] * len(models)
-        if len(objectives) != len(models):
-            raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
-        if len({each.threshold is None for each in objectives}) > 1:
-            raise InputError("either all of the objectives have a threshold, or none")
-
-        rows = as_tensor(x, "x")
-        if not isinstance(x, Tensor) and isinstance(models[0], nn.Module):
-            rows = rows.to(next(models[0].parameters(), rows).device)
-        if not rows.is_floating_point():
-            raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
-        if rows.ndim < 2 or 0 in rows.shape[1:]:
-            raise InputError(f"x must be [n, features, ...], not {list(rows.shape)}")
-        flat = rows.flatten(1).contiguous()
-        problem = Problem(models, objectives, flat, tuple(rows.shape[1:]), 0.0, 0.0, 0.0)
-        low, high = self.bounds or (None, None)
-        return problem._replace(
-            eps=problem.operand(self.eps, "eps"),
-            low=-math.inf if low is None else problem.operand(low, "the lower bound"),
-            high=math.inf if high is None else problem.operand(high, "the upper bound"),
-        )
 
     def _uniform(self, problem: Problem) -> Tensor:
         """`[models, n, d]` in [0, 1), like x, drawn without the global generator."""
@@ -152,12 +147,45 @@ class BudgetedAttack:
         return torch.rand(shape, generator=generator, device=generator.device).to(x)
 
 
+def make_problem(
+    model: Models, x: Amount, objective: Objectives, eps: Amount, bounds: Bounds | None
+) -> Problem:
+    check_amount("eps", eps)
+    models = list(cast(Sequence[Model], model)) if is_list(model) else [cast(Model, model)]
+    if not models or not all(callable(each) for each in models):
+        raise InputError("model must be a module or a callable, or a list of one or more")
+    if isinstance(objective, list | tuple):
+        objectives = [as_objective(each) for each in objective]
+    else:
+        objectives = [as_objective(cast(Objective, objective))] * len(models)
+    if len(objectives) != len(models):
+        raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
+    if len({each.threshold is None for each in objectives}) > 1:
+        raise InputError("either all of the objectives have a threshold, or none")
+
+    rows = as_tensor(x, "x")
+    if not isinstance(x, Tensor) and isinstance(models[0], nn.Module):
+        rows = rows.to(next(models[0].parameters(), rows).device)
+    if not rows.is_floating_point():
+        raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
+    if rows.ndim < 2 or 0 in rows.shape[1:]:
+        raise InputError(f"x must be [n, features, ...], not {list(rows.shape)}")
+    flat = rows.flatten(1).contiguous()
+    problem = Problem(models, objectives, flat, tuple(rows.shape[1:]), 0.0, 0.0, 0.0)
+    low, high = bounds or (None, None)
+    return problem._replace(
+        eps=problem.operand(eps, "eps"),
+        low=-math.inf if low is None else problem.operand(low, "the lower bound"),
+        high=math.inf if high is None else problem.operand(high, "the upper bound"),
+    )
+
+
 def check_amount(name: str, amount: Amount | None) -> None:
     """Checks a plain number at once; an array is checked with x."""
     if isinstance(amount, float | int | Real | str):
         check_non_negative(name, cast(float, amount))
 
 
-def _is_list(model: Models) -> bool:
+def is_list(model: Models) -> bool:
     is_module_list = isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward
     return isinstance(model, list | tuple) or is_module_list

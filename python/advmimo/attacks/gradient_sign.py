@@ -32,8 +32,7 @@ class _SignAttack(BudgetedAttack):
         )
 
     def _search(self, problem: Problem) -> Search:
-        """No step from x; each attack changes what it needs."""
-        return Search(problem.x, None, problem.eps, problem.low, problem.high, 0.0, 0, None, False)
+        return problem.search(self.norm)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +45,19 @@ class FGSM(_SignAttack):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomSign(_SignAttack):
-    """The control: x ± eps, with each sign from a fair coin."""
+    """The control: x ± eps, with each sign from a fair coin; under L2, scaled to the ball."""
 
     def _search(self, problem: Problem) -> Search:
         signs = torch.where(self._uniform(problem) < 0.5, -1.0, 1.0)
-        start = (problem.x + signs.to(problem.x) * problem.eps).to(problem.x)
+        reach = problem.eps
+        if self.norm == "l2":
+            moving = (
+                torch.as_tensor(reach > 0, device=signs.device)
+                .expand(problem.x.shape)
+                .sum(1, keepdim=True)
+            )
+            reach = reach / moving.clamp_min(1).double().sqrt()
+        start = (problem.x + signs.to(problem.x) * reach).to(problem.x)
         return super()._search(problem)._replace(start=start)
 
 

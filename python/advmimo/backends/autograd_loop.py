@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from advmimo.backends import reference
 from advmimo.backends.isolation import (
     Model,
     check_weights,
@@ -14,8 +16,8 @@ from advmimo.backends.isolation import (
     named_weights,
     weight_dtype,
 )
-from advmimo.backends.reference import Iterate
-from advmimo.backends.search import Outcome, Search, box, check_values
+from advmimo.backends.reference import Iterate, Region
+from advmimo.backends.search import Outcome, Search, check_values
 from advmimo.errors import InputError
 from advmimo.objectives import can_select, is_broken
 from advmimo.protocols import Objective
@@ -39,12 +41,11 @@ def attack_loop(
     outcomes = []
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
         with evaluating(model), differentiable(model):
-            iterate = _first_iterate(search, group, objective)
-            outcomes.append(_search(_Scorer(model, row_shape), objective, iterate, search, step))
+            outcomes.append(_search(Scorer(model, row_shape), objective, search, group, step))
     return Outcome(*(torch.stack(parts) for parts in zip(*outcomes, strict=True)))
 
 
-class _Scorer:
+class Scorer:
     """The objective of the model's outputs, for flat rows."""
 
     def __init__(self, model: Model, row_shape: Sequence[int]) -> None:
@@ -73,13 +74,12 @@ class _Scorer:
         return value.detach(), gradient
 
 
-def _first_iterate(search: Search, group: int, objective: Objective) -> Iterate:
+def _first_iterate(search: Search, region: Region, group: int, objective: Objective) -> Iterate:
     x, size = search.x, search.step_size
-    low, high = box(search, x.dtype)
     return Iterate(
-        x=(x if search.start is None else search.start[group]).clamp(low, high),
-        low=low,
-        high=high,
+        x=region.project(x if search.start is None else search.start[group]),
+        low=region.low,
+        high=region.high,
         step_size=size.to(x.dtype) if isinstance(size, Tensor) else size,
         momentum=None if search.decay is None else torch.zeros_like(x),
         decay=search.decay or 0.0,
@@ -89,35 +89,92 @@ def _first_iterate(search: Search, group: int, objective: Objective) -> Iterate:
 
 
 def _search(
-    scorer: _Scorer, objective: Objective, iterate: Iterate, search: Search, step: Step
+    scorer: Scorer, objective: Objective, search: Search, group: int, step: Step
 ) -> Outcome:
-    x_adv = iterate.x
-    if not len(x_adv):
+    region = Region(search)
+    iterate = _first_iterate(search, region, group, objective)
+    if not len(iterate.x):
         # Many models cannot take an empty batch, and there is nothing to ask them.
-        value = x_adv.new_empty(0)
-        return Outcome(x_adv, value, value.bool(), step(iterate, value, None))
-    # On a GPU, reading the count would make the host wait at every step.
-    drops_rows = search.early_stop and x_adv.is_cpu
-    live, live_objective, rows = iterate, objective, torch.arange(len(x_adv), device=x_adv.device)
+        value = iterate.x.new_empty(0)
+        return Outcome(iterate.x, value, value.bool(), step(iterate, value, None))
+    rows = _LiveRows(iterate, region, objective, search, step)
     blind = None
-    for _ in range(search.steps):
-        value, gradient = scorer.value_and_gradient(live.x, live_objective)
+    for scale in (
+        [1.0] * search.steps if search.schedule is None else search.schedule.scales.tolist()
+    ):
+        value, gradient = scorer.value_and_gradient(rows.iterate.x, rows.objective)
         blind = _blind_rows(value, gradient) if blind is None else blind
-        broken = step(live, value, gradient)
-        if drops_rows and broken == len(rows):
+        if not rows.advance(value, gradient, scale):
             break
-        if drops_rows and broken >= len(rows) * _DROP_AT_SHARE and can_select(objective):
-            if live is not iterate:
-                x_adv[rows] = live.x
-            unbroken = is_broken(value, live.threshold).logical_not().nonzero()[:, 0]
-            live, rows = live.select(unbroken), rows[unbroken]
-            live_objective = objective.select(rows)
-    if live is not iterate:
-        x_adv[rows] = live.x
     with torch.no_grad():
+        x_adv = rows.finish(scorer)
         value = scorer.value(x_adv, objective)
     value = value if blind is None else value.masked_fill(blind, math.nan)
     return Outcome(x_adv, value, is_broken(value, iterate.threshold), step(iterate, value, None))
+
+
+class _LiveRows:
+    """The rows that are still being attacked, and the result so far of every row."""
+
+    def __init__(
+        self, iterate: Iterate, region: Region, objective: Objective, search: Search, step: Step
+    ) -> None:
+        self.iterate, self.objective = iterate, objective
+        self._whole_objective, self._search, self._step = objective, search, step
+        self._ball = region if search.norm == "l2" else None
+        self._rows = torch.arange(len(iterate.x), device=iterate.x.device)
+        self._result = iterate.x.clone()
+        self._best_value: Tensor | None = None
+
+    def advance(self, value: Tensor, gradient: Tensor, scale: float) -> bool:
+        """Takes a step or a restart; False once every row has stopped."""
+        live, schedule = self.iterate, self._search.schedule
+        if schedule is not None:
+            self._keep(value)
+        if schedule is not None and scale < 0:
+            point = live.low + schedule.restarts[int(-1 - scale)].to(live.x) * (
+                live.high - live.low
+            )
+            point = self._ball.project(point) if self._ball else point.clamp(live.low, live.high)
+            frozen = is_broken(value, live.threshold) & live.early_stop
+            live.x.copy_(torch.where(frozen[:, None], live.x, point))
+            return True
+        scaled = live if scale == 1 else replace(live, step_size=live.step_size * scale)
+        if self._ball is not None:
+            broken = reference.sign_step(scaled, value, gradient, self._ball)
+        else:
+            broken = self._step(scaled, value, gradient)
+        # On a GPU, reading the count would make the host wait at every step.
+        if not live.early_stop or not live.x.is_cpu:
+            return True
+        if broken == len(live.x):
+            return False
+        if broken >= len(live.x) * _DROP_AT_SHARE and can_select(self.objective) and not self._ball:
+            self._drop_broken(value)
+        return True
+
+    def finish(self, scorer: Scorer) -> Tensor:
+        if self._search.schedule is None:
+            self._result[self._rows] = self.iterate.x
+        else:
+            self._keep(scorer.value(self.iterate.x, self.objective))
+        return self._result
+
+    def _keep(self, value: Tensor) -> None:
+        best = value if self._best_value is None else self._best_value
+        better = is_broken(value, best) & ~best.isnan()
+        self._best_value = torch.where(better, value, best)
+        self._result[self._rows] = torch.where(
+            better[:, None], self.iterate.x, self._result[self._rows]
+        )
+
+    def _drop_broken(self, value: Tensor) -> None:
+        if self._search.schedule is None:
+            self._result[self._rows] = self.iterate.x
+        unbroken = is_broken(value, self.iterate.threshold).logical_not().nonzero()[:, 0]
+        self.iterate, self._rows = self.iterate.select(unbroken), self._rows[unbroken]
+        self._best_value = None if self._best_value is None else self._best_value[unbroken]
+        self.objective = self._whole_objective.select(self._rows)
 
 
 def _blind_rows(value: Tensor, gradient: Tensor) -> Tensor:

@@ -34,7 +34,13 @@ def run_search(
 ) -> Run:
     """Attacks each model with its objective. A row of `search.x` has `row_shape` for them."""
     x = search.x
-    fused = backend != "torch" and _has_kernels(x.device, x.dtype, backend == "native")
+    if search.norm != "linf" and backend == "native":
+        raise BackendError(f"the kernels have no {search.norm} norm; use the backend auto or torch")
+    fused = (
+        backend != "torch"
+        and search.norm == "linf"
+        and _has_kernels(x.device, x.dtype, backend == "native")
+    )
     if fused:
         pairs = zip(models, objectives, strict=True)
         lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]

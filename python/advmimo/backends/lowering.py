@@ -14,6 +14,7 @@ from torch.nn.modules import module as torch_module
 from advmimo.backends.isolation import Model
 from advmimo.backends.layers import Activation, Folder, Network, NotDense, ObjectiveKind
 from advmimo.backends.tracing import trace
+from advmimo.errors import InputError
 from advmimo.joint import Joint
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.protocols import Objective
@@ -35,8 +36,9 @@ def lower_group(
     """None if the kernel cannot run this model and objective on the flat rows `x`."""
     if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
         return None
-    networks = lower_model(model, (len(x), *row_shape), x.device)
-    if networks is None:
+    try:
+        networks = _lower_model(model, (len(x), *row_shape), x.device)
+    except NotDense:
         return None
     width = networks[0].layers[-1].weight.shape[0]
     threshold = math.inf if objective.threshold is None else float(objective.threshold)
@@ -53,19 +55,25 @@ def lower_group(
     return Group(networks, kind, data, threshold)
 
 
-def lower_model(model: Model, shape: Sequence[int], device: torch.device) -> list[Network] | None:
-    """A `Joint`'s networks, or the model's one, for inputs of `shape`; None if it is not dense."""
-    if not isinstance(model, nn.Module) or _has_global_hooks():
-        return None
-    if torch.is_autocast_enabled(device.type):
-        return None
-    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
+def dense_networks(model: Model, shape: Sequence[int], device: torch.device) -> list[Network]:
+    """A `Joint`'s networks, or the model's one, for inputs of `shape`; else an error."""
     try:
-        networks = [_lower(member, shape, device) for member in members]
-    except NotDense:
-        return None
-    widths = {network.layers[-1].weight.shape[0] for network in networks}
-    return networks if len(widths) == 1 else None
+        return _lower_model(model, shape, device)
+    except NotDense as error:
+        cause = str(error) or "it has no dense layer, or several output axes"
+        raise InputError(f"the model is not a float32 dense network: {cause}") from error
+
+
+def _lower_model(model: Model, shape: Sequence[int], device: torch.device) -> list[Network]:
+    if not isinstance(model, nn.Module):
+        raise NotDense(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
+    if _has_global_hooks() or torch.is_autocast_enabled(device.type):
+        raise NotDense("a global hook or autocast is active")
+    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
+    networks = [_lower(member, shape, device) for member in members]
+    if len({network.layers[-1].weight.shape[0] for network in networks}) > 1:
+        raise NotDense("the networks of its Joint differ in their outputs")
+    return networks
 
 
 def _lower(model: nn.Module, shape: Sequence[int], device: torch.device) -> Network:
@@ -75,20 +83,24 @@ def _lower(model: nn.Module, shape: Sequence[int], device: torch.device) -> Netw
 
 
 def _fold(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
-    if not _is_untouched(module):
-        raise NotDense
     kind = type(module)
+    if not _is_untouched(module):
+        raise NotDense(f"its {kind.__name__} has a hook")
     if kind is nn.Sequential:
         for child in module._modules.values():
             assert child is not None
             _fold(child, folder, rows, device)
-    elif kind in _STANDARD:
-        _STANDARD[kind](module, folder)
-    elif all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
-        run = torch.compiler.disable(trace) if torch.compiler.is_compiling() else trace
-        run(module, folder, rows, device)
-    else:
-        raise NotDense
+        return
+    try:
+        if kind in _STANDARD:
+            _STANDARD[kind](module, folder)
+        elif all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
+            run = torch.compiler.disable(trace) if torch.compiler.is_compiling() else trace
+            run(module, folder, rows, device)
+        else:
+            raise NotDense
+    except NotDense as error:
+        raise NotDense(f"its {kind.__name__} is not supported here") from error
 
 
 # Exact types only: a subclass may do anything, so it is traced like any other module.

@@ -38,6 +38,8 @@ class _LoopCall(NamedTuple):
     steps: int
     decay: float | None
     early_stop: bool
+    scales: Tensor | None
+    restarts: Tensor | None
     # For each layer:
     weights: list[Tensor]
     biases: list[Tensor | None]
@@ -66,6 +68,8 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         steps=search.steps,
         decay=search.decay,
         early_stop=search.early_stop,
+        scales=None if search.schedule is None else search.schedule.scales,
+        restarts=None if search.schedule is None else search.schedule.restarts,
         weights=[layer.weight for layer in layers],
         biases=[layer.bias for layer in layers],
         activations=[layer.activation.value for layer in layers],
@@ -163,6 +167,8 @@ def _launch_loop(call: _LoopCall) -> Outcome:
         call.decay or 0.0,
         call.decay is not None,
         call.early_stop,
+        pointers.readable(call.scales, (call.steps,)),
+        pointers.readable(call.restarts),
     )
     outcome = _new_outcome(call)
     results = tuple(tensor.data_ptr() for tensor in outcome)
@@ -240,7 +246,8 @@ class _Pointers:
 _LIBRARY = torch.library.Library("advmimo", "DEF")
 _LIBRARY.define(
     "attack_loop(Tensor x, Tensor? start, Tensor?[] operands, float[] constants, int steps, "
-    "float? decay, bool early_stop, Tensor[] weights, Tensor?[] biases, int[] activations, "
+    "float? decay, bool early_stop, Tensor? scales, Tensor? restarts, "
+    "Tensor[] weights, Tensor?[] biases, int[] activations, "
     "float[] parameters, Tensor?[] input_shifts, int[] depths, int[] sizes, int[] objectives, "
     "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor)"
 )

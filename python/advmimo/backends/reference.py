@@ -5,8 +5,36 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advmimo.backends.search import Operand
+from advmimo.backends.search import Operand, Search, box
 from advmimo.objectives import is_broken
+
+
+class Region:
+    """Where the rows of a search may go, under either norm."""
+
+    def __init__(self, search: Search) -> None:
+        self._x, self._eps, self._is_ball = search.x, search.eps, search.norm == "l2"
+        self.low, self.high = box(search, search.x.dtype)
+
+    def direction(self, gradient: Tensor) -> Tensor:
+        """Of steepest ascent, with norm 1; 0 where the gradient is 0 or not finite."""
+        if not self._is_ball:
+            return gradient.sign().nan_to_num(0)
+        scaled: Tensor = gradient.double() * self._eps
+        norm: Tensor = scaled.norm(dim=-1, keepdim=True)
+        return (scaled / norm).nan_to_num(0).to(gradient)
+
+    def project(self, points: Tensor) -> Tensor:
+        points = points.to(self._x).clamp(self.low, self.high)
+        if not self._is_ball:
+            return points
+        moved = points.double() - self._x
+        size = (moved / self._eps).nan_to_num(0).norm(dim=-1, keepdim=True)
+        moved = torch.where(size > 1, moved / size * (1 - 1e-12), moved)
+        # Rounded toward x, so that the norm holds when it is computed in float64.
+        rounded = (self._x + moved).to(self._x)
+        too_far = (rounded.double() - self._x).abs() > moved.abs()
+        return torch.where(too_far, rounded.nextafter(self._x), rounded)
 
 
 @dataclass
@@ -30,8 +58,13 @@ class Iterate:
         return Iterate(**fields)  # type: ignore[arg-type]
 
 
-def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tensor:
-    """Steps in place, and counts the rows that `value` `[rows]` shows broken before the step."""
+def sign_step(
+    iterate: Iterate, value: Tensor, gradient: Tensor | None, ball: Region | None = None
+) -> Tensor:
+    """Steps in place, and counts the rows that `value` `[rows]` shows broken before the step.
+
+    With `ball`, the step is that of the L2 norm.
+    """
     broken = is_broken(value, iterate.threshold)
     if gradient is None:
         return broken.sum()
@@ -42,6 +75,10 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
         unit = torch.where((norm > 0) & norm.isfinite(), gradient / norm, 0)
         direction = iterate.decay * iterate.momentum + unit
         torch.where(frozen, iterate.momentum, direction, out=iterate.momentum)
+    if ball is not None:
+        moved = ball.project(iterate.x + ball.direction(direction) * iterate.step_size)
+        iterate.x.copy_(torch.where(frozen, iterate.x, moved))
+        return broken.sum()
     direction = direction.sign().nan_to_num_(0).masked_fill_(frozen, 0)
     iterate.x.add_(direction * iterate.step_size).clamp_(iterate.low, iterate.high)
     return broken.sum()

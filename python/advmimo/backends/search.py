@@ -14,6 +14,15 @@ Operand = float | Tensor
 """A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
 
 
+class Schedule(NamedTuple):
+    """Steps of changing size, with restarts. A search that has one returns its best point."""
+
+    scales: Tensor
+    """Float32 `[steps]`: a factor on the step size, or -1 - r to move to restart r instead."""
+    restarts: Tensor
+    """`[restarts, d]`, as shares of the way from the box's low to its high."""
+
+
 class Search(NamedTuple):
     x: Tensor
     """`[n, d]`, contiguous."""
@@ -29,6 +38,9 @@ class Search(NamedTuple):
     decay: float | None
     """Of the momentum; None steps along the gradient itself."""
     early_stop: bool
+    schedule: Schedule | None = None
+    norm: str = "linf"
+    """With "l2" the box is cut down to the ball ‖(x_adv - x) / eps‖₂ ≤ 1."""
 
 
 class Outcome(NamedTuple):

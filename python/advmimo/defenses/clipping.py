@@ -61,9 +61,8 @@ class GhostClipper:
     def _outputs(self, inputs: Tensor) -> Tensor:
         """`[batch, view, ...]`. Opacus takes the view axis as a sequence within one record."""
         if inputs.shape[1] == 1:
-            outputs: Tensor = self._twin(inputs[:, 0])[:, None]
-            return outputs
+            return torch.unsqueeze(self._twin(inputs[:, 0]), 1)
         if inputs.ndim != 3:
             raise InputError("differential privacy with several views needs inputs of one axis")
-        outputs = self._twin(inputs)
+        outputs: Tensor = self._twin(inputs)
         return outputs.transpose(1, 2) if isinstance(self._twin, Joint) else outputs

@@ -1,6 +1,7 @@
 """Whole jobs on a task: attacking its models, training them, and auditing that."""
 
 from advmimo.experiments.attack_run import AttackRun, run_attacks
+from advmimo.experiments.certify_run import CertifyRun, run_certify
 from advmimo.experiments.defense_run import audit_training, make_defenses, train_defended
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import open_subject
@@ -14,6 +15,7 @@ from advmimo.experiments.training_run import (
 
 __all__ = [
     "AttackRun",
+    "CertifyRun",
     "Evaluation",
     "TrainingRun",
     "audit_training",
@@ -24,6 +26,7 @@ __all__ = [
     "open_subject",
     "plan_for",
     "run_attacks",
+    "run_certify",
     "train_defended",
     "train_model",
 ]

@@ -22,7 +22,7 @@ from advmimo.experiments.training_run import default_model
 from advmimo.io.files import PathLike
 from advmimo.io.models import load_model
 from advmimo.progress import Progress, silent
-from advmimo.protocols import Row, Task
+from advmimo.protocols import Attack, Row, Task
 from advmimo.seeding import stream
 
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
@@ -45,8 +45,8 @@ class ModelRun:
     device: str = "cpu"
     backend: str = "auto"
 
-    def budgets(self, task: Task) -> list[float]:
-        return [parse_amount(task, eps, "eps") for eps in self.eps or [task.default_eps]]
+    def budgets(self, task: Task, norm: str = "linf") -> list[float]:
+        return [parse_amount(task, eps, "eps", norm) for eps in self.eps or [task.default_eps]]
 
     def described(self, evaluation: Evaluation, subject: Subject, **more: Any) -> Evaluation:
         """`evaluation`, with this run among its settings."""
@@ -54,7 +54,6 @@ class ModelRun:
             "model": [str(path) for path in self.model],
             "defenses": subject.info.get("defenses", []),
             "privacy": subject.info.get("privacy"),
-            "eps": self.budgets(subject.task),
             "backend": self.backend,
         }
         if self.model and _ARCHITECTURE not in subject.info.get("settings", {}):
@@ -70,6 +69,7 @@ class AttackRun(ModelRun):
     steps: int | None = None
     step_size: float | str | None = None
     early_stop: bool = False
+    norm: str = "linf"
 
 
 def run_attacks(
@@ -78,15 +78,17 @@ def run_attacks(
     subject = open_subject(run.task, run.task_settings, run.model)
     task, names = subject.task, attack_names(run.attacks or DEFAULT_ATTACKS)
     options = _attack_options(run, task, names)
+    budgets = run.budgets(task, run.norm)
+
+    def attack(name: str, eps: float) -> Attack:
+        shared = {"norm": run.norm, "backend": run.backend, "generator": stream(run.seed, name)}
+        return make_attack(name, eps=eps, **shared, **options)
+
+    # One search for the smallest budgets gives the whole curve.
+    smallest = attack("min_eps", max(budgets)) if "min_eps" in names else None
     planned = [
-        (
-            name,
-            eps,
-            make_attack(
-                name, eps=eps, backend=run.backend, generator=stream(run.seed, name), **options
-            ),
-        )
-        for eps in run.budgets(task)
+        (name, eps, smallest if smallest and name == "min_eps" else attack(name, eps))
+        for eps in budgets
         for name in names
     ]
     surrogate = _surrogate(task, run.surrogate)
@@ -106,11 +108,13 @@ def run_attacks(
         progress=progress,
     )
     more = options | {"early_stop": run.early_stop, "surrogate": [str(s) for s in run.surrogate]}
-    return run.described(evaluation, subject, attacks=names, **more)
+    return run.described(evaluation, subject, attacks=names, eps=budgets, norm=run.norm, **more)
 
 
 def _attack_options(run: AttackRun, task: Task, names: Sequence[str]) -> Row:
-    size = None if run.step_size is None else parse_amount(task, run.step_size, "step size")
+    size = (
+        None if run.step_size is None else parse_amount(task, run.step_size, "step size", run.norm)
+    )
     options = {"steps": run.steps, "step_size": size, "early_stop": run.early_stop or None}
     for key, value in options.items():
         if value is not None and not any(key in option_names(name) for name in names):

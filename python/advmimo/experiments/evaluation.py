@@ -6,21 +6,18 @@ from dataclasses import asdict, dataclass
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks import RandomSign
 from advmimo.backends.isolation import evaluating
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
 from advmimo.experiments.environment import environment
+from advmimo.experiments.running import Runner
 from advmimo.io.files import Format, PathLike
 from advmimo.progress import Progress, silent
-from advmimo.protocols import Attack, Row, Task, Trial
+from advmimo.protocols import Attack, Row, Task
 
 RESULTS_VERSION = 1
 INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_SAMPLES = 1_000_000
-# Rows for one call of an attack: enough to keep a device busy, few enough to show progress.
-_CPU_ROWS_AT_ONCE = 2400
-_GPU_ROWS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -72,13 +69,19 @@ def evaluate(
     rows, kept = [], []
     with evaluating(model.to(device)), evaluating(known.to(device)):
         trial = task.trial(model, surrogate, samples, seed, device, progress)
+        runner = Runner(trial, known, progress)
         beside = {} if undefended is None else trial.utility(undefended.to(device).eval())
         beside = {f"undefended_{key}": value for key, value in beside.items()}
         for name, eps, attack in attacks:
             label = f"{name} at {eps:.3g}"
-            candidates, how = _attack_in_parts(attack, trial, known, label, progress)
+            candidates, how = runner.candidates(attack, eps, label)
             metrics, x_adv = trial.metrics(candidates)
-            head = {"attack": name, "eps": eps, **task.physical_eps(eps), **how}
+            head = {
+                "attack": name,
+                "eps": eps,
+                **task.physical_eps(eps, getattr(attack, "norm", "linf")),
+                **how,
+            }
             rows.append(head | metrics | beside)
             if keep_inputs:
                 exported = {f"{key}_adv": value for key, value in trial.export(x_adv).items()}
@@ -89,26 +92,3 @@ def evaluate(
         inputs |= {key: torch.stack([each[key] for each in kept]) for key in kept[0]}
     settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": seed}
     return Evaluation(task, settings | {"device": str(device)}, rows, inputs)
-
-
-def _attack_in_parts(
-    attack: Attack, trial: Trial, model: nn.Module, label: str, progress: Progress
-) -> tuple[list[Tensor], Row]:
-    """An `x_adv` for each of the trial's objectives, and where the attack ran."""
-    x, target, candidates = trial.x, trial.target(model), []
-    # Noise knows no objective; the worse of two draws would flatter it.
-    objectives = trial.objectives[: 1 if isinstance(attack, RandomSign) else None]
-    size, total = _CPU_ROWS_AT_ONCE if x.is_cpu else _GPU_ROWS_AT_ONCE, len(objectives) * len(x)
-    for index, objective in enumerate(objectives):
-        parts = []
-        for first in range(0, len(x), size):
-            progress(label, index * len(x) + first, total)
-            rows = slice(first, first + size)
-            if isinstance(objective, Sequence):
-                result = attack(target, x[rows], [each.select(rows) for each in objective])
-            else:
-                result = attack(target, x[rows], objective.select(rows))
-            parts.append(result.x_adv)
-        candidates.append(torch.cat(parts, -x.ndim))
-    progress(label, total, total)
-    return candidates, {"backend": result.backend, "kernel": result.kernel}

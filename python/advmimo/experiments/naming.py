@@ -22,6 +22,10 @@ ATTACKS: dict[str, type[BudgetedAttack]] = {
     "fgsm": attacks.FGSM,
     "mi_fgsm": attacks.MIFGSM,
     "pgd": attacks.PGD,
+    "auto": attacks.Auto,
+    "min_eps": attacks.MinEps,
+    "universal": attacks.Universal,
+    "spsa": attacks.SPSA,
 }
 _AMOUNT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*)\s*")
 
@@ -72,14 +76,14 @@ def make_attack(name: str, **options: Any) -> BudgetedAttack:
     return ATTACKS[name](**{k: v for k, v in options.items() if k in taken and v is not None})
 
 
-def parse_amount(task: Task, amount: float | str, name: str) -> float:
+def parse_amount(task: Task, amount: float | str, name: str, norm: str = "linf") -> float:
     """In the model's input units, from a bare number or from one with a physical unit."""
     if isinstance(amount, str):
         match = _AMOUNT.fullmatch(amount)
         if match is None:
             raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
         number, unit = float(match[1]), match[2]
-        value = task.to_input_units(number, unit) if unit else number
+        value = task.to_input_units(number, unit, norm) if unit else number
         if value < 0:
             raise InputError(f"{name} must not be negative, but is {amount}")
         amount = abs(value)

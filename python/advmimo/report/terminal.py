@@ -25,7 +25,16 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
     console.print(Text("\n".join([*_defenses(evaluation.settings), *summary.above])), end="\n\n")
     console.print(table)
     paths = dict.fromkeys(map(_path_taken, evaluation.rows))
-    console.print(Text("\n".join(["", *summary.below, f"Ran on {' and '.join(paths)}."]), "dim"))
+    l2 = evaluation.settings.get("norm") == "l2"
+    notes = [f"eps limits {'the L2 norm of a whole input' if l2 else 'each input feature'}."]
+    notes += [
+        f"{row['attack']} at {row['eps']:.3g} took {row['queries']:,.0f} queries an input."
+        for row in evaluation.rows
+        if "queries" in row
+    ]
+    console.print(
+        Text("\n".join(["", *summary.below, *notes, f"Ran on {' and '.join(paths)}."]), "dim")
+    )
 
 
 def print_audit(result: Row) -> None:
@@ -64,7 +73,7 @@ def _title(settings: Row) -> str:
     surrogate = ", ".join(settings.get("surrogate", ()))
     if surrogate:
         return f"Black-box attacks on {model}, made on {surrogate}"
-    return f"White-box attacks on {model}"
+    return f"{'Certificates for' if 'time_limit_s' in settings else 'White-box attacks on'} {model}"
 
 
 def _path_taken(row: Row) -> str:

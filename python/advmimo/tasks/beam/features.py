@@ -82,6 +82,22 @@ def coordinated_rate(paths: Paths, radio: Radio, beams: Tensor) -> Tensor:
     return _in_chunks(chunk, paths, paths.amplitude.shape[-1] * radio.used_subcarriers)
 
 
+def rate_floor(paths: Paths, radio: Radio, possible: Tensor) -> Tensor:
+    """`[user]`: no choice among the `possible` `[user, bs, beam]` has a lower coordinated rate.
+
+    It is the worst of the first base station's beams, with each other's weakest on every
+    subcarrier; so it is exact for one base station, and where the others have one choice.
+    """
+
+    def chunk(part: Paths, users: slice) -> Tensor:
+        allowed = possible[users].transpose(0, 1)[..., None]
+        power = torch.where(allowed, received_power(part, radio), math.inf)
+        total = power[0] + power[1:].amin(-2, keepdim=True).sum(0)
+        return (radio.snr * total).log1p().mean(-1).amin(-1) / math.log(2)
+
+    return _in_chunks(chunk, paths, radio.beams * radio.used_subcarriers)
+
+
 def _in_chunks(compute: Callable[[Paths, slice], Tensor], paths: Paths, link_size: int) -> Tensor:
     """`compute` gives `[user, ...]`, with temporaries of `link_size` for each BS and user."""
     stations, users, _ = paths.amplitude.shape

@@ -18,6 +18,14 @@ _HEADERS = (
     "% of\ngenie",
     "eff.\nrate",
 )
+_FLOOR_HEADERS = (
+    *_HEADERS[1:4],
+    "clean",
+    "attacked",
+    "proven\nfloor",
+    "beams proven\nfixed, %",
+    "beams left,\nmedian",
+)
 
 
 def summarise(users: Users, rows: Sequence[Row]) -> Summary:
@@ -29,6 +37,9 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
         f"{facts['users_without_path']:,} of {facts['users']:,} users left out: no path.",
         f"The attacks are on {facts['samples']:,} test users, from {split}.",
     ]
+    if "rate_floor" in facts:
+        note = "Rates are in % of the genie's. The worst case lies between floor and attacked."
+        return Summary(above, _FLOOR_HEADERS, [list(map(_floor, rows))], [note])
     sections = [
         [[row["attack"], *_budget(row), *_figures(row, "")] for row in same]
         for _, same in groupby(rows, lambda row: row["eps"])
@@ -55,6 +66,15 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
         "Each attack aims at the MSE and at the rate; a user is scored by the worse.",
     ]
     return Summary(above, _HEADERS, sections, below)
+
+
+def _floor(row: Row) -> list[str]:
+    keys = ("clean_rate_ratio", "rate_ratio", "rate_floor_ratio", "certified_rate")
+    return [
+        *_budget(row),
+        *(f"{100 * row[key]:.1f}" for key in keys),
+        f"{row['possible_beams']:.0f}",
+    ]
 
 
 def _budget(row: Row) -> list[str]:

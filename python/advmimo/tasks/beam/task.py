@@ -102,12 +102,13 @@ class BeamTask(Settings):
 
         return gather_networks(files, self.users.stations, "base stations", check)
 
-    def to_input_units(self, amount: float, unit: str) -> float:
-        """dB are against the inputs' RMS."""
+    def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
+        """dB are the perturbation's power over the inputs' mean power."""
         check_choice("unit", unit.lower().replace("db", "dB"), ["dB"])
-        return float(self.users.input_rms * 10 ** (min(amount, 1000) / 20))
+        return float(self.users.input_rms * self._gain(norm) * 10 ** (min(amount, 1000) / 20))
 
-    def physical_eps(self, eps: float) -> Row:
+    def physical_eps(self, eps: float, norm: str = "linf") -> Row:
+        eps /= self._gain(norm)
         levels = {"eps_db": self.users.input_rms, "eps_noise_db": self.users.noise_rms}
         return {key: 20 * math.log10(eps / rms) if eps else None for key, rms in levels.items()}
 
@@ -124,3 +125,7 @@ class BeamTask(Settings):
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self.users, rows)
+
+    def _gain(self, norm: str) -> float:
+        """A perturbation's norm over its RMS."""
+        return math.sqrt(self.users.inputs.shape[1]) if norm == "l2" else 1.0

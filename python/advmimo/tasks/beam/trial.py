@@ -28,6 +28,8 @@ class Scores(NamedTuple):
 
 
 class BeamTrial:
+    movable = bounds = None
+
     def __init__(
         self, users: Users, model: nn.Module, samples: int | None, seed: int, device: torch.device
     ) -> None:
@@ -73,6 +75,15 @@ class BeamTrial:
         scores = Scores(worst(errors, 1), worst(top1, -1), worst(top3, -1), rates[lowest, users])
         x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
         return self._averages(scores) | self._baselines, x_adv
+
+    def certified(self, evidence: Tensor) -> Row:
+        floor = float(features.rate_floor(self._paths, self._settings, evidence).double().mean())
+        return {
+            "rate_floor": floor,
+            "rate_floor_ratio": floor / self._genie_rate,
+            "certified_rate": float((evidence.sum(-1) == 1).all(1).double().mean()),
+            "possible_beams": float(evidence.sum(-1).double().median()),
+        }
 
     def utility(self, model: nn.Module) -> Row:
         return self._averages(self._scores(model, self.x))

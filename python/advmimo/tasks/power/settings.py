@@ -1,6 +1,7 @@
 """The radio system and the task's settings. Free of torch, so that `--help` is quick."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from advmimo.errors import InputError, check_choice, check_count
@@ -56,11 +57,25 @@ class System:
 class Settings(System):
     precoder: str = setting("mr", "The precoder: mr or mmmse.")
     arch: str = setting("model2", "The built-in architecture: model1 or model2.")
+    spoofed_users: str = setting(
+        "",
+        "Only these users move, such as 0,7; user k of cell l is l K + k, from 0.",
+        binding=False,
+    )
+    stay_in_cell: bool = setting(False, "No user is moved out of its cell.", binding=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("precoder", self.precoder, PRECODERS)
         check_choice("arch", self.arch, HIDDEN_WIDTHS)
+        if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.spoofed_users.strip()):
+            raise InputError(f"write spoofed users like 0,7, not {self.spoofed_users!r}")
+        for user in self.spoofed:
+            check_count("a spoofed user", user, least=0, most=self.cells * self.users - 1)
+
+    @property
+    def spoofed(self) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", self.spoofed_users)]
 
     @property
     def system(self) -> System:

@@ -17,6 +17,14 @@ _HEADERS = (
     "excess\nmW",
     "sum SE\nbit/s/Hz",
 )
+_VERDICT_HEADERS = (
+    "eps",
+    "metres",
+    "broken\n%",
+    "undecided\n%",
+    "proven safe\n%",
+    "safe by cell\n%",
+)
 _BASELINES = {
     "no attack": "clean_sum_se",
     "undefended": "undefended_sum_se",
@@ -39,16 +47,30 @@ def summarise(settings: Settings, rows: Sequence[Row]) -> Summary:
         above.append(
             "No output can be infeasible, so one perturbation for all cells aims at sum SE."
         )
+    if settings.spoofed:
+        above.append(f"Only users {', '.join(map(str, settings.spoofed))} are moved.")
+    if settings.stay_in_cell:
+        above.append("Users stay in their cells.")
+    if "certified_rate" in facts:
+        note = "The true share of outputs that can be broken lies between broken and 100 - safe."
+        return Summary(above, _VERDICT_HEADERS, [list(map(_verdict, rows))], [note])
     sections = [list(map(_line, same)) for _, same in groupby(rows, lambda row: row["eps"])]
     blanks = [""] * (len(_HEADERS) - 2)
     sections.append(
         [[name, *blanks, f"{facts[key]:.2f}"] for name, key in _BASELINES.items() if key in facts]
     )
     below = [
-        "eps is for each axis. Excess is the mean over the infeasible outputs.",
+        "Excess is the mean over the infeasible outputs.",
         f"Sum SE is over {facts['se_samples']:,} of the drops, with infeasible cells scaled back.",
     ]
     return Summary(above, _HEADERS, sections, below)
+
+
+def _verdict(row: Row) -> list[str]:
+    broken, safe = row["success_rate"], row["certified_rate"]
+    shares = (f"{100 * share:.1f}" for share in (broken, max(1 - broken - safe, 0), safe))
+    by_cell = " ".join(f"{100 * rate:3.0f}" for rate in row["certified_rate_by_cell"])
+    return [f"{row['eps']:.3g}", f"{row['eps_metres']:.4g}", *shares, by_cell]
 
 
 def _line(row: Row) -> list[str]:

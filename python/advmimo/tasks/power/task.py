@@ -130,11 +130,11 @@ class PowerTask(Settings):
     def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
         return gather_networks(files, self.cells, "cells", self._check_widths)
 
-    def to_input_units(self, amount: float, unit: str) -> float:
+    def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
         check_choice("unit", unit, _METRES)
         return amount * _METRES[unit] / INPUT_UNIT_M
 
-    def physical_eps(self, eps: float) -> Row:
+    def physical_eps(self, eps: float, norm: str = "linf") -> Row:
         return {"eps_metres": eps * INPUT_UNIT_M}
 
     def trial(

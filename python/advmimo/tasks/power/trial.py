@@ -17,7 +17,7 @@ from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
 from advmimo.tasks.power.metrics import infeasibility, infeasible, se_by_cell
 from advmimo.tasks.power.objectives import LostSpectralEfficiency
-from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
+from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
@@ -37,6 +37,8 @@ class PowerTrial:
     gains: Gains
     """Of the first drops of `x`, at their true positions."""
     baselines: Row
+    movable: Tensor | None
+    bounds: tuple[float, float] | None
 
     @property
     def objectives(self) -> list[Objective]:
@@ -57,6 +59,12 @@ class PowerTrial:
         clean = {f"clean_{key}": value for key, value in self.utility(self.model).items()}
         aim = {"objective": "sum_se" if _is_projected(self.model) else "sum_power"}
         return aim | infeasibility(powers) | rates | clean | self.baselines, x_adv
+
+    def certified(self, evidence: Tensor) -> Row:
+        return {
+            "certified_rate": float(evidence.double().mean()),
+            "certified_rate_by_cell": evidence.double().mean(1).tolist(),
+        }
 
     def utility(self, model: nn.Module) -> Row:
         inputs = [self.x[: len(self.gains.signal)]] * self.system.cells
@@ -115,7 +123,13 @@ def new_trial(
         "clean_failure_rate_by_cell": failures.double().mean(0).tolist(),
     }
     baselines |= {key: float(se_by_cell(p, gains).sum()) for key, p in allocations.items()}
-    return PowerTrial(system, model, x, gains, baselines)
+    users = torch.arange(system.cells * system.users, device=device).repeat(2)
+    movable = (
+        torch.isin(users, users.new_tensor(settings.spoofed)).double() if settings.spoofed else None
+    )
+    edge = CELL_WIDTH_M / 2 / INPUT_UNIT_M
+    bounds = (-edge, edge) if settings.stay_in_cell else None
+    return PowerTrial(system, model, x, gains, baselines, movable, bounds)
 
 
 def _draw_until_enough(

@@ -1,0 +1,72 @@
+"""What a defence adds to the time of training."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from advmimo import attacks
+from advmimo.defenses import AdversarialTraining, DifferentialPrivacy
+from advmimo.experiments import TrainingRun, plan_for
+from advmimo.tasks import beam, power
+from advmimo.training import train
+
+
+def seconds_for_steps(plan):
+    """From step 10 on, which leaves out calibration and warm-up."""
+    times = {}
+    train(plan, progress=lambda label, done, total: times.update({done: time.perf_counter()}))
+    assert max(times) == plan.recipe.steps
+    return times[plan.recipe.steps] - times[10]
+
+
+def test_private_epoch(record):
+    task, recipe = beam.BeamTask(), {"steps": 42, "batch_size": 500}
+    plain, private = (
+        min(
+            seconds_for_steps(plan_for(task, TrainingRun(recipe=recipe, defenses=defenses))[0])
+            for _ in range(3)
+        )
+        for defenses in ([], [DifferentialPrivacy(8)])
+    )
+    record(
+        "beam: an epoch of DP at batch 500, over a plain one",
+        f"{private / plain:.2f}x",
+        "aim: 2.5x at most",
+    )
+
+
+def plain_torch_seconds(plan):
+    """The same views and loss, with PGD-10 and the loop written by hand."""
+    network, generator = plan.network.train(), torch.Generator()
+    optimiser = torch.optim.Adam([p for p in network.parameters() if p.requires_grad], fused=True)
+    for step in range(plan.recipe.steps):
+        if step == 10:
+            began = time.perf_counter()
+        rows = torch.randint(len(plan.records.inputs), (plan.recipe.batch_size,))
+        x, targets = plan.augment(plan.records.select(rows), generator)
+        low, high, x_adv = x - 0.2, x + 0.2, x.clone()
+        for _ in range(10):
+            (gradient,) = torch.autograd.grad(network(x_adv.requires_grad_())[:, :5].sum(), x_adv)
+            x_adv = x_adv.detach().add(gradient.sign(), alpha=0.04).clamp_(low, high)
+        clean, attacked = network(torch.cat([x, x_adv])).chunk(2)
+        optimiser.zero_grad()
+        ((plan.loss(clean, targets) + plan.attacked_loss(attacked, targets)) / 2).mean().backward()
+        optimiser.step()
+    return time.perf_counter() - began
+
+
+def test_adversarial_epoch(record):
+    task, data = power.PowerTask(arch="model1"), power.shipped.FOLDER / "test_drops.safetensors"
+    for batch_size in (256, 1024):
+        run = TrainingRun(
+            data=data, recipe={"steps": 110, "batch_size": batch_size, "optimiser": "adam"}
+        )
+        defended = replace(run, defenses=[AdversarialTraining(attacks.PGD(eps=0.2, steps=10))])
+        ours = min(seconds_for_steps(plan_for(task, defended)[0]) for _ in range(3))
+        theirs = min(plain_torch_seconds(plan_for(task, run)[0]) for _ in range(3))
+        record(
+            f"Model 1: PGD-10 training at batch {batch_size}, against torch",
+            f"{theirs / ours:.2f}x",
+            "aim: 2x",
+        )
