@@ -84,6 +84,16 @@ def test_branching_on_neurons_is_sound_and_tighter_with_many_features():
         assert most <= certify.upper_bound(model, row, SumAbove(goal), eps=0.5).item() <= goal
 
 
+@pytest.mark.parametrize("place", [0, 1, 2])
+def test_rounding_before_a_folded_cancellation_is_allowed_for(place):
+    norm = nn.BatchNorm1d(1).eval()
+    norm.running_mean.fill_(1000), norm.running_var.fill_(0.01)
+    before = [[], [linear([[1.0]], 1000.0)], [linear([[1.0]], 1000.0), nn.ReLU()]][place]
+    model = nn.Sequential(*before, norm, linear([[1.0]]))
+    x = torch.linspace(-1, 1, 201)[:, None] + (0 if place else 1000)
+    assert (model(x)[:, 0] <= certify.upper_bound(model, x, SumAbove(1e9), eps=0)).all()
+
+
 def test_linear_model_has_an_exact_bound_for_any_box():
     models, x = [linear([[1.0, -3.0]]), linear([[2.0, 2.0]])], np.array([[1.0, 2.0]])
     bound = certify.upper_bound(models, x, SumAbove(0.0), eps=[0.5, 1.0], bounds=([0, 1.5], None))

@@ -225,8 +225,8 @@ def test_adversarial_fine_tuning_makes_power_harder_to_break(run):
 def test_denoiser_is_trained_for_every_cell_and_attacked_through(run):
     shipped = power.shipped.FOLDER / "test_drops.safetensors"
     run(
-        f"train --arch model1 --defense denoiser --data {shipped} --steps 150 --batch-size 128 "
-        "--out d.safetensors"
+        f"train --arch model1 --defense denoiser --data {shipped} --steps 500 --batch-size 128 "
+        "--learning-rate 0.02 --out d.safetensors"
     )
     model, bare = load_model("d.safetensors"), power.load_networks("model1")
     x = power.to_inputs(power.load_test_drops().positions_m[:200], power.System())
@@ -249,8 +249,8 @@ def test_private_adversarial_beam_model_and_its_audit(run):
     info = load_checkpoint("m.safetensors").info
     assert 7.9 < info["privacy"]["epsilon"] <= 8
     assert [name.partition("(")[0] for name in info["defenses"]] == [
-        "DifferentialPrivacy",
         "AdversarialTraining",
+        "DifferentialPrivacy",
     ]
     assert {"task", "data", "recipe", "settings"} <= info.keys()
     assert "by the accountant" in run(f"audit {options}")
@@ -263,6 +263,9 @@ def test_private_adversarial_beam_model_and_its_audit(run):
         ("--defense dp", "needs --privacy-eps"),
         ("--defense dp --privacy-eps 0", "above 0"),
         ("--eps 0.1", "--eps needs --defense adversarial"),
+        ("--task beam --defense dp --privacy-eps 8 --defense adversarial --eps -20dB", "leak"),
+        ("--stay-in-cell", "not for training"),
+        ("--task beam --rows 1-1 --recipe paper --batch-size 1", "a batch of two"),
         ("--defense distillation", "unknown defense"),
         ("--defense back_off --back-off 1.5", "at most 1"),
         ("--task beam --defense projection", "no limit on its outputs"),

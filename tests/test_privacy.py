@@ -21,8 +21,9 @@ from advmimo.defenses import (
 from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.audit import audit, epsilon_lower_bound
 from advmimo.defenses.clipping import GhostClipper
-from advmimo.experiments import TrainingRun, train_model
-from advmimo.io import load_checkpoint
+from advmimo.experiments import TrainingRun, open_subject, train_model
+from advmimo.io import load_checkpoint, save_checkpoint
+from advmimo.report import privacy_text
 from advmimo.tasks import beam, power
 from advmimo.training import Plan, Recipe, Records, Step, train, trainer
 from advmimo.training.plan import record_losses
@@ -74,6 +75,7 @@ def released_gradients(plan, **options):
         AdversarialTraining(PGD),
         AdversarialTraining([PGD, attacks.FGSM(eps=1.0)]),
         IterativeTraining(PGD),
+        *(AdversarialTraining(kind(eps=0.3)) for kind in (attacks.MIFGSM, attacks.Auto)),
     ],
 )
 def test_one_record_moves_the_sum_by_at_most_the_clip_norm(defense):
@@ -122,6 +124,7 @@ def test_noise_has_its_size_and_never_repeats_whatever_is_seeded(monkeypatch):
         torch.manual_seed(0)
         return PGD(model, x, objective)
 
+    seeding_attack.row_by_row = True
     set_noise(monkeypatch, 1e4)
     runs = [
         released_gradients(
@@ -198,6 +201,10 @@ def test_what_would_void_the_guarantee_is_refused():
         (with_norm, r"'1' \(BatchNorm1d\) mixes.*LayerNorm"),
         (plan_of(private, denoiser), "private denoiser"),
         (plan_of(denoiser, private), "private denoiser"),
+        (plan_of(private, AdversarialTraining(attacks.Universal(eps=0.1))), "row_by_row"),
+        (plan_of(private, AdversarialTraining(lambda *case: PGD(*case))), "row_by_row"),
+        (plan_of(AdversarialTraining(replace(PGD, generator=seeded())), private), "no generator"),
+        (plan_of(IterativeTraining(PGD), private), "before iterative training"),
         (plan_of(DifferentialPrivacy(1, delta=0.01)), "one of 200 records to be published"),
     ]:
         before = copy.deepcopy(plan.network.state_dict())
@@ -208,11 +215,38 @@ def test_what_would_void_the_guarantee_is_refused():
         plan_of(private, private)
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_no_private_run_stops_on_what_it_has_seen(order, monkeypatch):
+def test_no_private_run_stops_on_what_it_has_seen(monkeypatch):
     set_noise(monkeypatch, 1.0)
-    plan = plan_of(*[DifferentialPrivacy(1), IterativeTraining(PGD, tolerance=0.99)][::order])
-    assert len(released_gradients(plan)[0]) == 20
+    plan = plan_of(DifferentialPrivacy(1), IterativeTraining(PGD, tolerance=0.99))
+    assert len(released_gradients(replace(plan, finished=lambda *_: True))[0]) == 20
+
+
+@pytest.mark.parametrize("also", [[], [AdversarialTraining(PGD)], [IterativeTraining(PGD)]])
+@pytest.mark.parametrize(
+    "task",
+    [
+        power.PowerTask(arch="model1", cells=2, users=2, antennas=4),
+        beam.BeamTask(rows="1-1", antennas_y=2, antennas_z=1, used_subcarriers=4),
+    ],
+    ids=["power", "beam"],
+)
+def test_both_tasks_take_empty_batches_and_any_order_of_defences(task, also, monkeypatch):
+    set_noise(monkeypatch, 1.0)
+    monkeypatch.setattr(privacy.GaussianMechanism, "sample", lambda self, count: torch.arange(0))
+    run = TrainingRun(samples=20, recipe={"steps": 2}, defenses=[*also, DifferentialPrivacy(1)])
+    assert train_model(task, run).info["data"]["records"] == 20
+
+
+def test_a_claim_is_rounded_up_and_belongs_to_one_file(tmp_path):
+    assert privacy_text({"epsilon": 7.954, "delta": 3.541e-6}) == "ε = 7.96, δ = 3.55e-06"
+    assert privacy_text({"epsilon": 8.0, "delta": 1e-5}) == "ε = 8, δ = 1e-05"
+    path = tmp_path / "cell.safetensors"
+    save_checkpoint(
+        path, mlp(40, 6), {"privacy": {"epsilon": 1}, "settings": {"spoofed_users": "0"}}
+    )
+    subject = open_subject("power", {}, [path] * 4)
+    assert subject.info["privacy"] is None
+    assert subject.task.spoofed_users == ""
 
 
 def test_the_papers_recipe_drops_batch_norm():

@@ -46,6 +46,7 @@ def train(
 ) -> None:
     """Train a task's networks, with any defences. Run it again to resume after an interrupt."""
     from advmimo.experiments import open_subject, train_defended
+    from advmimo.report import privacy_text
 
     chosen = DefenseSettings(**defenses)
     run = _training_run(data, samples, steps, batch_size, learning_rate, seed, device)
@@ -56,9 +57,10 @@ def train(
         ).info
     print(f"Wrote {out}.")
     if privacy := info.get("privacy"):
+        records = info["data"]["records"]
         print(
-            f"It is ({privacy['epsilon']:.3g}, {privacy['delta']:.2g})-differentially private for "
-            f"each of its {info['data']['records']:,} records."
+            f"It is differentially private for each of its {records:,} records: "
+            f"{privacy_text(privacy)}."
         )
 
 

@@ -100,6 +100,7 @@ class Task(Protocol):
     name: ClassVar[str]
     default_eps: ClassVar[float]
     training_attack_steps: ClassVar[int]
+    units_depend_on_data: ClassVar[bool]
     shipped_models: ClassVar[Sequence[str]]
 
     @property

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, NamedTuple, TypedDict, cast
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -98,6 +98,8 @@ class BudgetedAttack:
     generator: torch.Generator | None = None
     """For whatever is random. Without one, each call is seeded by the operating system."""
     backend: Backend = "auto"
+    row_by_row: ClassVar[bool] = True
+    """A row's result does not depend on the other rows' values, as privacy needs."""
 
     def __post_init__(self) -> None:
         check_amount("eps", self.eps)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, Unpack
+from typing import ClassVar, Generic, Unpack
 
 import torch
 from torch import Tensor
@@ -31,6 +31,7 @@ class Universal(BudgetedAttack):
     """
 
     steps: int = 60
+    row_by_row: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -76,7 +77,7 @@ class Universal(BudgetedAttack):
                         spread or float(value.std(correction=0).nan_to_num(1).clamp_min(1e-12)) / 4
                     )
                     # In logarithms, so that rows far from the threshold do not all weigh 0.
-                    margin = ((value - objective.threshold) / spread).double().nan_to_num(0)
+                    margin = ((value.double() - objective.threshold) / spread).nan_to_num(0)
                     broken, unbroken = (F.logsigmoid(side * margin) for side in (1, -1))
                     gradient = gradient * (broken + unbroken).softmax(0)[:, None]
                     value = broken.logsumexp(0)

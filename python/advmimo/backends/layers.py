@@ -37,6 +37,16 @@ class Layer(NamedTuple):
     activation: Activation = Activation.NONE
     parameter: float = 0.0
     """ELU's alpha, or LeakyReLU's negative slope."""
+    folded_size: Tensor | None = None
+    """Σ|term| of what was folded into the bias. The model itself rounds before they cancel."""
+
+    @property
+    def bias_size(self) -> Tensor:
+        """Float64 `[outputs]`."""
+        if self.folded_size is not None:
+            return self.folded_size
+        zeros = self.weight.new_zeros(len(self.weight))
+        return (zeros if self.bias is None else self.bias.detach()).double().abs()
 
 
 class Network(NamedTuple):
@@ -63,8 +73,8 @@ class Folder:
         self._device = device
         self._layers: list[Layer] = []
         self._input_shift: Tensor | None = None
-        # Waiting for a layer: values * scale + shift, float64 [width].
-        self._pending: tuple[Tensor, Tensor] | None = None
+        # Waiting for a layer: values * scale + shift, and Σ|term| of the shift; float64 [width].
+        self._pending: tuple[Tensor, Tensor, Tensor] | None = None
 
     @property
     def width(self) -> int:
@@ -82,19 +92,21 @@ class Folder:
             raise InputError(f"the model takes {inputs} inputs a row, but x has {self.width}")
         if inputs != self.width or (bias is not None and bias.shape != (outputs,)):
             raise NotDense
+        layer = Layer(weight, bias)
         if self._pending is not None:
-            scale, shift = self._pending
+            (scale, shift, size), self._pending = self._pending, None
             exact = weight.detach().double()
             moved = exact @ shift if bias is None else exact @ shift + bias.detach()
-            weight, bias, self._pending = (exact * scale).float(), moved.float(), None
-        self._layers.append(Layer(weight, bias))
+            size = exact.abs() @ size + layer.bias_size
+            layer = Layer((exact * scale).float(), moved.float(), folded_size=size)
+        self._layers.append(layer)
         self.row_shape = (outputs,)
 
     def activation(self, kind: Activation, parameter: float = 0.0) -> None:
         if not self._last_is_open:
             self._identity_layer()
-        weight, bias, _, _ = self._layers[-1]
-        self._layers[-1] = Layer(weight, bias, kind, float(parameter))
+        weight, bias, _, _, size = self._layers[-1]
+        self._layers[-1] = Layer(weight, bias, kind, float(parameter), size)
 
     def scale(self, factor: Tensor | float) -> None:
         factors = self._per_feature(factor)
@@ -124,10 +136,15 @@ class Folder:
         scale = scale if weight is None else scale * self._per_feature(weight)
         if not self._layers:
             self.shift(mean, -1)
+            # torch scales x and the mean apart, and so rounds at the mean's size.
+            self._affine(torch.ones_like(scale), self._per_feature(mean))
+            self._affine(torch.ones_like(scale), -self._per_feature(mean))
             shift = torch.zeros_like(scale)
         else:
             shift = -self._per_feature(mean) * scale
-        self._affine(scale, shift if bias is None else shift + self._per_feature(bias))
+        self._affine(scale, shift)
+        if bias is not None:
+            self._affine(torch.ones_like(scale), self._per_feature(bias))
 
     def finish(self) -> Network:
         if not self._layers or len(self.row_shape) != 1:
@@ -142,13 +159,16 @@ class Folder:
 
     def _affine(self, scale: Tensor, shift: Tensor) -> None:
         if self._last_is_open:
-            weight, bias, _, _ = self._layers[-1]
-            moved = shift if bias is None else bias.detach() * scale + shift
-            self._layers[-1] = Layer((weight.detach() * scale[:, None]).float(), moved.float())
+            last = self._layers[-1]
+            moved = shift if last.bias is None else last.bias.detach() * scale + shift
+            weight = (last.weight.detach() * scale[:, None]).float()
+            size = last.bias_size * scale.abs() + shift.abs()
+            self._layers[-1] = Layer(weight, moved.float(), folded_size=size)
         elif self._pending is None:
-            self._pending = scale, shift
+            self._pending = scale, shift, shift.abs()
         else:
-            self._pending = self._pending[0] * scale, self._pending[1] * scale + shift
+            factor, offset, size = self._pending
+            self._pending = factor * scale, offset * scale + shift, size * scale.abs() + shift.abs()
 
     def _identity_layer(self) -> None:
         # Its cost is the square of the width, which only a narrow model can afford.

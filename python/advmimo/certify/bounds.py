@@ -196,7 +196,7 @@ def _most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
 
 def _possible(stages: Sequence[Stage], box: Box) -> Tensor:
     """An output is ruled out if it is surely below the one that leads at the centre."""
-    *hidden, (weight, bias, curve) = stages
+    *hidden, (weight, bias, curve, _) = stages
     values = box.centre
     for stage in stages:
         values = stage.curve(values @ stage.weight.T + stage.bias)

@@ -159,7 +159,7 @@ class _Search:
         parts = zip(
             hidden, ranges, slopes.split(self._widths, 2), tilts.split(self._widths, 1), strict=True
         )
-        for (weight, bias, curve), (low, high, rounding), pair, tilt in reversed(list(parts)):
+        for (weight, bias, curve, _), (low, high, rounding), pair, tilt in reversed(list(parts)):
             sign = weights.sign()
             slope = torch.where(sign > 0, pair[:, 1], pair[:, 0])
             touch, offset = curve.touching(low, high, slope, sign)
@@ -174,7 +174,7 @@ class _Search:
 
         # Forward along the lines from the worst corner: the relaxed network's worst case.
         values, columns = box.centre + weights.sign() * box.radius, []
-        for (weight, bias, curve), (low, high, _), line in zip(
+        for (weight, bias, curve, _), (low, high, _), line in zip(
             hidden, ranges, reversed(lines), strict=True
         ):
             own, slope, touch, offset, tilt, end = line

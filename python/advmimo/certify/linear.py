@@ -21,6 +21,7 @@ class Stage(NamedTuple):
     weight: Tensor
     bias: Tensor
     curve: Curve
+    bias_size: Tensor
 
 
 class Box(NamedTuple):
@@ -51,15 +52,16 @@ class Slopes(NamedTuple):
 
 def stages_of(network: Network) -> list[Stage]:
     stages = []
-    for weight, bias, kind, parameter in network.layers:
-        exact = weight.detach().double()
-        offset = exact.new_zeros(len(exact)) if bias is None else bias.detach().double()
-        stages.append(Stage(exact, offset, Curve(kind, parameter)))
+    for layer in network.layers:
+        exact = layer.weight.detach().double()
+        bias = exact.new_zeros(len(exact)) if layer.bias is None else layer.bias.detach().double()
+        stages.append(Stage(exact, bias, Curve(layer.activation, layer.parameter), layer.bias_size))
     return stages
 
 
 def linear_stage(weight: Tensor) -> Stage:
-    return Stage(weight, weight.new_zeros(len(weight)), Curve(Activation.NONE, 0.0))
+    zeros = weight.new_zeros(len(weight))
+    return Stage(weight, zeros, Curve(Activation.NONE, 0.0), zeros)
 
 
 def rounding_of(stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> Tensor:
@@ -69,7 +71,7 @@ def rounding_of(stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> T
     under √n (Higham and Mary, 2019). This allows the smaller of n and 4√n, and 8 more for the
     activation before it and for folded weights. Float64's own rounding is far below that.
     """
-    weight, bias, _ = stages[len(ranges)]
+    weight, _, _, bias_size = stages[len(ranges)]
     if ranges:
         curve, (low, high, _) = stages[len(ranges) - 1].curve, ranges[-1]
         size = torch.maximum(curve(low).abs(), curve(high).abs())
@@ -77,11 +79,11 @@ def rounding_of(stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> T
         size = box.centre.abs() + box.radius
     terms = int((weight != 0).sum(1).max())
     roundoffs = min(terms, 4 * math.sqrt(terms)) + 8
-    return roundoffs * _FLOAT32_ROUNDOFF * (size @ weight.abs().T + bias.abs()) + 1e-37
+    return roundoffs * _FLOAT32_ROUNDOFF * (size @ weight.abs().T + bias_size) + 1e-37
 
 
 def chunks(box: Box, stages: Sequence[Stage]) -> Iterator[Box]:
-    widest = max(max(stage.weight.shape) for stage in stages)
+    widest = max(max(stage.weight.shape) for stage in stages) if stages else 1
     size = max(_CHUNK_ELEMENTS // (2 * widest**2), 1)
     return (box.select(slice(at, at + size)) for at in range(0, max(len(box.centre), 1), size))
 
@@ -93,7 +95,7 @@ def linear_ranges(stages: Sequence[Stage], box: Box) -> list[Range]:
 
 def _ranges_of_chunk(stages: Sequence[Stage], box: Box) -> list[Range]:
     ranges: list[Range] = []
-    for weight, bias, _ in stages:
+    for weight, bias, _, _ in stages:
         both = torch.cat([weight, -weight])
         high, negated = upper_limit(both, stages, ranges, box).chunk(2, 1)
         rounding = rounding_of(stages, ranges, box)
@@ -104,7 +106,7 @@ def _ranges_of_chunk(stages: Sequence[Stage], box: Box) -> list[Range]:
 def first_slopes(stages: Sequence[Stage], ranges: Sequence[Range]) -> list[Slopes]:
     """The chord on the curve's hollow side, and the midpoint's tangent on the other."""
     slopes = []
-    for (_, _, curve), (low, high, _) in zip(stages, ranges, strict=False):
+    for (_, _, curve, _), (low, high, _) in zip(stages, ranges, strict=False):
         middle = (low + high) / 2
         chord, tangent = curve.chord(low, high), curve.slope(middle)
         convex = curve(middle) <= (curve(low) + curve(high)) / 2
@@ -125,7 +127,7 @@ def upper_limit(
     slopes = first_slopes(stages, ranges)
     total = box.centre.new_zeros(len(box.centre), weights.shape[-2])
     for depth in reversed(range(len(ranges))):
-        (weight, bias, curve), (low, high, rounding), (below, above) = (
+        (weight, bias, curve, _), (low, high, rounding), (below, above) = (
             stages[depth],
             ranges[depth],
             slopes[depth],

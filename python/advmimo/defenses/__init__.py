@@ -1,4 +1,4 @@
-"""Defences. Each turns a training plan into another, so they compose in any order."""
+"""Defences. Each turns a training plan into another, which is how they compose."""
 
 from advmimo.defenses.adversarial import AdversarialTraining, IterativeTraining
 from advmimo.defenses.denoiser import Denoiser

@@ -44,13 +44,20 @@ class AdversarialTraining:
             earlier = plan.views(current, batch, step)
             return _side_by_side([earlier, self._attacked(current, batch, step.generator)])
 
-        return self._with_loss(replace(plan, views=views))
+        return self._finished_plan(replace(plan, views=views))
 
     @property
     def _attacks(self) -> Sequence[Attack]:
         return self.attacks if isinstance(self.attacks, Sequence) else [self.attacks]
 
-    def _with_loss(self, plan: Plan) -> Plan:
+    def _finished_plan(self, plan: Plan) -> Plan:
+        for attack in self._attacks:
+            if not getattr(attack, "row_by_row", False) or getattr(attack, "generator", None):
+                reason = (
+                    "one record could change the others' attacked views; use an attack that has "
+                    "row_by_row = True and no generator of its own"
+                )
+                plan = replace(plan, voids_privacy=reason)
         return replace(plan, attacked_loss=None) if self.clean_target else plan
 
     def _attacked(self, plan: Plan, batch: Records, generator: torch.Generator) -> Records:
@@ -88,6 +95,9 @@ class IterativeTraining(AdversarialTraining):
         if plan.privacy is None and count:
             order = torch.randperm(len(records.inputs), generator=stream(0, "validation"))
             records, held_out = records.select(order[count:]), records.select(order[:count])
+            plan = replace(
+                plan, voids_privacy="apply it before iterative training holds records out"
+            )
         rounds = _Rounds(self, held_out)
 
         def views(current: Plan, batch: Records, step: Step) -> Records:
@@ -95,7 +105,7 @@ class IterativeTraining(AdversarialTraining):
             return _side_by_side([plan.views(current, batch, step), stored])
 
         recipe = replace(plan.recipe, cycles=self.rounds)
-        return self._with_loss(
+        return self._finished_plan(
             replace(plan, records=records, recipe=recipe, views=views, finished=rounds.is_stable)
         )
 

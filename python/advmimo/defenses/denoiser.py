@@ -52,7 +52,7 @@ class Denoiser:
             objective=SquaredError,
             augment=augment,
             wrap=wrap,
-            has_pretrained_part=True,
+            voids_privacy="a private denoiser leaves the data of the network behind it unprotected",
         )
 
     def _autoencoder(self, width: int) -> nn.Module:

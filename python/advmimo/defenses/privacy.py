@@ -50,11 +50,8 @@ class GaussianMechanism:
     def start(self, plan: Plan) -> Row:
         from randomgen import AESCounter
 
-        if plan.has_pretrained_part:
-            raise InputError(
-                "a private denoiser, or private fine-tuning, leaves the trained network's own data "
-                "unprotected; train that network from the start with differential privacy"
-            )
+        if plan.voids_privacy:
+            raise InputError(f"differential privacy would be void: {plan.voids_privacy}")
         check_clippable(plan.network)
         records, recipe = len(plan.records.inputs), plan.recipe
         delta = self._target_delta or min(1e-5, 1 / (10 * records))

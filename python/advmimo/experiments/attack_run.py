@@ -77,6 +77,8 @@ def run_attacks(
 ) -> Evaluation:
     subject = open_subject(run.task, run.task_settings, run.model)
     task, names = subject.task, attack_names(run.attacks or DEFAULT_ATTACKS)
+    if "min_eps" in names and task.output_limit is None:
+        raise InputError(f"min_eps needs a threshold, and the {task.name} task has none")
     options = _attack_options(run, task, names)
     budgets = run.budgets(task, run.norm)
 

@@ -16,6 +16,7 @@ from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.files import PathLike, check_destination
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
+from advmimo.settings import threat_defaults
 from advmimo.version import __version__
 
 
@@ -24,6 +25,19 @@ def make_defenses(
 ) -> list[Defense]:
     """`trained` is the model that a denoiser goes in front of."""
     eps = parse_amount(task, settings.eps or task.default_eps, "eps")
+    if (
+        "dp" in settings.names
+        and task.units_depend_on_data
+        and (settings.eps or "0").strip()[-1].isalpha()
+    ):
+        raise InputError(
+            f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
+        )
+    for name, default in threat_defaults(task).items():
+        if getattr(task, name) != default:
+            raise InputError(
+                f"--{name.replace('_', '-')} is for attack and certify, not for training"
+            )
     steps = task.training_attack_steps if settings.attack_steps is None else settings.attack_steps
     attacks = [
         make_attack(name, eps=eps, steps=steps, random_start=True)
@@ -40,10 +54,7 @@ def make_defenses(
             made.append(defenses.IterativeTraining(attacks, settings.clean_target, rounds))
         elif name == "dp":
             assert settings.privacy_eps is not None
-            # First, so that no other defence sets records aside for a use that it would forbid.
-            made.insert(
-                0, defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta)
-            )
+            made.append(defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta))
         elif name == "denoiser":
             assert trained is not None
             made.append(defenses.Denoiser(task.undeploy(trained), attacks[0]))

@@ -14,7 +14,7 @@ from advmimo.errors import InputError, check_choice, check_non_negative
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.protocols import Row, Task
-from advmimo.settings import binding_names
+from advmimo.settings import binding_names, threat_defaults
 from advmimo.tasks import task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -47,6 +47,8 @@ def open_subject(task: str, settings: Mapping[str, Any], paths: Sequence[PathLik
         if file.info.get("task", task) != task:
             raise InputError(f"{path} was trained for the task {file.info['task']!r}, not {task!r}")
         for key, value in file.info.get("settings", {}).items():
+            if key in threat_defaults(kind):
+                continue
             if agreed.setdefault(key, value) != value and key in binding_names(kind):
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
     for key in agreed:
@@ -54,9 +56,9 @@ def open_subject(task: str, settings: Mapping[str, Any], paths: Sequence[PathLik
     made = kind(**agreed)
     if not files:
         return Subject(made, None, {})
-    return Subject(
-        made, made.assemble([(path, file.model) for path, file in files]), files[0][1].info
-    )
+    # One file's privacy account says nothing of the other files.
+    info = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
+    return Subject(made, made.assemble([(path, file.model) for path, file in files]), info)
 
 
 def attack_names(typed: Sequence[str]) -> list[str]:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from advmimo.cache import cached_file
+from advmimo.defenses import Denoiser
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
@@ -23,6 +24,8 @@ from advmimo.seeding import stream
 from advmimo.settings import binding_names
 from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__
+
+_PRETRAINED = "private fine-tuning leaves the data of the first training unprotected"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +87,9 @@ def default_model(
 
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
     """The task's plan with the run's defences applied, and where its records came from."""
-    private = any(getattr(defense, "private", False) for defense in run.defenses)
+    # Privacy first, so that no other defence sets records aside for a use that it forbids.
+    defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))
+    private = any(getattr(defense, "private", False) for defense in defenses)
     if run.samples is not None:
         check_count("samples", run.samples)
     # Before the records, which can take minutes, so that a bad value is named at once.
@@ -104,9 +109,9 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         objective=task.training_objective,
         augment=task.augment,
         wrap=task.deploy,
-        has_pretrained_part=run.start_from is not None,
+        voids_privacy=None if run.start_from is None else _PRETRAINED,
     )
-    for defense in run.defenses:
+    for defense in defenses:
         plan = defense.apply(plan)
     # A simulation's seed would give the whole dataset away.
     return plan, {"source": source["source"]} if plan.privacy else source
@@ -115,8 +120,10 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
 def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
     recipe = task.training_recipe(records, private)
     if run.start_from is not None:
-        steps, rate = math.ceil(recipe.steps / 5), recipe.learning_rate / 5
-        recipe = replace(recipe, steps=steps, learning_rate=rate)
+        recipe = replace(recipe, learning_rate=recipe.learning_rate / 5)
+    # A denoiser has far less to learn than the network behind it.
+    if run.start_from is not None or any(isinstance(each, Denoiser) for each in run.defenses):
+        recipe = replace(recipe, steps=math.ceil(recipe.steps / 5))
     return replace(recipe, **run.recipe)
 
 
@@ -126,9 +133,9 @@ class _Job:
         self._device = resolve_device(run.device)
         plan, source = plan_for(task, run, progress)
         self._plan = plan
-        self._first_weights = (
-            [] if run.start_from is None else list(run.start_from.state_dict().values())
-        )
+        trained = [each.network for each in run.defenses if isinstance(each, Denoiser)]
+        trained += [] if run.start_from is None else [run.start_from]
+        self._first_weights = [value for each in trained for value in each.state_dict().values()]
         self._info = {
             "advmimo": __version__,
             "task": task.name,

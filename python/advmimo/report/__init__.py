@@ -1,5 +1,5 @@
 """Results for people."""
 
-from advmimo.report.terminal import print_audit, print_evaluation
+from advmimo.report.terminal import print_audit, print_evaluation, privacy_text
 
-__all__ = ["print_audit", "print_evaluation"]
+__all__ = ["print_audit", "print_evaluation", "privacy_text"]

@@ -1,5 +1,7 @@
 """An evaluation as a table in the terminal."""
 
+import decimal
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -51,9 +53,9 @@ def print_audit(result: Row) -> None:
     ]
     if "epsilon" in row:
         lines += [
-            f"Privacy ε at δ = {row['delta']:.2g}",
-            f"  at most {row['epsilon']:.2f}, by the accountant",
-            f"  at least {row['epsilon_lower_bound']:.2f} with 95% confidence, from "
+            "Privacy",
+            f"  at most {privacy_text(row)}, by the accountant",
+            f"  at least ε = {row['epsilon_lower_bound']:.2f} with 95% confidence: "
             f"{row['canary_guesses_correct']} of {row['canary_guesses']} canaries guessed right",
         ]
     else:
@@ -64,7 +66,7 @@ def print_audit(result: Row) -> None:
 def _defenses(settings: Row) -> list[str]:
     names = [defense.partition("(")[0] for defense in settings.get("defenses", ())]
     privacy = settings.get("privacy")
-    budget = f" (ε = {privacy['epsilon']:.3g}, δ = {privacy['delta']:.2g})" if privacy else ""
+    budget = f" ({privacy_text(privacy)})" if privacy else ""
     return [f"Defences: {', '.join(names)}{budget}."] if names else []
 
 
@@ -81,3 +83,12 @@ def _path_taken(row: Row) -> str:
         return "plain torch"
     kind = "whole-loop" if row["kernel"] == "loop" else "step"
     return f"the {row['backend'].upper()} {kind} kernel"
+
+
+def privacy_text(account: Row) -> str:
+    """Rounded up, so that it never claims more than the accountant does."""
+    upward = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
+    epsilon, delta = (
+        float(upward.create_decimal(repr(account[key]))) for key in ("epsilon", "delta")
+    )
+    return f"ε = {epsilon:g}, δ = {delta:g}"

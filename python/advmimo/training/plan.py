@@ -156,6 +156,6 @@ class Plan:
     """Asked after each step, with the number done. A private run never asks."""
     wrap: Callable[[nn.Module], nn.Module] = _unwrapped
     """The model to use, from the trained network."""
-    has_pretrained_part: bool = False
-    """`wrap` adds weights that were trained on some data outside this plan."""
+    voids_privacy: str | None = None
+    """Why a privacy guarantee for this plan would be false, with the remedy."""
     privacy: Privacy | None = None

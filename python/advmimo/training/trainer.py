@@ -45,6 +45,10 @@ def train(
     check_finite(inputs, "the training input")
     check_finite(targets, "the training target")
     network = plan.network.to(device).train()
+    if plan.recipe.batch_size == 1 and any(
+        isinstance(m, nn.BatchNorm1d) for m in network.modules()
+    ):
+        raise InputError("a network with BatchNorm needs a batch of two records or more")
     parameters = trainable(network)
     optimiser = OPTIMISERS[plan.recipe.optimiser](parameters, plan.recipe.weight_decay)
     privacy = plan.privacy

@@ -89,7 +89,7 @@ class Settings(Radio):
     split: str = setting("random", "Test users: random, or area for two held-out strips.")
     recipe: str = setting("default", "How to train: default, or paper for its Table II.")
     perturbation: str = setting(
-        "joint", "joint: one meets all base stations; separate: one each.", binding=False
+        "joint", "joint: one meets all base stations; separate: one each.", threat=True
     )
 
     def __post_init__(self) -> None:

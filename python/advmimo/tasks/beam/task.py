@@ -37,6 +37,7 @@ class BeamTask(Settings):
     default_eps: ClassVar[float] = 0.01
     training_attack_steps: ClassVar[int] = 3
     output_limit: ClassVar[None] = None
+    units_depend_on_data: ClassVar[bool] = True
     shipped_models: ClassVar[Sequence[str]] = ()
 
     @cached_property

@@ -60,9 +60,9 @@ class Settings(System):
     spoofed_users: str = setting(
         "",
         "Only these users move, such as 0,7; user k of cell l is l K + k, from 0.",
-        binding=False,
+        threat=True,
     )
-    stay_in_cell: bool = setting(False, "No user is moved out of its cell.", binding=False)
+    stay_in_cell: bool = setting(False, "No user is moved out of its cell.", threat=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

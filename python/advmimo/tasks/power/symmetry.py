@@ -38,6 +38,6 @@ class Symmetries:
         moves = torch.randint(len(self._orders), (count,), generator=generator, device=device)
         pilots = torch.rand(count, 1, users, generator=generator, device=device).argsort(-1)
         order = (self._orders.index_select(0, moves)[..., None] * users + pilots).flatten(1)
-        coordinates = inputs.view(count, 2, -1).gather(2, order[:, None].expand(-1, 2, -1))
+        coordinates = inputs.unflatten(1, (2, -1)).gather(2, order[:, None].expand(-1, 2, -1))
         coordinates *= self._signs.index_select(0, moves)[..., None]
         return coordinates.flatten(1), powers_mw.flatten(1).gather(1, order).view_as(powers_mw)

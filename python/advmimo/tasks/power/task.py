@@ -59,6 +59,7 @@ class PowerTask(Settings):
     name: ClassVar[str] = "power"
     default_eps: ClassVar[float] = 0.2
     training_attack_steps: ClassVar[int] = 5
+    units_depend_on_data: ClassVar[bool] = False
     shipped_models: ClassVar[Sequence[str]] = tuple(HIDDEN_WIDTHS)
 
     @property
