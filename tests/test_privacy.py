@@ -291,7 +291,7 @@ def test_resuming_keeps_the_account_and_stores_nothing_else_about_the_data(tmp_p
 
 
 def test_audit_stays_under_the_claim_until_the_noise_is_switched_off(monkeypatch):
-    # The noise is secret, so the bound is random; at this ε it is about 0.3, give or take 0.2.
+    # The noise is secret, so the bound is random; at this ε it is about 0.4, give or take 0.15.
     honest = audit(plan_of(DifferentialPrivacy(1)))
     assert honest["epsilon_lower_bound"] < honest["epsilon"] <= 1
     set_noise(monkeypatch, 0.0)
