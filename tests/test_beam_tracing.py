@@ -97,7 +97,7 @@ def test_missing_extra_gets_the_remedy(recipe, tmp_path, monkeypatch):
         ("rays", "ray", "unknown key 'ray'"),
         ("[users]", "[user]", "'users' is missing"),
         ("spacing = 10", "spacing = 0.0001", "the number of users must be"),
-        ("[[0, 0, 6]]", "[[0, 0]]", "must be 3 finite numbers"),
+        ("[[0, 0, 6]]", "[[0, 0]]", "must be 3 finite number"),
         ("high = [21", "high = [18", "must be below its high"),
         ("height = 1.5", "height = 1,5", "line 13"),
     ],

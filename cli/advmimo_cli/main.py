@@ -1,5 +1,6 @@
 """Puts the commands together, and turns every expected failure into one line."""
 
+import io
 import re
 import sys
 from collections.abc import Sequence
@@ -43,6 +44,9 @@ def build_app(task: str) -> typer.Typer:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A console that cannot show ε must not cost the user the result.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app = build_app(_chosen_task(arguments))
         status = app(arguments, prog_name="advmimo", standalone_mode=False) or 0

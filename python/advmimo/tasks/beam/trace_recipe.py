@@ -115,4 +115,4 @@ def _build(kind: type[Any], table: dict[str, Any]) -> Any:
 def _check_numbers(name: str, values: object, count: int) -> None:
     numbers = isinstance(values, list | tuple) and len(values) == count and values
     if not numbers or not all(isinstance(v, int | float) and math.isfinite(v) for v in numbers):
-        raise InputError(f"{name} must be {count} finite numbers, not {values!r}")
+        raise InputError(f"{name} must be {count} finite number(s), without quotes, not {values!r}")
