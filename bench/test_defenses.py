@@ -57,11 +57,9 @@ def plain_torch_seconds(plan):
 
 
 def test_adversarial_epoch(record):
-    task, data = power.PowerTask(arch="model1"), power.shipped.FOLDER / "test_drops.safetensors"
+    task = power.PowerTask(arch="model1", data=power.shipped.FOLDER / "test_drops.safetensors")
     for batch_size in (256, 1024):
-        run = TrainingRun(
-            data=data, recipe={"steps": 110, "batch_size": batch_size, "optimiser": "adam"}
-        )
+        run = TrainingRun(recipe={"steps": 110, "batch_size": batch_size, "optimiser": "adam"})
         defended = replace(run, defenses=[AdversarialTraining(attacks.PGD(eps=0.2, steps=10))])
         ours = min(seconds_for_steps(plan_for(task, defended)[0]) for _ in range(3))
         theirs = min(plain_torch_seconds(plan_for(task, run)[0]) for _ in range(3))

@@ -68,7 +68,7 @@ def test_other_kinds_and_newer_versions_are_named(tmp_path):
     for write, message in [
         (lambda: files.Format("checkpoint", 2).write(path, {}, {}), "version 2; upgrade advmimo"),
         (lambda: files.Format("power dataset", 1).write(path, {}, {}), "holds a power dataset"),
-        (lambda: safetensors.torch.save_file({"w": torch.ones(1)}, path), "that advmimo wrote"),
+        (lambda: safetensors.torch.save_file({"w": torch.ones(1)}, path), "--model-class"),
     ]:
         write()
         with pytest.raises(InputError, match=message):
@@ -154,7 +154,7 @@ def test_what_keras_cannot_be_read_as_is_named(tmp_path, options, message):
 @pytest.mark.parametrize(
     ("replace", "message"),
     [
-        (lambda file, name: None, "are missing"),
+        (lambda file, name: None, "missing"),
         (lambda file, name: file.create_dataset(name, data=np.full((6, 2), np.nan)), "NaN"),
         (lambda file, name: file.create_dataset(name, data=np.ones((5, 2))), "feeds one of 5"),
         (lambda file, name: file.create_dataset(name, (10**6, 10**6), "f"), "the limit is"),

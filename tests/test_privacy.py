@@ -270,9 +270,9 @@ def test_resuming_keeps_the_account_and_stores_nothing_else_about_the_data(tmp_p
         data = tmp_path / f"data{data_seed}.safetensors"
         power.simulate(40, data, system=task.system, seed=data_seed, realisations=5)
         settings = TrainingRun(
-            data=data, recipe={"steps": 30, "batch_size": 8}, defenses=[DifferentialPrivacy(2)]
+            recipe={"steps": 30, "batch_size": 8}, defenses=[DifferentialPrivacy(2)]
         )
-        train_model(task, settings, tmp_path / name, progress=progress)
+        train_model(replace(task, data=data), settings, tmp_path / name, progress=progress)
         return load_checkpoint(tmp_path / name)
 
     with pytest.raises(KeyboardInterrupt):

@@ -109,7 +109,8 @@ def test_power_training_learns_every_cell(tmp_path):
     task = power.PowerTask(arch="model1", precoder="mmmse", **SMALL)
     assert isinstance(task, advmimo.Task)
     power.simulate(400, tmp_path / "drops.safetensors", system=task.system)
-    run = TrainingRun(data=tmp_path / "drops.safetensors", recipe={"steps": 500, "batch_size": 128})
+    task = replace(task, data=tmp_path / "drops.safetensors")
+    run = TrainingRun(recipe={"steps": 500, "batch_size": 128})
     model = train_model(task, run).model
     unseen = power.simulate(100, system=task.system, seed=1)
     optimum = unseen.powers_mw("mmmse")

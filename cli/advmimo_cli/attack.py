@@ -9,6 +9,7 @@ from advmimo_cli.options import (
     Budgets,
     Device,
     Json,
+    ModelClass,
     ModelFiles,
     Overwrite,
     Seed,
@@ -33,6 +34,7 @@ def attack(
         ),
     ] = None,
     model: ModelFiles = None,
+    model_class: ModelClass = None,
     surrogate: Annotated[
         list[str] | None,
         Option(help="Black box: attack this built-in model or file, and score the model."),
@@ -68,6 +70,7 @@ def attack(
         task=task,
         task_settings=settings,
         model=model or (),
+        model_class=model_class,
         surrogate=surrogate or (),
         attacks=attacks or (),
         eps=eps or (),

@@ -12,7 +12,10 @@ from advmimo.tasks import task_names
 
 DEFAULT_TASK = "power"
 
-TaskName = Annotated[str, typer.Option("--task", help=f"The task: {', '.join(task_names())}.")]
+TaskName = Annotated[
+    str,
+    typer.Option("--task", help=f"The task: {', '.join(task_names())}, or package.module:Class."),
+]
 Seed = Annotated[int, typer.Option(help="Seeds everything that is random.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
@@ -22,9 +25,10 @@ Budgets = Annotated[
 ]
 ModelFiles = Annotated[
     list[Path] | None,
-    typer.Option(
-        help="A checkpoint, or a Keras .h5 for each network in turn.", show_default="built-in"
-    ),
+    typer.Option(help="A checkpoint, or a file for each network in turn.", show_default="built-in"),
+]
+ModelClass = Annotated[
+    str | None, typer.Option(help="package.module:factory, for files of torch weights.")
 ]
 TestSamples = Annotated[int | None, typer.Option(help="Test inputs.", show_default="the task's")]
 Backend = Annotated[str, typer.Option(help="auto, native or torch.")]

@@ -13,7 +13,7 @@ from advmimo_cli.output import progress_display
 def simulate(
     *,
     settings: dict[str, Any],
-    out: Annotated[Path, Option(help="The dataset to write, a .safetensors file.")],
+    out: Annotated[Path, Option(help="The dataset to write, a .safetensors or .mat file.")],
     task: Annotated[str, Option(hidden=True)] = "power",
     drops: Annotated[int, Option(help="Random placements of the users.")] = TRAINING_DROPS,
     realisations: Annotated[int, Option(help="Channel draws for each drop.")] = 100,

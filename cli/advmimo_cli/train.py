@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from advmimo.defense_settings import DefenseSettings
-from advmimo_cli.options import DEFAULT_TASK, Device, Json, Overwrite, Seed, TaskName
+from advmimo_cli.options import DEFAULT_TASK, Device, Json, ModelClass, Overwrite, Seed, TaskName
 from advmimo_cli.output import print_json, progress_display
 
 if TYPE_CHECKING:
     from advmimo.experiments import TrainingRun
 
 _FROM_TASK = "the task's"
-Data = Annotated[Path | None, Option(help="A dataset to train on.", show_default=_FROM_TASK)]
 Samples = Annotated[int | None, Option(help="Records to train on.", show_default="all")]
 Steps = Annotated[int | None, Option(help="Optimiser steps.", show_default=_FROM_TASK)]
 BatchSize = Annotated[int | None, Option(help="Records a step.", show_default=_FROM_TASK)]
@@ -31,11 +30,11 @@ def train(
             show_default="built-in",
         ),
     ] = None,
+    model_class: ModelClass = None,
     fine_tune: Annotated[
         bool,
         Option("--fine-tune", help="Start from that model, with a fifth of the steps and rate."),
     ] = False,
-    data: Data = None,
     samples: Samples = None,
     steps: Steps = None,
     batch_size: BatchSize = None,
@@ -49,8 +48,8 @@ def train(
     from advmimo.report import privacy_text
 
     chosen = DefenseSettings(**defenses)
-    run = _training_run(data, samples, steps, batch_size, learning_rate, seed, device)
-    subject = open_subject(task, settings, model or ())
+    run = _training_run(samples, steps, batch_size, learning_rate, seed, device)
+    subject = open_subject(task, settings, model or (), model_class)
     with progress_display() as progress:
         info = train_defended(
             subject, run, chosen, out, fine_tune=fine_tune, overwrite=overwrite, progress=progress
@@ -69,7 +68,6 @@ def audit(
     settings: dict[str, Any],
     defenses: dict[str, Any],
     task: TaskName = DEFAULT_TASK,
-    data: Data = None,
     samples: Samples = None,
     steps: Steps = None,
     batch_size: BatchSize = None,
@@ -83,7 +81,7 @@ def audit(
     from advmimo.report import print_audit
 
     chosen = DefenseSettings(**defenses)
-    run = _training_run(data, samples, steps, batch_size, learning_rate, seed, device)
+    run = _training_run(samples, steps, batch_size, learning_rate, seed, device)
     with progress_display() as progress:
         result = audit_training(
             open_subject(task, settings, ()).task, run, chosen, progress=progress
@@ -92,7 +90,6 @@ def audit(
 
 
 def _training_run(
-    data: Path | None,
     samples: int | None,
     steps: int | None,
     batch_size: int | None,
@@ -104,4 +101,4 @@ def _training_run(
 
     changes = {"steps": steps, "batch_size": batch_size, "learning_rate": learning_rate}
     recipe = {name: value for name, value in changes.items() if value is not None}
-    return TrainingRun(data=data, samples=samples, recipe=recipe, seed=seed, device=device)
+    return TrainingRun(samples=samples, recipe=recipe, seed=seed, device=device)

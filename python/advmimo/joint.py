@@ -53,17 +53,16 @@ def gather_networks(
     files: Sequence[tuple[Path, nn.Module]],
     count: int,
     owners: str,
-    check: Callable[[nn.Module], None],
+    prepare: Callable[[nn.Module, Path], nn.Module],
 ) -> Joint:
-    """The `count` networks of some files, in order and in float32, if each passes `check`."""
+    """The `count` networks of some files, in order and in float32, each through `prepare`."""
     networks = []
     for path, model in files:
         for network in model if isinstance(model, Joint) else [model]:
             try:
-                check(network)
+                networks.append(prepare(network.float(), path))
             except InputError as error:
                 raise InputError(f"{path}: {error}") from error
-            networks.append(network.float())
     if len(networks) != count:
         raise InputError(
             f"the task needs a network for each of its {count} {owners}, not {len(networks)}; "

@@ -31,3 +31,21 @@ class SumLimit(nn.Module):
 
     def extra_repr(self) -> str:
         return f"count={self.count}, total={self.total}"
+
+
+class Affine(nn.Module):
+    """(x - centre) · scale + shift, feature by feature: a fixed normalisation of any kind."""
+
+    centre: Tensor
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, width: int) -> None:
+        """A `width` of 1 serves any number of features."""
+        super().__init__()
+        self.width = width
+        for name, value in (("centre", 0.0), ("scale", 1.0), ("shift", 0.0)):
+            self.register_buffer(name, torch.full((width,), value))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.centre) * self.scale + self.shift

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from advmimo.attacks.base import Models, Objectives
     from advmimo.attacks.result import Result
+    from advmimo.io import Checkpoint
     from advmimo.progress import Progress
     from advmimo.training import Plan, Recipe, Records
 
@@ -108,9 +109,9 @@ class Task(Protocol):
         """How many leading outputs must sum to at most what, if the task has such a limit."""
 
     def records(
-        self, data: Path | None, count: int | None, device: torch.device, progress: Progress, /
+        self, count: int | None, device: torch.device, progress: Progress, /
     ) -> tuple[Records, Row]:
-        """The training records from `data` or the task's own source, and what that source is."""
+        """The training records, and where they came from under the key `source`."""
 
     def training_recipe(self, records: int, private: bool, /) -> Recipe:
         """The default way to train on that many records."""
@@ -139,11 +140,11 @@ class Task(Protocol):
     def shipped_model(self, name: str | None, /) -> nn.Module | None:
         """One of `shipped_models`, by default the settings'. None has one trained and cached."""
 
-    def assemble(self, files: Sequence[tuple[Path, nn.Module]], /) -> nn.Module:
+    def assemble(self, files: Sequence[tuple[Path, Checkpoint]], /) -> nn.Module:
         """The model that a user's files make, if it fits the task."""
 
     def to_input_units(self, amount: float, unit: str, norm: str, /) -> float:
-        """An `eps` that was given in a physical unit."""
+        """An `eps` that was typed with a physical unit, or with none."""
 
     def physical_eps(self, eps: float, norm: str, /) -> Row:
         """What `eps` means, under keys such as `eps_metres`."""

@@ -16,6 +16,7 @@ from advmimo.backends.layers import Activation, Folder, Network, NotDense, Objec
 from advmimo.backends.tracing import trace
 from advmimo.errors import InputError
 from advmimo.joint import Joint
+from advmimo.layers import Affine
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.protocols import Objective
 
@@ -103,6 +104,12 @@ def _fold(module: nn.Module, folder: Folder, rows: int, device: torch.device) ->
         raise NotDense(f"its {kind.__name__} is not supported here") from error
 
 
+def _affine(layer: Affine, folder: Folder) -> None:
+    folder.shift(layer.centre, -1)
+    folder.scale(layer.scale)
+    folder.shift(layer.shift)
+
+
 # Exact types only: a subclass may do anything, so it is traced like any other module.
 _STANDARD: dict[type, Callable[[Any, Folder], None]] = {
     nn.Linear: lambda m, folder: folder.linear(m.weight, m.bias),
@@ -114,6 +121,7 @@ _STANDARD: dict[type, Callable[[Any, Folder], None]] = {
     nn.BatchNorm1d: lambda m, folder: folder.batch_norm(
         m.running_mean, m.running_var, m.weight, m.bias, m.eps
     ),
+    Affine: _affine,
     nn.Dropout: lambda m, folder: None,
     nn.Identity: lambda m, folder: None,
 }

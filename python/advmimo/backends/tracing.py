@@ -120,7 +120,7 @@ class _Tracer(TorchFunctionMode):
 def _short_name(func: Callable[..., Any]) -> str:
     """One name for `torch.relu`, `Tensor.relu` and `F.relu`; none for a user's own function."""
     name: str | None = resolve_name(func)
-    return (name or "").removesuffix(".__get__").rpartition(".")[2]
+    return (name or "").removesuffix(".__get__").rpartition(".")[2].replace("__rsub__", "rsub")
 
 
 def _dropout(folder: Folder, p: float, training: bool, inplace: bool = False) -> None:
@@ -150,6 +150,11 @@ def _same_dtype(constant: Tensor | float) -> Tensor | float:
     return constant
 
 
+def _subtract_from(folder: Folder, other: Tensor | float) -> None:
+    folder.scale(-1.0)
+    folder.shift(_same_dtype(other))
+
+
 # Each takes the arguments after the input. One that it does not know raises, and ends the trace.
 _OPERATIONS: dict[str, Callable[..., None]] = {
     "linear": lambda folder, weight, bias=None: folder.linear(weight, bias),
@@ -165,6 +170,7 @@ _OPERATIONS: dict[str, Callable[..., None]] = {
     "dropout": _dropout,
     "add": lambda folder, other: folder.shift(_same_dtype(other)),
     "sub": lambda folder, other: folder.shift(_same_dtype(other), -1),
+    "rsub": _subtract_from,
     "mul": lambda folder, other: folder.scale(_same_dtype(other)),
     "div": lambda folder, other: folder.divide(_same_dtype(other)),
     "neg": lambda folder: folder.scale(-1.0),

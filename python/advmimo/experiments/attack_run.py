@@ -20,7 +20,7 @@ from advmimo.experiments.naming import (
 )
 from advmimo.experiments.training_run import default_model
 from advmimo.io.files import PathLike
-from advmimo.io.models import load_model
+from advmimo.io.models import read_model
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Attack, Row, Task
 from advmimo.seeding import stream
@@ -38,6 +38,8 @@ class ModelRun:
     task_settings: Mapping[str, Any] = field(default_factory=dict)
     """Those not given here are the checkpoint's, if `model` is one."""
     model: Sequence[PathLike] = ()
+    model_class: str | None = None
+    """As package.module:factory, for files that hold weights alone."""
     eps: Sequence[float | str] = ()
     """In input units, or as text with a unit of the task's, such as "20cm"."""
     samples: int | None = None
@@ -75,9 +77,9 @@ class AttackRun(ModelRun):
 def run_attacks(
     run: AttackRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
-    subject = open_subject(run.task, run.task_settings, run.model)
+    subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task, names = subject.task, attack_names(run.attacks or DEFAULT_ATTACKS)
-    if "min_eps" in names and task.output_limit is None:
+    if "min_eps" in names and task.training_objective(torch.zeros(1, 1)).threshold is None:
         raise InputError(f"min_eps needs a threshold, and the {task.name} task has none")
     options = _attack_options(run, task, names)
     budgets = run.budgets(task, run.norm)
@@ -93,8 +95,10 @@ def run_attacks(
         for eps in budgets
         for name in names
     ]
-    surrogate = _surrogate(task, run.surrogate)
-    model = subject.model or default_model(task, device=run.device, progress=progress)
+    surrogate = _surrogate(task, run.surrogate, run.model_class)
+    model = subject.model
+    if model is None:
+        model = default_model(task, device=run.device, progress=progress)
     if surrogate is not None and _same_weights(model, surrogate):
         raise InputError("the surrogate is the model itself, which is a white-box attack")
     evaluation = evaluate(
@@ -124,13 +128,15 @@ def _attack_options(run: AttackRun, task: Task, names: Sequence[str]) -> Row:
     return options
 
 
-def _surrogate(task: Task, sources: Sequence[PathLike]) -> nn.Module | None:
+def _surrogate(
+    task: Task, sources: Sequence[PathLike], model_class: str | None
+) -> nn.Module | None:
     if not sources:
         return None
     if len(sources) == 1 and not Path(sources[0]).suffix:
         check_choice("surrogate", sources[0], [*task.shipped_models, "a model file"])
         return task.shipped_model(str(sources[0]))
-    return task.assemble([(Path(path), load_model(path)) for path in sources])
+    return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
 
 
 def _undefended(subject: Subject, device: str, progress: Progress) -> nn.Module | None:

@@ -34,7 +34,7 @@ def run_certify(run: CertifyRun, *, progress: Progress = silent) -> Evaluation:
     if run.samples is not None:
         check_count("samples", run.samples, most=MAX_SAMPLES)
     subject, device = (
-        open_subject(run.task, run.task_settings, run.model),
+        open_subject(run.task, run.task_settings, run.model, run.model_class),
         resolve_device(run.device),
     )
     task, budgets = subject.task, sorted(set(run.budgets(subject.task)))

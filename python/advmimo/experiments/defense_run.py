@@ -16,7 +16,7 @@ from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.files import PathLike, check_destination
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
-from advmimo.settings import threat_defaults
+from advmimo.settings import stored_settings, threat_defaults
 from advmimo.version import __version__
 
 
@@ -81,8 +81,19 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
-    custom = run.data is not None or run.samples is not None or bool(run.recipe) or fine_tune
+    custom = (
+        bool(getattr(task, "data", None))
+        or run.samples is not None
+        or bool(run.recipe)
+        or fine_tune
+    )
     only_adds = bool(names) and names <= {"projection", "back_off"} and not custom
+    only_adds |= (
+        subject.model is not None
+        and bool(names)
+        and names <= {"projection", "back_off"}
+        and not fine_tune
+    )
     if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
         raise InputError("--model needs --fine-tune, a denoiser, or projection or back-off alone")
     if fine_tune:
@@ -128,7 +139,7 @@ def _add_layers(
         assert isinstance(defense, defenses.OutputDefense)
         model = defense.wrap(model)
     # A layer that sees no data keeps whatever privacy the model had.
-    info = {"task": subject.task.name, "settings": asdict(subject.task)} | subject.info
+    info = {"task": subject.task.name, "settings": stored_settings(subject.task)} | subject.info
     info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
     save_checkpoint(out, model, info)
     return Checkpoint(model, info)

@@ -14,7 +14,7 @@ from advmimo.errors import InputError, check_choice, check_non_negative
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.protocols import Row, Task
-from advmimo.settings import binding_names, threat_defaults
+from advmimo.settings import binding_names, stored_names
 from advmimo.tasks import task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -39,15 +39,21 @@ class Subject(NamedTuple):
     """What the first file records."""
 
 
-def open_subject(task: str, settings: Mapping[str, Any], paths: Sequence[PathLike]) -> Subject:
+def open_subject(
+    task: str,
+    settings: Mapping[str, Any],
+    paths: Sequence[PathLike],
+    model_class: str | None = None,
+) -> Subject:
     """Settings that are not given are those that the files were trained under."""
     kind, agreed = task_class(task), dict(settings)
-    files = [(Path(path), read_model(path)) for path in paths]
+    files = [(Path(path), read_model(path, model_class)) for path in paths]
     for path, file in files:
-        if file.info.get("task", task) != task:
+        if file.info.get("task", kind.name) != kind.name:
             raise InputError(f"{path} was trained for the task {file.info['task']!r}, not {task!r}")
         for key, value in file.info.get("settings", {}).items():
-            if key in threat_defaults(kind):
+            # Data that the user names replaces the checkpoint's, whichever kind that was.
+            if key not in stored_names(kind) or (key == "data" and "scenario" in settings):
                 continue
             if agreed.setdefault(key, value) != value and key in binding_names(kind):
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
@@ -58,7 +64,7 @@ def open_subject(task: str, settings: Mapping[str, Any], paths: Sequence[PathLik
         return Subject(made, None, {})
     # One file's privacy account says nothing of the other files.
     info = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
-    return Subject(made, made.assemble([(path, file.model) for path, file in files]), info)
+    return Subject(made, made.assemble(files), info)
 
 
 def attack_names(typed: Sequence[str]) -> list[str]:
@@ -85,7 +91,7 @@ def parse_amount(task: Task, amount: float | str, name: str, norm: str = "linf")
         if match is None:
             raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
         number, unit = float(match[1]), match[2]
-        value = task.to_input_units(number, unit, norm) if unit else number
+        value = task.to_input_units(number, unit, norm)
         if value < 0:
             raise InputError(f"{name} must not be negative, but is {amount}")
         amount = abs(value)

@@ -21,7 +21,7 @@ from advmimo.io.files import SUFFIX, PathLike, check_destination, fingerprint, p
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import stream
-from advmimo.settings import binding_names
+from advmimo.settings import binding_names, stored_settings
 from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__
 
@@ -32,7 +32,6 @@ _PRETRAINED = "private fine-tuning leaves the data of the first training unprote
 class TrainingRun:
     """What is left empty takes the task's default."""
 
-    data: PathLike | None = None
     samples: int | None = None
     """The number of records to train on."""
     recipe: Mapping[str, Any] = field(default_factory=dict)
@@ -95,11 +94,13 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
     if run.start_from is None:
-        network = task.new_network(stream(run.seed, "weights"), private)
+        # torch's own layers draw their first weights from the global generator.
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(run.seed)
+            network = task.new_network(stream(run.seed, "weights"), private)
     else:
         network = copy.deepcopy(task.undeploy(run.start_from))
-    data = None if run.data is None else Path(run.data)
-    records, source = task.records(data, run.samples, resolve_device(run.device), progress)
+    records, source = task.records(run.samples, resolve_device(run.device), progress)
     plan = Plan(
         network=network,
         records=records,
@@ -139,7 +140,7 @@ class _Job:
         self._info = {
             "advmimo": __version__,
             "task": task.name,
-            "settings": asdict(task),
+            "settings": stored_settings(task),
             "data": source | {"records": len(plan.records.inputs)},
             "recipe": asdict(plan.recipe),
             "defenses": [repr(defense) for defense in run.defenses],

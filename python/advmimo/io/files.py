@@ -29,11 +29,11 @@ def check_readable(path: PathLike) -> Path:
     return path
 
 
-def check_destination(path: PathLike, *, overwrite: bool) -> Path:
+def check_destination(path: PathLike, *, overwrite: bool, suffix: str = SUFFIX) -> Path:
     """Fails before a long job, not after it, if its result could not be stored at `path`."""
     path = Path(path)
-    if path.suffix.lower() != SUFFIX:
-        raise InputError(f"{path}: the name must end in {SUFFIX}")
+    if path.suffix.lower() != suffix:
+        raise InputError(f"{path}: the name must end in {suffix}")
     if path.is_dir():
         raise InputError(f"{path} is a folder")
     if path.exists() and not overwrite:
@@ -69,6 +69,12 @@ def parsing(path: PathLike, kind: str) -> Iterator[None]:
     except Exception as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise InputError(f"{path}: damaged, or not a {kind} ({cause})") from error
+
+
+def is_own_file(path: PathLike) -> bool:
+    """Of a safetensors file: whether advmimo wrote it."""
+    with parsing(path, "safetensors file"), safetensors.safe_open(path, "pt") as file:
+        return _HEADER_KEY in (file.metadata() or {})
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The torch layers that a model file can hold, and building them from stored tensors."""
 
 from collections.abc import Iterable, Mapping
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError, check_choice
-from advmimo.layers import SumLimit
+from advmimo.layers import Affine, SumLimit
 
 MAX_PARAMETERS = 2**28
 MAX_LAYERS = 10_000
@@ -27,6 +26,8 @@ _LAYERS: dict[str, tuple[type[nn.Module], tuple[str, ...]]] = {
     "leaky_relu": (nn.LeakyReLU, ("negative_slope",)),
     "tanh": (nn.Tanh, ()),
     "sigmoid": (nn.Sigmoid, ()),
+    "affine": (Affine, ("width",)),
+    "layer_norm": (nn.LayerNorm, ("normalized_shape", "eps")),
     "sum_limit": (SumLimit, ("count", "total")),
 }
 
@@ -65,23 +66,52 @@ def linear_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     return build_layer("linear", widths, state)
 
 
+def affine_layer(centre: Any = 0.0, scale: Any = 1.0, shift: Any = 0.0) -> nn.Module:
+    """(x - centre) · scale + shift, from numbers or from a value for each feature."""
+    parts = torch.broadcast_tensors(
+        *(torch.as_tensor(part).float().reshape(-1) for part in (centre, scale, shift))
+    )
+    return build_layer(
+        "affine",
+        {"width": len(parts[0])},
+        dict(zip(("centre", "scale", "shift"), parts, strict=True)),
+    )
+
+
 def end_widths(network: nn.Module) -> tuple[int, int]:
     """The inputs of its first dense layer, and the outputs of its last."""
     dense = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
-    return dense[0].in_features, dense[-1].out_features
+    return (dense[0].in_features, dense[-1].out_features) if dense else (0, 0)
+
+
+@torch.no_grad()
+def output_width(network: nn.Module, inputs: int, source: str) -> int:
+    """By trying rows of `inputs` numbers, which `source` gives, since a module can be anything."""
+    try:
+        outputs = network(torch.zeros(2, inputs))
+    except (RuntimeError, ValueError) as error:
+        if end_widths(network)[0] not in (0, inputs):
+            raise InputError(
+                f"the network's input width is {end_widths(network)[0]}, but {source} give {inputs}"
+            ) from error
+        raise InputError(f"the network fails on rows of {inputs} numbers: {error}") from error
+    if not isinstance(outputs, Tensor) or outputs.ndim != 2:
+        raise InputError("the network must give one tensor, [n, outputs]")
+    return outputs.shape[1]
 
 
 def build_network(layers: Iterable[nn.Module]) -> nn.Sequential:
     """The layers in a chain, in eval mode, if their widths fit."""
     network = nn.Sequential(*layers)
-    linear = [layer for layer in network if isinstance(layer, nn.Linear)]
-    if not linear:
+    if not any(isinstance(layer, nn.Linear) for layer in network):
         raise InputError("the network has no dense layer")
-    for before, after in pairwise(linear):
-        if before.out_features != after.in_features:
-            raise InputError(
-                f"a layer of {before.out_features} outputs feeds one of {after.in_features} inputs"
-            )
+    width = None
+    for layer in network:
+        takes = getattr(layer, "in_features", None) or getattr(layer, "num_features", None)
+        takes = layer.width if isinstance(layer, Affine) and layer.width > 1 else takes
+        if takes and width and takes != width:
+            raise InputError(f"a layer of {width} outputs feeds one of {takes} inputs")
+        width = getattr(layer, "out_features", takes or width)
     return network.eval()
 
 

@@ -1,14 +1,57 @@
-"""MATLAB files."""
+"""MATLAB files, of versions 5 to 7.3."""
 
+import io
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from advmimo.io.files import PathLike, check_readable, parsing
+from advmimo.io.files import PathLike, check_readable, parsing, write_atomically
+from advmimo.io.limits import check_unpacked_size
 
 
-def read_mat(path: PathLike) -> dict[str, Any]:
-    """The variables of a file up to version 7, as SciPy gives them."""
+def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, Any]:
+    """Its variables with MATLAB's shapes: those of `names` if it has any of them, else all.
+
+    Of version 7.3 only numeric arrays are read.
+    """
     import scipy.io  # slow to import
 
     with parsing(check_readable(path), "MATLAB file"):
-        variables = scipy.io.loadmat(path, appendmat=False)
-    return {name: value for name, value in variables.items() if not name.startswith("__")}
+        if scipy.io.matlab.matfile_version(path, appendmat=False)[0] == 2:
+            return _read_hdf5(path, names)
+        shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path, appendmat=False)}
+        wanted = _wanted(shapes, names)
+        check_unpacked_size(sum(4 * math.prod(shapes[name]) for name in wanted), path)
+        variables = scipy.io.loadmat(path, appendmat=False, variable_names=wanted)
+        return {name: variables[name] for name in wanted}
+
+
+def write_mat(path: PathLike, variables: Mapping[str, Any]) -> None:
+    import scipy.io
+
+    content = io.BytesIO()
+    scipy.io.savemat(content, dict(variables))
+    write_atomically(path, content.getvalue())
+
+
+def _wanted(present: Collection[str], names: Collection[str] | None) -> list[str]:
+    return [name for name in present if name in (names or ())] or list(present)
+
+
+def _read_hdf5(path: PathLike, names: Collection[str] | None) -> dict[str, Any]:
+    import h5py
+
+    from advmimo.io.hdf5 import declared_bytes, member
+
+    with h5py.File(path, "r", locking=False) as file:
+        members = {name: member(file, name) for name in _wanted(list(file), names)}
+        arrays = {name: array for name, array in members.items() if isinstance(array, h5py.Dataset)}
+        check_unpacked_size(declared_bytes(arrays.values()), path)
+        variables = {}
+        for name, array in arrays.items():
+            # MATLAB stores by column, so HDF5 sees the axes reversed.
+            if array.dtype.names == ("real", "imag"):
+                variables[name] = (array["real"] + 1j * array["imag"]).T
+            elif array.dtype.kind in "fiu" and array.attrs.get("MATLAB_class") != b"char":
+                variables[name] = array[()].T
+        return variables

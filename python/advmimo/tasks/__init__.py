@@ -7,7 +7,8 @@ from advmimo.tasks.registry import settings_class, task_class, task_names
 
 if TYPE_CHECKING:
     from advmimo.tasks import beam, power
+    from advmimo.tasks.simple import SimpleTask
 else:
-    __getattr__ = lazy_attributes(__name__, {})
+    __getattr__ = lazy_attributes(__name__, {"simple": ["SimpleTask"]})
 
-__all__ = ["beam", "power", "settings_class", "task_class", "task_names"]
+__all__ = ["SimpleTask", "beam", "power", "settings_class", "task_class", "task_names"]

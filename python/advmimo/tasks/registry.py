@@ -1,11 +1,13 @@
 """Finding a task by name, from the packages that are there."""
 
+import dataclasses
 import importlib
 import pkgutil
 from pathlib import Path
 from typing import Any, cast
 
-from advmimo.errors import check_choice
+from advmimo.errors import InputError, check_choice
+from advmimo.importing import import_named
 from advmimo.protocols import Task
 
 
@@ -16,11 +18,22 @@ def task_names() -> list[str]:
 
 def settings_class(name: str) -> type[Any]:
     """The dataclass of a task's settings, found without importing torch."""
+    if ":" in name:
+        return task_class(name)
     check_choice("task", name, task_names())
     return cast(type[Any], importlib.import_module(f"advmimo.tasks.{name}.settings").Settings)
 
 
 def task_class(name: str) -> type[Task]:
+    """A built-in task by name, or a user's own as `package.module:Class`."""
+    if ":" in name:
+        own = import_named(name)
+        missing = [each for each in vars(Task) if each[0] != "_" and not hasattr(own, each)]
+        if missing or not hasattr(own, "name") or not dataclasses.is_dataclass(own):
+            raise InputError(
+                f"{name} is no Task: it must be a dataclass with {', '.join(['name', *missing])}"
+            )
+        return cast(type[Task], own)
     check_choice("task", name, task_names())
     module = importlib.import_module(f"advmimo.tasks.{name}.task")
     return cast(type[Task], getattr(module, f"{name.title()}Task"))

@@ -14,6 +14,7 @@ from advmimo.io.deepmimo.common import USERS_AT_ONCE, Numbers, to_paths, to_posi
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
 from advmimo.io.rays import Paths, Rays, Selection, join_paths
+from advmimo.io.tables import read_npz
 
 Transmitter = tuple[int, int]
 """Its set's id, and its index in the set."""
@@ -98,11 +99,8 @@ def _file(folder: Path, key: str, transmitter: Transmitter, receiver: int) -> Pa
 
 def _array(folder: Path, key: str, transmitter: Transmitter, receiver: int) -> Numbers:
     path = _file(folder, key, transmitter, receiver)
-    variables = read_mat(path) if path.suffix == ".mat" else None
+    variables = (read_mat if path.suffix == ".mat" else read_npz)(path, [key])
     with parsing(path, "DeepMIMO v4 array"):
-        if variables is None:
-            with np.load(path, allow_pickle=False) as archive:
-                variables = {key: archive[key]}
         array: Numbers = np.atleast_2d(variables[key])
         if array.ndim != 2 or not len(array) or (key.endswith("_pos") and array.shape[1] != 3):
             raise InputError(f"{key} has the wrong shape, {list(array.shape)}")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, fields
 
 from advmimo.errors import InputError, check_choice, check_count, check_positive
-from advmimo.settings import setting
+from advmimo.settings import as_paths, setting
 
 PILOT_S = 10e-6
 # The beam's coherence time at 50 mph; it falls in proportion to the speed.
@@ -81,6 +81,12 @@ class Settings(Radio):
         f"A DeepMIMO folder, a traced file, or one of {', '.join(SHIPPED)}.",
         binding=False,
     )
+    data: list[str] | None = setting(
+        None, "In its place, arrays: inputs, then targets.", binding=False
+    )
+    samples_in: str = setting(
+        "auto", "How they hold samples: auto, rows or columns.", binding=False
+    )
     preset: str = setting("", "The paper's choice for this DeepMIMO name; by default the folder's.")
     base_stations: str = setting("", "Which, counted from 1, such as 1,2; by default all.")
     rows: str = setting("", "The first and last row of users, from 1, such as 100-300.")
@@ -94,6 +100,8 @@ class Settings(Radio):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "data", as_paths(self.data))
+        check_choice("layout", self.samples_in, ("auto", "rows", "columns"))
         check_choice("target", self.target, ("gain", "rate"))
         check_choice("split", self.split, ("random", "area"))
         check_choice("recipe", self.recipe, ("default", "paper"))

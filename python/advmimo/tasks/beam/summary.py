@@ -68,6 +68,31 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
     return Summary(above, _HEADERS, sections, below)
 
 
+def summarise_arrays(rows: Sequence[Row]) -> Summary:
+    facts = rows[0]
+
+    def figures(row: Row, prefix: str) -> list[str]:
+        shares = [
+            row.get(prefix + key) for key in ("top1", "top3", "gain_ratio", "gain_floor_ratio")
+        ]
+        texts = ["" if share is None else f"{100 * share:.1f}" for share in shares]
+        return [f"{1000 * row[prefix + 'mse']:.2f}", *texts[: 3 + ("gain_floor_ratio" in facts)]]
+
+    named = {"no attack": "clean_", "undefended": "undefended_", "constant beam": "constant_"}
+    sections = [
+        [[row["attack"], *_budget(row)[:2], *figures(row, "")] for row in rows],
+        [
+            [name, "", "", *figures(facts, key)]
+            for name, key in named.items()
+            if key + "mse" in facts
+        ],
+    ]
+    headers = [*_HEADERS[:3], *_HEADERS[4:7], "gain, %\nof best", "proven\nfloor"]
+    above = [f"The attacks are on {facts['samples']:,} test users, from a random fifth."]
+    below = ["Arrays hold no channels, so the chosen beams' targets stand in for the rate."]
+    return Summary(above, headers[: len(sections[0][0])], sections, below)
+
+
 def _floor(row: Row) -> list[str]:
     keys = ("clean_rate_ratio", "rate_ratio", "rate_floor_ratio", "certified_rate")
     return [

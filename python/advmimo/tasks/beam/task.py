@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError, check_choice
-from advmimo.io.layers import end_widths
+from advmimo.io.checkpoints import Checkpoint
+from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks
 from advmimo.objectives import SquaredError
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.beam.networks import new_networks
 from advmimo.tasks.beam.settings import Settings
-from advmimo.tasks.beam.summary import summarise
+from advmimo.tasks.beam.summary import summarise, summarise_arrays
 from advmimo.tasks.beam.trial import BeamTrial
-from advmimo.tasks.beam.users import Users, load_users
+from advmimo.tasks.beam.users import ArrayUsers, Users, load_array_users, load_users
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
 
@@ -41,19 +42,19 @@ class BeamTask(Settings):
     shipped_models: ClassVar[Sequence[str]] = ()
 
     @cached_property
-    def users(self) -> Users:
-        return load_users(self)
+    def users(self) -> Users | ArrayUsers:
+        return load_array_users(self) if self.data else load_users(self)
 
     def records(
-        self, data: Path | None, count: int | None, device: torch.device, progress: Progress
+        self, count: int | None, device: torch.device, progress: Progress
     ) -> tuple[Records, Row]:
         """A record is a user's location: inputs `[n, d]` and targets `[n, bs, beam]`."""
-        if data is not None:
-            raise InputError("the beam task takes its data from --scenario")
         users = self.users
         if count is not None and count > len(users.train):
             raise InputError(f"the scenario has {len(users.train):,} training users, not {count:,}")
         records = Records(users.inputs[users.train[:count]], users.train_targets[:count])
+        if isinstance(users, ArrayUsers):
+            return records, {"source": "arrays"}
         return records, {"source": users.scenario.name, "input_scale": users.scale}
 
     def training_recipe(self, records: int, private: bool = False) -> Recipe:
@@ -91,27 +92,32 @@ class BeamTask(Settings):
     def shipped_model(self, name: str | None = None) -> None:
         return None
 
-    def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
-        widths = self.users.inputs.shape[1], self.beams
-
-        def check(network: nn.Module) -> None:
-            if end_widths(network) != widths:
+    def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> Joint:
+        def prepare(network: nn.Module, path: Path) -> nn.Module:
+            outputs = output_width(network, self.users.inputs.shape[1], "the pilots")
+            if outputs != self.beams:
                 raise InputError(
-                    "the network's input and output widths are {} and {}, but these base stations, "
-                    "subcarriers and beams need {} and {}".format(*end_widths(network), *widths)
+                    f"the network's output width is {outputs}, but there are {self.beams} beams"
                 )
+            return network
 
-        return gather_networks(files, self.users.stations, "base stations", check)
+        models = [(path, file.model) for path, file in files]
+        return gather_networks(models, self.users.stations, "base stations", prepare)
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
         """dB are the perturbation's power over the inputs' mean power."""
+        if not unit:
+            return amount
         check_choice("unit", unit.lower().replace("db", "dB"), ["dB"])
         return float(self.users.input_rms * self._gain(norm) * 10 ** (min(amount, 1000) / 20))
 
     def physical_eps(self, eps: float, norm: str = "linf") -> Row:
         eps /= self._gain(norm)
-        levels = {"eps_db": self.users.input_rms, "eps_noise_db": self.users.noise_rms}
-        return {key: 20 * math.log10(eps / rms) if eps else None for key, rms in levels.items()}
+        noise = self.users.noise_rms if isinstance(self.users, Users) else 0
+        levels = {"eps_db": self.users.input_rms, "eps_noise_db": noise}
+        return {
+            key: 20 * math.log10(eps / rms) if eps and rms else None for key, rms in levels.items()
+        }
 
     def trial(
         self,
@@ -125,7 +131,9 @@ class BeamTask(Settings):
         return BeamTrial(self.users, model, samples, seed, device)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
-        return summarise(self.users, rows)
+        return (
+            summarise(self.users, rows) if isinstance(self.users, Users) else summarise_arrays(rows)
+        )
 
     def _gain(self, norm: str) -> float:
         """A perturbation's norm over its RMS."""

@@ -12,7 +12,7 @@ from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.protocols import Objective, Row
 from advmimo.seeding import stream
 from advmimo.tasks.beam import features
-from advmimo.tasks.beam.users import Users
+from advmimo.tasks.beam.users import ArrayUsers, Users
 
 DEFAULT_SAMPLES = 1000
 _USERS_AT_ONCE = 4096
@@ -31,7 +31,12 @@ class BeamTrial:
     movable = bounds = None
 
     def __init__(
-        self, users: Users, model: nn.Module, samples: int | None, seed: int, device: torch.device
+        self,
+        users: Users | ArrayUsers,
+        model: nn.Module,
+        samples: int | None,
+        seed: int,
+        device: torch.device,
     ) -> None:
         if samples is not None and samples > len(users.test):
             raise InputError(f"the scenario has {len(users.test):,} test users, not {samples:,}")
@@ -39,11 +44,15 @@ class BeamTrial:
         chosen = users.test[order[: samples or DEFAULT_SAMPLES]]
         self._settings, self._model = users.settings, model
         self._separate = users.settings.perturbation == "separate"
-        self._paths = users.paths.of_users(chosen).to(device)
-        self._positions_m = users.scenario.rays.user_positions_m[users.served[chosen]]
         self.x = users.inputs[chosen].to(device)
-        self._targets = users.targets(chosen).to(device)
-        self._gains = features.gains(self._paths, self._settings)
+        self._targets = self._gains = users.targets(chosen).to(device)
+        self._paths, self._where = None, {}
+        if isinstance(users, Users):
+            self._paths = users.paths.of_users(chosen).to(device)
+            self._gains = features.gains(self._paths, self._settings)
+            self._where = {
+                "positions_m": users.scenario.rays.user_positions_m[users.served[chosen]]
+            }
         best_gains, self._best = self._gains.max(-1)
         self._heard = best_gains > 0
         self._genie_rate = float(self._rate(self._best).double().mean())
@@ -77,10 +86,12 @@ class BeamTrial:
         return self._averages(scores) | self._baselines, x_adv
 
     def certified(self, evidence: Tensor) -> Row:
-        floor = float(features.rate_floor(self._paths, self._settings, evidence).double().mean())
-        return {
-            "rate_floor": floor,
-            "rate_floor_ratio": floor / self._genie_rate,
+        if self._paths is None:
+            floors = torch.where(evidence, self._gains, torch.inf).amin(-1).sum(1)
+        else:
+            floors = features.rate_floor(self._paths, self._settings, evidence)
+        floor = float(floors.double().mean())
+        return self._named({"rate_floor": floor, "rate_floor_ratio": floor / self._genie_rate}) | {
             "certified_rate": float((evidence.sum(-1) == 1).all(1).double().mean()),
             "possible_beams": float(evidence.sum(-1).double().median()),
         }
@@ -89,8 +100,8 @@ class BeamTrial:
         return self._averages(self._scores(model, self.x))
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
-        extras = {"rate": self._scores(self._model, x_adv).rate}
-        return extras | ({"positions_m": self._positions_m} if x_adv is self.x else {})
+        extras = {"gain" if self._paths is None else "rate": self._scores(self._model, x_adv).rate}
+        return extras | (self._where if x_adv is self.x else {})
 
     @torch.no_grad()
     def _scores(self, model: nn.Module, x: Tensor) -> Scores:
@@ -117,6 +128,9 @@ class BeamTrial:
         )
 
     def _rate(self, beams: Tensor) -> Tensor:
+        """With no rays, the chosen beams' summed targets stand in for it."""
+        if self._paths is None:
+            return self._gains.gather(-1, beams[..., None]).sum((1, 2))
         return features.coordinated_rate(self._paths, self._settings, beams)
 
     def _averages(self, scores: Scores) -> Row:
@@ -129,29 +143,40 @@ class BeamTrial:
         for name, hits in (("top1", scores.top1), ("top3", scores.top3)):
             row[name] = float(hits.sum() / heard.sum())
             row[f"{name}_by_station"] = (hits.sum(0) / heard.clamp_min(1)).tolist()
-        return row | {
-            "rate": rate,
-            "rate_ratio": rate / self._genie_rate,
-            "effective_rate": rate * self._settings.time_left(1),
-        }
+        effective = rate * self._settings.time_left(1)
+        return row | self._named(
+            {"rate": rate, "rate_ratio": rate / self._genie_rate, "effective_rate": effective}
+        )
 
-    def _baseline_facts(self, users: Users) -> Row:
+    def _named(self, rates: Row) -> Row:
+        """With no rays only the ratios mean anything, and they are of gains."""
+        if self._paths is not None:
+            return rates
+        return {k.replace("rate", "gain"): v for k, v in rates.items() if k.endswith("_ratio")}
+
+    def _baseline_facts(self, users: Users | ArrayUsers) -> Row:
         radio = self._settings
         mean_target = users.train_targets.mean(0).to(self.x.device)
         constant = mean_target.argmax(-1).expand_as(self._best)
         constant_rate = float(self._rate(constant).double().mean())
         hits = (constant == self._best) & self._heard
         clean = self.utility(self._model)
-        return {f"clean_{key}": value for key, value in clean.items()} | {
-            "genie_rate": self._genie_rate,
-            "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),
+        facts: Row = {f"clean_{key}": value for key, value in clean.items()}
+        facts |= self._named(
+            {
+                "genie_rate": self._genie_rate,
+                "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),
+                "constant_rate": constant_rate,
+                "constant_rate_ratio": constant_rate / self._genie_rate,
+            }
+        )
+        loaded = len(users.scenario.rays.users) if isinstance(users, Users) else len(users.inputs)
+        return facts | {
             "constant_mse": float((self._targets - mean_target).square().mean()),
             "constant_top1": float(hits.sum() / self._heard.sum()),
-            "constant_rate": constant_rate,
-            "constant_rate_ratio": constant_rate / self._genie_rate,
             "samples": len(self.x),
-            "users": len(users.scenario.rays.users),
-            "users_without_path": len(users.scenario.rays.users) - len(users.served),
-            "input_scale": users.scale,
+            "users": loaded,
+            "users_without_path": loaded - len(users.train) - len(users.test),
+            "input_scale": users.scale if isinstance(users, Users) else None,
             "input_rms": users.input_rms,
         }

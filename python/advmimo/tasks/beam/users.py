@@ -11,6 +11,7 @@ from advmimo.errors import InputError
 from advmimo.io.rays import Paths
 from advmimo.seeding import stream
 from advmimo.tasks.beam import features
+from advmimo.tasks.beam.array_data import read_pairs
 from advmimo.tasks.beam.scenario import Scenario, load_scenario
 from advmimo.tasks.beam.settings import Settings
 
@@ -42,7 +43,7 @@ class Users:
 
     @cached_property
     def input_rms(self) -> float:
-        return math.sqrt(float(self.inputs.square().mean(1).double().mean()))
+        return _rms(self.inputs)
 
     @property
     def noise_rms(self) -> float:
@@ -59,6 +60,50 @@ class Users:
                 f"the targets take {size / 1e9:.0f} GB; choose fewer base stations or rows"
             )
         return features.targets(self.paths.of_users(users), self.settings, self.settings.target)
+
+
+@dataclass(frozen=True)
+class ArrayUsers:
+    """Users that came as arrays. With no rays there is no rate, and no position to split by."""
+
+    settings: Settings
+    inputs: Tensor
+    all_targets: Tensor
+    train: Tensor
+    test: Tensor
+
+    @property
+    def stations(self) -> int:
+        return self.all_targets.shape[1]
+
+    @cached_property
+    def input_rms(self) -> float:
+        return _rms(self.inputs)
+
+    @cached_property
+    def train_targets(self) -> Tensor:
+        return self.targets(self.train)
+
+    def targets(self, users: Tensor) -> Tensor:
+        return self.all_targets[users]
+
+
+def load_array_users(settings: Settings) -> ArrayUsers:
+    if settings.split != "random":
+        raise InputError("arrays hold no positions, so their split must be random")
+    inputs, targets = read_pairs(settings.data or (), settings)
+    served = targets.amax((1, 2)) > 0
+    order = served.nonzero()[torch.randperm(int(served.sum()), generator=stream(0, "split")), 0]
+    if len(order) < _FEWEST_USERS:
+        raise InputError(
+            f"the arrays hold {len(order)} users with a beam; {_FEWEST_USERS} are needed"
+        )
+    tested = math.ceil(TEST_SHARE * len(order))
+    return ArrayUsers(settings, inputs, targets, order[tested:], order[:tested])
+
+
+def _rms(inputs: Tensor) -> float:
+    return math.sqrt(float(inputs.square().mean(1).double().mean()))
 
 
 def load_users(settings: Settings) -> Users:

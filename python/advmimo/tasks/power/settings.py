@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from advmimo.errors import InputError, check_choice, check_count
-from advmimo.settings import setting
+from advmimo.settings import as_paths, setting
 
 CELL_WIDTH_M = 500.0
 MIN_DISTANCE_M = 35.0
@@ -63,9 +63,28 @@ class Settings(System):
         threat=True,
     )
     stay_in_cell: bool = setting(False, "No user is moved out of its cell.", threat=True)
+    data: list[str] | None = setting(
+        None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False
+    )
+    samples_in: str = setting(
+        "auto", "How that file holds them: auto, rows or columns.", stored=False
+    )
+    scaling: str = setting(
+        "zscore", "What your networks take: zscore, zscore_db or metres.", threat=True
+    )
+    statistics: str = setting(
+        "", "For their z-score: a file with mean and std, or their training data.", threat=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "data", as_paths(self.data))
+        if len(self.data or ()) > 1:
+            raise InputError("the power task takes one --data file")
+        check_choice("layout", self.samples_in, ("auto", "rows", "columns"))
+        check_choice("scaling", self.scaling, ("zscore", "zscore_db", "metres"))
+        if self.statistics and self.scaling == "metres":
+            raise InputError("--statistics needs --scaling zscore or zscore_db")
         check_choice("precoder", self.precoder, PRECODERS)
         check_choice("arch", self.arch, HIDDEN_WIDTHS)
         if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.spoofed_users.strip()):

@@ -20,6 +20,7 @@ from advmimo.tasks.power.gains import MAX_REALISATIONS, Gains, average_gains
 from advmimo.tasks.power.geometry import draw_positions, wrapped_offsets
 from advmimo.tasks.power.settings import MIN_DISTANCE_M, PRECODERS, System
 from advmimo.tasks.power.solver import max_product_powers
+from advmimo.tasks.power.user_data import write_published
 
 MAX_DROPS = 10_000_000
 # An interrupt loses at most one shard.
@@ -50,6 +51,7 @@ def optimal_powers(
     *,
     antennas: int = 100,
     seed: int = 0,
+    progress: Progress = silent,
 ) -> Tensor:
     """Max-product powers: `[n, cell, ue, xy]` in metres to float64 `[n, cell, ue]` in mW."""
     check_choice("precoder", precoder, PRECODERS)
@@ -58,6 +60,7 @@ def optimal_powers(
     for first in range(0, len(positions), _SHARD_DROPS):
         drops = range(first, min(first + _SHARD_DROPS, len(positions)))
         part = slice(drops.start, drops.stop)
+        progress("Solving", first, len(positions))
         gains = _seeded_gains(positions[part], system, [precoder], realisations, seed, drops)
         powers[part] = max_product_powers(gains[precoder].interference)
     return powers
@@ -79,9 +82,15 @@ def simulate(
 
     Drop `i` depends only on the settings, the seed and the kind of device. With `out`, finished
     work is kept as it goes: the same call resumes after an interrupt, and one with more drops
-    extends the file.
+    extends the file. A name that ends in `.mat` gets the published MATLAB layout instead.
     """
     check_count("drops", drops, most=MAX_DROPS)
+    as_matlab = None
+    if out is not None and Path(out).suffix.lower() == ".mat":
+        check_count("the drops of a .mat file", drops, least=2, most=MAX_DROPS // 4)
+        as_matlab = check_destination(out, overwrite=overwrite, suffix=".mat")
+        out = as_matlab.with_name(f"{as_matlab.name}.partial") / f"drops{SUFFIX}"
+        overwrite = True
     check_count("realisations", realisations, most=MAX_REALISATIONS)
     device = resolve_device(device)
     blank = Dataset(system or System(), seed, realisations, {})
@@ -109,6 +118,9 @@ def simulate(
     if out is not None and folder is not None and stored < drops:
         dataset.save(out)
         shutil.rmtree(folder, ignore_errors=True)
+    if as_matlab is not None:
+        write_published(as_matlab, dataset)
+        shutil.rmtree(as_matlab.with_name(f"{as_matlab.name}.partial"), ignore_errors=True)
     return dataset
 
 

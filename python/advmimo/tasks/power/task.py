@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from advmimo.cache import cached_file
 from advmimo.errors import InputError, check_choice
+from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import SUFFIX
-from advmimo.io.layers import end_widths
+from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks, members
 from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.power import networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
+from advmimo.tasks.power.foreign import check_units, input_adapter
 from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.settings import (
     HIDDEN_WIDTHS,
@@ -29,10 +31,11 @@ from advmimo.tasks.power.settings import (
     System,
 )
 from advmimo.tasks.power.shipped import load_networks
-from advmimo.tasks.power.simulation import simulate
+from advmimo.tasks.power.simulation import optimal_powers, simulate
 from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.symmetry import Symmetries
-from advmimo.tasks.power.trial import DEFAULT_SAMPLES, PowerTrial, new_trial
+from advmimo.tasks.power.trial import PowerTrial, new_trial
+from advmimo.tasks.power.user_data import from_dataset, read_drops
 from advmimo.training import Recipe, Records
 from advmimo.version import __version__
 
@@ -67,25 +70,26 @@ class PowerTask(Settings):
         return self.users, MAX_POWER_MW
 
     def records(
-        self, data: Path | None, count: int | None, device: torch.device, progress: Progress
+        self, count: int | None, device: torch.device, progress: Progress
     ) -> tuple[Records, Row]:
         """A record is a drop: inputs `[n, 2 L K]`, and every cell's powers `[n, L, K]`."""
-        if data is None:
-            dataset = self._cached_dataset(count or TRAINING_DROPS, device, progress)
+        if self.data:
+            drops = read_drops(Path(self.data[0]), self)
         else:
-            dataset = load_dataset(data)
-            if dataset.system != self.system:
-                raise InputError(f"{data} was simulated for {dataset.system}, not {self.system}")
-            if count is not None and count > len(dataset):
-                raise InputError(f"{data} holds {len(dataset):,} drops, not {count:,}")
-        dataset = dataset.select(slice(count or (TRAINING_DROPS if data is None else None)))
-        inputs = to_inputs(dataset.positions_m, self.system)
-        source = {
-            "source": "simulation",
-            "seed": dataset.seed,
-            "realisations": dataset.realisations,
-        }
-        return Records(inputs, dataset.powers_mw(self.precoder).float()), source
+            count = count or TRAINING_DROPS
+            drops = from_dataset(self._cached_dataset(count, device, progress), self.precoder)
+        if count is not None and count > len(drops.positions_m):
+            raise InputError(f"the data holds {len(drops.positions_m):,} drops, not {count:,}")
+        positions = drops.positions_m[:count]
+        if drops.powers_mw is not None:
+            return Records(
+                to_inputs(positions, self), drops.powers_mw[:count].float()
+            ), drops.source
+        # Positions alone, as a test set has them, get their optimum from the simulator.
+        powers = optimal_powers(
+            positions.to(device), self.precoder, antennas=self.antennas, progress=progress
+        )
+        return Records(to_inputs(positions, self), powers.float().cpu()), drops.source
 
     def training_recipe(self, records: int, private: bool = False) -> Recipe:
         return _PRIVATE_RECIPE if private else _RECIPES[self.arch]
@@ -121,6 +125,8 @@ class PowerTask(Settings):
         return first
 
     def shipped_model(self, name: str | None = None) -> Joint:
+        if self.scaling != "zscore" or self.statistics:
+            raise InputError("--scaling and --statistics describe your own networks; give --model")
         if self.system != System():
             raise InputError(
                 f"the shipped networks are for {System()}; for another system, "
@@ -128,10 +134,38 @@ class PowerTask(Settings):
             )
         return load_networks(name or self.arch, self.precoder)
 
-    def assemble(self, files: Sequence[tuple[Path, nn.Module]]) -> Joint:
-        return gather_networks(files, self.cells, "cells", self._check_widths)
+    def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> Joint:
+        adapter, foreign = input_adapter(self), {path for path, file in files if not file.info}
+
+        def prepare(network: nn.Module, path: Path) -> nn.Module:
+            source = f"{self.cells} cells of {self.users} users"
+            outputs = output_width(network, self.input_width, source)
+            if outputs not in (self.users, self.users + 1):
+                raise InputError(
+                    f"the network's output width is {outputs}, but a cell has {self.users} "
+                    "powers, with or without their sum"
+                )
+            if path not in foreign:
+                return network
+            network = nn.Sequential(*adapter, network).eval() if adapter else network
+            if (
+                sum(len(file.model) if isinstance(file.model, Joint) else 1 for _, file in files)
+                == self.cells
+            ):
+                check_units(network, self)
+            return network
+
+        return gather_networks(
+            [(path, file.model) for path, file in files], self.cells, "cells", prepare
+        )
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
+        if not unit and self.scaling == "zscore" and not self.statistics:
+            return amount
+        if not unit:
+            raise InputError(
+                "with --scaling or --statistics a bare number is ambiguous; give a unit, as in 5m"
+            )
         check_choice("unit", unit, _METRES)
         return amount * _METRES[unit] / INPUT_UNIT_M
 
@@ -147,7 +181,7 @@ class PowerTask(Settings):
         device: torch.device,
         progress: Progress,
     ) -> PowerTrial:
-        return new_trial(self, model, surrogate, samples or DEFAULT_SAMPLES, seed, device, progress)
+        return new_trial(self, model, surrogate, samples, seed, device, progress)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self, rows)
@@ -163,17 +197,4 @@ class PowerTask(Settings):
             stored = len(load_dataset(path)) if path.exists() else 0
             return simulate(
                 max(drops, stored), path, system=self.system, device=device, progress=progress
-            )
-
-    def _check_widths(self, network: nn.Module) -> None:
-        inputs, outputs = end_widths(network)
-        if inputs != self.input_width:
-            raise InputError(
-                f"the network's input width is {inputs}, but {self.cells} cells of "
-                f"{self.users} users give {self.input_width} coordinates"
-            )
-        if outputs not in (self.users, self.users + 1):
-            raise InputError(
-                f"the network's output width is {outputs}, but a cell has {self.users} "
-                "powers, with or without their sum"
             )

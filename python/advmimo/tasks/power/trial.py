@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,10 @@ from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_M
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
+from advmimo.tasks.power.user_data import Drops, from_dataset, read_drops
 
 DEFAULT_SAMPLES = 500
+_MOST_OWN_DROPS = 5000
 # Where no gains are shipped, SE is that of this many drops, which are simulated on the spot.
 SIMULATED_SE_DROPS = 50
 _DROPS_AT_ONCE = 2000
@@ -78,7 +81,7 @@ def new_trial(
     settings: Settings,
     model: nn.Module,
     surrogate: nn.Module | None,
-    samples: int,
+    samples: int | None,
     seed: int,
     device: torch.device,
     progress: Progress,
@@ -86,23 +89,33 @@ def new_trial(
     """`samples` drops that are feasible in every cell, for the surrogate too if there is one.
 
     The shipped drops come first, in an order that the seed sets; then fresh ones as needed.
+    Drops from the settings' `data` are taken in the file's order.
     """
     system, generator = settings.system, stream(seed, "test drops")
-    pool = load_test_drops() if system == System() else None
-    if pool is not None:
-        order = torch.randperm(len(pool), generator=generator)
-        first = pool.positions_m[order]
-    else:
-        first = draw_positions(system, _DROPS_AT_ONCE, generator)
     models = [model] if surrogate is None else [model, surrogate]
+    if settings.data:
+        pool = read_drops(Path(settings.data[0]), settings)
+        order = torch.arange(len(pool.positions_m))
+    elif system == System():
+        pool = from_dataset(load_test_drops(), settings.precoder)
+        order = torch.randperm(len(pool.positions_m), generator=generator)
+    else:
+        pool = Drops(draw_positions(system, _DROPS_AT_ONCE, generator), None, None, {})
+        order = torch.arange(_DROPS_AT_ONCE)
+    # A user's own drops are never topped up with others.
+    more = None if settings.data else generator
+    least = samples or (1 if settings.data else DEFAULT_SAMPLES)
     positions, failures, usable = _draw_until_enough(
-        first, models, samples, system, generator, device
+        pool.positions_m[order], models, least, system, more, device
     )
-    chosen = usable.nonzero()[:samples, 0]
+    chosen = usable.nonzero()[
+        : samples or (_MOST_OWN_DROPS if settings.data else DEFAULT_SAMPLES), 0
+    ]
+    samples = len(chosen)
     x = to_inputs(positions[chosen], system).to(device)
 
-    known = order[chosen[chosen < len(pool)]] if pool is not None else chosen[:0]
-    parts = [] if pool is None else [Gains(*(g[known] for g in pool.gains(settings.precoder)))]
+    known = chosen[:0] if pool.gains is None else order[chosen[chosen < len(order)]]
+    parts = [] if pool.gains is None else [Gains(*(part[known] for part in pool.gains))]
     wanted = samples if _is_projected(model) else min(samples, len(known) or SIMULATED_SE_DROPS)
     for start in range(len(known), wanted, SIMULATED_SE_DROPS):
         progress("Simulating for SE", start, wanted)
@@ -137,7 +150,7 @@ def _draw_until_enough(
     models: Sequence[nn.Module],
     samples: int,
     system: System,
-    generator: torch.Generator,
+    generator: torch.Generator | None,
     device: torch.device,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Every position drawn, the first model's failures `[n, cell]`, and the usable drops `[n]`."""
@@ -156,6 +169,10 @@ def _draw_until_enough(
                 f"with no attack only {found} of {examined:,} drops are feasible in every cell; "
                 "the networks must take z-scored positions and give mW that sum to at most "
                 f"{MAX_POWER_MW:g}"
+            )
+        if generator is None:
+            raise InputError(
+                f"only {found:,} of the data's drops are feasible in every cell, not {samples:,}"
             )
         batch = draw_positions(system, _DROPS_AT_ONCE, generator)
 

@@ -1,0 +1,72 @@
+"""Weights that torch saved, for an architecture that the user's own code makes."""
+
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from advmimo.errors import InputError
+from advmimo.importing import import_named
+from advmimo.io.files import SUFFIX, parsing
+from advmimo.io.limits import check_unpacked_size
+
+Factory = Callable[[], nn.Module] | str
+_RESAVE = (
+    "it holds pickled objects, which could run code. Where you trust it, save its weights alone: "
+    'torch.save(torch.load(FILE, weights_only=False).state_dict(), "weights.pt")'
+)
+
+
+def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
+    with parsing(path, "file of torch weights"):
+        state = _read(path)
+        if factory is None:
+            raise InputError("it holds weights alone; give --model-class package.module:factory")
+    with torch.random.fork_rng([]):
+        make = import_named(factory) if isinstance(factory, str) else factory
+        try:
+            model = make()
+        except TypeError as error:
+            raise InputError(
+                f"{factory} must make the model with no arguments ({error})"
+            ) from error
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{factory} gave a {type(model).__name__}, not an nn.Module")
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise InputError(f"{path}: its weights do not fit the model: {error}") from error
+    return model.eval()
+
+
+def _read(path: Path) -> Mapping[str, Any]:
+    if path.suffix.lower() == SUFFIX:
+        state: Any = safetensors.torch.load_file(path)
+    else:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                check_unpacked_size(sum(entry.file_size for entry in archive.infolist()), path)
+                if any(name.endswith("/constants.pkl") for name in archive.namelist()):
+                    raise InputError(
+                        _RESAVE.replace("load(FILE, weights_only=False)", "jit.load(FILE)")
+                    )
+        try:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            if "Unsupported global" in str(error) or "unsupported GLOBAL" in str(error):
+                raise InputError(_RESAVE) from error
+            raise InputError("damaged, or not a file of torch weights") from error
+    # Training scripts often keep the weights beside the optimiser's state.
+    for key in ("state_dict", "model_state_dict", "model"):
+        if isinstance(state.get(key), Mapping):
+            state = state[key]
+    # Wrappers for several GPUs, for torch.compile and for Opacus each add a prefix.
+    for prefix in ("module.", "_orig_mod.", "_module."):
+        if all(name.startswith(prefix) for name in state):
+            state = {name.removeprefix(prefix): value for name, value in state.items()}
+    return dict(state)

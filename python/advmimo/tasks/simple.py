@@ -1,0 +1,133 @@
+"""A base for a task of one network, so that a new problem takes three methods."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+from advmimo.io.checkpoints import Checkpoint
+from advmimo.objectives import is_broken
+from advmimo.progress import Progress
+from advmimo.protocols import Objective, Row, Summary
+from advmimo.seeding import stream
+from advmimo.training import Recipe, Records
+from advmimo.training.plan import squared_error
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimpleTask:
+    """A `Task` from `draw`, `new_network` and `training_objective`; the rest can be overridden."""
+
+    name: ClassVar[str]
+    default_eps: ClassVar[float] = 0.1
+    training_attack_steps: ClassVar[int] = 5
+    units_depend_on_data: ClassVar[bool] = False
+    shipped_models: ClassVar[Sequence[str]] = ()
+    output_limit: ClassVar[tuple[int, float] | None] = None
+
+    def draw(self, count: int, generator: torch.Generator) -> Records:
+        """`count` inputs with their targets."""
+        raise NotImplementedError
+
+    def new_network(self, generator: torch.Generator, private: bool) -> nn.Module:
+        raise NotImplementedError
+
+    def training_objective(self, targets: Tensor) -> Objective:
+        """What every attack maximises, for rows with these targets."""
+        raise NotImplementedError
+
+    def records(
+        self, count: int | None, device: torch.device, progress: Progress
+    ) -> tuple[Records, Row]:
+        return self.draw(count or 10_000, stream(0, "training records")), {"source": self.name}
+
+    def training_recipe(self, records: int, private: bool) -> Recipe:
+        return Recipe(steps=1000, learning_rate=3e-3)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return squared_error(outputs, targets)
+
+    def attacked_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets)
+
+    def augment(self, batch: Records, generator: torch.Generator) -> Records:
+        return batch
+
+    def deploy(self, network: nn.Module) -> nn.Module:
+        return network
+
+    undeploy = deploy
+
+    def shipped_model(self, name: str | None) -> nn.Module | None:
+        return None
+
+    def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> nn.Module:
+        if len(files) != 1:
+            raise InputError(f"the {self.name} task takes one model, not {len(files)}")
+        return files[0][1].model
+
+    def to_input_units(self, amount: float, unit: str, norm: str) -> float:
+        if unit:
+            raise InputError(f"unknown unit {unit!r}; the {self.name} task takes bare numbers")
+        return amount
+
+    def physical_eps(self, eps: float, norm: str) -> Row:
+        return {}
+
+    def trial(
+        self,
+        model: nn.Module,
+        surrogate: nn.Module | None,
+        samples: int | None,
+        seed: int,
+        device: torch.device,
+        progress: Progress,
+    ) -> "_Trial":
+        records = self.draw(samples or 500, stream(seed, "test records")).to(device)
+        return _Trial(model, records.inputs, self.training_objective(records.targets))
+
+    def summary(self, rows: Sequence[Row]) -> Summary:
+        keys = [key for key, value in rows[0].items() if isinstance(value, float)]
+        lines = [[row["attack"], *(f"{row[key]:.4g}" for key in keys)] for row in rows]
+        headers = ["attack", *(key.replace("_", "\n") for key in keys)]
+        return Summary([f"{self.name}, on {rows[0]['samples']:,} test inputs."], headers, [lines])
+
+
+class _Trial:
+    movable = bounds = None
+
+    def __init__(self, model: nn.Module, x: Tensor, objective: Objective) -> None:
+        self._model, self.x, self.objectives = model, x, [objective]
+
+    def target(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+        clean = {f"clean_{key}": value for key, value in self.utility(self._model).items()}
+        return self._scores(self._model, candidates[0]) | clean | {
+            "samples": len(self.x)
+        }, candidates[0]
+
+    def utility(self, model: nn.Module) -> Row:
+        return self._scores(model, self.x)
+
+    def certified(self, evidence: Tensor) -> Row:
+        threshold = self.objectives[0].threshold
+        safe = evidence if threshold is not None else evidence.sum(-1) == 1
+        return {"certified_rate": float(safe.double().mean())}
+
+    def export(self, x_adv: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    @torch.no_grad()
+    def _scores(self, model: nn.Module, x: Tensor) -> Row:
+        (objective,) = self.objectives
+        value = objective(model(x))
+        row = {"value": float(value.mean())}
+        if objective.threshold is not None:
+            row["success_rate"] = float(is_broken(value, objective.threshold).double().mean())
+        return row
