@@ -45,7 +45,7 @@ def test_keras(tmp_path, suffix, functional, dense):
         kinds.Dense(6, use_bias=False, name="mine"),
         kinds.BatchNormalization(scale=False) if dense else kinds.LayerNormalization(),
         kinds.LeakyReLU(0.1),
-        kinds.Rescaling(2.0, -0.5),
+        kinds.Rescaling(np.arange(6.0) if suffix == ".keras" else 2.0, -0.5),
         kinds.Dense(3, activation="leaky_relu"),
         kinds.Activation("tanh"),
         kinds.Normalization(mean=[1.0, 2, 3], variance=[4.0, 5, 6], invert=True),
@@ -86,6 +86,18 @@ def test_onnx_from_torch_with_a_fixed_batch_size(tmp_path, dynamo):
     model, x = Scaled().eval(), torch.randn(9, 4)
     torch.onnx.export(model, (x[:2],), tmp_path / "m.onnx", dynamo=dynamo, verbose=False)
     assert (tmp_path / "m.onnx.data").exists() == dynamo
+    assert_loads_as(tmp_path / "m.onnx", x, model(x))
+
+
+def test_onnx_transpose_reorders_the_features(tmp_path):
+    pytest.importorskip("onnx")
+
+    class Pairs(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.view(-1, 2, 3).transpose(1, 2).flatten(1))
+
+    model, x = Pairs(6, 2), torch.randn(9, 6)
+    torch.onnx.export(model, (x[:2],), tmp_path / "m.onnx", dynamo=False)
     assert_loads_as(tmp_path / "m.onnx", x, model(x))
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import random
 import runpy
+import sys
 import zipfile
 from pathlib import Path
 
@@ -74,6 +75,7 @@ WRITERS = {
             "#1,", "# "
         )
     ),
+    "windows.csv": lambda p: p.write_bytes(csv_text([["Läufe"], *TABLE]).encode("cp1252")),
     "pandas.csv": lambda p: p.write_text(
         csv_text([["", *range(40)], *([i, *row] for i, row in enumerate(TABLE))])
     ),
@@ -145,6 +147,7 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
             tmp_path / name, "w", zipfile.ZIP_DEFLATED, compresslevel=1
         ) as archive:
             archive.writestr("positions_m.npy", content)
+    scipy.io.savemat(tmp_path / "e.mat", {"s": {"a": np.zeros(2**24 + 1)}}, do_compression=True)
     write_v73(tmp_path / "d.mat", {})
     with h5py.File(tmp_path / "d.mat", "a") as file:
         file.create_dataset("Input_tr", (10**11, 40), "f8")
@@ -153,6 +156,7 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
         ("b.npz", "holds less"),
         ("c.npz", "limit"),
         ("d.mat", "limit"),
+        ("e.mat", "limit"),
     ]:
         with pytest.raises(InputError, match=f"{name}: .*{message}"):
             read_drops(tmp_path / name, power.PowerTask())
@@ -242,6 +246,12 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
         assert "give a unit" in run(f"{command} {options} --eps 0.2", 1)
     save_foreign([affine_layer(centres, 1 / 145.445)])
     assert "--scaling" in run(command, 1)
+    run("train --model m.safetensors --scaling metres --defense projection --out p.safetensors")
+    (projected,) = run(command.replace("m.safetensors", "p.safetensors") + " --samples 4")
+    assert projected["clean_sum_se"] == pytest.approx(projected["undefended_sum_se"], abs=0.01)
+    for factor, message in ((0.4, "not to nearly 500"), (1.09, "drops are feasible")):
+        save_foreign(after=[affine_layer(scale=factor)])
+        assert message in run(command, 1)
     save_foreign(after=[affine_layer(scale=1e-3)])
     assert "they look like W" in run(command, 1)
 
@@ -290,6 +300,13 @@ def test_beam_task_on_the_originals_arrays(run):
     assert "rate" not in row
     assert "of best" in run(f"attack {command} --attack fgsm")
     assert "floor" in run("certify --task beam --model m.safetensors --samples 4 --eps 1e-5")
+    np.save("y.npy", users.targets(everyone).numpy())
+    Path("x.csv").write_text(
+        csv_text([["", *range(32)], *([i, *row] for i, row in enumerate(users.inputs.tolist()))])
+    )
+    whole = beam.BeamTask(antennas_y=4, antennas_z=2, data=["x.csv", "y.npy"], split="all").users
+    assert torch.equal(whole.inputs, users.inputs)
+    assert len(whole.test) == len(everyone)
     np.savez("raw.npz", inputs=inputs * 1e-6, targets=users.targets(everyone).numpy())
     assert "divide them by one scale" in run(f"attack {command} --data raw.npz", 1)
 
@@ -303,6 +320,15 @@ def test_a_users_own_task(run, monkeypatch):
     assert "certified" in run(f"certify {options} --eps 0.1dB --samples 20")
     run(f"train {options} --defense adversarial --steps 20 --out m.safetensors")
     assert "AdversarialTraining" in run(f"attack {options} --model m.safetensors --attack fgsm")
+    example = sys.modules["localisation"].Localisation
+    monkeypatch.setattr(
+        example, "new_network", lambda *_: nn.Sequential(nn.Linear(8, 2), nn.GELU())
+    )
+    (edited,) = run(f"attack {options} --attack fgsm --json")
+    assert edited["clean_value"] > 2 * pgd["clean_value"]
+    assert "cannot hold a layer of type GELU" in run(
+        f"train {options} --steps 999999999 --out g.safetensors", 1
+    )
     assert "is no Task" in run("attack --task pathlib:Path", 1)
 
 

@@ -16,7 +16,7 @@ TaskName = Annotated[
     str,
     typer.Option("--task", help=f"The task: {', '.join(task_names())}, or package.module:Class."),
 ]
-Seed = Annotated[int, typer.Option(help="Seeds everything that is random.")]
+Seed = Annotated[int, typer.Option(help="Seeds what is random, but never privacy's noise.")]
 Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
 Budgets = Annotated[

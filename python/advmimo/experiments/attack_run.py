@@ -21,6 +21,7 @@ from advmimo.experiments.naming import (
 from advmimo.experiments.training_run import default_model
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
+from advmimo.joint import each_network
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Attack, Row, Task
 from advmimo.seeding import stream
@@ -143,6 +144,8 @@ def _undefended(subject: Subject, device: str, progress: Progress) -> nn.Module 
     """What a defended model is set beside."""
     if not subject.info.get("defenses"):
         return None
+    if subject.model is not None and (added := subject.info.get("added_layers")):
+        return each_network(subject.model, lambda layers: layers[:-added])
     try:
         subject.task.shipped_model(None)
     except InputError:

@@ -16,7 +16,7 @@ from advmimo.cache import cached_file
 from advmimo.defenses import Denoiser
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
-from advmimo.io.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
 from advmimo.io.files import SUFFIX, PathLike, check_destination, fingerprint, partial_folder
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
@@ -77,11 +77,14 @@ def default_model(
     device: torch.device | str = "cpu",
     progress: Progress = silent,
 ) -> nn.Module:
-    """The shipped model, or else one trained by the task's default recipe and cached."""
+    """The shipped model, or else one trained by the task's default recipe."""
     shipped = task.shipped_model(name)
     if shipped is not None:
         return shipped
-    return cached_model(task, TrainingRun(device=device), progress=progress).model
+    # A user's own task can be edited in ways that no key would notice.
+    built_in = type(task).__module__.startswith("advmimo.")
+    make = cached_model if built_in else train_model
+    return make(task, TrainingRun(device=device), progress=progress).model
 
 
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
@@ -158,6 +161,8 @@ class _Job:
         return self._info | {"settings": settings, "data": digest.hexdigest()}
 
     def finish(self, out: Path | None) -> Checkpoint:
+        if out is not None:
+            check_storable(self._plan.wrap(self._plan.network))
         folder = out and partial_folder(out, self.identity() | {"device": self._device.type})
         model = train(
             self._plan,

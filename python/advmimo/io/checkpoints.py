@@ -22,10 +22,19 @@ class Checkpoint:
     """What the writer recorded, such as the task, its settings, the data and the recipe."""
 
 
+def check_storable(model: nn.Module) -> None:
+    for network in model if type(model) is Joint else [model]:
+        if type(network) is not nn.Sequential:
+            raise InputError(f"a checkpoint holds nn.Sequential, not {type(network).__name__}")
+        for layer in network:
+            describe_layer(layer)
+
+
 def save_checkpoint(
     path: PathLike, model: nn.Module, info: Mapping[str, Any] | None = None
 ) -> None:
     """Stores an `nn.Sequential` or a `Joint` of them. Shared tensors are stored once."""
+    check_storable(model)
     tensors: dict[str, Tensor] = {}
     stored_as: dict[int, str] = {}
 
@@ -43,8 +52,7 @@ def save_checkpoint(
 
     networks = []
     for index, network in enumerate(model if type(model) is Joint else [model]):
-        if type(network) is not nn.Sequential:
-            raise InputError(f"a checkpoint holds nn.Sequential, not {type(network).__name__}")
+        assert isinstance(network, nn.Sequential)
         networks.append([store(f"{index}.{depth}", layer) for depth, layer in enumerate(network)])
     header = {"joint": type(model) is Joint, "networks": networks, "info": dict(info or {})}
     FORMAT.write(path, header, tensors)

@@ -68,7 +68,7 @@ def parsing(path: PathLike, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}") from error
     except Exception as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise InputError(f"{path}: damaged, or not a {kind} ({cause})") from error
+        raise InputError(f"{path}: damaged, or not a valid {kind} ({cause})") from error
 
 
 def is_own_file(path: PathLike) -> bool:

@@ -127,7 +127,7 @@ def _convert(layer: _Layer, arrays: list[Tensor]) -> Iterator[nn.Module]:
         slope = config.get("negative_slope", config.get("alpha", 0.0))
         yield build_layer("leaky_relu" if slope else "relu", {"negative_slope": slope}, {})
     elif kind == "Rescaling":
-        yield affine_layer(scale=config["scale"], shift=config["offset"])
+        yield affine_layer(scale=_plain(config["scale"]), shift=_plain(config["offset"]))
     elif kind in _WITH_WEIGHTS and last_axis and not config.get("rms_scaling"):
         yield _normalisation(kind, config, arrays)
     elif kind not in _IDLE_IN_INFERENCE:

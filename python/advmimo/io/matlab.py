@@ -2,11 +2,16 @@
 
 import io
 import math
+import struct
+import zlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from advmimo.io.files import PathLike, check_readable, parsing, write_atomically
 from advmimo.io.limits import check_unpacked_size
+
+_COMPRESSED = 15
 
 
 def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, Any]:
@@ -19,9 +24,10 @@ def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, 
     with parsing(check_readable(path), "MATLAB file"):
         if scipy.io.matlab.matfile_version(path, appendmat=False)[0] == 2:
             return _read_hdf5(path, names)
+        check_unpacked_size(_inflated_bytes(path), path)
         shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path, appendmat=False)}
         wanted = _wanted(shapes, names)
-        check_unpacked_size(sum(4 * math.prod(shapes[name]) for name in wanted), path)
+        check_unpacked_size(sum(8 * math.prod(shapes[name]) for name in wanted), path)
         variables = scipy.io.loadmat(path, appendmat=False, variable_names=wanted)
         return {name: variables[name] for name in wanted}
 
@@ -32,6 +38,21 @@ def write_mat(path: PathLike, variables: Mapping[str, Any]) -> None:
     content = io.BytesIO()
     scipy.io.savemat(content, dict(variables))
     write_atomically(path, content.getvalue())
+
+
+def _inflated_bytes(path: PathLike) -> int:
+    """What the compressed variables declare. A cell's or a struct's shape says nothing of that."""
+    total = 0
+    with Path(path).open("rb") as file:
+        order = {b"IM": "<", b"MI": ">"}.get(file.read(128)[126:])
+        while order and len(tag := file.read(8)) == 8:
+            kind, length = struct.unpack(f"{order}II", tag)
+            end = file.tell() + length
+            if kind == _COMPRESSED:
+                inner = zlib.decompressobj().decompress(file.read(min(length, 4096)), 8)
+                total += struct.unpack(f"{order}II", inner)[1]
+            file.seek(end)
+    return total
 
 
 def _wanted(present: Collection[str], names: Collection[str] | None) -> list[str]:

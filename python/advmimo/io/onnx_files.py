@@ -16,6 +16,7 @@ from advmimo.io.layers import affine_layer, build_layer, build_network, check_si
 _IDLE = ("Identity", "Dropout", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 _PLAIN = {"Relu": "relu", "Tanh": "tanh", "Sigmoid": "sigmoid"}
 _FLOAT_TYPES = (1, 11)
+_WIDEST_TRANSPOSE = 4096
 
 
 def load_onnx(path: Path) -> nn.Sequential:
@@ -99,8 +100,26 @@ class _Graph:
             )
         elif kind in ("Gemm", "MatMul", "Conv") and place == 0 and not options.get("transA"):
             yield self._dense(kind, options, *constants)
-        elif not (kind == "Transpose" and is_flat and options.get("perm", [1])[0] == 0):
+        elif kind == "Transpose" and options.get("perm", [1])[0] == 0:
+            yield from self._transpose(node.input[0], options["perm"])
+        else:
             raise InputError(f"the node {node.name!r} ({kind}) is not supported")
+
+    def _transpose(self, name: str, order: list[int]) -> Iterator[nn.Module]:
+        """The features' new order, as a layer. Reshapes before it decide what that is."""
+        graph = self._onnx.shape_inference.infer_shapes(self._model, data_prop=True).graph
+        shapes = {
+            each.name: each.type.tensor_type.shape.dim for each in (*graph.value_info, *graph.input)
+        }
+        shape, width = (
+            [axis.dim_value for axis in shapes.get(name, ())][1:],
+            math.prod(self._row_shape),
+        )
+        if math.prod(shape) != width or len(shape) != len(order) - 1 or width > _WIDEST_TRANSPOSE:
+            raise InputError("a Transpose of an unknown or large shape is not supported")
+        places = torch.arange(width).view(1, *shape).permute(order).flatten()
+        if not torch.equal(places, torch.arange(width)):
+            yield linear_layer(torch.eye(width)[places]).requires_grad_(False)
 
     def _arithmetic(self, kind: str, place: int, constant: Tensor) -> nn.Module:
         if constant.numel() not in (1, math.prod(self._row_shape)):

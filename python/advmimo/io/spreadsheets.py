@@ -23,16 +23,17 @@ _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 # A comma separates only where nothing else does, because it is also a decimal mark.
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _LINES_SAMPLED = 50
+_ROW_NUMBERS = ("", "index", "id", "drop", "sample")
 
 
 def read_csv(path: Path) -> tuple[NDArray[Any], list[str] | None]:
     """The numbers, and the row above them if it names their columns.
 
-    Titles, comments, empty rows and empty columns are passed over.
+    Titles, comments, empty rows, remarks and row numbers are passed over.
     """
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-    lines = path.read_text("utf-8-sig").splitlines()
+    lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     separator = max(_SEPARATORS, key=lambda each: _fit(lines, each))
     rows = _rows(lines, separator)
     header: list[str] = []
@@ -41,7 +42,7 @@ def read_csv(path: Path) -> tuple[NDArray[Any], list[str] | None]:
             break
         header = header if is_comment and (header or _is_data(cells)) else cells
     else:
-        raise InputError("it holds no row of numbers")
+        raise InputError("it holds no row of numbers, when read as UTF-8 text")
     body = chain([(number, cells)], ((at, row) for at, row, comment in rows if not comment))
     sample = list(islice(body, _LINES_SAMPLED))
     span, header = _span([cells for _, cells in sample], header)
@@ -51,6 +52,8 @@ def read_csv(path: Path) -> tuple[NDArray[Any], list[str] | None]:
         for column in span
         if not header or not all(_is_text(_cell(cells, column)) for _, cells in sample)
     ]
+    if header and _cell(header, used[0]).lower() in _ROW_NUMBERS:
+        used = used[1:]
     values, marks = array("d"), set()
     for number, cells in chain(sample, body):
         if any(cells[: span.start]) or any(cells[span.stop :]):

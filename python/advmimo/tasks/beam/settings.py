@@ -92,7 +92,9 @@ class Settings(Radio):
     rows: str = setting("", "The first and last row of users, from 1, such as 100-300.")
     input_scale: float = setting(0.0, "What pilots are divided by; 0 takes the link budget's.")
     target: str = setting("gain", "What the network learns for each beam: gain or rate.")
-    split: str = setting("random", "Test users: random, or area for two held-out strips.")
+    split: str = setting(
+        "random", "Test users: random, area (two held-out strips), or all (for arrays)."
+    )
     recipe: str = setting("default", "How to train: default, or paper for its Table II.")
     perturbation: str = setting(
         "joint", "joint: one meets all base stations; separate: one each.", threat=True
@@ -103,7 +105,7 @@ class Settings(Radio):
         object.__setattr__(self, "data", as_paths(self.data))
         check_choice("layout", self.samples_in, ("auto", "rows", "columns"))
         check_choice("target", self.target, ("gain", "rate"))
-        check_choice("split", self.split, ("random", "area"))
+        check_choice("split", self.split, ("random", "area", "all"))
         check_choice("recipe", self.recipe, ("default", "paper"))
         check_choice("perturbation", self.perturbation, ("joint", "separate"))
         if self.input_scale != 0:

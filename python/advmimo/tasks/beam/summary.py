@@ -88,7 +88,7 @@ def summarise_arrays(rows: Sequence[Row]) -> Summary:
         ],
     ]
     headers = [*_HEADERS[:3], *_HEADERS[4:7], "gain, %\nof best", "proven\nfloor"]
-    above = [f"The attacks are on {facts['samples']:,} test users, from a random fifth."]
+    above = [f"The attacks are on {facts['samples']:,} test users."]
     below = ["Arrays hold no channels, so the chosen beams' targets stand in for the rate."]
     return Summary(above, headers[: len(sections[0][0])], sections, below)
 

@@ -49,6 +49,8 @@ class BeamTask(Settings):
         self, count: int | None, device: torch.device, progress: Progress
     ) -> tuple[Records, Row]:
         """A record is a user's location: inputs `[n, d]` and targets `[n, bs, beam]`."""
+        if self.split == "all":
+            raise InputError("--split all leaves no users to train on; give --model")
         users = self.users
         if count is not None and count > len(users.train):
             raise InputError(f"the scenario has {len(users.train):,} training users, not {count:,}")

@@ -89,8 +89,8 @@ class ArrayUsers:
 
 
 def load_array_users(settings: Settings) -> ArrayUsers:
-    if settings.split != "random":
-        raise InputError("arrays hold no positions, so their split must be random")
+    if settings.split == "area":
+        raise InputError("arrays hold no positions, so their split must be random or all")
     inputs, targets = read_pairs(settings.data or (), settings)
     served = targets.amax((1, 2)) > 0
     order = served.nonzero()[torch.randperm(int(served.sum()), generator=stream(0, "split")), 0]
@@ -98,6 +98,8 @@ def load_array_users(settings: Settings) -> ArrayUsers:
         raise InputError(
             f"the arrays hold {len(order)} users with a beam; {_FEWEST_USERS} are needed"
         )
+    if settings.split == "all":
+        return ArrayUsers(settings, inputs, targets, order, order)
     tested = math.ceil(TEST_SHARE * len(order))
     return ArrayUsers(settings, inputs, targets, order[tested:], order[:tested])
 
@@ -107,6 +109,8 @@ def _rms(inputs: Tensor) -> float:
 
 
 def load_users(settings: Settings) -> Users:
+    if settings.split == "all":
+        raise InputError("--split all is for a test set that is given with --data")
     scenario = load_scenario(
         settings.scenario,
         base_stations=settings.station_numbers,

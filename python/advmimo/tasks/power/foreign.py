@@ -49,7 +49,7 @@ def check_units(network: nn.Module, settings: Settings) -> None:
     positions = draw_positions(settings, _PROBE_DROPS, stream(0, "probe"))
     powers = network(to_inputs(positions, settings))[:, : settings.users]
     typical = float(powers.sum(1).nanmedian())
-    if not 0.3 * MAX_POWER_MW < typical < 1.5 * MAX_POWER_MW:
+    if not 0.7 * MAX_POWER_MW < typical < 1.1 * MAX_POWER_MW:
         guesses = {
             "W": (0.3, 0.6),
             "shares of the budget": (0.8, 1.2),

@@ -70,10 +70,10 @@ class Settings(System):
         "auto", "How that file holds them: auto, rows or columns.", stored=False
     )
     scaling: str = setting(
-        "zscore", "What your networks take: zscore, zscore_db or metres.", threat=True
+        "zscore", "What your networks take: zscore, zscore_db or metres.", stored=False
     )
     statistics: str = setting(
-        "", "For their z-score: a file with mean and std, or their training data.", threat=True
+        "", "For their z-score: a file with mean and std, or their training data.", stored=False
     )
 
     def __post_init__(self) -> None:

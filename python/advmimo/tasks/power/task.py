@@ -95,6 +95,7 @@ class PowerTask(Settings):
         return _PRIVATE_RECIPE if private else _RECIPES[self.arch]
 
     def new_network(self, generator: torch.Generator, private: bool = False) -> nn.Module:
+        self._check_own_scaling()
         return networks.new_network(self.system, self.arch, generator)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -125,8 +126,7 @@ class PowerTask(Settings):
         return first
 
     def shipped_model(self, name: str | None = None) -> Joint:
-        if self.scaling != "zscore" or self.statistics:
-            raise InputError("--scaling and --statistics describe your own networks; give --model")
+        self._check_own_scaling()
         if self.system != System():
             raise InputError(
                 f"the shipped networks are for {System()}; for another system, "
@@ -147,7 +147,8 @@ class PowerTask(Settings):
                 )
             if path not in foreign:
                 return network
-            network = nn.Sequential(*adapter, network).eval() if adapter else network
+            layers = list(network) if type(network) is nn.Sequential else [network]
+            network = nn.Sequential(*adapter, *layers).eval() if adapter else network
             if (
                 sum(len(file.model) if isinstance(file.model, Joint) else 1 for _, file in files)
                 == self.cells
@@ -189,6 +190,10 @@ class PowerTask(Settings):
     @cached_property
     def _symmetries(self) -> Symmetries:
         return Symmetries(self.system)
+
+    def _check_own_scaling(self) -> None:
+        if self.scaling != "zscore" or self.statistics:
+            raise InputError("--scaling and --statistics describe your own networks; give --model")
 
     def _cached_dataset(self, drops: int, device: torch.device, progress: Progress) -> Dataset:
         """At least `drops` drops."""

@@ -161,15 +161,15 @@ def _draw_until_enough(
         usable = ~failures.any(2).any(0)
         parts.append((batch, failures[0], usable))
         examined, found = examined + len(batch), found + int(usable.sum())
-        if found >= samples:
-            positions, failed, usable = (torch.cat(column) for column in zip(*parts, strict=True))
-            return positions, failed, usable
         if found < _LEAST_FEASIBLE_SHARE * examined:
             raise InputError(
                 f"with no attack only {found} of {examined:,} drops are feasible in every cell; "
                 "the networks must take z-scored positions and give mW that sum to at most "
                 f"{MAX_POWER_MW:g}"
             )
+        if found >= samples:
+            positions, failed, usable = (torch.cat(column) for column in zip(*parts, strict=True))
+            return positions, failed, usable
         if generator is None:
             raise InputError(
                 f"only {found:,} of the data's drops are feasible in every cell, not {samples:,}"

@@ -21,7 +21,6 @@ from advmimo.tasks.power.settings import CELL_WIDTH_M, MAX_POWER_MW, PRECODERS, 
 
 _POSITIONS = ("positions_m", "Input_tr")
 _COLUMN = re.compile(r"(.*?)(?<![a-z])([xy])(?![a-z])(.*)")
-_COUNTERS = ("", "index", "id", "drop", "sample")
 
 
 class Drops(NamedTuple):
@@ -101,8 +100,6 @@ def _positions(contents: Contents, settings: Settings) -> Tensor:
 
 def _by_header(array: Numbers, header: list[str], width: int, way: str) -> tuple[Numbers, str]:
     """Columns that are named for x or y, and numbered, go into the published order."""
-    if header[0].lower() in _COUNTERS:
-        array, header = array[:, 1:], header[1:]
     matches = [_COLUMN.fullmatch(name.lower()) for name in header]
     keys = {
         at: (m[2], *map(int, re.findall(r"\d+", m[1] + " " + m[3])))
