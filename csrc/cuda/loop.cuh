@@ -31,7 +31,7 @@ class Tile {
       // A frozen row scores the same at every later step.
       const bool frozen = search_.early_stop && is_broken(value, group_.threshold);
       if (in_team()) share_row_state(frozen, keeps);
-      const bool goes_on = __syncthreads_or(leads && !frozen && taken < search_.steps);
+      const bool goes_on = __syncthreads_or(leads && !frozen) && taken < search_.steps;
       if (search_.schedule || !goes_on) write_kept_rows();
       if (!goes_on) break;
       step(search_.schedule ? search_.schedule[taken] : 1.0f);
