@@ -139,7 +139,10 @@ def _add_layers(
         assert isinstance(defense, defenses.OutputDefense)
         model = defense.wrap(model)
     # A layer that sees no data keeps whatever privacy the model had.
-    info = {"task": subject.task.name, "settings": stored_settings(subject.task)} | subject.info
+    info: Row = {
+        "task": subject.task.name,
+        "settings": stored_settings(subject.task),
+    } | subject.info
     if not info.get("defenses") or "added_layers" in info:
         info["added_layers"] = info.get("added_layers", 0) + len(added)
     info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
