@@ -12,11 +12,12 @@ from advmimo_cli.options import (
     ModelClass,
     ModelFiles,
     Overwrite,
+    Report,
     Seed,
     TaskName,
     TestSamples,
 )
-from advmimo_cli.output import print_json, progress_display
+from advmimo_cli.output import progress_display, show_evaluation, write_report_of
 
 
 def attack(
@@ -39,6 +40,10 @@ def attack(
         list[str] | None,
         Option(help="Black box: attack this built-in model or file, and score the model."),
     ] = None,
+    feasible_for: Annotated[
+        list[str] | None,
+        Option(help="Test only drops that this built-in model or file gets right too."),
+    ] = None,
     steps: Annotated[
         int | None, Option(help="Steps of an iterative attack.", show_default="its own")
     ] = None,
@@ -56,22 +61,26 @@ def attack(
     save: Annotated[
         Path | None, Option(help="Write the adversarial inputs to this .safetensors file.")
     ] = None,
+    report: Report = None,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Attack a task's networks, and report how often they break."""
     from advmimo.experiments import AttackRun, run_attacks
     from advmimo.io.files import check_destination
-    from advmimo.report import print_evaluation
+    from advmimo.report import check_report
 
     if save is not None:
         check_destination(save, overwrite=overwrite)
+    if report is not None:
+        check_report(report, overwrite=overwrite)
     run = AttackRun(
         task=task,
         task_settings=settings,
         model=model or (),
         model_class=model_class,
         surrogate=surrogate or (),
+        feasible_for=feasible_for or (),
         attacks=attacks or (),
         eps=eps or (),
         steps=steps,
@@ -84,10 +93,8 @@ def attack(
         backend=backend,
     )
     with progress_display() as progress:
-        evaluation = run_attacks(run, keep_inputs=save is not None, progress=progress)
-    if json:
-        print_json(evaluation.as_json())
-    else:
-        print_evaluation(evaluation)
+        evaluation = run_attacks(run, keep_inputs=bool(save or report), progress=progress)
+    show_evaluation(evaluation, json)
     if save is not None:
         evaluation.save_inputs(save)
+    write_report_of(evaluation, report)

@@ -10,11 +10,13 @@ from advmimo_cli.options import (
     Json,
     ModelClass,
     ModelFiles,
+    Overwrite,
+    Report,
     Seed,
     TaskName,
     TestSamples,
 )
-from advmimo_cli.output import print_json, progress_display
+from advmimo_cli.output import progress_display, show_evaluation, write_report_of
 
 
 def certify(
@@ -29,12 +31,16 @@ def certify(
     seed: Seed = 0,
     device: Device = "cpu",
     backend: Backend = "auto",
+    report: Report = None,
+    overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Say what share of inputs an attack breaks, and what share no attack can."""
     from advmimo.experiments import CertifyRun, run_certify
-    from advmimo.report import print_evaluation
+    from advmimo.report import check_report
 
+    if report is not None:
+        check_report(report, overwrite=overwrite)
     run = CertifyRun(
         task=task,
         task_settings=settings,
@@ -48,8 +54,6 @@ def certify(
         backend=backend,
     )
     with progress_display() as progress:
-        evaluation = run_certify(run, progress=progress)
-    if json:
-        print_json(evaluation.as_json())
-    else:
-        print_evaluation(evaluation)
+        evaluation = run_certify(run, keep_inputs=report is not None, progress=progress)
+    show_evaluation(evaluation, json)
+    write_report_of(evaluation, report)

@@ -6,14 +6,12 @@ def info(json: Json = False) -> None:
     """Show the versions, and which backends there are and why."""
     from advmimo.cache import cache_folder
     from advmimo.experiments.environment import environment
-    from advmimo.experiments.evaluation import RESULTS_VERSION
+    from advmimo.experiments.results import as_results
 
     facts = environment()
     if json:
         rows = [{"backend": name, **status} for name, status in facts["backends"].items()]
-        print_json(
-            {"format_version": RESULTS_VERSION, "settings": {}, "environment": facts, "rows": rows}
-        )
+        print_json(as_results({}, rows))
         return
     print(f"advmimo {facts['advmimo']}, Python {facts['python']}, {facts['platform']}")
     print(f"Cache: {cache_folder()}\n\nBackends:")

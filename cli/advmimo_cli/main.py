@@ -16,7 +16,9 @@ from advmimo_cli.attack import attack
 from advmimo_cli.certify import certify
 from advmimo_cli.info import info
 from advmimo_cli.options import DEFAULT_TASK, with_settings
+from advmimo_cli.report import report
 from advmimo_cli.simulate import simulate
+from advmimo_cli.sweep import reproduce, sweep
 from advmimo_cli.trace import trace
 from advmimo_cli.train import audit, train
 
@@ -37,8 +39,8 @@ def build_app(task: str) -> typer.Typer:
     for job in (train, audit):
         app.command()(with_settings(job, defenses=(DefenseSettings, "Defences"), settings=settings))
     app.command()(with_settings(simulate, settings=(System, "The system")))
-    app.command()(trace)
-    app.command()(info)
+    for plain in (trace, sweep, reproduce, report, info):
+        app.command()(plain)
     return app
 
 
@@ -63,9 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         return _fail("out of memory; use fewer samples, or a smaller batch")
     if status == _INTERRUPTED:
-        print(
-            "Interrupted. `simulate`, `trace` and `train` resume when run again.", file=sys.stderr
-        )
+        print("Interrupted. A command that has --out resumes when run again.", file=sys.stderr)
     return int(status)
 
 

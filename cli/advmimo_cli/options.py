@@ -32,6 +32,16 @@ ModelClass = Annotated[
 ]
 TestSamples = Annotated[int | None, typer.Option(help="Test inputs.", show_default="the task's")]
 Backend = Annotated[str, typer.Option(help="auto, native or torch.")]
+Workers = Annotated[
+    int | None, typer.Option(help="Processes on this machine.", show_default="one a core, up to 16")
+]
+Cluster = Annotated[
+    str | None,
+    typer.Option(help="Run on this Dask scheduler, such as tcp://HOST:8786.", metavar="ADDRESS"),
+]
+Report = Annotated[
+    Path | None, typer.Option(help="Write a page, figures and tables to this folder.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 

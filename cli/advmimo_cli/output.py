@@ -1,18 +1,39 @@
-"""Progress on standard error, and JSON on standard output."""
+"""Progress on standard error, and results on standard output."""
 
 import json
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from advmimo.progress import Progress
+
+if TYPE_CHECKING:
+    from advmimo.experiments import Evaluation
 
 _LOG_EVERY_S = 5.0
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
+
+
+def show_evaluation(evaluation: "Evaluation", json: bool) -> None:
+    from advmimo.report import print_evaluation
+
+    if json:
+        print_json(evaluation.as_json())
+    else:
+        print_evaluation(evaluation)
+
+
+def write_report_of(evaluation: "Evaluation", out: Path | None) -> None:
+    from advmimo.report import write_report
+
+    if out is not None:
+        print(f"Wrote {write_report(evaluation.as_json(), out, overwrite=True)}.", file=sys.stderr)
 
 
 @contextmanager

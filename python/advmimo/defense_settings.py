@@ -8,7 +8,7 @@ from advmimo.settings import setting
 DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser")
 _ATTACKING = ("adversarial", "iterative", "denoiser")
 # The defences that each setting belongs to.
-_USED_BY = {
+USED_BY = {
     "eps": _ATTACKING,
     "attack": _ATTACKING,
     "attack_steps": _ATTACKING,
@@ -36,7 +36,7 @@ class DefenseSettings:
         for name in self.names:
             check_choice("defense", name, DEFENSES)
         # An option that is ignored would leave the user believing in a defence that is not there.
-        for key, defenses in _USED_BY.items():
+        for key, defenses in USED_BY.items():
             value = getattr(self, key)
             if value is not None and value is not False and not set(defenses) & set(self.names):
                 raise InputError(

@@ -1,5 +1,6 @@
 """Declaring a task's settings: dataclass fields that the CLI turns into options."""
 
+from collections.abc import Collection
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
@@ -7,13 +8,20 @@ T = TypeVar("T")
 
 
 def setting(
-    default: T, description: str, *, binding: bool = True, threat: bool = False, stored: bool = True
+    default: T,
+    description: str,
+    *,
+    binding: bool = True,
+    threat: bool = False,
+    stored: bool = True,
+    path: bool = False,
+    names: Collection[str] = (),
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
     A model is only valid under the `binding` settings that it was trained with. One that is not
     `stored` is neither written to a checkpoint nor taken from one. A `threat` is not stored, and
-    training refuses it.
+    training refuses it. A `path` names files, unless its value is one of the built-in `names`.
     """
     stored = stored and not threat
     metadata = {
@@ -21,6 +29,8 @@ def setting(
         "binding": binding and stored,
         "threat": threat,
         "stored": stored,
+        "path": path,
+        "names": names,
     }
     return field(default=default, metadata=metadata)
 

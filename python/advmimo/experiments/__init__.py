@@ -1,10 +1,13 @@
-"""Whole jobs on a task: attacking its models, training them, and auditing that."""
+"""Whole jobs on a task: attacking its models, training and auditing them, and sweeps of these."""
 
 from advmimo.experiments.attack_run import AttackRun, run_attacks
 from advmimo.experiments.certify_run import CertifyRun, run_certify
 from advmimo.experiments.defense_run import audit_training, make_defenses, train_defended
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import open_subject
+from advmimo.experiments.papers import paper_study, reproduce
+from advmimo.experiments.results import load_results
+from advmimo.experiments.sweeps import Study, load_study, parse_study, run_sweep
 from advmimo.experiments.training_run import (
     TrainingRun,
     cached_model,
@@ -17,16 +20,23 @@ __all__ = [
     "AttackRun",
     "CertifyRun",
     "Evaluation",
+    "Study",
     "TrainingRun",
     "audit_training",
     "cached_model",
     "default_model",
     "evaluate",
+    "load_results",
+    "load_study",
     "make_defenses",
     "open_subject",
+    "paper_study",
+    "parse_study",
     "plan_for",
+    "reproduce",
     "run_attacks",
     "run_certify",
+    "run_sweep",
     "train_defended",
     "train_model",
 ]

@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError
+from advmimo.experiments.commands import changed_fields, command_line
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import (
     Subject,
     attack_names,
     make_attack,
+    named_model,
     open_subject,
     option_names,
     parse_amount,
 )
 from advmimo.experiments.training_run import default_model
 from advmimo.io.files import PathLike
-from advmimo.io.models import read_model
 from advmimo.joint import each_network
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Attack, Row, Task
@@ -47,6 +47,7 @@ class ModelRun:
     seed: int = 0
     device: str = "cpu"
     backend: str = "auto"
+    command: ClassVar[str]
 
     def budgets(self, task: Task, norm: str = "linf") -> list[float]:
         return [parse_amount(task, eps, "eps", norm) for eps in self.eps or [task.default_eps]]
@@ -58,6 +59,7 @@ class ModelRun:
             "defenses": subject.info.get("defenses", []),
             "privacy": subject.info.get("privacy"),
             "backend": self.backend,
+            "command": command_line(self.command, changed_fields(self)),
         }
         if self.model and _ARCHITECTURE not in subject.info.get("settings", {}):
             settings.pop(_ARCHITECTURE, None)
@@ -68,11 +70,14 @@ class ModelRun:
 class AttackRun(ModelRun):
     surrogate: Sequence[PathLike] = ()
     """Files, or the name of a shipped model."""
+    feasible_for: Sequence[PathLike] = ()
+    """Likewise: a second model that must get the clean test inputs right too."""
     attacks: Sequence[str] = ()
     steps: int | None = None
     step_size: float | str | None = None
     early_stop: bool = False
     norm: str = "linf"
+    command: ClassVar[str] = "attack"
 
 
 def run_attacks(
@@ -80,6 +85,38 @@ def run_attacks(
 ) -> Evaluation:
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task, names = subject.task, attack_names(run.attacks or DEFAULT_ATTACKS)
+    planned = plan_attacks(run, task)
+    surrogate = named_model(task, run.surrogate, run.model_class)
+    feasible_for = named_model(task, run.feasible_for, run.model_class)
+    model = subject.model
+    if model is None:
+        model = default_model(task, device=run.device, progress=progress)
+    check_black_box(model, surrogate)
+    evaluation = evaluate(
+        task,
+        model,
+        planned,
+        surrogate=surrogate,
+        feasible_for=feasible_for,
+        undefended=_undefended(subject, run.device, progress),
+        samples=run.samples,
+        seed=run.seed,
+        device=run.device,
+        keep_inputs=keep_inputs,
+        progress=progress,
+    )
+    more = _attack_options(run, task, names) | {
+        "early_stop": run.early_stop,
+        "surrogate": [str(source) for source in run.surrogate],
+        "feasible_for": [str(source) for source in run.feasible_for],
+    }
+    budgets = run.budgets(task, run.norm)
+    return run.described(evaluation, subject, attacks=names, eps=budgets, norm=run.norm, **more)
+
+
+def plan_attacks(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
+    """Each attack at each budget, as `evaluate` takes them."""
+    names = attack_names(run.attacks or DEFAULT_ATTACKS)
     if "min_eps" in names and task.training_objective(torch.zeros(1, 1)).threshold is None:
         raise InputError(f"min_eps needs a threshold, and the {task.name} task has none")
     options = _attack_options(run, task, names)
@@ -91,31 +128,20 @@ def run_attacks(
 
     # One search for the smallest budgets gives the whole curve.
     smallest = attack("min_eps", max(budgets)) if "min_eps" in names else None
-    planned = [
+    return [
         (name, eps, smallest if smallest and name == "min_eps" else attack(name, eps))
         for eps in budgets
         for name in names
     ]
-    surrogate = _surrogate(task, run.surrogate, run.model_class)
-    model = subject.model
-    if model is None:
-        model = default_model(task, device=run.device, progress=progress)
-    if surrogate is not None and _same_weights(model, surrogate):
+
+
+def check_black_box(model: nn.Module, surrogate: nn.Module | None) -> None:
+    if surrogate is None or len(list(model.modules())) != len(list(surrogate.modules())):
+        return
+    ones, others = list(model.parameters()), list(surrogate.parameters())
+    same = (torch.equal(one.cpu(), other.cpu()) for one, other in zip(ones, others, strict=True))
+    if len(ones) == len(others) and all(same):
         raise InputError("the surrogate is the model itself, which is a white-box attack")
-    evaluation = evaluate(
-        task,
-        model,
-        planned,
-        surrogate=surrogate,
-        undefended=_undefended(subject, run.device, progress),
-        samples=run.samples,
-        seed=run.seed,
-        device=run.device,
-        keep_inputs=keep_inputs,
-        progress=progress,
-    )
-    more = options | {"early_stop": run.early_stop, "surrogate": [str(s) for s in run.surrogate]}
-    return run.described(evaluation, subject, attacks=names, eps=budgets, norm=run.norm, **more)
 
 
 def _attack_options(run: AttackRun, task: Task, names: Sequence[str]) -> Row:
@@ -129,17 +155,6 @@ def _attack_options(run: AttackRun, task: Task, names: Sequence[str]) -> Row:
     return options
 
 
-def _surrogate(
-    task: Task, sources: Sequence[PathLike], model_class: str | None
-) -> nn.Module | None:
-    if not sources:
-        return None
-    if len(sources) == 1 and not Path(sources[0]).suffix:
-        check_choice("surrogate", sources[0], [*task.shipped_models, "a model file"])
-        return task.shipped_model(str(sources[0]))
-    return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
-
-
 def _undefended(subject: Subject, device: str, progress: Progress) -> nn.Module | None:
     """What a defended model is set beside."""
     if not subject.info.get("defenses"):
@@ -151,13 +166,3 @@ def _undefended(subject: Subject, device: str, progress: Progress) -> nn.Module 
     except InputError:
         return None  # The task has none for these settings, and one would take long to train.
     return default_model(subject.task, device=device, progress=progress)
-
-
-def _same_weights(first: nn.Module, second: nn.Module) -> bool:
-    ones, others = list(first.parameters()), list(second.parameters())
-    same = (torch.equal(one.cpu(), other.cpu()) for one, other in zip(ones, others, strict=True))
-    return (
-        len(list(first.modules())) == len(list(second.modules()))
-        and len(ones) == len(others)
-        and all(same)
-    )

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,8 @@ from advmimo.backends.isolation import Model, evaluating
 from advmimo.devices import resolve_device
 from advmimo.errors import check_count, check_non_negative
 from advmimo.experiments.attack_run import ModelRun
-from advmimo.experiments.evaluation import MAX_SAMPLES, Evaluation
-from advmimo.experiments.naming import open_subject
+from advmimo.experiments.evaluation import MAX_SAMPLES, Evaluation, gathered_inputs
+from advmimo.experiments.naming import Subject, open_subject
 from advmimo.experiments.running import Runner, within_threat
 from advmimo.experiments.training_run import default_model
 from advmimo.progress import Progress, silent
@@ -27,16 +27,23 @@ from advmimo.protocols import Objective, Row, Trial
 class CertifyRun(ModelRun):
     time_limit_s: float = 60.0
     """For the tighter bounds, over all budgets."""
+    command: ClassVar[str] = "certify"
 
 
-def run_certify(run: CertifyRun, *, progress: Progress = silent) -> Evaluation:
+def run_certify(
+    run: CertifyRun, *, keep_inputs: bool = False, progress: Progress = silent
+) -> Evaluation:
+    subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
+    return certify_subject(subject, run, keep_inputs, progress)
+
+
+def certify_subject(
+    subject: Subject, run: CertifyRun, keep_inputs: bool = False, progress: Progress = silent
+) -> Evaluation:
     check_non_negative("the time limit", run.time_limit_s)
     if run.samples is not None:
         check_count("samples", run.samples, most=MAX_SAMPLES)
-    subject, device = (
-        open_subject(run.task, run.task_settings, run.model, run.model_class),
-        resolve_device(run.device),
-    )
+    device = resolve_device(run.device)
     task, budgets = subject.task, sorted(set(run.budgets(subject.task)))
     planned = [attacks.Auto(eps=eps, backend=cast(Backend, run.backend)) for eps in budgets]
     model = subject.model or default_model(task, device=device, progress=progress)
@@ -46,31 +53,34 @@ def run_certify(run: CertifyRun, *, progress: Progress = silent) -> Evaluation:
         certify.possible_choices(model, trial.x[:0], eps=0.0)
         aim = trial.objectives[0]
         if isinstance(aim, Sequence) or aim.threshold is None:
-            found = _floors(trial, model, planned, progress)
+            found, attacked = _floors(trial, model, planned, progress)
         else:
-            found = _verdicts(trial, model, aim, planned, run.time_limit_s, progress)
+            found, attacked = _verdicts(trial, model, aim, planned, run.time_limit_s, progress)
+        inputs = gathered_inputs(trial, attacked) if keep_inputs else None
     rows = [
         {"attack": "auto", "eps": eps, **task.physical_eps(eps, "linf"), **row}
         for eps, row in zip(budgets, found, strict=True)
     ]
     settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": run.seed}
-    evaluation = Evaluation(task, settings | {"device": str(device)}, rows, None)
+    evaluation = Evaluation(task, settings | {"device": str(device)}, rows, inputs)
     return run.described(evaluation, subject, eps=budgets, time_limit_s=run.time_limit_s)
 
 
 def _floors(
     trial: Trial, model: nn.Module, planned: Sequence[attacks.Auto], progress: Progress
-) -> list[Row]:
+) -> tuple[list[Row], list[Tensor]]:
     """With no threshold there is no verdict, so the task turns possible choices into a floor."""
-    runner, rows = Runner(trial, model, progress), []
+    runner, rows, attacked = Runner(trial, model, progress), [], []
     for attack in planned:
         eps = cast(float, attack.eps)
         candidates, facts = runner.candidates(attack, eps, f"Attacking at {eps:.3g}")
         progress(f"Bounding at {eps:.3g}", 0, 1)
         limited = cast(BudgetedAttack, within_threat(attack, trial))
         possible = certify.possible_choices(model, trial.x, eps=limited.eps, bounds=limited.bounds)
-        rows.append(facts | trial.metrics(candidates)[0] | trial.certified(possible))
-    return rows
+        metrics, x_adv = trial.metrics(candidates)
+        rows.append(facts | metrics | trial.certified(possible))
+        attacked.append(x_adv)
+    return rows, attacked
 
 
 def _verdicts(
@@ -80,14 +90,14 @@ def _verdicts(
     planned: Sequence[attacks.Auto],
     time_limit_s: float,
     progress: Progress,
-) -> list[Row]:
+) -> tuple[list[Row], list[Tensor]]:
     """A row stays broken at every larger budget, and stays safe at every smaller one."""
     target, x = trial.target(model), trial.x
     networks = cast(list[Model], target if isinstance(target, list) else [target])
     limited = [cast(BudgetedAttack, within_threat(attack, trial)) for attack in planned]
     x_adv = torch.stack([x] * len(networks))
     broken = torch.zeros(len(planned) + 1, *x_adv.shape[:2], dtype=torch.bool, device=x.device)
-    rows = []
+    rows, attacked = [], []
     for level, attack in enumerate(limited, start=1):
         progress("Attacking", level - 1, len(planned))
         broken[level] = broken[level - 1]
@@ -98,7 +108,8 @@ def _verdicts(
                 result.x_adv,
                 cast(Tensor, result.success),
             )
-        metrics, _ = trial.metrics([x_adv if isinstance(target, list) else x_adv[0]])
+        attacked.append((x_adv if isinstance(target, list) else x_adv[0]).clone())
+        metrics, _ = trial.metrics(attacked[-1:])
         rows.append({"backend": result.backend, "kernel": result.kernel} | metrics)
 
     safe, jobs, deadline = (
@@ -126,4 +137,4 @@ def _verdicts(
         safe[index, undecided] = limit <= cast(float, objective.threshold)
         if index == len(networks) - 1:
             rows[level - 1] |= trial.certified(safe)
-    return rows
+    return rows, attacked

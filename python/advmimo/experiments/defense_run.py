@@ -1,22 +1,23 @@
 """Defences from their names, and the jobs of `advmimo train` and `advmimo audit`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 from torch import nn
 
 from advmimo import defenses
 from advmimo.defense_settings import DefenseSettings
 from advmimo.errors import InputError
-from advmimo.experiments.environment import environment
-from advmimo.experiments.evaluation import RESULTS_VERSION
+from advmimo.experiments.commands import command_line
 from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
+from advmimo.experiments.results import as_results
 from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.files import PathLike, check_destination
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.settings import stored_settings, threat_defaults
+from advmimo.tasks.registry import task_name
 from advmimo.version import __version__
 
 
@@ -81,19 +82,9 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
-    custom = (
-        bool(getattr(task, "data", None))
-        or run.samples is not None
-        or bool(run.recipe)
-        or fine_tune
-    )
-    only_adds = bool(names) and names <= {"projection", "back_off"} and not custom
-    only_adds |= (
-        subject.model is not None
-        and bool(names)
-        and names <= {"projection", "back_off"}
-        and not fine_tune
-    )
+    asks_for_training = getattr(task, "data", None) or run.samples is not None or run.recipe
+    has_base = subject.model is not None or not asks_for_training
+    only_adds = bool(names) and names <= {"projection", "back_off"} and has_base and not fine_tune
     if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
         raise InputError("--model needs --fine-tune, a denoiser, or projection or back-off alone")
     if fine_tune:
@@ -120,12 +111,13 @@ def audit_training(
     plan, _ = plan_for(task, run, progress)
     row = audit(plan, seed=run.seed, device=run.device, progress=progress)
     described = {"task": task.name, **asdict(task), "defenses": list(map(repr, run.defenses))}
-    return {
-        "format_version": RESULTS_VERSION,
-        "settings": described | {"training": asdict(plan.recipe), "seed": run.seed},
-        "environment": environment(),
-        "rows": [row],
+    changed = {
+        f.name: getattr(task, f.name) for f in fields(task) if getattr(task, f.name) != f.default
     }
+    options = {"task": task_name(task), **changed, **asdict(settings), "samples": run.samples}
+    options |= {**run.recipe, "seed": run.seed, "device": run.device}
+    described |= {"training": asdict(plan.recipe), "seed": run.seed}
+    return as_results(described | {"command": command_line("audit", options)}, [row])
 
 
 def _base(subject: Subject, run: TrainingRun, progress: Progress) -> nn.Module:

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from advmimo.backends.isolation import evaluating
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
-from advmimo.experiments.environment import environment
+from advmimo.experiments.maps import maps_of
+from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Runner
-from advmimo.io.files import Format, PathLike
+from advmimo.io.files import PathLike
 from advmimo.progress import Progress, silent
-from advmimo.protocols import Attack, Row, Task
+from advmimo.protocols import Attack, Row, Task, Trial
 
-RESULTS_VERSION = 1
-INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_SAMPLES = 1_000_000
 
 
@@ -30,12 +29,8 @@ class Evaluation:
     """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
 
     def as_json(self) -> Row:
-        return {
-            "format_version": RESULTS_VERSION,
-            "settings": self.settings,
-            "environment": environment(),
-            "rows": self.rows,
-        }
+        """Where the inputs were kept, `maps` has what a report draws of the last row."""
+        return as_results(self.settings, self.rows, **maps_of(self.inputs, len(self.rows) - 1))
 
     def save_inputs(self, path: PathLike) -> None:
         if self.inputs is None:
@@ -49,6 +44,7 @@ def evaluate(
     attacks: Sequence[tuple[str, float, Attack]],
     *,
     surrogate: nn.Module | None = None,
+    feasible_for: nn.Module | None = None,
     undefended: nn.Module | None = None,
     samples: int | None = None,
     seed: int = 0,
@@ -59,16 +55,22 @@ def evaluate(
     """Runs each `(name, eps, attack)` on the same test inputs. The models move to `device`.
 
     With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
-    The clean utility of an `undefended` model is added to each row.
+    A task that tests only inputs which `model` gets right asks the same of the surrogate, or else
+    of `feasible_for`. The clean utility of an `undefended` model is added to each row.
     """
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
     device = resolve_device(device)
     known = model if surrogate is None else surrogate
+    if surrogate is not None and feasible_for is not None:
+        raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
+    other = known if feasible_for is None else feasible_for
     rows, kept = [], []
-    with evaluating(model.to(device)), evaluating(known.to(device)):
-        trial = task.trial(model, surrogate, samples, seed, device, progress)
+    with evaluating(model.to(device)), evaluating(other.to(device)):
+        trial = task.trial(
+            model, None if other is model else other, samples, seed, device, progress
+        )
         runner = Runner(trial, known, progress)
         beside = {} if undefended is None else trial.utility(undefended.to(device).eval())
         beside = {f"undefended_{key}": value for key, value in beside.items()}
@@ -84,11 +86,14 @@ def evaluate(
             }
             rows.append(head | metrics | beside)
             if keep_inputs:
-                exported = {f"{key}_adv": value for key, value in trial.export(x_adv).items()}
-                kept.append({"x_adv": x_adv} | exported)
-    inputs = None
-    if keep_inputs:
-        inputs = {"x": trial.x, **trial.export(trial.x)}
-        inputs |= {key: torch.stack([each[key] for each in kept]) for key in kept[0]}
+                kept.append(x_adv)
+    inputs = gathered_inputs(trial, kept) if keep_inputs else None
     settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": seed}
     return Evaluation(task, settings | {"device": str(device)}, rows, inputs)
+
+
+def gathered_inputs(trial: Trial, attacked: Sequence[Tensor]) -> dict[str, Tensor]:
+    """`x` and each row's `x_adv`, with what the trial exports for them."""
+    kept = [{"x": x_adv, **trial.export(x_adv)} for x_adv in attacked]
+    stacked = {f"{key}_adv": torch.stack([each[key] for each in kept]) for key in kept[0]}
+    return {"x": trial.x, **trial.export(trial.x)} | stacked

@@ -67,6 +67,18 @@ def open_subject(
     return Subject(made, made.assemble(files), info)
 
 
+def named_model(
+    task: Task, sources: Sequence[PathLike], model_class: str | None = None
+) -> nn.Module | None:
+    """From files, or from the name of a shipped model."""
+    if not sources:
+        return None
+    if len(sources) == 1 and not Path(sources[0]).suffix:
+        check_choice("model", sources[0], [*task.shipped_models, "a model file"])
+        return task.shipped_model(str(sources[0]))
+    return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
+
+
 def attack_names(typed: Sequence[str]) -> list[str]:
     names = list(dict.fromkeys(name.lower().replace("-", "_") for name in typed))
     for name in names:
@@ -84,14 +96,18 @@ def make_attack(name: str, **options: Any) -> BudgetedAttack:
     return ATTACKS[name](**{k: v for k, v in options.items() if k in taken and v is not None})
 
 
+def parse_number(amount: float | str, name: str) -> tuple[float, str]:
+    """The number, and its unit if it has one."""
+    match = _AMOUNT.fullmatch(str(amount))
+    if match is None:
+        raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
+    return float(match[1]), match[2]
+
+
 def parse_amount(task: Task, amount: float | str, name: str, norm: str = "linf") -> float:
     """In the model's input units, from a bare number or from one with a physical unit."""
     if isinstance(amount, str):
-        match = _AMOUNT.fullmatch(amount)
-        if match is None:
-            raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
-        number, unit = float(match[1]), match[2]
-        value = task.to_input_units(number, unit, norm)
+        value = task.to_input_units(*parse_number(amount, name), norm)
         if value < 0:
             raise InputError(f"{name} must not be negative, but is {amount}")
         amount = abs(value)

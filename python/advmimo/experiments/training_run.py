@@ -22,6 +22,7 @@ from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import stream
 from advmimo.settings import binding_names, stored_settings
+from advmimo.tasks.registry import is_built_in
 from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__
 
@@ -82,8 +83,7 @@ def default_model(
     if shipped is not None:
         return shipped
     # A user's own task can be edited in ways that no key would notice.
-    built_in = type(task).__module__.startswith("advmimo.")
-    make = cached_model if built_in else train_model
+    make = cached_model if is_built_in(task) else train_model
     return make(task, TrainingRun(device=device), progress=progress).model
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +41,22 @@ def check_destination(path: PathLike, *, overwrite: bool, suffix: str = SUFFIX) 
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise InputError(f"{path}: cannot write in {folder}")
+    return path
+
+
+def claim_folder(path: PathLike, purpose: str, names: Iterable[str]) -> Path:
+    """Marks a folder as one in which `names` may be replaced, unless the user has some there."""
+    path = Path(path)
+    mark = path / f".advmimo-{purpose}"
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is not a folder")
+    for name in () if mark.exists() else names:
+        if (path / name).exists():
+            raise InputError(
+                f"{path / name} exists, and is not a {purpose}'s; choose another folder"
+            )
+    path.mkdir(parents=True, exist_ok=True)
+    mark.touch()
     return path
 
 

@@ -1,5 +1,15 @@
-"""Results for people."""
+"""Results for people: in the terminal, and as a page with figures and tables."""
 
-from advmimo.report.terminal import print_audit, print_evaluation, privacy_text
+from advmimo.report.labels import failure_text
+from advmimo.report.page import check_report, write_report
+from advmimo.report.terminal import print_audit, print_evaluation, print_sweep, privacy_text
 
-__all__ = ["print_audit", "print_evaluation", "privacy_text"]
+__all__ = [
+    "check_report",
+    "failure_text",
+    "print_audit",
+    "print_evaluation",
+    "print_sweep",
+    "privacy_text",
+    "write_report",
+]

@@ -1,6 +1,7 @@
-"""An evaluation as a table in the terminal."""
+"""Results as text in the terminal."""
 
 import decimal
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -8,23 +9,23 @@ from rich.table import Table
 from rich.text import Text
 
 from advmimo.experiments.evaluation import Evaluation
+from advmimo.experiments.papers import claims_of
 from advmimo.protocols import Row
+from advmimo.report.tables import claims_table, results_table
+
+_MOST_ROWS = 40
 
 
 def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> None:
     console = console or Console()
     summary = evaluation.task.summary(evaluation.rows)
-    table = Table(box=box.HORIZONTALS, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
-    for index, header in enumerate(summary.headers):
-        table.add_column(Text(header), justify="right" if index else "left", overflow="fold")
-    for section in summary.sections:
-        for line in section:
-            table.add_row(*map(Text, line))
-        table.add_section()
+    table = _table(summary.headers, summary.sections, 1)
 
     # Everything goes through `Text`, so that a file's name is never read as markup.
-    console.print(Text(_title(evaluation.settings), "bold"))
-    console.print(Text("\n".join([*_defenses(evaluation.settings), *summary.above])), end="\n\n")
+    console.print(Text(title_of(evaluation.settings), "bold"))
+    console.print(
+        Text("\n".join([*defense_lines(evaluation.settings), *summary.above])), end="\n\n"
+    )
     console.print(table)
     paths = dict.fromkeys(map(_path_taken, evaluation.rows))
     l2 = evaluation.settings.get("norm") == "l2"
@@ -39,10 +40,38 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
     )
 
 
+def print_sweep(results: Row, console: Console | None = None) -> None:
+    """A paper's claims, or else the first rows."""
+    console = console or Console()
+    console.print(Text(title_of(results["settings"]), "bold"), end="\n\n")
+    if claims := claims_of(results):
+        headers, lines, _ = claims_table(claims)
+        console.print(_table(headers[1:], [[line[1:]] for line in lines], len(headers)))
+    elif results["rows"]:
+        headers, lines, words = results_table(results, brief=True)
+        console.print(_table(headers, [lines[:_MOST_ROWS]], words))
+        if len(lines) > _MOST_ROWS:
+            console.print(Text(f"These are the first {_MOST_ROWS} of {len(lines):,} runs.", "dim"))
+
+
+def _table(
+    headers: Sequence[str], sections: Sequence[Sequence[Sequence[str]]], text_columns: int
+) -> Table:
+    table = Table(box=box.HORIZONTALS, pad_edge=False, show_edge=False, padding=(0, 0, 0, 1))
+    for index, header in enumerate(headers):
+        is_text = index < text_columns
+        table.add_column(Text(header), justify="left" if is_text else "right", overflow="fold")
+    for section in sections:
+        for line in section:
+            table.add_row(*map(Text, line))
+        table.add_section()
+    return table
+
+
 def print_audit(result: Row) -> None:
     (row,) = result["rows"]
     lines = [
-        *_defenses(result["settings"]),
+        *defense_lines(result["settings"]),
         f"Trained on {row['records']:,} records; a further fifth of all was held out.",
         "",
         "Membership inference, from each record's loss",
@@ -63,14 +92,18 @@ def print_audit(result: Row) -> None:
     print("\n".join(lines))
 
 
-def _defenses(settings: Row) -> list[str]:
+def defense_lines(settings: Row) -> list[str]:
     names = [defense.partition("(")[0] for defense in settings.get("defenses", ())]
     privacy = settings.get("privacy")
     budget = f" ({privacy_text(privacy)})" if privacy else ""
     return [f"Defences: {', '.join(names)}{budget}."] if names else []
 
 
-def _title(settings: Row) -> str:
+def title_of(settings: Row) -> str:
+    if "study" in settings:
+        return str(settings["title"] or "A sweep")
+    if "training" in settings:
+        return "An audit of privacy"
     model = ", ".join(settings.get("model", ())) or f"the default {settings.get('arch', 'model')}"
     surrogate = ", ".join(settings.get("surrogate", ()))
     if surrogate:

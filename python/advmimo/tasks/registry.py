@@ -16,6 +16,15 @@ def task_names() -> list[str]:
     return sorted(package.name for package in packages if package.ispkg)
 
 
+def is_built_in(task: Task) -> bool:
+    return type(task).__module__.startswith("advmimo.")
+
+
+def task_name(task: Task) -> str:
+    """What `task_class` finds its class by."""
+    return task.name if is_built_in(task) else f"{type(task).__module__}:{type(task).__qualname__}"
+
+
 def settings_class(name: str) -> type[Any]:
     """The dataclass of a task's settings, found without importing torch."""
     if ":" in name:

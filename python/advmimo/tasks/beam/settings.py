@@ -80,9 +80,11 @@ class Settings(Radio):
         "street",
         f"A DeepMIMO folder, a traced file, or one of {', '.join(SHIPPED)}.",
         binding=False,
+        path=True,
+        names=SHIPPED,
     )
     data: list[str] | None = setting(
-        None, "In its place, arrays: inputs, then targets.", binding=False
+        None, "In its place, arrays: inputs, then targets.", binding=False, path=True
     )
     samples_in: str = setting(
         "auto", "How they hold samples: auto, rows or columns.", binding=False

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -18,10 +18,11 @@ from advmimo.objectives import SquaredError
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.beam.networks import new_networks
-from advmimo.tasks.beam.settings import Settings
+from advmimo.tasks.beam.scenario import Scenario
+from advmimo.tasks.beam.settings import SHIPPED, Settings
 from advmimo.tasks.beam.summary import summarise, summarise_arrays
 from advmimo.tasks.beam.trial import BeamTrial
-from advmimo.tasks.beam.users import ArrayUsers, Users, load_array_users, load_users
+from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source, scenario_users
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
 
@@ -43,7 +44,18 @@ class BeamTask(Settings):
 
     @cached_property
     def users(self) -> Users | ArrayUsers:
-        return load_array_users(self) if self.data else load_users(self)
+        if isinstance(self._source, Scenario):
+            return scenario_users(self, self._source)
+        return array_users(self, *self._source)
+
+    @cached_property
+    def _source(self) -> Scenario | tuple[Tensor, Tensor]:
+        return read_source(self)
+
+    def __getstate__(self) -> Row:
+        """A pickled task carries the user's files, since a worker may not see this disk."""
+        own = self.data or self.scenario not in SHIPPED
+        return asdict(self) | ({"_source": self._source} if own else {})
 
     def records(
         self, count: int | None, device: torch.device, progress: Progress

@@ -11,6 +11,7 @@ from advmimo.joint import members
 from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.protocols import Objective, Row
 from advmimo.seeding import stream
+from advmimo.statistics import fold_means, mean_interval
 from advmimo.tasks.beam import features
 from advmimo.tasks.beam.users import ArrayUsers, Users
 
@@ -50,12 +51,15 @@ class BeamTrial:
         if isinstance(users, Users):
             self._paths = users.paths.of_users(chosen).to(device)
             self._gains = features.gains(self._paths, self._settings)
+            rays = users.scenario.rays
             self._where = {
-                "positions_m": users.scenario.rays.user_positions_m[users.served[chosen]]
+                "positions_m": rays.user_positions_m[users.served[chosen]],
+                "base_stations_m": rays.bs_positions_m,
             }
         best_gains, self._best = self._gains.max(-1)
         self._heard = best_gains > 0
-        self._genie_rate = float(self._rate(self._best).double().mean())
+        self._genie_rates = self._rate(self._best).double()
+        self._genie_rate = float(self._genie_rates.mean())
         self._baselines = self._baseline_facts(users)
 
     @property
@@ -143,22 +147,39 @@ class BeamTrial:
         for name, hits in (("top1", scores.top1), ("top3", scores.top3)):
             row[name] = float(hits.sum() / heard.sum())
             row[f"{name}_by_station"] = (hits.sum(0) / heard.clamp_min(1)).tolist()
-        effective = rate * self._settings.time_left(1)
+        errors = scores.squared_error.mean(1)
+        row["mse_low"], row["mse_high"] = mean_interval(errors)
+        row["mse_by_fold"] = fold_means(errors)
+        ratios = self._ratios(scores.rate.double())
+        low, high = mean_interval(ratios)
         return row | self._named(
-            {"rate": rate, "rate_ratio": rate / self._genie_rate, "effective_rate": effective}
+            {
+                "rate": rate,
+                "rate_ratio": rate / self._genie_rate,
+                "rate_ratio_low": low,
+                "rate_ratio_high": high,
+                "rate_ratio_by_fold": fold_means(ratios),
+                "effective_rate": rate * self._settings.time_left(1),
+            }
         )
+
+    def _ratios(self, rates: Tensor) -> Tensor:
+        """`[user]`, with the mean and the variance of the ratio of means to the genie's."""
+        ratio = rates.mean() / self._genie_rate
+        return ratio + (rates - ratio * self._genie_rates) / self._genie_rate
 
     def _named(self, rates: Row) -> Row:
         """With no rays only the ratios mean anything, and they are of gains."""
         if self._paths is not None:
             return rates
-        return {k.replace("rate", "gain"): v for k, v in rates.items() if k.endswith("_ratio")}
+        return {k.replace("rate", "gain"): v for k, v in rates.items() if "_ratio" in k}
 
     def _baseline_facts(self, users: Users | ArrayUsers) -> Row:
         radio = self._settings
         mean_target = users.train_targets.mean(0).to(self.x.device)
         constant = mean_target.argmax(-1).expand_as(self._best)
-        constant_rate = float(self._rate(constant).double().mean())
+        constant_rates = self._rate(constant).double()
+        constant_rate = float(constant_rates.mean())
         hits = (constant == self._best) & self._heard
         clean = self.utility(self._model)
         facts: Row = {f"clean_{key}": value for key, value in clean.items()}
@@ -168,6 +189,7 @@ class BeamTrial:
                 "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),
                 "constant_rate": constant_rate,
                 "constant_rate_ratio": constant_rate / self._genie_rate,
+                "constant_rate_ratio_by_fold": fold_means(self._ratios(constant_rates)),
             }
         )
         loaded = len(users.scenario.rays.users) if isinstance(users, Users) else len(users.inputs)

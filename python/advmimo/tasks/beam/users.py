@@ -88,10 +88,24 @@ class ArrayUsers:
         return self.all_targets[users]
 
 
-def load_array_users(settings: Settings) -> ArrayUsers:
-    if settings.split == "area":
-        raise InputError("arrays hold no positions, so their split must be random or all")
-    inputs, targets = read_pairs(settings.data or (), settings)
+def read_source(settings: Settings) -> Scenario | tuple[Tensor, Tensor]:
+    """All that comes from files: a scenario, or inputs and targets."""
+    if settings.data:
+        if settings.split == "area":
+            raise InputError("arrays hold no positions, so their split must be random or all")
+        return read_pairs(settings.data, settings)
+    if settings.split == "all":
+        raise InputError("--split all is for a test set that is given with --data")
+    return load_scenario(
+        settings.scenario,
+        base_stations=settings.station_numbers,
+        rows=settings.row_range,
+        preset=settings.preset,
+        paths=settings.paths,
+    )
+
+
+def array_users(settings: Settings, inputs: Tensor, targets: Tensor) -> ArrayUsers:
     served = targets.amax((1, 2)) > 0
     order = served.nonzero()[torch.randperm(int(served.sum()), generator=stream(0, "split")), 0]
     if len(order) < _FEWEST_USERS:
@@ -108,16 +122,7 @@ def _rms(inputs: Tensor) -> float:
     return math.sqrt(float(inputs.square().mean(1).double().mean()))
 
 
-def load_users(settings: Settings) -> Users:
-    if settings.split == "all":
-        raise InputError("--split all is for a test set that is given with --data")
-    scenario = load_scenario(
-        settings.scenario,
-        base_stations=settings.station_numbers,
-        rows=settings.row_range,
-        preset=settings.preset,
-        paths=settings.paths,
-    )
+def scenario_users(settings: Settings, scenario: Scenario) -> Users:
     served = scenario.served(settings).nonzero()[:, 0]
     if len(served) < _FEWEST_USERS:
         raise InputError(

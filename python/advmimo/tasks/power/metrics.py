@@ -5,7 +5,7 @@ from torch import Tensor
 
 from advmimo.objectives import is_broken
 from advmimo.protocols import Row
-from advmimo.statistics import clustered_interval
+from advmimo.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency
@@ -40,6 +40,7 @@ def infeasibility(powers_mw: Tensor) -> Row:
         "success_rate_low": low,
         "success_rate_high": high,
         "success_rate_by_cell": broken.double().mean(1).tolist(),
+        "success_rate_by_fold": fold_means(broken.double().mean(0)),
         "excess_mw": float(total.sum() / counted.sum().clamp_min(1)),
         "excess_mw_by_cell": (total / counted.sum(1).clamp_min(1)).tolist(),
     }

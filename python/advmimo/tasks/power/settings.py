@@ -64,7 +64,7 @@ class Settings(System):
     )
     stay_in_cell: bool = setting(False, "No user is moved out of its cell.", threat=True)
     data: list[str] | None = setting(
-        None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False
+        None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False, path=True
     )
     samples_in: str = setting(
         "auto", "How that file holds them: auto, rows or columns.", stored=False
@@ -73,7 +73,10 @@ class Settings(System):
         "zscore", "What your networks take: zscore, zscore_db or metres.", stored=False
     )
     statistics: str = setting(
-        "", "For their z-score: a file with mean and std, or their training data.", stored=False
+        "",
+        "For their z-score: a file with mean and std, or their training data.",
+        stored=False,
+        path=True,
     )
 
     def __post_init__(self) -> None:

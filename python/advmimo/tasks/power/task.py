@@ -1,7 +1,7 @@
 """Power allocation as a `Task`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from advmimo.cache import cached_file
 from advmimo.errors import InputError, check_choice
 from advmimo.io.checkpoints import Checkpoint
-from advmimo.io.files import SUFFIX
+from advmimo.io.files import SUFFIX, parsing
 from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks, members
 from advmimo.objectives import SumAbove
@@ -35,7 +35,7 @@ from advmimo.tasks.power.simulation import optimal_powers, simulate
 from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.trial import PowerTrial, new_trial
-from advmimo.tasks.power.user_data import from_dataset, read_drops
+from advmimo.tasks.power.user_data import Drops, from_dataset, read_drops
 from advmimo.training import Recipe, Records
 from advmimo.version import __version__
 
@@ -73,9 +73,8 @@ class PowerTask(Settings):
         self, count: int | None, device: torch.device, progress: Progress
     ) -> tuple[Records, Row]:
         """A record is a drop: inputs `[n, 2 L K]`, and every cell's powers `[n, L, K]`."""
-        if self.data:
-            drops = read_drops(Path(self.data[0]), self)
-        else:
+        drops = self._own_drops
+        if drops is None:
             count = count or TRAINING_DROPS
             drops = from_dataset(self._cached_dataset(count, device, progress), self.precoder)
         if count is not None and count > len(drops.positions_m):
@@ -136,6 +135,7 @@ class PowerTask(Settings):
 
     def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> Joint:
         adapter, foreign = input_adapter(self), {path for path, file in files if not file.info}
+        to_check: list[tuple[Path, nn.Module]] = []
 
         def prepare(network: nn.Module, path: Path) -> nn.Module:
             source = f"{self.cells} cells of {self.users} users"
@@ -149,16 +149,15 @@ class PowerTask(Settings):
                 return network
             layers = list(network) if type(network) is nn.Sequential else [network]
             network = nn.Sequential(*adapter, *layers).eval() if adapter else network
-            if (
-                sum(len(file.model) if isinstance(file.model, Joint) else 1 for _, file in files)
-                == self.cells
-            ):
-                check_units(network, self)
+            to_check.append((path, network))
             return network
 
-        return gather_networks(
-            [(path, file.model) for path, file in files], self.cells, "cells", prepare
-        )
+        models = [(path, file.model) for path, file in files]
+        joint = gather_networks(models, self.cells, "cells", prepare)
+        for path, network in to_check:
+            with parsing(path, "network"):
+                check_units(network, self)
+        return joint
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
         if not unit and self.scaling == "zscore" and not self.statistics:
@@ -182,10 +181,18 @@ class PowerTask(Settings):
         device: torch.device,
         progress: Progress,
     ) -> PowerTrial:
-        return new_trial(self, model, surrogate, samples, seed, device, progress)
+        return new_trial(self, self._own_drops, model, surrogate, samples, seed, device, progress)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self, rows)
+
+    def __getstate__(self) -> Row:
+        """A pickled task carries the user's drops, since a worker may not see this disk."""
+        return asdict(self) | {"_own_drops": self._own_drops}
+
+    @cached_property
+    def _own_drops(self) -> Drops | None:
+        return read_drops(Path(self.data[0]), self) if self.data else None
 
     @cached_property
     def _symmetries(self) -> Symmetries:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +13,16 @@ from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
 from advmimo.protocols import Objective, Row
 from advmimo.seeding import stream
+from advmimo.statistics import clustered_interval
 from advmimo.tasks.power.gains import Gains
-from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
+from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
 from advmimo.tasks.power.metrics import infeasibility, infeasible, se_by_cell
 from advmimo.tasks.power.objectives import LostSpectralEfficiency
 from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
-from advmimo.tasks.power.user_data import Drops, from_dataset, read_drops
+from advmimo.tasks.power.user_data import Drops, from_dataset
 
 DEFAULT_SAMPLES = 500
 _MOST_OWN_DROPS = 5000
@@ -64,8 +64,11 @@ class PowerTrial:
         return aim | infeasibility(powers) | rates | clean | self.baselines, x_adv
 
     def certified(self, evidence: Tensor) -> Row:
+        low, high = clustered_interval(evidence)
         return {
             "certified_rate": float(evidence.double().mean()),
+            "certified_rate_low": low,
+            "certified_rate_high": high,
             "certified_rate_by_cell": evidence.double().mean(1).tolist(),
         }
 
@@ -74,11 +77,17 @@ class PowerTrial:
         return {"sum_se": float(se_by_cell(_powers(model, inputs, self.system), self.gains).sum())}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
-        return {"positions_m": to_positions(x_adv, self.system)}
+        inputs = x_adv.expand(self.system.cells, -1, -1)
+        extras = {
+            "positions_m": to_positions(x_adv, self.system),
+            "powers_mw": _powers(self.model, inputs, self.system),
+        }
+        return extras | ({"base_stations_m": base_stations(self.system)} if x_adv is self.x else {})
 
 
 def new_trial(
     settings: Settings,
+    own_drops: Drops | None,
     model: nn.Module,
     surrogate: nn.Module | None,
     samples: int | None,
@@ -89,12 +98,12 @@ def new_trial(
     """`samples` drops that are feasible in every cell, for the surrogate too if there is one.
 
     The shipped drops come first, in an order that the seed sets; then fresh ones as needed.
-    Drops from the settings' `data` are taken in the file's order.
+    `own_drops` are taken in the file's order.
     """
     system, generator = settings.system, stream(seed, "test drops")
     models = [model] if surrogate is None else [model, surrogate]
-    if settings.data:
-        pool = read_drops(Path(settings.data[0]), settings)
+    if own_drops is not None:
+        pool = own_drops
         order = torch.arange(len(pool.positions_m))
     elif system == System():
         pool = from_dataset(load_test_drops(), settings.precoder)

@@ -1,0 +1,93 @@
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from advmimo.errors import AdvmimoError
+from advmimo_cli.options import Backend, Cluster, Device, Json, Workers
+from advmimo_cli.output import print_json, progress_display
+
+
+def sweep(
+    study: Annotated[Path, Argument(help="A TOML file, in which every list is an axis.")],
+    out: Annotated[
+        Path | None,
+        Option(help="The folder for models, results and the report.", show_default="STUDY.out"),
+    ] = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
+    device: Device = "cpu",
+    backend: Backend = "auto",
+    json: Json = False,
+) -> None:
+    """Run a grid of models and attacks, and write its report. Run it again to resume."""
+    from advmimo.experiments import load_study, run_sweep
+
+    loaded, out = load_study(study), out or study.with_suffix(".out")
+    with progress_display() as progress:
+        results = run_sweep(
+            loaded,
+            out,
+            workers=workers,
+            cluster=cluster,
+            device=device,
+            backend=backend,
+            progress=progress,
+            on_failure=_print_failure,
+        )
+    _finish(results, out, json)
+
+
+def reproduce(
+    paper: Annotated[str, Argument(help="power or beam.")],
+    out: Annotated[Path, Option(help="The folder for models, results and the report.")],
+    quick: Annotated[
+        bool, Option("--quick", help="Beam: only the four main models, on one scenario.")
+    ] = False,
+    deepmimo: Annotated[
+        Path | None, Option(help="Beam: a folder of DeepMIMO scenarios, to use in place of ours.")
+    ] = None,
+    workers: Workers = None,
+    cluster: Cluster = None,
+    device: Device = "cpu",
+    json: Json = False,
+) -> None:
+    """Redo a paper's experiments, and test its claims. Run it again to resume."""
+    from advmimo import experiments
+
+    with progress_display() as progress:
+        results = experiments.reproduce(
+            paper,
+            out,
+            quick=quick,
+            deepmimo=deepmimo,
+            workers=workers,
+            cluster=cluster,
+            device=device,
+            progress=progress,
+            on_failure=_print_failure,
+        )
+    _finish(results, out, json)
+
+
+def _print_failure(failure: dict[str, Any]) -> None:
+    from advmimo.report import failure_text
+
+    print(f"Failed: {failure_text(failure)}", file=sys.stderr, flush=True)
+
+
+def _finish(results: dict[str, Any], out: Path, json: bool) -> None:
+    from advmimo.report import print_sweep, write_report
+
+    page = write_report(results, out, overwrite=True)
+    if json:
+        print_json(results)
+    else:
+        print_sweep(results)
+        print(f"\nWrote {page}, with figures, tables and results.json beside it.")
+    if failed := len(results["failures"]):
+        raise AdvmimoError(
+            f"{failed:,} of {failed + len(results['rows']):,} runs failed; "
+            "the others are kept, and the same command tries these again"
+        )

@@ -1,0 +1,251 @@
+"""What the second paper's text says, and how each saying is tested."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from advmimo.experiments.papers.claims import (
+    Claim,
+    Finding,
+    NotRunError,
+    Reading,
+    above_in_each,
+    distinct,
+    estimate,
+    interval_text,
+    matching,
+    mean,
+    points,
+    verdict_above,
+)
+from advmimo.protocols import Row
+from advmimo.statistics import Estimate
+
+PRIVACY_EPS = 8
+ATTACKS = ("fgsm", "mi_fgsm", "pgd")
+# The budget that the defended models were trained at.
+EPS = 0.01
+RULES = (
+    "The paper gives few numbers, so each row says what was measured. Unless it says otherwise: "
+    f"PGD at {EPS}, privacy at ε = {PRIVACY_EPS}, advmimo's recipe, and points of the genie's "
+    "rate. Each scenario is a case, with its seeds averaged. A comparison holds if its 95% "
+    "interval, over test users, is on the claimed side in every case, and does not if it is "
+    "wholly on the other in any."
+)
+_UNDER_PGD: Row = {"attack": "pgd", "eps": EPS}
+_PLAIN: Row = {"defense": None, "privacy_eps": None}
+_PRIVATE: Row = {"defense": None, "privacy_eps": PRIVACY_EPS}
+_TRAINED: Row = {"defense": "iterative"}
+_ABOUT_EIGHT = 7.5
+_SUCCESS_LOSS = 0.1
+_STATIC_GROWTH = 1.1
+
+
+def full_size(rows: Sequence[Row], recipe: str = "default") -> list[Row]:
+    return [
+        row for row in matching(rows, training_size=None) if row.get("recipe", "default") == recipe
+    ]
+
+
+def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
+    rows, by_table = full_size(every_row), full_size(every_row, "paper")
+    scenarios = [{"scenario": name} for name in distinct(rows, "scenario")]
+    budgets = sorted(distinct(rows, "eps"))
+
+    def each(
+        statistic: Callable[[Reading, Row], float],
+        cases: Sequence[Row] = scenarios,
+        text: Callable[[Estimate], str] = points,
+        floor: float = 0.0,
+    ) -> Callable[[], Finding]:
+        return partial(above_in_each, rows, statistic, cases, text, floor)
+
+    def crossed(*choices: Row) -> list[Row]:
+        return [scenario | choice for scenario in scenarios for choice in choices]
+
+    eightfold = "DP is eight times more robust"
+    for text, own, harm, defense in (
+        ("the rise in MSE, non-private over private", rows, _mse_rise, _TRAINED),
+        ("the rate lost, non-private over private", rows, _rate_lost, _TRAINED),
+        ("the rise in MSE, undefended, with Table II's recipes", by_table, _mse_rise, {}),
+    ):
+        yield Claim(
+            "V-C", f"{eightfold}: {text}", "about 8×", partial(_eightfold, own, harm, defense)
+        )
+    yield Claim(
+        "V-C",
+        "Adversarially trained, the private model has the higher rate under attack",
+        "yes",
+        each(_lead(_PRIVATE | _TRAINED, _PLAIN | _TRAINED)),
+    )
+    yield Claim(
+        "V-B",
+        "Fewer of six FGSM attacks succeed on the private model (by taking a tenth of its rate)",
+        "2 against 4",
+        partial(_fewer_successes, rows, scenarios, budgets),
+    )
+    yield Claim(
+        "VI",
+        "Undefended, both models lose rate to each of the three attacks",
+        "yes",
+        each(
+            lambda read, case: _rate_lost(read, case | {"eps": EPS}),
+            crossed(*(kind | {"attack": name} for kind in (_PLAIN, _PRIVATE) for name in ATTACKS)),
+        ),
+    )
+    yield Claim(
+        "II",
+        "MI-FGSM and PGD take more rate than FGSM (non-private, undefended)",
+        "yes",
+        each(
+            _lead({"attack": "fgsm"}, {}), crossed(*(_PLAIN | {"attack": a} for a in ATTACKS[1:]))
+        ),
+    )
+    for name, kind in (("non-private", _PLAIN), ("private", _PRIVATE)):
+        yield Claim(
+            "VI",
+            f"Iterative adversarial training raises the {name} model's rate under attack",
+            "yes",
+            each(_lead(kind | _TRAINED, kind)),
+        )
+    yield Claim(
+        "V-B",
+        f"Under FGSM from {EPS} up, the undefended MSE stays above the adversarially trained one",
+        "in every scenario",
+        each(
+            _mse_ratio({}, _TRAINED),
+            crossed(
+                *(
+                    kind | {"attack": "fgsm", "eps": eps}
+                    for kind in (_PLAIN, _PRIVATE)
+                    for eps in budgets
+                    if eps >= EPS
+                )
+            ),
+            _times,
+            1.0,
+        ),
+    )
+    yield Claim(
+        "V-B",
+        "Past some eps the trained model's MSE is quasi-static (FGSM: under a tenth more at the "
+        "largest budget than at the one before)",
+        "yes",
+        each(
+            lambda read, case: -_mse_ratio({"eps": budgets[-1]}, {"eps": budgets[-2]})(read, case),
+            crossed(_PLAIN | _TRAINED | {"attack": "fgsm"}) if len(budgets) > 1 else [],
+            lambda found: _times(Estimate(-found.value, -found.high, -found.low)),
+            -_STATIC_GROWTH,
+        ),
+    )
+    yield Claim(
+        "V-C",
+        "A larger attack budget lowers the rate (the largest against the smallest)",
+        "yes",
+        each(
+            lambda read, case: _lead({"eps": budgets[0]}, {"eps": budgets[-1]})(read, case),
+            crossed(_PLAIN, _PRIVATE),
+        ),
+    )
+    yield Claim(
+        "V-C",
+        f"A larger privacy budget raises the rate (ε = {PRIVACY_EPS} against 1, no attack)",
+        "yes",
+        each(
+            _lead({"privacy_eps": PRIVACY_EPS}, {"privacy_eps": 1}, "clean_rate_ratio"),
+            [
+                first | {"defense": defense}
+                for first in scenarios[:1]
+                for defense in (None, "iterative")
+            ],
+        ),
+    )
+    yield Claim(
+        "Table II",
+        "Its hyper-parameters are tuned: with no attack they beat a constant beam",
+        "optimum",
+        partial(above_in_each, by_table, _over_constant, crossed(_PLAIN, _PRIVATE), points),
+    )
+
+
+def seed_spread(every_row: Sequence[Row]) -> float | None:
+    """The most that two seeds' rates differ, over the genie's, among all runs that have several."""
+    seeds: dict[tuple[object, ...], list[float]] = {}
+    for row in full_size(every_row):
+        run = tuple(row[key] for key in ("scenario", "defense", "privacy_eps", "attack", "eps"))
+        seeds.setdefault(run, []).append(row["rate_ratio"])
+    return max(
+        (max(rates) - min(rates) for rates in seeds.values() if len(rates) > 1), default=None
+    )
+
+
+def _times(found: Estimate) -> str:
+    return interval_text(found, "×", digits=2)
+
+
+def _lead(higher: Row, lower: Row, key: str = "rate_ratio") -> Callable[[Reading, Row], float]:
+    def statistic(read: Reading, case: Row) -> float:
+        return read(key, **_UNDER_PGD | case | higher) - read(key, **_UNDER_PGD | case | lower)
+
+    return statistic
+
+
+def _mse_ratio(upper: Row, lower: Row) -> Callable[[Reading, Row], float]:
+    return lambda read, case: read("mse", **case | upper) / read("mse", **case | lower)
+
+
+def _rate_lost(read: Reading, where: Row) -> float:
+    return read("clean_rate_ratio", **where) - read("rate_ratio", **where)
+
+
+def _mse_rise(read: Reading, where: Row) -> float:
+    return read("mse", **where) - read("clean_mse", **where)
+
+
+def _over_constant(read: Reading, case: Row) -> float:
+    where = case | _UNDER_PGD
+    return read("clean_rate_ratio", **where) - read("constant_rate_ratio", **where)
+
+
+def _eightfold(rows: Sequence[Row], harm: Callable[[Reading, Row], float], defense: Row) -> Finding:
+    """The paper's one figure is for all scenarios together, so each harm is averaged over them."""
+    cases = [_UNDER_PGD | {"scenario": name} for name in distinct(rows, "scenario")]
+
+    def ratio(read: Reading) -> float:
+        plain, private = (
+            mean([harm(read, case | kind | defense) for case in cases])
+            for kind in (_PLAIN, _PRIVATE)
+        )
+        return plain / private
+
+    found = estimate(rows, ratio)
+    clean = [
+        100 * mean([Reading(rows)("clean_rate_ratio", **case | kind | defense) for case in cases])
+        for kind in (_PLAIN, _PRIVATE)
+    ]
+    size = interval_text(found, "×", digits=2 if found.value < 100 else 0)
+    text = f"{size}, from clean rates of {clean[0]:.0f}% and {clean[1]:.0f}%"
+    return Finding(text, verdict_above(found, _ABOUT_EIGHT), found)
+
+
+def _fewer_successes(
+    rows: Sequence[Row], scenarios: Sequence[Row], budgets: Sequence[float]
+) -> Finding:
+    """A count has no spread to jackknife, so its interval comes from the budgets left in doubt."""
+    if not scenarios:
+        raise NotRunError
+
+    def margin(read: Reading, where: Row) -> float:
+        return _rate_lost(read, where) / read("clean_rate_ratio", **where) - _SUCCESS_LOSS
+
+    def successes(kind: Row) -> Estimate:
+        runs = [s | kind | {"attack": "fgsm", "eps": eps} for s in scenarios for eps in budgets]
+        margins = [estimate(rows, partial(margin, where=where)) for where in runs]
+        ends = zip(*margins, strict=True)
+        return Estimate(*(sum(each > 0 for each in end) / len(scenarios) for end in ends))
+
+    plain, private = successes(_PLAIN), successes(_PRIVATE)
+    fewer = Estimate(
+        plain.value - private.value, plain.low - private.high, plain.high - private.low
+    )
+    text = f"{interval_text(private, '')} against {interval_text(plain, '')}, a scenario"
+    return Finding(text, verdict_above(fewer, 0), fewer)

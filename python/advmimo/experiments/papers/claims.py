@@ -1,0 +1,113 @@
+"""Turning rows into verdicts. A statistic is any function of a `Reading` of the rows."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from advmimo.protocols import Row
+from advmimo.statistics import Estimate, jackknife, mean_without
+
+HOLDS, FAILS, UNDECIDED, NOT_RUN = "holds", "does not hold", "undecided", "not run"
+
+
+class Finding(NamedTuple):
+    ours: str
+    verdict: str
+    estimate: Estimate | None = None
+
+
+class Claim(NamedTuple):
+    place: str
+    """In the paper."""
+    text: str
+    paper: str
+    test: Callable[[], Finding]
+
+    def tested(self) -> Row:
+        try:
+            ours, verdict, estimate = self.test()
+        except NotRunError:
+            ours, verdict, estimate = "", NOT_RUN, None
+        except ZeroDivisionError:
+            ours, verdict, estimate = "a ratio to zero", UNDECIDED, None
+        numbers = estimate._asdict() if estimate else dict.fromkeys(Estimate._fields)
+        texts = {"place": self.place, "claim": self.text, "paper": self.paper, "ours": ours}
+        return texts | {"verdict": verdict} | numbers
+
+
+class NotRunError(LookupError):
+    """The study lacks a run that a claim needs, or that run failed."""
+
+
+def matching(rows: Iterable[Row], **where: Any) -> list[Row]:
+    return [row for row in rows if all(row.get(key) == value for key, value in where.items())]
+
+
+def distinct(rows: Iterable[Row], key: str) -> list[Any]:
+    return list(dict.fromkeys(row.get(key) for row in rows))
+
+
+class Reading:
+    """Gives a metric's mean over the matching rows, perhaps without one fold of test inputs."""
+
+    def __init__(self, rows: Sequence[Row], fold: int | None = None) -> None:
+        self._rows, self._fold, self.folds = rows, fold, 1
+
+    def __call__(self, key: str, **where: Any) -> float:
+        folded = [row[f"{key}_by_fold"] for row in self.rows(**where)]
+        self.folds = max(self.folds, *map(len, folded))
+        if self._fold is None:
+            return mean([row[key] for row in self.rows(**where)])
+        return mean([mean_without(means, self._fold) for means in folded])
+
+    def rows(self, **where: Any) -> list[Row]:
+        if found := matching(self._rows, **where):
+            return found
+        raise NotRunError(where)
+
+
+Statistic = Callable[[Reading], float]
+
+
+def mean(values: Sequence[float]) -> float:
+    if not values:
+        raise NotRunError
+    return sum(values) / len(values)
+
+
+def estimate(rows: Sequence[Row], statistic: Statistic) -> Estimate:
+    whole = Reading(rows)
+    statistic(whole)
+    return jackknife(lambda fold: statistic(Reading(rows, fold)), whole.folds)
+
+
+def interval_text(found: Estimate, unit: str, scale: float = 1.0, digits: int = 1) -> str:
+    value, low, high = (f"{scale * each:.{digits}f}".replace("-", "−") for each in found)
+    return f"{value}{unit} ({low} to {high})"
+
+
+def verdict_above(found: Estimate, floor: float) -> str:
+    return HOLDS if found.low > floor else FAILS if found.high <= floor else UNDECIDED
+
+
+def above_in_each(
+    rows: Sequence[Row],
+    statistic: Callable[[Reading, Any], float],
+    cases: Sequence[Any],
+    text: Callable[[Estimate], str],
+    floor: float = 0.0,
+) -> Finding:
+    """It holds if every case's interval is above `floor`, and fails if any is wholly below."""
+    if not cases:
+        raise NotRunError
+    found = [estimate(rows, lambda read, case=case: statistic(read, case)) for case in cases]  # type: ignore[misc]
+    verdicts = [verdict_above(each, floor) for each in found]
+    verdict = next(each for each in (FAILS, UNDECIDED, HOLDS) if each in verdicts)
+    least = min(found)
+    if len(found) == 1:
+        return Finding(text(least), verdict, least)
+    tally = f"so in {verdicts.count(HOLDS)} of {len(found)}, the reverse in {verdicts.count(FAILS)}"
+    return Finding(f"{tally}; least: {text(least)}", verdict, least)
+
+
+def points(found: Estimate) -> str:
+    return interval_text(found, " points", 100)

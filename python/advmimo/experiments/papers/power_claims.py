@@ -1,0 +1,215 @@
+"""What the first paper's text says, and how each saying is tested."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import pairwise
+
+from advmimo.experiments.papers.claims import (
+    FAILS,
+    HOLDS,
+    UNDECIDED,
+    Claim,
+    Finding,
+    NotRunError,
+    Reading,
+    above_in_each,
+    estimate,
+    interval_text,
+    matching,
+    points,
+)
+from advmimo.protocols import Row
+from advmimo.statistics import Estimate
+from advmimo.tasks.power.settings import INPUT_UNIT_M
+
+NAMES = {
+    "model1": "Model 1",
+    "model2": "Model 2",
+    "mr": "MR",
+    "mmmse": "M-MMSE",
+    "random_sign": "random signs",
+    "fgsm": "FGSM",
+    "mi_fgsm": "MI-FGSM",
+    "pgd": "PGD",
+}
+# The budgets of each panel of Fig. 1.
+PANELS = {
+    ("model1", "mr"): (0.3, 0.4),
+    ("model2", "mr"): (0.1, 0.2),
+    ("model1", "mmmse"): (0.2, 0.3),
+    ("model2", "mmmse"): (0.1, 0.2),
+}
+# Percent of outputs made infeasible, as the text gives them.
+WHITE_BOX = {
+    ("model1", "mr", 0.3): {"pgd": 46, "random_sign": 2},
+    ("model1", "mr", 0.4): {"pgd": 67, "random_sign": 5},
+    ("model2", "mr", 0.1): {"pgd": 47, "random_sign": 4},
+    ("model2", "mr", 0.2): {"pgd": 85, "random_sign": 9},
+    ("model1", "mmmse", 0.2): {"pgd": 63, "random_sign": 7},
+    ("model1", "mmmse", 0.3): {"pgd": 85},
+    ("model2", "mmmse", 0.2): {"pgd": 90, "random_sign": 8},
+}
+BLACK_BOX = {
+    ("model2", "mr", 0.2): {"fgsm": 25, "mi_fgsm": 25, "pgd": 25, "random_sign": 9},
+    ("model2", "mr", 0.3): {"pgd": 44},
+    ("model2", "mr", 0.4): {"mi_fgsm": 59, "random_sign": 22},
+    ("model2", "mmmse", 0.2): {"pgd": 9, "random_sign": 9},
+    ("model2", "mmmse", 0.3): {"pgd": 11, "random_sign": 11},
+    ("model2", "mmmse", 0.4): {"pgd": 13, "random_sign": 14},
+}
+TRANSFER_BUDGETS = (0.2, 0.3, 0.4)
+RULES = (
+    "Intervals are 95%, over test drops. A percentage holds if it is within ours, once that is "
+    "widened for the paper's own 500 drops and its rounding. A comparison holds if its interval "
+    "is on the claimed side in every case, and does not if it is wholly on the other in any. "
+    "The networks are advmimo's own, trained on simulated drops, so a percentage that differs "
+    "says that it depends on the training, and not that the paper measured wrongly."
+)
+_TRUE_20_CM = 0.2 / INPUT_UNIT_M
+_PRECODERS = ("mr", "mmmse")
+
+
+def power_claims(rows: Sequence[Row]) -> Iterator[Claim]:
+    white = [row for row in matching(rows, surrogate=None) if row["attack"] != "certify"]
+    black = matching(rows, surrogate="model1")
+    yield Claim("IV-A", "eps = 0.2 moves a user 28 cm", "28.2 cm", partial(_distance, white))
+    for precoder in _PRECODERS:
+        share = WHITE_BOX["model2", precoder, 0.2]["pgd"]
+        text = f"Moving users 28 cm breaks most outputs of Model 2, {NAMES[precoder]}"
+        yield Claim("IV-A", text, f"{share}%", partial(_at_28_cm, rows, precoder, share))
+    yield Claim("Abstract", "White-box attacks break up to", "86%", partial(_highest, white))
+    yield from _comparisons(white, black)
+    for place, kind, figures, own in (
+        ("Fig. 1", "", WHITE_BOX, white),
+        ("Fig. 2", "Black box, ", BLACK_BOX, black),
+    ):
+        for (arch, precoder, eps), shares in figures.items():
+            for attack, share in shares.items():
+                where = {"arch": arch, "precoder": precoder, "eps": eps, "attack": attack}
+                text = f"{kind}{NAMES[arch]}, {NAMES[precoder]}: {NAMES[attack]} at {eps}"
+                yield Claim(place, text, f"{share}%", partial(_same_share, own, where, share))
+
+
+def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
+    settings = [
+        {"arch": arch, "precoder": precoder, "eps": eps}
+        for (arch, precoder), budgets in PANELS.items()
+        for eps in budgets
+    ]
+
+    def lead(rows: Sequence[Row], cases: Sequence[tuple[Row, Row]]) -> "partial[Finding]":
+        return partial(above_in_each, rows, _difference, cases, points)
+
+    def between(
+        key: str, higher: object, lower: object, cases: Sequence[Row]
+    ) -> list[tuple[Row, Row]]:
+        return [(case | {key: higher}, case | {key: lower}) for case in cases]
+
+    for higher, lower in (("pgd", "mi_fgsm"), ("mi_fgsm", "fgsm")):
+        text = f"{NAMES[higher]} breaks more than {NAMES[lower]}, in each setting of Fig. 1"
+        yield Claim(
+            "IV-A, V", text, "always", lead(white, between("attack", higher, lower, settings))
+        )
+    rising = [
+        pair
+        for (arch, precoder), budgets in PANELS.items()
+        for low, high in pairwise(budgets)
+        for pair in between(
+            "eps", high, low, [{"arch": arch, "precoder": precoder, "attack": "pgd"}]
+        )
+    ]
+    yield Claim("IV-A", "A larger eps breaks more (PGD)", "always", lead(white, rising))
+    iterative = [
+        {"precoder": precoder, "attack": attack, "eps": 0.2}
+        for precoder in _PRECODERS
+        for attack in ("mi_fgsm", "pgd")
+    ]
+    yield Claim(
+        "IV-A",
+        "Model 2 is more vulnerable than Model 1 to MI-FGSM and PGD (at 0.2)",
+        "always",
+        lead(white, between("arch", "model2", "model1", iterative)),
+    )
+    transfers = [{"attack": "pgd", "eps": eps} for eps in TRANSFER_BUDGETS]
+    yield Claim(
+        "IV-B, V",
+        "Attacks transfer better under MR than under M-MMSE (PGD)",
+        "16 to 46 points",
+        lead(black, between("precoder", "mr", "mmmse", transfers)),
+    )
+    yield Claim(
+        "IV-B",
+        "Under M-MMSE a transferred PGD is no better than random signs",
+        "−1 to 0 points",
+        partial(_no_lead, black, "mmmse", "random_sign", TRANSFER_BUDGETS),
+    )
+    yield Claim(
+        "IV-B",
+        "Under MR at 0.2 a transferred PGD is no better than FGSM",
+        "0 points",
+        partial(_no_lead, black, "mr", "fgsm", [0.2]),
+    )
+
+
+def _difference(read: Reading, case: tuple[Row, Row]) -> float:
+    return read("success_rate", **case[0]) - read("success_rate", **case[1])
+
+
+def _no_lead(rows: Sequence[Row], precoder: str, other: str, budgets: Sequence[float]) -> Finding:
+    """A lead of under a point would vanish in the paper's rounding."""
+    cases = [{"precoder": precoder, "eps": eps} for eps in budgets]
+    found = max(
+        estimate(rows, partial(_difference, case=(c | {"attack": "pgd"}, c | {"attack": other})))
+        for c in cases
+    )
+    verdict = FAILS if found.low > 0.01 else HOLDS if found.high <= 0.01 else UNDECIDED
+    return Finding(f"PGD leads by {'up to ' * (len(cases) > 1)}{points(found)}", verdict, found)
+
+
+def _share(row: Row) -> Estimate:
+    return Estimate(row["success_rate"], row["success_rate_low"], row["success_rate_high"])
+
+
+def _agrees(found: Estimate, percent: float) -> bool:
+    reach = found.high - found.value if percent > 100 * found.value else found.value - found.low
+    return abs(percent / 100 - found.value) <= math.sqrt(2) * reach + 0.005
+
+
+def _same_share(rows: Sequence[Row], where: Row, percent: float) -> Finding:
+    found = _share(Reading(rows).rows(**where)[0])
+    return Finding(
+        interval_text(found, "%", 100), HOLDS if _agrees(found, percent) else FAILS, found
+    )
+
+
+def _highest(white: Sequence[Row]) -> Finding:
+    read = Reading(white)
+    found = max(
+        _share(read.rows(arch=arch, precoder=precoder, eps=eps, attack="pgd")[0])
+        for (arch, precoder), budgets in PANELS.items()
+        for eps in budgets
+    )
+    reached = found.value >= 0.86 or _agrees(found, 86)
+    return Finding(interval_text(found, "%", 100), HOLDS if reached else FAILS, found)
+
+
+def _distance(white: Sequence[Row]) -> Finding:
+    axis_m = Reading(white).rows(eps=0.2)[0]["eps_metres"]
+    metres = math.sqrt(2) * axis_m
+    verdict = HOLDS if math.isclose(metres, 0.282, rel_tol=0.01) else FAILS
+    text = f"{metres:.1f} m ({axis_m:.1f} m an axis), since the inputs are z-scored"
+    return Finding(text, verdict, Estimate(metres, metres, metres))
+
+
+def _at_28_cm(rows: Sequence[Row], precoder: str, percent: float) -> Finding:
+    """An attack can only confirm the claim, and a certificate can only refute it."""
+    bounded = matching(rows, attack="certify", arch="model2", precoder=precoder)
+    row = next((each for each in bounded if math.isclose(each["eps"], _TRUE_20_CM)), None)
+    if row is None:
+        raise NotRunError
+    found, at_most = _share(row), 1 - row["certified_rate"]
+    refuted = 1 - row["certified_rate_low"] < percent / 100
+    confirmed = found.value >= percent / 100 or _agrees(found, percent)
+    text = f"{interval_text(found, '%', 100)} broken; proven: at most {100 * at_most:.2g}%"
+    return Finding(text, FAILS if refuted else HOLDS if confirmed else UNDECIDED, found)

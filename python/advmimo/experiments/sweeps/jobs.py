@@ -1,0 +1,132 @@
+"""What a worker does for a sweep. Everything comes in its arguments, and goes in its result."""
+
+import functools
+import pickle
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from advmimo.cache import cached_file
+from advmimo.devices import resolve_device
+from advmimo.experiments.attack_run import AttackRun, check_black_box, plan_attacks
+from advmimo.experiments.certify_run import CertifyRun, certify_subject
+from advmimo.experiments.defense_run import train_defended
+from advmimo.experiments.evaluation import Evaluation, evaluate
+from advmimo.experiments.maps import map_of
+from advmimo.experiments.naming import Subject, parse_amount
+from advmimo.experiments.results import as_results
+from advmimo.experiments.sweeps.point import CERTIFY, ModelSpec, Point
+from advmimo.experiments.training_run import TrainingRun
+from advmimo.io.files import SUFFIX
+from advmimo.progress import silent
+from advmimo.protocols import Row, Task
+from advmimo.workers import one_thread
+
+
+@functools.lru_cache(maxsize=2)
+def unpack_task(packed: bytes) -> Task:
+    """Kept for the next job, with the inputs and targets that it has worked out."""
+    task: Task = pickle.loads(packed)
+    return task
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    key: str
+    task: bytes
+    base: nn.Module | None
+    base_info: Row
+    spec: ModelSpec
+    device: str
+
+    def __call__(self) -> bytes:
+        """The checkpoint's file. Until it is done, its state is in the worker's own cache."""
+        spec = self.spec
+        with one_thread(), cached_file(f"sweep-{self.key}{SUFFIX}") as out:
+            task, count = unpack_task(self.task), spec.training_size
+            if spec.share is not None:
+                records, _ = task.records(None, resolve_device(self.device), silent)
+                count = max(round(spec.share * len(records.inputs)), 1)
+            assert not isinstance(count, str)
+            run = TrainingRun(samples=count, recipe=spec.recipe, seed=spec.seed, device=self.device)
+            subject = Subject(task, self.base, self.base_info)
+            train_defended(
+                subject, run, spec.defenses(), out, fine_tune=spec.fine_tune, overwrite=True
+            )
+            content = out.read_bytes()
+            out.unlink()
+        return content
+
+
+@dataclass(frozen=True)
+class AttackJob:
+    """`points` differ in their budgets alone."""
+
+    points: Sequence[Point]
+    task: bytes
+    model: nn.Module
+    info: Row
+    surrogate: nn.Module | None
+    feasible_for: nn.Module | None
+    device: str
+    backend: str
+
+    def __call__(self) -> list[Row]:
+        """Results of one row, for each point."""
+        with one_thread():
+            began, task = time.monotonic(), unpack_task(self.task)
+            norm = self.points[0].attack.norm
+            budgets = [parse_amount(task, str(point.eps), "eps", norm) for point in self.points]
+            evaluation = self._evaluate(task, budgets)
+            places = {row["eps"]: index for index, row in enumerate(evaluation.rows)}
+            facts = self._model_facts() | {"seconds": (time.monotonic() - began) / len(budgets)}
+            results = []
+            for point, eps in zip(self.points, budgets, strict=True):
+                row = evaluation.rows[places[eps]] | facts | {"attack": point.attack.attack}
+                more = {}
+                if point.map:
+                    more["map"] = evaluation.inputs and map_of(evaluation.inputs, places[eps])
+                results.append(as_results({"device": self.device}, [row], **more))
+            return results
+
+    def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
+        spec, keep_inputs = self.points[0].attack, any(point.map for point in self.points)
+        shared: Row = {
+            "samples": spec.samples,
+            "seed": self.points[0].model.seed,
+            "device": self.device,
+        }
+        if spec.attack == CERTIFY:
+            limit = CertifyRun.time_limit_s if spec.time_limit is None else spec.time_limit
+            bounding = CertifyRun(eps=budgets, backend=self.backend, time_limit_s=limit, **shared)
+            return certify_subject(Subject(task, self.model, {}), bounding, keep_inputs)
+        run = AttackRun(
+            eps=budgets,
+            attacks=[spec.attack],
+            steps=spec.steps,
+            step_size=None if spec.step_size is None else str(spec.step_size),
+            early_stop=spec.early_stop,
+            norm=spec.norm,
+            backend=self.backend,
+            **shared,
+        )
+        check_black_box(self.model, self.surrogate)
+        return evaluate(
+            task,
+            self.model,
+            plan_attacks(run, task),
+            surrogate=self.surrogate,
+            feasible_for=self.feasible_for,
+            keep_inputs=keep_inputs,
+            **shared,
+        )
+
+    def _model_facts(self) -> Row:
+        account = self.info.get("privacy") or {}
+        return {
+            "training_records": self.info.get("data", {}).get("records"),
+            "privacy_eps_spent": account.get("epsilon"),
+            "privacy_delta_spent": account.get("delta"),
+        }

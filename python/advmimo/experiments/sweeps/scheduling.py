@@ -1,0 +1,308 @@
+"""Running a study: each model once, then the runs that need it, keeping all that finishes."""
+
+import shutil
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock, Timeout
+
+from advmimo.devices import resolve_device
+from advmimo.errors import AdvmimoError, InputError, check_choice
+from advmimo.experiments.commands import command_line
+from advmimo.experiments.results import (
+    REPORT_FILES,
+    RESULTS_NAME,
+    as_results,
+    load_results,
+    save_results,
+)
+from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, unpack_task
+from advmimo.experiments.sweeps.point import Point
+from advmimo.experiments.sweeps.sources import Sources
+from advmimo.experiments.sweeps.study import Study
+from advmimo.io.checkpoints import load_checkpoint
+from advmimo.io.files import SUFFIX, PathLike, claim_folder, fingerprint, write_atomically
+from advmimo.progress import Progress, silent
+from advmimo.protocols import Row
+from advmimo.workers import Cluster, Job, Workers, open_workers
+
+_STUDY_NAME = "study.used.toml"
+OnFailure = Callable[[Row], None]
+"""Called with a failed run's coordinates, and its `error`."""
+
+
+def run_sweep(
+    study: Study,
+    out: PathLike,
+    *,
+    workers: int | None = None,
+    cluster: Cluster = None,
+    device: str = "cpu",
+    backend: str = "auto",
+    settings: Row | None = None,
+    progress: Progress = silent,
+    on_failure: OnFailure | None = None,
+) -> Row:
+    """The results, which are also in `out`. Runs that an earlier call finished there are kept.
+
+    A run that fails is listed under `failures`, and is tried again by the next call. `settings`
+    are added to those that the results record.
+    """
+    check_choice("backend", backend, ("auto", "native", "torch"))
+    if cluster is None:
+        resolve_device(device)
+    out, began = (
+        claim_folder(out, "sweep", ["models", "runs", _STUDY_NAME, *REPORT_FILES]),
+        time.monotonic(),
+    )
+    lock = FileLock(out / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another sweep is running in {out}") from None
+    try:
+        sweep = _Sweep(study, out, device, backend, on_failure)
+        with open_workers(sweep.jobs, device, workers, cluster) as pool:
+            sweep.run(pool, progress)
+        described = {
+            "task": study.task,
+            "title": study.title,
+            "keys": sweep.columns,
+            "study": study.text,
+            "device": device,
+            "backend": backend,
+            "command": _command(study, out, device, backend),
+            "seconds": time.monotonic() - began,
+        }
+        results = sweep.results(described | (settings or {}))
+        write_atomically(out / _STUDY_NAME, study.text.encode())
+        save_results(out / RESULTS_NAME, results)
+        return results
+    finally:
+        unpack_task.cache_clear()
+        lock.release()
+
+
+def _command(study: Study, out: Path, device: str, backend: str) -> str:
+    options = {
+        "out": out,
+        "device": None if device == "cpu" else device,
+        "backend": None if backend == "auto" else backend,
+    }
+    return command_line("sweep", options, [str(study.path or out / _STUDY_NAME)])
+
+
+@dataclass(eq=False)
+class _Run:
+    point: Point
+    file: Path | None = None
+    result: Row | None = None
+    error: str | None = None
+
+
+@dataclass(eq=False)
+class _Model:
+    key: str
+    point: Point
+    file: Path | None
+    """Where it is kept, if the sweep trains it."""
+    groups: dict[str, list[_Run]] = field(default_factory=dict)
+    """Runs that differ in their budgets alone."""
+
+
+class _Work(NamedTuple):
+    model: _Model
+    runs: Sequence[_Run] = ()
+    """Empty for training."""
+
+
+class _Sweep:
+    def __init__(
+        self, study: Study, out: Path, device: str, backend: str, on_failure: OnFailure | None
+    ) -> None:
+        self._out, self._device, self._backend = out, device, backend
+        self._sources, self._on_failure = Sources(study), on_failure
+        self.columns = list(dict.fromkeys([*study.keys, "attack", "eps", "seed"]))
+        self._runs = [_Run(point) for point in _with_a_map(study.points)]
+        self._models: dict[str, _Model] = {}
+        for run in self._runs:
+            try:
+                self._place(run)
+            except (AdvmimoError, OSError) as error:
+                self._fail([run], error)
+        self._waiting: deque[_Work] = deque()
+        self.jobs = 0
+        for model in self._models.values():
+            self._plan(model)
+
+    def run(self, workers: Workers, progress: Progress) -> None:
+        done = 0
+        progress("Models and attacks", done, self.jobs)
+        for finished in workers.drain(self._waiting, self._job):
+            model, runs = finished.tag
+            done += 1
+            if finished.error is None and runs:
+                for run, result in zip(runs, finished.value, strict=True):
+                    self._keep(run, result)
+            elif finished.error is None:
+                assert model.file is not None
+                write_atomically(model.file, finished.value)
+                self._waiting += self._attacks(model)
+            elif not runs:
+                done += len(model.groups)
+                self._fail([run for runs in model.groups.values() for run in runs], finished.error)
+            elif len(runs) > 1:
+                # One by one, so that a budget that fails costs no other.
+                self._waiting += [_Work(model, [run]) for run in runs]
+                self.jobs += len(runs)
+            else:
+                self._fail(runs, finished.error)
+            progress("Models and attacks", done, self.jobs)
+
+    def results(self, settings: Row) -> Row:
+        rows: list[Row] = []
+        maps, environments = [], []
+        files = {
+            run: model.file
+            for model in self._models.values()
+            for runs in model.groups.values()
+            for run in runs
+        }
+        for run in self._runs:
+            if run.result is None:
+                continue
+            if run.result["environment"] not in environments:
+                environments.append(run.result["environment"])
+            if run.point.map and run.result["map"]:
+                maps.append({"row": len(rows)} | run.result["map"])
+            file = files[run]
+            origin = {
+                "checkpoint": file and file.relative_to(self._out).as_posix(),
+                "worker_environment": environments.index(run.result["environment"]),
+            }
+            rows.append(self._coordinates(run) | run.result["rows"][0] | origin)
+        failures = [self._failure(run) for run in self._runs if run.error is not None]
+        return as_results(
+            settings, rows, failures=failures, maps=maps, worker_environments=environments
+        )
+
+    def _place(self, run: _Run) -> None:
+        point, sources = run.point, self._sources
+        key = sources.model_key(point)
+        if key not in self._models:
+            subject = sources.subject(point)
+            trained = point.model.asks_for_training or (
+                subject.model is None and subject.task.shipped_model(None) is None
+            )
+            file = self._out / "models" / f"{key}{SUFFIX}" if trained else None
+            self._models[key] = _Model(key, point, file)
+        self._models[key].groups.setdefault(sources.run_key(point), []).append(run)
+
+    def _plan(self, model: _Model) -> None:
+        folder = self._out / "runs" / model.key
+        where = {"device": self._device.partition(":")[0], "backend": self._backend}
+        for key, runs in model.groups.items():
+            together = runs if runs[0].point.attack.shares_work_between_budgets else []
+            others = sorted(str(run.point.eps) for run in together)
+            for run in runs:
+                name = fingerprint({"run": key, "eps": run.point.eps, "with": others} | where)
+                run.file = folder / f"{name}.json"
+                run.result = _finished(run)
+        attacks = self._attacks(model)
+        if attacks and model.file is not None and not _opens(model.file):
+            # A private model never comes out the same twice, so its runs go with it.
+            shutil.rmtree(folder, ignore_errors=True)
+            for runs in model.groups.values():
+                for run in runs:
+                    run.result = None
+            self._waiting.append(_Work(model))
+            self.jobs += 1 + len(model.groups)
+        else:
+            self._waiting += attacks
+            self.jobs += len(attacks)
+
+    def _attacks(self, model: _Model) -> list[_Work]:
+        work = []
+        for runs in model.groups.values():
+            if left := [run for run in runs if run.result is None]:
+                whole = runs[0].point.attack.shares_work_between_budgets
+                work.append(_Work(model, runs if whole else left))
+        return work
+
+    def _job(self, work: _Work) -> Job:
+        model, sources = work.model, self._sources
+        point = work.runs[0].point if work.runs else model.point
+        task, network, info = sources.subject(point)
+        if not work.runs:
+            packed = sources.packed(sources.training_task(point))
+            return TrainingJob(model.key, packed, network, info, point.model, self._device)
+        if model.file is not None:
+            checkpoint = load_checkpoint(model.file)
+            network, info = checkpoint.model, checkpoint.info
+        network = task.shipped_model(None) if network is None else network
+        assert network is not None
+        return AttackJob(
+            [run.point for run in work.runs],
+            sources.packed(task),
+            network,
+            info,
+            sources.other_model(point, point.attack.surrogate),
+            sources.other_model(point, point.attack.feasible_for),
+            self._device,
+            self._backend,
+        )
+
+    def _keep(self, run: _Run, result: Row) -> None:
+        assert run.file is not None
+        try:
+            save_results(run.file, result)
+            run.result = result
+        except ValueError:
+            self._fail([run], InputError("its figures hold NaN or infinity"))
+
+    def _fail(self, runs: Sequence[_Run], error: Exception) -> None:
+        expected = isinstance(error, AdvmimoError | OSError)
+        for run in runs:
+            run.result, run.error = None, str(error) if expected else repr(error)
+        if self._on_failure is not None:
+            self._on_failure(self._failure(runs[0]))
+
+    def _failure(self, run: _Run) -> Row:
+        return self._coordinates(run) | {"error": run.error}
+
+    def _coordinates(self, run: _Run) -> Row:
+        point = run.point
+        row = {key: point.value(key) for key in self.columns}
+        row |= {key: self._sources.default(key) for key, value in row.items() if value is None}
+        return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
+
+
+def _with_a_map(points: Sequence[Point]) -> list[Point]:
+    """Where the study asks for none, the first model's last run has one."""
+    points, first = list(points), points[0]
+    if not any(point.map for point in points):
+        same = (first.settings, first.model)
+        last = max(i for i, each in enumerate(points) if (each.settings, each.model) == same)
+        points[last] = replace(points[last], map=True)
+    return points
+
+
+def _finished(run: _Run) -> Row | None:
+    assert run.file is not None
+    try:
+        result = load_results(run.file)
+    except InputError:
+        return None
+    return result if "map" in result or not run.point.map else None
+
+
+def _opens(checkpoint: Path) -> bool:
+    try:
+        load_checkpoint(checkpoint)
+    except InputError:
+        return False
+    return True

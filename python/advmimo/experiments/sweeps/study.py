@@ -1,0 +1,140 @@
+"""Reading a study: TOML in which every list is an axis of the grid."""
+
+import difflib
+import itertools
+import math
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from advmimo.errors import InputError
+from advmimo.experiments.naming import parse_number
+from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point
+from advmimo.io.files import PathLike, check_readable, parsing
+from advmimo.protocols import Row, Task
+from advmimo.tasks import task_class
+
+MAX_STUDY_BYTES = 2**20
+MAX_RUNS = 100_000
+_KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    task: str
+    points: list[Point]
+    keys: list[str]
+    """Those that the study sets; they become columns of its rows."""
+    text: str
+    folder: Path
+    """What its paths are relative to."""
+    path: Path | None = None
+
+
+def load_study(path: PathLike) -> Study:
+    path = check_readable(path)
+    if path.stat().st_size > MAX_STUDY_BYTES:
+        raise InputError(f"{path}: a study may take at most {MAX_STUDY_BYTES:,} bytes")
+    with parsing(path, "TOML study"):
+        study = parse_study(path.read_text("utf-8-sig"), path.parent)
+    return replace(study, title=study.title or path.stem, path=path)
+
+
+def parse_study(text: str, folder: PathLike = ".") -> Study:
+    """Keys at the top hold for every `[[grid]]`, which may add to them or replace them."""
+    try:
+        shared = _table(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"not valid TOML: {error}") from error
+    title, name = (_typed(key, shared.pop(key, ""), str) for key in ("title", "task"))
+    if not name:
+        raise InputError('a study needs a task, such as task = "power"')
+    name = name if ":" in name else name.lower()
+    kind = task_class(name)
+    grids = shared.pop("grid", None) or [{}]
+    grids = [shared | _table(grid) for grid in (grids if isinstance(grids, list) else [grids])]
+    types = _types(kind)
+    axes = [{key: _axis(key, value, types) for key, value in grid.items()} for grid in grids]
+    if sum(math.prod(map(len, each.values())) for each in axes) > MAX_RUNS:
+        raise InputError(f"a study may have at most {MAX_RUNS:,} runs")
+
+    points: dict[str, Point] = {}
+    given: set[str] = set()
+    used = {"map"}
+    for values in itertools.chain.from_iterable(map(_combinations, axes)):
+        point = _point(kind, values)
+        given |= values.keys()
+        used |= {key for key, value in values.items() if point.value(key) is not None or not value}
+        identity = repr(replace(point, map=False))
+        points[identity] = point if point.map else points.get(identity, point)
+    # An option that is ignored would leave the user believing in something that is not there.
+    if unused := sorted(given - used - {"defense", "training_size"}):
+        raise InputError(f"{unused[0]} applies to none of the study's defences or attacks")
+    keys = [key for key in dict.fromkeys(itertools.chain(*axes)) if key != "map"]
+    return Study(title, name, list(points.values()), keys, text, Path(folder))
+
+
+def _table(table: object) -> Row:
+    if not isinstance(table, dict):
+        raise InputError("write each grid as a table, under [[grid]]")
+    keys = [key.lower().replace("-", "_").replace("defence", "defense") for key in table]
+    if len(set(keys)) < len(keys):
+        raise InputError(f"{max(keys, key=keys.count)} is given twice")
+    return dict(zip(keys, table.values(), strict=True))
+
+
+def _types(kind: type[Task]) -> Row:
+    types = {"eps": float | str, "map": bool}
+    for owner in (ModelSpec, AttackSpec, kind):
+        hints = get_type_hints(owner)
+        types = {each.name: hints[each.name] for each in fields(owner)} | types
+    return types
+
+
+def _axis(key: str, values: Any, types: Mapping[str, Any]) -> list[Any]:
+    if key not in types:
+        near = difflib.get_close_matches(key, list(types), 1)
+        hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(sorted(types))}"
+        raise InputError(f"unknown key {key!r}; {hint}")
+    if values == []:
+        raise InputError(f"{key} is an empty list, which leaves no run")
+    return [_typed(key, v, types[key]) for v in (values if isinstance(values, list) else [values])]
+
+
+def _typed(key: str, value: Any, kind: Any) -> Any:
+    """TOML has no null, so "none" stands for it."""
+    options = get_args(kind) if isinstance(kind, UnionType) else (kind,)
+    if type(None) in options and isinstance(value, str) and value.strip().lower() == "none":
+        return None
+    if any(get_origin(option) is list for option in options):
+        return [_typed(key, each, str) for each in (value if isinstance(value, list) else [value])]
+    if type(value) is int and float in options and int not in options:
+        return float(value)
+    if type(value) not in options:
+        wanted = " or ".join(_KINDS[option] for option in options if option in _KINDS)
+        raise InputError(f"{key} must be {wanted or kind}, not {value!r}")
+    return value
+
+
+def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Row]:
+    for values in itertools.product(*axes.values()):
+        yield {key: value for key, value in zip(axes, values, strict=True) if value is not None}
+
+
+def _point(kind: type[Task], values: Row) -> Point:
+    left = dict(values)
+
+    def take(spec: Any) -> Any:
+        return spec(**{f.name: left.pop(f.name) for f in fields(spec) if f.name in left})
+
+    model, attack = take(ModelSpec).applicable(), take(AttackSpec).applicable()
+    eps, wants_map = left.pop("eps", kind.default_eps), left.pop("map", False)
+    number, unit = parse_number(eps, "eps")
+    if not math.isfinite(number) or (number < 0 and not unit):
+        raise InputError(f"eps must be finite and not negative, not {eps}")
+    kind(**left)  # checks the settings, and reads no file
+    return Point(dict(sorted(left.items())), model, attack, eps if unit else number, wants_map)

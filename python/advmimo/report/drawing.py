@@ -1,0 +1,181 @@
+"""What every figure shares: its size and style, and lines and bars from rows."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from advmimo.protocols import Row
+from advmimo.report.labels import Metric
+
+# Okabe and Ito's colours. Markers, dashes and hatches say the same again, for print.
+BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
+    "#0072B2",
+    "#D55E00",
+    "#009E73",
+    "#E69F00",
+    "#CC79A7",
+    "#56B4E9",
+)
+GREY = "#777777"
+COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, "black", GREY)
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*", "<")
+HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx")
+ATTACK_STYLES: dict[str, Row] = {
+    "random_sign": {"color": GREY, "marker": "x"},
+    "fgsm": {"color": ORANGE, "marker": "^"},
+    "mi_fgsm": {"color": SKY, "marker": "s"},
+    "pgd": {"color": BLUE, "marker": "o"},
+}
+# Both columns of an IEEE page.
+_WIDTH_IN = 7.16
+_STYLE: Any = {
+    "font.size": 8,
+    "axes.titlesize": 8.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#E6E6E6",
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "hatch.linewidth": 0.5,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+    # A dollar sign in a name is no formula.
+    "text.parse_math": False,
+    "text.usetex": False,
+}
+
+
+class Picture(NamedTuple):
+    name: str
+    """Of its files."""
+    caption: str
+    figure: Figure
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield
+
+
+def rendered(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    figure.savefig(content, format=kind, dpi=200)
+    # The next format can keep this layout, which is most of the time.
+    figure.set_layout_engine("none")
+    return content.getvalue()
+
+
+def panels(
+    count: int, columns: int, height_in: float = 2.1, **shared: Any
+) -> tuple[Figure, list[Axes]]:
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    width = _WIDTH_IN if columns > 1 else 5.0
+    figure = Figure((width, rows * height_in + 0.5), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    return figure, axes[:count]
+
+
+def title(axes: Axes, text: str, columns: int = 1) -> None:
+    axes.set_title(textwrap.fill(text, 96 // max(columns, 1) if columns > 1 else 64))
+
+
+def legend(figure: Figure, columns: int = 6) -> None:
+    """One for all panels. Labels are the artists' ids, as matplotlib hides any with a first _."""
+    named = {
+        artist.get_gid(): artist
+        for axes in figure.axes
+        for artist in (*axes.lines, *axes.patches, *axes.collections)
+        if artist.get_gid()
+    }
+    if named:
+        longest = max(len(str(name)) for name in named)
+        fitting = max(int(figure.get_figwidth() * 15 // (longest + 6)), 1)
+        rows = math.ceil(len(named) / min(columns, fitting))
+        figure.legend(
+            list(named.values()),
+            list(map(str, named)),
+            loc="outside upper center",
+            ncols=math.ceil(len(named) / rows),
+        )
+
+
+def style_of(index: int) -> Row:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def ordered_style(index: int, count: int) -> Row:
+    """From dark to light, for budgets."""
+    colour = mpl.colormaps["viridis"](0.88 * index / max(count - 1, 1))
+    return {"color": colour, "marker": MARKERS[index % len(MARKERS)]}
+
+
+def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        groups.setdefault(repr([row.get(key) for key in keys]), []).append(row)
+    return list(groups.values())
+
+
+def spread(same: Sequence[Row], metric: Metric) -> tuple[float, float, float]:
+    """The mean of rows that differ in their seeds, and the span of their intervals."""
+    values = [metric.scale * row[metric.key] for row in same]
+    low, high = (
+        [metric.scale * row[key if key in row else metric.key] for row in same]
+        for key in (f"{metric.key}_low", f"{metric.key}_high")
+    )
+    return fmean(values), min(*low, *values), max(*high, *values)
+
+
+def line(axes: Axes, rows: Sequence[Row], x: str, metric: Metric, name: str, **style: Any) -> None:
+    points = sorted((same[0][x], *spread(same, metric)) for same in grouped(rows, [x]))
+    if points:
+        xs, means, lows, highs = zip(*points, strict=True)
+        axes.plot(xs, means, gid=name, **style)
+        axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+
+
+def level(axes: Axes, rows: Sequence[Row], metric: Metric, name: str, dashes: str = ":") -> None:
+    """A baseline, where the rows have it."""
+    if known := [row for row in rows if row.get(metric.key) is not None]:
+        axes.axhline(spread(known, metric)[0], color="black", lw=0.9, ls=dashes, gid=name)
+
+
+def bar(
+    axes: Axes, x: float, heights: tuple[float, float, float], width: float, **style: Any
+) -> None:
+    value, low, high = heights
+    axes.bar(x, value, width, edgecolor="white", linewidth=0, **style)
+    if high > low:
+        axes.vlines(x, low, high, color="black", linewidth=0.8)
+
+
+def logarithmic(axes: Axes, which: str) -> None:
+    """With plain numbers at 1, 2 and 5, or fewer of them over a wide span."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    low, high = axis.get_view_interval()
+    if high > 4 * low:
+        steps = (1, 2, 5) if high < 30 * low else (1, 3) if high < 1000 * low else (1,)
+        axis.set_major_locator(LogLocator(subs=steps))
+    else:
+        axis.set_major_locator(mpl.ticker.MaxNLocator(4))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())

@@ -1,0 +1,101 @@
+"""A report: one page that needs no other file, and its figures and tables as files."""
+
+import base64
+import itertools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from advmimo.errors import InputError
+from advmimo.experiments.papers import claims_of, rules_of
+from advmimo.experiments.results import PAGE_NAME, REPORT_FILES, RESULTS_NAME, save_results
+from advmimo.io.files import PathLike, check_destination, write_atomically
+from advmimo.protocols import Row
+from advmimo.report import tables
+from advmimo.report.labels import failure_text
+from advmimo.report.terminal import defense_lines, title_of
+
+_MOST_ROWS_SHOWN = 2000
+_CLAIM_COLUMNS = "".join(f"p{{{share}\\linewidth}}" for share in (0.08, 0.33, 0.1, 0.24, 0.1))
+
+
+def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
+    """The page and the folder of its files. For `NAME.html` that is `NAME_files`."""
+    page, folder = Path(out) / PAGE_NAME, Path(out)
+    if folder.suffix.lower() == ".html":
+        page, folder = folder, folder.with_name(f"{folder.stem}_files")
+    check_destination(page, overwrite=overwrite, suffix=".html")
+    for taken in () if overwrite else filter(Path.exists, map(folder.joinpath, REPORT_FILES)):
+        raise InputError(f"{taken} exists; choose another name, or overwrite it with --overwrite")
+    return page, folder
+
+
+def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Path:
+    """Of a sweep's results, or an evaluation's `as_json()`. It gives the page's path."""
+    import jinja2
+
+    page, folder = check_report(out, overwrite=overwrite)
+    settings, claims, table = results["settings"], claims_of(results), tables.results_table(results)
+    files = {
+        "results.csv": tables.as_csv(results["rows"]).encode(),
+        "results.tex": tables.as_latex(table).encode(),
+    }
+    if claims:
+        files["claims.csv"] = tables.as_csv(claims).encode()
+        files["claims.tex"] = tables.as_latex(tables.claims_table(claims), _CLAIM_COLUMNS).encode()
+    pictures = []
+    for name, caption, png, pdf in _figures(results):
+        files |= {f"figures/{name}.png": png, f"figures/{name}.pdf": pdf}
+        pictures.append({"name": name, "caption": caption, "png": base64.b64encode(png).decode()})
+    template = jinja2.Template(
+        Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True
+    )
+    text = template.render(
+        title=title_of(settings),
+        notes=defense_lines(settings),
+        claims=claims,
+        rules=rules_of(results) if claims else "",
+        failures=[failure_text(failure) for failure in results.get("failures", ())],
+        pictures=pictures,
+        table=table,
+        most_rows=_MOST_ROWS_SHOWN,
+        facts=_facts(results),
+        command=settings.get("command"),
+        study=settings.get("study"),
+        settings=json.dumps({k: v for k, v in settings.items() if k != "study"}, indent=2),
+    )
+    save_results(folder / RESULTS_NAME, results)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    write_atomically(page, text.encode())
+    return page
+
+
+def _figures(results: Row) -> Iterator[tuple[str, str, bytes, bytes]]:
+    # matplotlib is slow to import, and a table in the terminal does without it.
+    from advmimo.report import beam_figures, curves, drawing, maps, power_figures
+
+    papers = {"power": power_figures.power_figures, "beam": beam_figures.beam_figures}
+    paper = results["settings"].get("paper")
+    pictures = papers[paper](results["rows"]) if paper in papers else curves.curves(results)
+    with drawing.styled():
+        for name, caption, figure in itertools.chain(pictures, maps.maps(results)):
+            yield name, caption, drawing.rendered(figure, "png"), drawing.rendered(figure, "pdf")
+
+
+def _facts(results: Row) -> dict[str, str]:
+    rows, settings = results["rows"], results["settings"]
+    machines = results.get("worker_environments") or [results["environment"]]
+
+    def listed(values: Iterator[object]) -> str:
+        return ", ".join(dict.fromkeys(str(value) for value in values if value is not None))
+
+    facts = {
+        name: listed(machine.get(name.lower()) for machine in machines)
+        for name in ("advmimo", "torch", "Python", "Platform")
+    }
+    return facts | {
+        "Device": str(settings.get("device", "")),
+        "Backends": listed(row.get("backend") for row in rows),
+        "Seeds": listed(row.get("seed", settings.get("seed")) for row in rows),
+    }
