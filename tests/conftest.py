@@ -1,4 +1,6 @@
+import json
 import os
+import shlex
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import pytest
 import torch
 
 from advmimo import backends
+from advmimo_cli.main import main
 from support import Path as AttackPath
 from targets import TARGETS
 
@@ -59,6 +62,22 @@ def reference_data():
     if not folder:
         pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    """A command line, in an empty folder. It gives the output, the JSON, or the error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+
+    def command(line, status=0):
+        exit_status, captured = main(shlex.split(line)), capsys.readouterr()
+        assert exit_status == status, captured.err
+        if status:
+            return captured.err
+        return json.loads(captured.out) if "--json" in line else captured.out
+
+    return command
 
 
 @pytest.fixture(autouse=True)

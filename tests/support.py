@@ -20,6 +20,24 @@ ACTIVATIONS = {
     "tanh": nn.Tanh,
     "sigmoid": nn.Sigmoid,
 }
+SMALL_BEAM_STUDY = """
+task = "beam"
+rows = "40-44"
+antennas_y = 4
+antennas_z = 2
+used_subcarriers = 8
+training_steps = 4
+batch_size = 32
+samples = 20
+defense = ["none", "adversarial"]
+attack = ["random_sign", "fgsm"]
+eps = [0.01, "-20dB"]
+"""
+
+
+def without_timing(results):
+    skipped = ("seconds", "worker_environment")
+    return [{key: row[key] for key in row if key not in skipped} for row in results["rows"]]
 
 
 def batch_norm(width):

@@ -1,6 +1,5 @@
 """The commands, as a user runs them."""
 
-import json
 import subprocess
 import sys
 
@@ -13,20 +12,6 @@ from advmimo.io import save_checkpoint
 from advmimo.tasks import power
 from advmimo_cli.main import main
 from support import mlp
-
-
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "80")
-
-    def command(line):
-        status = main(line.split())
-        captured = capsys.readouterr()
-        assert status == 0, captured.err
-        return json.loads(captured.out) if "--json" in line else captured.out
-
-    return command
 
 
 def test_default_attack(run):

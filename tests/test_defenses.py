@@ -1,6 +1,5 @@
 """Adversarial training, output defences and the denoiser, alone and through the commands."""
 
-import json
 import math
 from dataclasses import replace
 
@@ -178,23 +177,11 @@ def test_se_objective_is_the_sum_se_of_each_drop():
     assert torch.allclose(objective.select(slice(2, 4))(powers[2:4]), -expected[2:4])
 
 
-@pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def command(line):
-        assert main(line.split()) == 0, capsys.readouterr().err
-        output = capsys.readouterr().out
-        return json.loads(output)["rows"] if "--json" in line else output
-
-    return command
-
-
 def test_projected_model_is_attacked_on_its_se(run):
     run("train --arch model1 --defense projection --out p.safetensors")
     noise, pgd = run(
         "attack --model p.safetensors --attack random_sign --attack pgd --samples 60 --json"
-    )
+    )["rows"]
     assert (pgd["objective"], pgd["success_rate"], pgd["clean_failure_rate"]) == ("sum_se", 0, 0)
     assert pgd["kernel"] != "loop"
     assert pgd["sum_se"] < noise["sum_se"] < pgd["clean_sum_se"]
@@ -206,7 +193,8 @@ def test_projected_model_is_attacked_on_its_se(run):
 def test_back_off_trades_se_for_feasibility(run):
     run("train --arch model1 --defense back-off --back-off 0.9 --out b.safetensors")
     command = "attack --attack pgd --samples 100 --json"
-    (plain,), (backed,) = run(f"{command} --arch model1"), run(f"{command} --model b.safetensors")
+    (plain,) = run(f"{command} --arch model1")["rows"]
+    (backed,) = run(f"{command} --model b.safetensors")["rows"]
     assert backed["success_rate"] < plain["success_rate"] / 3
     assert backed["clean_sum_se"] < backed["undefended_sum_se"]
 
@@ -216,8 +204,8 @@ def test_adversarial_fine_tuning_makes_power_harder_to_break(run):
     options = f"--arch model1 --precoder mmmse --data {drops} --steps 150 --batch-size 256"
     run(f"train {options} --fine-tune --defense adversarial --out a.safetensors")
     command = "attack --attack pgd --samples 200 --json"
-    (plain,) = run(f"{command} --arch model1 --precoder mmmse")
-    (robust,) = run(f"{command} --model a.safetensors")
+    (plain,) = run(f"{command} --arch model1 --precoder mmmse")["rows"]
+    (robust,) = run(f"{command} --model a.safetensors")["rows"]
     assert robust["success_rate"] < plain["success_rate"] / 2
     assert robust["clean_sum_se"] > robust["equal_power_sum_se"]
 
@@ -234,7 +222,8 @@ def test_denoiser_is_trained_for_every_cell_and_attacked_through(run):
         (model(x) - bare(x))[..., :5].square().mean((0, 2)) < 0.5 * bare(x)[..., :5].var()
     ).all()
     command = "attack --model d.safetensors --attack pgd --samples 100 --json"
-    assert run(command)[0]["success_rate"] > run(f"{command} --surrogate model1")[0]["success_rate"]
+    through, beside = (run(line)["rows"][0] for line in (command, f"{command} --surrogate model1"))
+    assert through["success_rate"] > beside["success_rate"]
 
 
 def test_private_adversarial_beam_model_and_its_audit(run):

@@ -5,7 +5,7 @@ import torch
 
 from advmimo import InputError
 from advmimo.tasks import power
-from advmimo.tasks.power import simulation
+from advmimo.tasks.power import generation
 
 SMALL = power.System(cells=2, users=2, antennas=4)
 
@@ -28,9 +28,9 @@ def test_resumes_after_an_interrupt_without_repeating_work(tmp_path, monkeypatch
     with pytest.raises(KeyboardInterrupt):
         simulate(130, out, progress=interrupt)
     assert not out.exists()
-    expected, shards, original = simulate(130), [], simulation._simulate_shard
+    expected, shards, original = simulate(130), [], generation._simulate_shard
     monkeypatch.setattr(
-        simulation, "_simulate_shard", lambda *args: shards.append(args[1]) or original(*args)
+        generation, "_simulate_shard", lambda *args: shards.append(args[1]) or original(*args)
     )
     simulate(130, out)
     assert shards == [range(100, 130)]

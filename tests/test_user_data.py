@@ -1,7 +1,6 @@
 """A researcher's own data, scalings and task."""
 
 import io
-import json
 import random
 import runpy
 import sys
@@ -24,7 +23,6 @@ from advmimo.io.spreadsheets import read_csv
 from advmimo.tasks import beam, power
 from advmimo.tasks.power import geometry, trial
 from advmimo.tasks.power.user_data import flat_positions, read_drops
-from advmimo_cli.main import main
 
 ROOT = Path(__file__).parents[1]
 POSITIONS = power.load_test_drops().positions_m[:60]
@@ -176,22 +174,9 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
 
 
 @pytest.fixture
-def run(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def run(run, monkeypatch):
     monkeypatch.setattr(trial, "SIMULATED_SE_DROPS", 2)
-
-    def command(line, status=0):
-        assert main(line.split()) == status, capsys.readouterr().err
-        captured = capsys.readouterr()
-        return (
-            captured.err
-            if status
-            else json.loads(captured.out)["rows"]
-            if "--json" in line
-            else captured.out
-        )
-
-    return command
+    return run
 
 
 def test_published_networks_give_the_same_rates_from_every_format(run, reference_data):
@@ -205,7 +190,7 @@ def test_published_networks_give_the_same_rates_from_every_format(run, reference
         f"--model {reference_data}/power/keras/ORIG_NN_MR_maxprod_cell_{n}.h5" for n in "1234"
     )
     rows = [
-        run(f"attack {models} --data d.{kind} --attack mi_fgsm --json")
+        run(f"attack {models} --data d.{kind} --attack mi_fgsm --json")["rows"]
         for kind in ("npy", "mat", "csv")
     ]
     assert rows[0] == rows[1] == rows[2]
@@ -213,7 +198,10 @@ def test_published_networks_give_the_same_rates_from_every_format(run, reference
         500,
         pytest.approx(0.696, abs=0.002),
     )
-    assert run(f"certify {models} --data d.mat --eps 10cm --samples 3 --json")[0]["samples"] == 3
+    assert (
+        run(f"certify {models} --data d.mat --eps 10cm --samples 3 --json")["rows"][0]["samples"]
+        == 3
+    )
 
 
 def save_foreign(before=(), after=()):
@@ -230,7 +218,7 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
         geometry.base_stations(power.System())[None, :, None].expand(1, 4, 5, 2)
     )[0]
     save_foreign()
-    (expected,) = run(command)
+    (expected,) = run(command)["rows"]
     assert expected["success_rate"] > 0.05
     np.savez("s.npz", mean=np.full(40, 400.0), std=np.full(40, 50.0))
     for before, options in [
@@ -238,7 +226,7 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
         (affine_layer((centres - 400) / 50, 50 / 145.445), "--statistics s.npz"),
     ]:
         save_foreign([before])
-        (row,) = run(f"{command} {options}")
+        (row,) = run(f"{command} {options}")["rows"]
         assert (row["success_rate"], row["kernel"]) == (
             expected["success_rate"],
             expected["kernel"],
@@ -247,7 +235,7 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
     save_foreign([affine_layer(centres, 1 / 145.445)])
     assert "--scaling" in run(command, 1)
     run("train --model m.safetensors --scaling metres --defense projection --out p.safetensors")
-    (projected,) = run(command.replace("m.safetensors", "p.safetensors") + " --samples 4")
+    (projected,) = run(command.replace("m.safetensors", "p.safetensors") + " --samples 4")["rows"]
     assert projected["clean_sum_se"] == pytest.approx(projected["undefended_sum_se"], abs=0.01)
     for factor, message in ((0.4, "not to nearly 500"), (1.09, "drops are feasible")):
         save_foreign(after=[affine_layer(scale=factor)])
@@ -295,7 +283,7 @@ def test_beam_task_on_the_originals_arrays(run):
     )
     run(f"train {options} --steps 80 --batch-size 128 --out m.safetensors")
     command = "--task beam --model m.safetensors --samples 100"
-    (row,) = run(f"attack {command} --attack pgd --steps 5 --json")
+    (row,) = run(f"attack {command} --attack pgd --steps 5 --json")["rows"]
     assert row["gain_ratio"] < row["clean_gain_ratio"] > row["constant_gain_ratio"]
     assert "rate" not in row
     assert "of best" in run(f"attack {command} --attack fgsm")
@@ -314,7 +302,7 @@ def test_beam_task_on_the_originals_arrays(run):
 def test_a_users_own_task(run, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     options = "--task localisation:Localisation --receivers 8"
-    noise, pgd = run(f"attack {options} --eps 2dB --attack random_sign --attack pgd --json")
+    noise, pgd = run(f"attack {options} --eps 2dB --attack random_sign --attack pgd --json")["rows"]
     assert pgd["clean_success_rate"] < noise["success_rate"] < pgd["success_rate"]
     assert pgd["eps_db"] == 2
     assert "certified" in run(f"certify {options} --eps 0.1dB --samples 20")
@@ -324,7 +312,7 @@ def test_a_users_own_task(run, monkeypatch):
     monkeypatch.setattr(
         example, "new_network", lambda *_: nn.Sequential(nn.Linear(8, 2), nn.GELU())
     )
-    (edited,) = run(f"attack {options} --attack fgsm --json")
+    (edited,) = run(f"attack {options} --attack fgsm --json")["rows"]
     assert edited["clean_value"] > 2 * pgd["clean_value"]
     assert "cannot hold a layer of type GELU" in run(
         f"train {options} --steps 999999999 --out g.safetensors", 1

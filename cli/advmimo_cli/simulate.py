@@ -6,7 +6,7 @@ from typer import Option
 from advmimo.errors import check_choice
 from advmimo.tasks import power
 from advmimo.tasks.power.settings import TRAINING_DROPS
-from advmimo_cli.options import Device, Overwrite, Seed
+from advmimo_cli.options import Cluster, Device, Overwrite, Seed, Workers
 from advmimo_cli.output import progress_display
 
 
@@ -22,6 +22,8 @@ def simulate(
     ] = False,
     seed: Seed = 0,
     device: Device = "cpu",
+    workers: Workers = None,
+    cluster: Cluster = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate drops and their optimal powers. Run it again to resume or to add drops."""
@@ -35,6 +37,8 @@ def simulate(
             seed=seed,
             keep_gains=keep_gains,
             device=device,
+            workers=workers,
+            cluster=cluster,
             overwrite=overwrite,
             progress=progress,
         )

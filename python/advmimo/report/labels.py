@@ -81,7 +81,7 @@ def heading(key: str) -> str:
 
 def value_text(key: str, value: Any) -> str:
     if value is None:
-        return "all" if key == "training_size" else "none"
+        return "all" if key == "training_size" else "none" if key in _ABSENT else ""
     if isinstance(value, float):
         return f"{value:.4g}"
     return _WORDS.get(value, str(value)) if key in _NAMED_BY_US else str(value)

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.papers import claims_of
+from advmimo.experiments.papers.claims import HOLDS
 from advmimo.protocols import Row
-from advmimo.report.tables import claims_table, results_table
+from advmimo.report.tables import results_table
 
 _MOST_ROWS = 40
 
@@ -42,11 +44,18 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
 
 def print_sweep(results: Row, console: Console | None = None) -> None:
     """A paper's claims, or else the first rows."""
-    console = console or Console()
+    console = console or Console(highlight=False)
     console.print(Text(title_of(results["settings"]), "bold"), end="\n\n")
     if claims := claims_of(results):
-        headers, lines, _ = claims_table(claims)
-        console.print(_table(headers[1:], [[line[1:]] for line in lines], len(headers)))
+        figures = [claim for claim in claims if claim["place"].startswith("Fig.")]
+        for claim in (claim for claim in claims if claim not in figures):
+            console.print(Text(claim["claim"]))
+            detail = f". Paper: {claim['paper']}. Ours: {claim['ours']}." if claim["ours"] else "."
+            verdict = Text.assemble((claim["verdict"].capitalize(), "bold"), detail)
+            console.print(Padding(verdict, (0, 0, 0, 4), expand=False))
+        if figures:
+            held = sum(claim["verdict"] == HOLDS for claim in figures)
+            console.print(f"\nOf the {len(figures)} percentages that its text quotes, {held} hold.")
     elif results["rows"]:
         headers, lines, words = results_table(results, brief=True)
         console.print(_table(headers, [lines[:_MOST_ROWS]], words))

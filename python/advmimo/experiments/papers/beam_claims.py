@@ -64,8 +64,8 @@ def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
 
     eightfold = "DP is eight times more robust"
     for text, own, harm, defense in (
-        ("the rise in MSE, non-private over private", rows, _mse_rise, _TRAINED),
-        ("the rate lost, non-private over private", rows, _rate_lost, _TRAINED),
+        ("the rise in MSE, after iterative training", rows, _mse_rise, _TRAINED),
+        ("the rate lost, after iterative training", rows, _rate_lost, _TRAINED),
         ("the rise in MSE, undefended, with Table II's recipes", by_table, _mse_rise, {}),
     ):
         yield Claim(
@@ -223,7 +223,7 @@ def _eightfold(rows: Sequence[Row], harm: Callable[[Reading, Row], float], defen
         for kind in (_PLAIN, _PRIVATE)
     ]
     size = interval_text(found, "×", digits=2 if found.value < 100 else 0)
-    text = f"{size}, from clean rates of {clean[0]:.0f}% and {clean[1]:.0f}%"
+    text = f"{size} less; the clean rate is {clean[1]:.0f}% with DP, {clean[0]:.0f}% without"
     return Finding(text, verdict_above(found, _ABOUT_EIGHT), found)
 
 

@@ -39,7 +39,9 @@ class NotRunError(LookupError):
 
 
 def matching(rows: Iterable[Row], **where: Any) -> list[Row]:
-    return [row for row in rows if all(row.get(key) == value for key, value in where.items())]
+    for key, value in where.items():
+        rows = [row for row in rows if row.get(key) == value]
+    return list(rows)
 
 
 def distinct(rows: Iterable[Row], key: str) -> list[Any]:
@@ -47,22 +49,28 @@ def distinct(rows: Iterable[Row], key: str) -> list[Any]:
 
 
 class Reading:
-    """Gives a metric's mean over the matching rows, perhaps without one fold of test inputs."""
+    """Gives a metric's mean over the matching rows, perhaps without one `fold` of test inputs."""
 
-    def __init__(self, rows: Sequence[Row], fold: int | None = None) -> None:
-        self._rows, self._fold, self.folds = rows, fold, 1
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.fold: int | None = None
+        self.folds = 1
+        self._rows = rows
+        self._matched: dict[tuple[Any, ...], list[Row]] = {}
 
     def __call__(self, key: str, **where: Any) -> float:
-        folded = [row[f"{key}_by_fold"] for row in self.rows(**where)]
-        self.folds = max(self.folds, *map(len, folded))
-        if self._fold is None:
-            return mean([row[key] for row in self.rows(**where)])
-        return mean([mean_without(means, self._fold) for means in folded])
+        rows = self.rows(**where)
+        if self.fold is not None:
+            return mean([mean_without(row[f"{key}_by_fold"], self.fold) for row in rows])
+        self.folds = max(self.folds, *(len(row[f"{key}_by_fold"]) for row in rows))
+        return mean([row[key] for row in rows])
 
     def rows(self, **where: Any) -> list[Row]:
-        if found := matching(self._rows, **where):
-            return found
-        raise NotRunError(where)
+        asked = tuple(where.items())
+        if asked not in self._matched:
+            self._matched[asked] = matching(self._rows, **where)
+        if not self._matched[asked]:
+            raise NotRunError(where)
+        return self._matched[asked]
 
 
 Statistic = Callable[[Reading], float]
@@ -75,9 +83,14 @@ def mean(values: Sequence[float]) -> float:
 
 
 def estimate(rows: Sequence[Row], statistic: Statistic) -> Estimate:
-    whole = Reading(rows)
-    statistic(whole)
-    return jackknife(lambda fold: statistic(Reading(rows, fold)), whole.folds)
+    read = Reading(rows)
+
+    def without(fold: int | None) -> float:
+        read.fold = fold
+        return statistic(read)
+
+    without(None)
+    return jackknife(without, read.folds)
 
 
 def interval_text(found: Estimate, unit: str, scale: float = 1.0, digits: int = 1) -> str:
@@ -99,14 +112,19 @@ def above_in_each(
     """It holds if every case's interval is above `floor`, and fails if any is wholly below."""
     if not cases:
         raise NotRunError
-    found = [estimate(rows, lambda read, case=case: statistic(read, case)) for case in cases]  # type: ignore[misc]
+
+    def of(case: Any) -> Estimate:
+        return estimate(rows, lambda read: statistic(read, case))
+
+    found = list(map(of, cases))
     verdicts = [verdict_above(each, floor) for each in found]
     verdict = next(each for each in (FAILS, UNDECIDED, HOLDS) if each in verdicts)
     least = min(found)
     if len(found) == 1:
         return Finding(text(least), verdict, least)
-    tally = f"so in {verdicts.count(HOLDS)} of {len(found)}, the reverse in {verdicts.count(FAILS)}"
-    return Finding(f"{tally}; least: {text(least)}", verdict, least)
+    tally = f"true in {verdicts.count(HOLDS)} of {len(found)} cases"
+    tally += f", false in {verdicts.count(FAILS)}" if FAILS in verdicts else ""
+    return Finding(f"{tally}; the worst is {text(least)}", verdict, least)
 
 
 def points(found: Estimate) -> str:

@@ -68,7 +68,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     for values in itertools.chain.from_iterable(map(_combinations, axes)):
         point = _point(kind, values)
         given |= values.keys()
-        used |= {key for key, value in values.items() if point.value(key) is not None or not value}
+        used |= {key for key, value in values.items() if point.value(key) or not value}
         identity = repr(replace(point, map=False))
         points[identity] = point if point.map else points.get(identity, point)
     # An option that is ignored would leave the user believing in something that is not there.

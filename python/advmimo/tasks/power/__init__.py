@@ -8,18 +8,20 @@ from advmimo.tasks.power.settings import INPUT_UNIT_M, MAX_POWER_MW, System
 if TYPE_CHECKING:
     from advmimo.tasks.power.dataset import Dataset, load_dataset
     from advmimo.tasks.power.gains import Gains
+    from advmimo.tasks.power.generation import simulate
     from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
     from advmimo.tasks.power.shipped import load_networks, load_test_drops
-    from advmimo.tasks.power.simulation import channel_gains, optimal_powers, simulate
+    from advmimo.tasks.power.simulation import channel_gains, optimal_powers
     from advmimo.tasks.power.solver import max_product_powers, sinr, spectral_efficiency
     from advmimo.tasks.power.task import PowerTask
 else:
     _HOMES = {
         "dataset": ("Dataset", "load_dataset"),
         "gains": ("Gains",),
+        "generation": ("simulate",),
         "geometry": ("draw_positions", "to_inputs", "to_positions"),
         "shipped": ("load_networks", "load_test_drops"),
-        "simulation": ("channel_gains", "optimal_powers", "simulate"),
+        "simulation": ("channel_gains", "optimal_powers"),
         "solver": ("max_product_powers", "sinr", "spectral_efficiency"),
         "task": ("PowerTask",),
     }

@@ -21,6 +21,7 @@ from advmimo.protocols import Row, Summary
 from advmimo.tasks.power import networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.foreign import check_units, input_adapter
+from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.settings import (
     HIDDEN_WIDTHS,
@@ -31,7 +32,7 @@ from advmimo.tasks.power.settings import (
     System,
 )
 from advmimo.tasks.power.shipped import load_networks
-from advmimo.tasks.power.simulation import optimal_powers, simulate
+from advmimo.tasks.power.simulation import optimal_powers
 from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.trial import PowerTrial, new_trial
