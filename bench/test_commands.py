@@ -9,10 +9,11 @@ from advmimo.tasks import power
 
 
 def test_simulator(benchmark, record):
-    benchmark.group = "simulator, 100 drops, both precoders, 100 realisations"
-    dataset = benchmark.pedantic(power.simulate, (100,), rounds=3)
-    assert len(dataset) == 100
-    record("simulator", f"{100 / benchmark.stats['median']:.1f} drops/s", "aim: 12 on 2 cores")
+    """Starting the processes is part of the time."""
+    benchmark.group = "simulator, 1,000 drops, both precoders, 100 realisations"
+    dataset = benchmark.pedantic(power.simulate, (1000,), rounds=1)
+    assert len(dataset) == 1000
+    record("simulator", f"{1000 / benchmark.stats['median']:.1f} drops/s", "aim: 25 on 2 cores")
 
 
 @pytest.mark.parametrize(

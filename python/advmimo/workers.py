@@ -110,7 +110,7 @@ def open_workers(
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Sums round by how they are split, and dropout draws from the process's one generator."""
+    """Sums round by how they are split, so this gives the same numbers wherever a job runs."""
     with _ONE_JOB_AT_A_TIME:
         threads = torch.get_num_threads()
         torch.set_num_threads(1)

@@ -86,8 +86,8 @@ def run_attacks(
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task, names = subject.task, attack_names(run.attacks or DEFAULT_ATTACKS)
     planned = plan_attacks(run, task)
-    surrogate = named_model(task, run.surrogate, run.model_class)
-    feasible_for = named_model(task, run.feasible_for, run.model_class)
+    surrogate = named_model(task, "surrogate", run.surrogate, run.model_class)
+    feasible_for = named_model(task, "model", run.feasible_for, run.model_class)
     model = subject.model
     if model is None:
         model = default_model(task, device=run.device, progress=progress)

@@ -68,13 +68,13 @@ def open_subject(
 
 
 def named_model(
-    task: Task, sources: Sequence[PathLike], model_class: str | None = None
+    task: Task, role: str, sources: Sequence[PathLike], model_class: str | None = None
 ) -> nn.Module | None:
     """From files, or from the name of a shipped model."""
     if not sources:
         return None
     if len(sources) == 1 and not Path(sources[0]).suffix:
-        check_choice("model", sources[0], [*task.shipped_models, "a model file"])
+        check_choice(role, sources[0], [*task.shipped_models, "a model file"])
         return task.shipped_model(str(sources[0]))
     return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
 

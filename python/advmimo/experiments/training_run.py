@@ -20,7 +20,7 @@ from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, 
 from advmimo.io.files import SUFFIX, PathLike, check_destination, fingerprint, partial_folder
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
-from advmimo.seeding import stream
+from advmimo.seeding import global_generator_at, stream
 from advmimo.settings import binding_names, stored_settings
 from advmimo.tasks.registry import is_built_in
 from advmimo.training import Plan, Recipe, train
@@ -97,9 +97,7 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
     if run.start_from is None:
-        # torch's own layers draw their first weights from the global generator.
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(run.seed)
+        with global_generator_at(run.seed, torch.device("cpu")):
             network = task.new_network(stream(run.seed, "weights"), private)
     else:
         network = copy.deepcopy(task.undeploy(run.start_from))

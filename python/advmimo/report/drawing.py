@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -56,6 +57,8 @@ _STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
 }
+# matplotlib's style is global.
+_ONE_THREAD_DRAWS = threading.RLock()
 
 
 class Picture(NamedTuple):
@@ -67,7 +70,7 @@ class Picture(NamedTuple):
 
 @contextmanager
 def styled() -> Iterator[None]:
-    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+    with _ONE_THREAD_DRAWS, mpl.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
 

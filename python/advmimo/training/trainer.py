@@ -2,8 +2,6 @@
 
 import secrets
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import Format
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Row
-from advmimo.seeding import stream
+from advmimo.seeding import global_generator_at, stream
 from advmimo.training.optimisers import OPTIMISERS
 from advmimo.training.plan import Plan, Records, Step, trainable
 
@@ -60,47 +58,37 @@ def train(
     steps, saved_at = plan.recipe.steps, time.monotonic()
     dropout_seed = stream(seed, "dropout").initial_seed() % 2**31
     progress("Training", first, steps)
-    with _borrowed_global_generator(inputs.device) as dropout_generator:
-        for number in range(first, steps):
-            if privacy is None:
-                size = (plan.recipe.batch_size,)
-                # With replacement, so that a resumed run needs no place in an epoch.
-                rows = torch.randint(len(inputs), size, generator=generator, device=device)
-            else:
-                rows = privacy.sample(len(inputs)).to(device)
-                # With public draws, one record more would change the others' by shifting them.
-                generator.manual_seed(secrets.randbits(63))
-            batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
+    for number in range(first, steps):
+        if privacy is None:
+            size = (plan.recipe.batch_size,)
+            # With replacement, so that a resumed run needs no place in an epoch.
+            rows = torch.randint(len(inputs), size, generator=generator, device=device)
+        else:
+            rows = privacy.sample(len(inputs)).to(device)
+            # With public draws, one record more would change the others' by shifting them.
+            generator.manual_seed(secrets.randbits(63))
+        batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
+        step_seed = secrets.randbits(63) if privacy else dropout_seed + number
+        with global_generator_at(step_seed, inputs.device):
             views = plan.views(plan, plan.augment(batch, generator), Step(number, rows, generator))
-            dropout_generator.manual_seed(
-                secrets.randbits(63) if privacy else dropout_seed + number
-            )
             optimiser.zero_grad()
             with torch.enable_grad():
                 (privacy.gradient if privacy else plan.gradient)(plan, views)
-            optimiser.param_groups[0]["lr"] = plan.recipe.rate_at(number)
-            optimiser.step()
-            done = number + 1
-            finished = done == steps or (privacy is None and plan.finished(plan, done))
-            if done % _REPORT_EVERY_STEPS == 0 or finished:
-                if not all(all_finite(parameter.detach()) for parameter in parameters):
-                    raise InputError(f"training diverged by step {done}; lower the learning rate")
-                if state_file is not None and time.monotonic() - saved_at > _SAVE_EVERY_S:
-                    state.save(state_file, done)
-                    saved_at = time.monotonic()
-                progress("Training", done, steps)
-            if finished:
-                break
+        optimiser.param_groups[0]["lr"] = plan.recipe.rate_at(number)
+        optimiser.step()
+        done = number + 1
+        finished = done == steps or (privacy is None and plan.finished(plan, done))
+        if done % _REPORT_EVERY_STEPS == 0 or finished:
+            if not all(all_finite(parameter.detach()) for parameter in parameters):
+                raise InputError(f"training diverged by step {done}; lower the learning rate")
+            if state_file is not None and time.monotonic() - saved_at > _SAVE_EVERY_S:
+                state.save(state_file, done)
+                saved_at = time.monotonic()
+            progress("Training", done, steps)
+        if finished:
+            break
     optimiser.zero_grad()
     return plan.wrap(network).eval()
-
-
-@contextmanager
-def _borrowed_global_generator(device: torch.device) -> Iterator[torch.Generator]:
-    """Dropout can use no other. Afterwards it is as it was."""
-    on_gpu = device.type == "cuda"
-    with torch.random.fork_rng([device.index] if on_gpu else []):
-        yield torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
 
 
 @dataclass(frozen=True)

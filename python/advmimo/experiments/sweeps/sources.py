@@ -65,7 +65,7 @@ class Sources:
 
     def other_model(self, point: Point, sources: Sequence[str] | None) -> nn.Module | None:
         task = self.subject(point).task
-        return named_model(task, self._model_paths(sources), point.model.model_class)
+        return named_model(task, "model", self._model_paths(sources), point.model.model_class)
 
     def packed(self, task: Task) -> bytes:
         """The same bytes for the same settings, so that a worker knows a task that it has."""
