@@ -135,7 +135,7 @@ def test_first_papers_verdicts_follow_the_numbers(tmp_path):
     assert changed["Moving users 28 cm breaks most outputs of Model 2, M-MMSE"] == "undecided"
     assert (
         changed["Model 2, MR: PGD at 0.2"]
-        == changed["White-box attacks break up to"]
+        == changed["In some setting of Fig. 1, white-box attacks reach"]
         == "does not hold"
     )
     assert changed["Model 2, MR: random signs at 0.2"] == "holds"
@@ -167,6 +167,10 @@ def test_second_papers_verdicts_follow_the_numbers():
     claims = claims_of(beam_where_privacy_helps(8))
     assert {claim["verdict"] for claim in claims} == {"holds"}
     assert [claim["value"] for claim in claims[:3]] == pytest.approx([8, 8, 8])
+    results = beam_where_privacy_helps(8)
+    lost = [row for row in results["rows"] if row["scenario"] == "room"]
+    results |= {"rows": [r for r in results["rows"] if r["scenario"] != "room"], "failures": lost}
+    assert list(verdicts(results).values()).count("holds") == 1
     results = beam_where_privacy_helps(0.95)
     failing = [claim["claim"] for claim in claims_of(results) if claim["verdict"] != "holds"]
     assert failing == [claim["claim"] for claim in claims[:5]]

@@ -11,6 +11,7 @@ import torch
 from advmimo import attacks
 from advmimo.experiments import TrainingRun, evaluate, load_results, train_model
 from advmimo.report import tables, write_report
+from advmimo.report.curves import curves
 from advmimo.tasks import beam
 
 HOSTILE = "=1+1 <script>alert(1)</script> $\\frac{ & % _x_ \\input{/etc/passwd} \"'"
@@ -105,6 +106,30 @@ def test_typed_names_stay_text(run, tmp_path):
     latex = (out / "results.tex").read_text()
     assert r"\$\textbackslash{}frac\{ \& \% \_x\_ \textbackslash{}input\{" in latex
     assert "\n{[x]} &" in latex
+
+
+def test_report_replaces_only_its_own_files(run, tmp_path):
+    results = {"format_version": 1, "settings": {}, "environment": {}}
+    rows = [{"attack": "pgd", "eps": 0.1, "success_rate": 0.5}]
+    (tmp_path / "results.json").write_text(json.dumps(results | {"rows": rows}))
+    (tmp_path / "results.tex").write_text("mine")
+    assert "results.tex exists" in run("report .", status=1)
+    (tmp_path / "results.tex").unlink()
+    run("report .")
+    (tmp_path / "figures" / "mine.pdf").touch()
+    assert len(list(tmp_path.glob("figures/*"))) == 3
+    (tmp_path / "results.json").write_text(json.dumps(results | {"rows": []}))
+    run("report .")
+    assert [file.name for file in tmp_path.glob("figures/*")] == ["mine.pdf"]
+
+
+def test_one_budget_shows_both_sides_and_l2_has_its_own_unit():
+    row = {"eps": 0.1, "eps_metres": 14.5, "success_rate": 0.2}
+    rows = [row | {"attack": "pgd"}, row | {"attack": "certify", "certified_rate": 0.3}]
+    (picture,) = curves({"settings": {"norm": "l2"}, "rows": rows})
+    (axes,) = picture.figure.axes
+    assert [bar.get_height() for bar in axes.patches] == pytest.approx([20, 20, 70])
+    assert "L2" in axes.get_xlabel()
 
 
 def test_negative_numbers_stay_numbers_in_csv():

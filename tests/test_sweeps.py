@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from pathlib import Path
 
 import filelock
 import pytest
@@ -11,6 +12,7 @@ from advmimo import InputError
 from advmimo.experiments import AttackRun, load_results, load_study, parse_study, run_attacks
 from advmimo.experiments import run_sweep as run_anywhere
 from advmimo.experiments.sweeps import jobs
+from advmimo.experiments.sweeps.sources import Sources
 from advmimo.io import load_checkpoint, save_checkpoint
 from advmimo.tasks import beam, power
 from support import SMALL_BEAM_STUDY, without_timing
@@ -93,6 +95,8 @@ def test_study_as_people_save_it(tmp_path):
         ('precoder = "zf"', "unknown precoder"),
         ('defense = "dp"', "needs privacy_eps"),
         ('defense = "back_off"', "needs --back-off"),
+        ('defense = ["none", "dp"]\nprivacy_eps = 8', "leave dp out"),
+        ('model_class = "a:b"', "model_class applies to none"),
         ("rounds = 3", "rounds applies to none"),
         ("clean_target = true", "clean_target applies to none"),
         ('attack = "fgsm"\nearly_stop = true', "early_stop applies to none"),
@@ -166,6 +170,65 @@ def test_failed_runs_are_reported_and_cost_no_other(run, tmp_path):
     assert [row["eps"] for row in results["rows"]] == [0.1]
     assert "missing.safetensors: no such file" in results["failures"][1]["error"]
     assert "unknown unit" in (tmp_path / "study.out" / "report.html").read_text()
+
+
+def test_budget_that_fails_costs_no_other(tmp_path, monkeypatch):
+    def evaluate(task, model, planned, real=jobs.evaluate, **options):
+        return (
+            1 / 0
+            if any(eps == 0.2 for _, eps, _ in planned)
+            else real(task, model, planned, **options)
+        )
+
+    monkeypatch.setattr(jobs, "evaluate", evaluate)
+    results = run_sweep(POWER + "eps = [0.1, 0.2, 0.3]", tmp_path)
+    assert [row["eps"] for row in results["rows"]] == [0.1, 0.3]
+    assert [failure["eps"] for failure in results["failures"]] == [0.2]
+
+
+def test_option_that_cannot_work_fails_before_training(tmp_path, calls):
+    results = run_sweep(SMALL_BEAM_STUDY.replace('[0.01, "-20dB"]', '"20cm"'), tmp_path)
+    assert (len(results["failures"]), calls) == (4, [])
+
+
+def test_row_of_a_file_has_that_files_settings_and_its_study_can_be_run_again(tmp_path):
+    info = {"settings": {"arch": "model1", "precoder": "mmmse"}, "defenses": ["BackOff(0.9)"]}
+    save_checkpoint(tmp_path / "m.safetensors", power.load_networks("model1", "mmmse"), info)
+    text = 'task = "power"\nsamples = 5\nmap = false\n[[grid]]\nmodel = "m.safetensors"\n'
+    text += '[[grid]]\narch = "model1"\nprecoder = "mr"\ndefense = "none"'
+    results = run_sweep(text, tmp_path / "out", tmp_path)
+    described = [(row["arch"], row["precoder"], row["defense"]) for row in results["rows"]]
+    assert described == [("model1", "mmmse", "BackOff"), ("model1", "mr", None)]
+    assert not results["maps"]
+    again = run_anywhere(load_study(tmp_path / "out" / "study.used.toml"), tmp_path / "out")
+    assert again["rows"] == results["rows"]
+
+
+def test_key_follows_the_training_data_and_all_of_a_users_code(tmp_path, monkeypatch):
+    def keys(text):
+        study = parse_study(text, tmp_path)
+        return {Sources(study).model_key(point) for point in study.points}
+
+    save_checkpoint(tmp_path / "m.safetensors", power.load_networks("model1"))
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    assert (
+        len(keys(POWER + 'model = "m.safetensors"\nfine_tune = true\ntraining_data = ["a", "b"]'))
+        == 2
+    )
+
+    monkeypatch.syspath_prepend(tmp_path)
+    base = Path(
+        shutil.copy(
+            Path(__file__).parents[1] / "examples/localisation.py", tmp_path / "swept_base.py"
+        )
+    )
+    (tmp_path / "swept.py").write_text(
+        "import swept_base\nclass Task(swept_base.Localisation): ..."
+    )
+    before = keys('task = "swept:Task"')
+    base.write_text(base.read_text().replace("0.5 *", "8 *"))
+    assert keys('task = "swept:Task"') != before
 
 
 def test_changed_file_is_never_served_from_old_runs(tmp_path):

@@ -18,15 +18,6 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a page, figures and tables from results."""
-    from advmimo.experiments import load_results
-    from advmimo.io.files import parsing
-    from advmimo.report import check_report, write_report
+    from advmimo.report import report_file
 
-    loaded = load_results(results)
-    # A folder's report follows from its results, so making it again loses nothing.
-    overwrite |= out is None and results.is_dir()
-    out = out or (results if results.is_dir() else results.with_suffix(".report"))
-    check_report(out, overwrite=overwrite)
-    with parsing(results, "file of results"):
-        page = write_report(loaded, out, overwrite=overwrite)
-    print(f"Wrote {page}.")
+    print(f"Wrote {report_file(results, out, overwrite=overwrite)}.")

@@ -3,6 +3,7 @@
 A job and its result travel as bytes, so no two machines need to share a disk.
 """
 
+import logging
 import os
 import pickle
 import queue
@@ -11,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -74,6 +75,10 @@ class Workers:
                 tag = running.pop(future)
                 try:
                     outcome = Finished(tag, pickle.loads(future.result()))
+                except CancelledError:
+                    raise BackendError(
+                        "lost the cluster's scheduler; finished work is kept"
+                    ) from None
                 except Exception as error:
                     outcome = Finished(tag, error=error)
             yield outcome
@@ -188,6 +193,8 @@ def _dask(cluster: Cluster) -> Iterator[Workers]:
         raise BackendError(f"cannot reach a Dask scheduler at {cluster}: {error}") from error
     # Dask's advice, to scatter large inputs, would lose them with the worker that held them.
     with client, dask.config.set({"distributed.admin.large-graph-warning-threshold": "4GB"}):
+        if not client.nthreads():
+            logging.getLogger(__name__).warning("The cluster has no worker yet; waiting for one.")
         executor = client.get_executor(pure=False)
         yield Workers(
             lambda job: executor.submit(_run_packed, __version__, job), _CLUSTER_JOBS_AT_ONCE

@@ -1,7 +1,7 @@
 """Results for people: in the terminal, and as a page with figures and tables."""
 
 from advmimo.report.labels import failure_text
-from advmimo.report.page import check_report, write_report
+from advmimo.report.page import check_report, report_file, write_report
 from advmimo.report.terminal import print_audit, print_evaluation, print_sweep, privacy_text
 
 __all__ = [
@@ -11,5 +11,6 @@ __all__ = [
     "print_evaluation",
     "print_sweep",
     "privacy_text",
+    "report_file",
     "write_report",
 ]

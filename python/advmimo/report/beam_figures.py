@@ -41,7 +41,9 @@ def beam_figures(every_row: Sequence[Row]) -> Iterator[Picture]:
     if len(distinct(rows, "privacy_eps")) > 2:
         for metric in (MSE, RATE):
             yield _against_privacy(matching(rows, scenario=first), metric)
-    yield _private_against_plain(matching(rows, defense="iterative"))
+    trained = matching(rows, defense="iterative")
+    if {None, PRIVACY_EPS} <= set(distinct(trained, "privacy_eps")):
+        yield _private_against_plain(trained)
     if by_table := full_size(every_row, "paper"):
         yield _recipes(rows, by_table)
 

@@ -28,7 +28,7 @@ BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
     "#56B4E9",
 )
 GREY = "#777777"
-COLOURS = (BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY, "black", GREY)
+COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, GREY, VERMILION, "black")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*", "<")
 HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx")
 ATTACK_STYLES: dict[str, Row] = {

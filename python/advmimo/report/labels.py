@@ -10,6 +10,7 @@ _WORDS = NAMES | {"spsa": "SPSA", "min_eps": "smallest eps"}
 _NAMED_BY_US = ("attack", "arch", "precoder", "surrogate", "feasible_for")
 _HEADINGS = {"privacy_eps": "privacy ε", "defense": "defence", "arch": "network"}
 _ABSENT = {"defense": "undefended", "privacy_eps": "non-private", "surrogate": "white box"}
+ATTACK_OPTIONS = ("steps", "step_size", "early_stop", "time_limit")
 _LONGEST_NAME = 40
 
 
@@ -31,7 +32,7 @@ GAIN = Metric("gain_ratio", "Gain", "% of the best", 100)
 MSE = Metric("mse", "MSE", "× 10⁻³", 1000, 2)
 EFFECTIVE_RATE = Metric("effective_rate", "Effective rate", "bit/s/Hz", 1, 2)
 METRICS = (
-    Metric("eps_metres", "eps", "m an axis", 1, 2),
+    Metric("eps_metres", "eps", "m", 1, 2),
     Metric("eps_db", "eps", "dB to signal"),
     BROKEN,
     Metric("certified_rate", "Proven safe", "%", 100),
@@ -71,8 +72,14 @@ def coordinates_of(results: Row) -> list[str]:
     """The keys that tell the rows apart, with the attack and its budget last."""
     rows, last = results["rows"], ["attack", "eps"]
     keys = [key for key in results["settings"].get("keys", ()) if key not in last]
-    varying = [key for key in keys if len({repr(row.get(key)) for row in rows}) > 1]
+    varying = [key for key in keys if len(_values(rows, key)) > 1]
     return varying + [key for key in last if rows and key in rows[0]]
+
+
+def _values(rows: Sequence[Row], key: str) -> set[str]:
+    """An option that only some attacks have tells nothing apart, unless it differs among those."""
+    takers = {row["attack"] for row in rows if row.get(key)} if key in ATTACK_OPTIONS else None
+    return {repr(row.get(key)) for row in rows if takers is None or row["attack"] in takers}
 
 
 def heading(key: str) -> str:

@@ -3,18 +3,25 @@
 import base64
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from advmimo.errors import InputError
 from advmimo.experiments.papers import claims_of, rules_of
-from advmimo.experiments.results import PAGE_NAME, REPORT_FILES, RESULTS_NAME, save_results
+from advmimo.experiments.results import (
+    PAGE_NAME,
+    REPORT_FILES,
+    RESULTS_NAME,
+    load_results,
+    save_results,
+)
 from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.protocols import Row
 from advmimo.report import tables
 from advmimo.report.labels import failure_text
-from advmimo.report.terminal import defense_lines, title_of
+from advmimo.report.terminal import defense_lines, privacy_text, title_of
 
+_LIST_NAME = ".advmimo-report"
 _MOST_ROWS_SHOWN = 2000
 _CLAIM_COLUMNS = "".join(f"p{{{share}\\linewidth}}" for share in (0.08, 0.33, 0.1, 0.24, 0.1))
 
@@ -25,8 +32,7 @@ def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]
     if folder.suffix.lower() == ".html":
         page, folder = folder, folder.with_name(f"{folder.stem}_files")
     check_destination(page, overwrite=overwrite, suffix=".html")
-    for taken in () if overwrite else filter(Path.exists, map(folder.joinpath, REPORT_FILES)):
-        raise InputError(f"{taken} exists; choose another name, or overwrite it with --overwrite")
+    _check_free(folder, () if overwrite else REPORT_FILES)
     return page, folder
 
 
@@ -52,7 +58,7 @@ def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Pat
     )
     text = template.render(
         title=title_of(settings),
-        notes=defense_lines(settings),
+        notes=_notes(results),
         claims=claims,
         rules=rules_of(results) if claims else "",
         failures=[failure_text(failure) for failure in results.get("failures", ())],
@@ -68,7 +74,55 @@ def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Pat
     for name, content in files.items():
         write_atomically(folder / name, content)
     write_atomically(page, text.encode())
+    _retire_others(folder, list(files))
     return page
+
+
+def report_file(results: PathLike, out: PathLike | None = None, *, overwrite: bool = False) -> Path:
+    """`write_report` from stored results: in their own folder, or beside their file."""
+    loaded, source = load_results(results), Path(results)
+    if out is None and source.is_dir():
+        # An earlier report follows from these results, so making it again loses nothing.
+        if not overwrite and not (source / _LIST_NAME).exists():
+            _check_free(source, set(REPORT_FILES) - {RESULTS_NAME})
+        out, overwrite = source, True
+    out = out or source.with_suffix(".report")
+    check_report(out, overwrite=overwrite)
+    try:
+        return write_report(loaded, out, overwrite=overwrite)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{source}: not results as advmimo writes them ({error!r})") from error
+
+
+def _check_free(folder: Path, names: Iterable[str]) -> None:
+    for taken in filter(Path.exists, map(folder.joinpath, sorted(names))):
+        raise InputError(f"{taken} exists; choose another name, or overwrite it with --overwrite")
+
+
+def _retire_others(folder: Path, names: list[str]) -> None:
+    """An earlier report's figure would pass for one of these results."""
+    listing = folder / _LIST_NAME
+    earlier = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
+    for file in [*folder.glob("figures/*"), *folder.glob("claims.*")]:
+        if file.relative_to(folder).as_posix() in earlier.difference(names):
+            file.unlink()
+    write_atomically(listing, "\n".join(names).encode())
+
+
+def _notes(results: Row) -> list[str]:
+    notes, rows = defense_lines(results["settings"]), results["rows"]
+    if results["settings"].get("norm") == "l2":
+        notes.append("eps limits the L2 norm of a whole input.")
+    if private := [row for row in rows if row.get("privacy_eps_spent")]:
+        most = {
+            key: max(row[f"privacy_{name}_spent"] for row in private)
+            for key, name in (("epsilon", "eps"), ("delta", "delta"))
+        }
+        notes.append(
+            f"No private model spends more than {privacy_text(most)}. Models from the same data "
+            "add their budgets, and this page, which reads the data, is not private."
+        )
+    return notes
 
 
 def _figures(results: Row) -> Iterator[tuple[str, str, bytes, bytes]]:

@@ -9,6 +9,7 @@ from advmimo.protocols import Row
 from advmimo.report.labels import Metric, coordinates_of, heading, headline, metrics_of, value_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
+_BRIEF = ("eps_metres", "eps_db", "certified_rate")
 _ROWS_ON_A_PAGE = 40
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -37,7 +38,9 @@ class Table(NamedTuple):
 
 def results_table(results: Row, brief: bool = False) -> Table:
     keys, rows = coordinates_of(results), results["rows"]
-    metrics = headline(rows)[:1] if brief else metrics_of(rows)
+    metrics = metrics_of(rows)
+    if brief:
+        metrics = [m for m in metrics if m.key in _BRIEF or m in headline(rows)[:1]]
     metrics = [metric for metric in metrics if metric.key not in keys]
     lines = [
         [*(value_text(key, row.get(key)) for key in keys), *(_figure(row, m) for m in metrics)]

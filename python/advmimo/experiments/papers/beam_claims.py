@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from advmimo.experiments.papers.claims import (
+    HOLDS,
+    UNDECIDED,
     Claim,
     Finding,
     NotRunError,
     Reading,
-    above_in_each,
     distinct,
     estimate,
+    in_each_case,
     interval_text,
     matching,
     mean,
@@ -29,7 +31,7 @@ RULES = (
     f"PGD at {EPS}, privacy at ε = {PRIVACY_EPS}, advmimo's recipe, and points of the genie's "
     "rate. Each scenario is a case, with its seeds averaged. A comparison holds if its 95% "
     "interval, over test users, is on the claimed side in every case, and does not if it is "
-    "wholly on the other in any."
+    "wholly on the other in any. Eight times means 7.5 or more, for a model that has learnt."
 )
 _UNDER_PGD: Row = {"attack": "pgd", "eps": EPS}
 _PLAIN: Row = {"defense": None, "privacy_eps": None}
@@ -46,18 +48,20 @@ def full_size(rows: Sequence[Row], recipe: str = "default") -> list[Row]:
     ]
 
 
-def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
+def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[Claim]:
+    """A scenario whose runs all failed is still a case, so no claim holds without it."""
     rows, by_table = full_size(every_row), full_size(every_row, "paper")
-    scenarios = [{"scenario": name} for name in distinct(rows, "scenario")]
+    scenarios = [{"scenario": name} for name in distinct([*rows, *failures], "scenario")]
     budgets = sorted(distinct(rows, "eps"))
 
     def each(
         statistic: Callable[[Reading, Row], float],
         cases: Sequence[Row] = scenarios,
         text: Callable[[Estimate], str] = points,
-        floor: float = 0.0,
+        limit: float = 0.0,
+        below: bool = False,
     ) -> Callable[[], Finding]:
-        return partial(above_in_each, rows, statistic, cases, text, floor)
+        return partial(in_each_case, rows, statistic, cases, text, limit, below)
 
     def crossed(*choices: Row) -> list[Row]:
         return [scenario | choice for scenario in scenarios for choice in choices]
@@ -69,7 +73,10 @@ def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
         ("the rise in MSE, undefended, with Table II's recipes", by_table, _mse_rise, {}),
     ):
         yield Claim(
-            "V-C", f"{eightfold}: {text}", "about 8×", partial(_eightfold, own, harm, defense)
+            "V-C",
+            f"{eightfold}: {text}",
+            "about 8×",
+            partial(_eightfold, own, scenarios, harm, defense),
         )
     yield Claim(
         "V-C",
@@ -131,10 +138,11 @@ def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
         "largest budget than at the one before)",
         "yes",
         each(
-            lambda read, case: -_mse_ratio({"eps": budgets[-1]}, {"eps": budgets[-2]})(read, case),
+            lambda read, case: _mse_ratio({"eps": budgets[-1]}, {"eps": budgets[-2]})(read, case),
             crossed(_PLAIN | _TRAINED | {"attack": "fgsm"}) if len(budgets) > 1 else [],
-            lambda found: _times(Estimate(-found.value, -found.high, -found.low)),
-            -_STATIC_GROWTH,
+            _times,
+            _STATIC_GROWTH,
+            below=True,
         ),
     )
     yield Claim(
@@ -163,7 +171,7 @@ def beam_claims(every_row: Sequence[Row]) -> Iterator[Claim]:
         "Table II",
         "Its hyper-parameters are tuned: with no attack they beat a constant beam",
         "optimum",
-        partial(above_in_each, by_table, _over_constant, crossed(_PLAIN, _PRIVATE), points),
+        partial(in_each_case, by_table, _over_constant, crossed(_PLAIN, _PRIVATE), points),
     )
 
 
@@ -206,25 +214,35 @@ def _over_constant(read: Reading, case: Row) -> float:
     return read("clean_rate_ratio", **where) - read("constant_rate_ratio", **where)
 
 
-def _eightfold(rows: Sequence[Row], harm: Callable[[Reading, Row], float], defense: Row) -> Finding:
+def _eightfold(
+    rows: Sequence[Row],
+    scenarios: Sequence[Row],
+    harm: Callable[[Reading, Row], float],
+    defense: Row,
+) -> Finding:
     """The paper's one figure is for all scenarios together, so each harm is averaged over them."""
-    cases = [_UNDER_PGD | {"scenario": name} for name in distinct(rows, "scenario")]
 
-    def ratio(read: Reading) -> float:
-        plain, private = (
-            mean([harm(read, case | kind | defense) for case in cases])
-            for kind in (_PLAIN, _PRIVATE)
-        )
-        return plain / private
+    def overall(read: Reading, measure: Callable[[Reading, Row], float], kind: Row) -> float:
+        return mean([measure(read, _UNDER_PGD | case | kind | defense) for case in scenarios])
 
-    found = estimate(rows, ratio)
-    clean = [
-        100 * mean([Reading(rows)("clean_rate_ratio", **case | kind | defense) for case in cases])
-        for kind in (_PLAIN, _PRIVATE)
-    ]
+    def clean(read: Reading, where: Row) -> float:
+        return read("clean_rate_ratio", **where)
+
+    # A difference, since a ratio's interval means little where the private harm is near zero.
+    lead = estimate(
+        rows,
+        lambda read: overall(read, harm, _PLAIN) - _ABOUT_EIGHT * overall(read, harm, _PRIVATE),
+    )
+    found = estimate(rows, lambda read: overall(read, harm, _PLAIN) / overall(read, harm, _PRIVATE))
+    plain, private = (100 * overall(Reading(rows), clean, kind) for kind in (_PLAIN, _PRIVATE))
     size = interval_text(found, "×", digits=2 if found.value < 100 else 0)
-    text = f"{size} less; the clean rate is {clean[1]:.0f}% with DP, {clean[0]:.0f}% without"
-    return Finding(text, verdict_above(found, _ABOUT_EIGHT), found)
+    text = f"{size} less; the clean rate is {private:.0f}% with DP, {plain:.0f}% without"
+    verdict = verdict_above(lead, 0)
+    if verdict == HOLDS and overall(Reading(rows), _over_constant, _PRIVATE) <= 0:
+        return Finding(
+            f"{text}, so the private model is no better than a constant beam", UNDECIDED, found
+        )
+    return Finding(text, verdict, found)
 
 
 def _fewer_successes(

@@ -102,14 +102,16 @@ def verdict_above(found: Estimate, floor: float) -> str:
     return HOLDS if found.low > floor else FAILS if found.high <= floor else UNDECIDED
 
 
-def above_in_each(
+def in_each_case(
     rows: Sequence[Row],
     statistic: Callable[[Reading, Any], float],
     cases: Sequence[Any],
     text: Callable[[Estimate], str],
-    floor: float = 0.0,
+    limit: float = 0.0,
+    below: bool = False,
 ) -> Finding:
-    """It holds if every case's interval is above `floor`, and fails if any is wholly below."""
+    """It holds if every case's interval is above `limit`, or else `below` it, and fails if any is
+    wholly on the other side."""
     if not cases:
         raise NotRunError
 
@@ -117,14 +119,16 @@ def above_in_each(
         return estimate(rows, lambda read: statistic(read, case))
 
     found = list(map(of, cases))
-    verdicts = [verdict_above(each, floor) for each in found]
+    verdicts = [verdict_above(each, limit) for each in found]
+    if below:
+        verdicts = [{HOLDS: FAILS, FAILS: HOLDS}.get(each, each) for each in verdicts]
     verdict = next(each for each in (FAILS, UNDECIDED, HOLDS) if each in verdicts)
-    least = min(found)
+    worst = max(found) if below else min(found)
     if len(found) == 1:
-        return Finding(text(least), verdict, least)
+        return Finding(text(worst), verdict, worst)
     tally = f"true in {verdicts.count(HOLDS)} of {len(found)} cases"
     tally += f", false in {verdicts.count(FAILS)}" if FAILS in verdicts else ""
-    return Finding(f"{tally}; the worst is {text(least)}", verdict, least)
+    return Finding(f"{tally}; the worst is {text(worst)}", verdict, worst)
 
 
 def points(found: Estimate) -> str:

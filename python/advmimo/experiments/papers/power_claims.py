@@ -13,8 +13,7 @@ from advmimo.experiments.papers.claims import (
     Finding,
     NotRunError,
     Reading,
-    above_in_each,
-    estimate,
+    in_each_case,
     interval_text,
     matching,
     points,
@@ -61,7 +60,8 @@ BLACK_BOX = {
 TRANSFER_BUDGETS = (0.2, 0.3, 0.4)
 RULES = (
     "Intervals are 95%, over test drops. A percentage holds if it is within ours, once that is "
-    "widened for the paper's own 500 drops and its rounding. A comparison holds if its interval "
+    "widened for the paper's own 500 drops and its rounding; the abstract's holds if ours "
+    "reaches it. A comparison holds if its interval "
     "is on the claimed side in every case, and does not if it is wholly on the other in any. "
     "The networks are advmimo's own, trained on simulated drops, so a percentage that differs "
     "says that it depends on the training, and not that the paper measured wrongly."
@@ -78,7 +78,12 @@ def power_claims(rows: Sequence[Row]) -> Iterator[Claim]:
         share = WHITE_BOX["model2", precoder, 0.2]["pgd"]
         text = f"Moving users 28 cm breaks most outputs of Model 2, {NAMES[precoder]}"
         yield Claim("IV-A", text, f"{share}%", partial(_at_28_cm, rows, precoder, share))
-    yield Claim("Abstract", "White-box attacks break up to", "86%", partial(_highest, white))
+    yield Claim(
+        "Abstract",
+        "In some setting of Fig. 1, white-box attacks reach",
+        "86%",
+        partial(_highest, white),
+    )
     yield from _comparisons(white, black)
     for place, kind, figures, own in (
         ("Fig. 1", "", WHITE_BOX, white),
@@ -99,12 +104,17 @@ def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
     ]
 
     def lead(rows: Sequence[Row], cases: Sequence[tuple[Row, Row]]) -> "partial[Finding]":
-        return partial(above_in_each, rows, _difference, cases, points)
+        return partial(in_each_case, rows, _difference, cases, points)
 
     def between(
         key: str, higher: object, lower: object, cases: Sequence[Row]
     ) -> list[tuple[Row, Row]]:
         return [(case | {key: higher}, case | {key: lower}) for case in cases]
+
+    def no_lead(precoder: str, other: str, budgets: Sequence[float]) -> "partial[Finding]":
+        """A lead of under a point would vanish in the paper's rounding."""
+        cases = between("attack", "pgd", other, [{"precoder": precoder, "eps": e} for e in budgets])
+        return partial(in_each_case, black, _difference, cases, points, 0.01, below=True)
 
     for higher, lower in (("pgd", "mi_fgsm"), ("mi_fgsm", "fgsm")):
         text = f"{NAMES[higher]} breaks more than {NAMES[lower]}, in each setting of Fig. 1"
@@ -135,36 +145,25 @@ def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
     yield Claim(
         "IV-B, V",
         "Attacks transfer better under MR than under M-MMSE (PGD)",
-        "16 to 46 points",
+        "16 and 33 points",
         lead(black, between("precoder", "mr", "mmmse", transfers)),
     )
     yield Claim(
         "IV-B",
-        "Under M-MMSE a transferred PGD is no better than random signs",
+        "Under M-MMSE a transferred PGD leads random signs by under a point",
         "−1 to 0 points",
-        partial(_no_lead, black, "mmmse", "random_sign", TRANSFER_BUDGETS),
+        no_lead("mmmse", "random_sign", TRANSFER_BUDGETS),
     )
     yield Claim(
         "IV-B",
-        "Under MR at 0.2 a transferred PGD is no better than FGSM",
+        "Under MR at 0.2 a transferred PGD leads FGSM by under a point",
         "0 points",
-        partial(_no_lead, black, "mr", "fgsm", [0.2]),
+        no_lead("mr", "fgsm", [0.2]),
     )
 
 
 def _difference(read: Reading, case: tuple[Row, Row]) -> float:
     return read("success_rate", **case[0]) - read("success_rate", **case[1])
-
-
-def _no_lead(rows: Sequence[Row], precoder: str, other: str, budgets: Sequence[float]) -> Finding:
-    """A lead of under a point would vanish in the paper's rounding."""
-    cases = [{"precoder": precoder, "eps": eps} for eps in budgets]
-    found = max(
-        estimate(rows, partial(_difference, case=(c | {"attack": "pgd"}, c | {"attack": other})))
-        for c in cases
-    )
-    verdict = FAILS if found.low > 0.01 else HOLDS if found.high <= 0.01 else UNDECIDED
-    return Finding(f"PGD leads by {'up to ' * (len(cases) > 1)}{points(found)}", verdict, found)
 
 
 def _share(row: Row) -> Estimate:

@@ -1,14 +1,21 @@
 """A paper's claims, tested on the results of its study."""
 
+from collections.abc import Iterable
+
 from advmimo.experiments.papers import beam_claims, power_claims
+from advmimo.experiments.papers.claims import Claim
 from advmimo.protocols import Row
 
 
 def claims_of(results: Row) -> list[Row]:
     """Empty unless the results are those of `reproduce`."""
-    tests = {"power": power_claims.power_claims, "beam": beam_claims.beam_claims}
-    paper = results["settings"].get("paper")
-    return [claim.tested() for claim in tests[paper](results["rows"])] if paper in tests else []
+    paper, rows = results["settings"].get("paper"), results["rows"]
+    claims: Iterable[Claim] = ()
+    if paper == "power":
+        claims = power_claims.power_claims(rows)
+    elif paper == "beam":
+        claims = beam_claims.beam_claims(rows, results.get("failures", ()))
+    return [claim.tested() for claim in claims]
 
 
 def rules_of(results: Row) -> str:

@@ -4,7 +4,7 @@ import functools
 import pickle
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -77,8 +77,7 @@ class AttackJob:
         """Results of one row, for each point."""
         with one_thread():
             began, task = time.monotonic(), unpack_task(self.task)
-            norm = self.points[0].attack.norm
-            budgets = [parse_amount(task, str(point.eps), "eps", norm) for point in self.points]
+            budgets = [budget_of(point, task) for point in self.points]
             evaluation = self._evaluate(task, budgets)
             places = {row["eps"]: index for index, row in enumerate(evaluation.rows)}
             facts = self._model_facts() | {"seconds": (time.monotonic() - began) / len(budgets)}
@@ -92,26 +91,10 @@ class AttackJob:
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
-        spec, keep_inputs = self.points[0].attack, any(point.map for point in self.points)
-        shared: Row = {
-            "samples": spec.samples,
-            "seed": self.points[0].model.seed,
-            "device": self.device,
-        }
-        if spec.attack == CERTIFY:
-            limit = CertifyRun.time_limit_s if spec.time_limit is None else spec.time_limit
-            bounding = CertifyRun(eps=budgets, backend=self.backend, time_limit_s=limit, **shared)
-            return certify_subject(Subject(task, self.model, {}), bounding, keep_inputs)
-        run = AttackRun(
-            eps=budgets,
-            attacks=[spec.attack],
-            steps=spec.steps,
-            step_size=None if spec.step_size is None else str(spec.step_size),
-            early_stop=spec.early_stop,
-            norm=spec.norm,
-            backend=self.backend,
-            **shared,
-        )
+        run, keep_inputs = _run_of(self.points[0], budgets), any(point.map for point in self.points)
+        run = replace(run, device=self.device, backend=self.backend)
+        if isinstance(run, CertifyRun):
+            return certify_subject(Subject(task, self.model, {}), run, keep_inputs)
         check_black_box(self.model, self.surrogate)
         return evaluate(
             task,
@@ -119,8 +102,10 @@ class AttackJob:
             plan_attacks(run, task),
             surrogate=self.surrogate,
             feasible_for=self.feasible_for,
+            samples=run.samples,
+            seed=run.seed,
+            device=run.device,
             keep_inputs=keep_inputs,
-            **shared,
         )
 
     def _model_facts(self) -> Row:
@@ -130,3 +115,30 @@ class AttackJob:
             "privacy_eps_spent": account.get("epsilon"),
             "privacy_delta_spent": account.get("delta"),
         }
+
+
+def budget_of(point: Point, task: Task) -> float:
+    return parse_amount(task, str(point.eps), "eps", point.attack.norm)
+
+
+def check_run(point: Point, task: Task) -> None:
+    """Fails before a model is trained, not after, if the attack's options do not suit the task."""
+    run = _run_of(point, [budget_of(point, task)])
+    if isinstance(run, AttackRun):
+        plan_attacks(run, task)
+
+
+def _run_of(point: Point, budgets: list[float]) -> AttackRun | CertifyRun:
+    spec = point.attack
+    shared: Row = {"eps": budgets, "samples": spec.samples, "seed": point.model.seed}
+    if spec.attack == CERTIFY:
+        limit = CertifyRun.time_limit_s if spec.time_limit is None else spec.time_limit
+        return CertifyRun(time_limit_s=limit, **shared)
+    return AttackRun(
+        attacks=[spec.attack],
+        steps=spec.steps,
+        step_size=None if spec.step_size is None else str(spec.step_size),
+        early_stop=spec.early_stop,
+        norm=spec.norm,
+        **shared,
+    )

@@ -91,13 +91,13 @@ class ModelSpec:
     def defenses(self) -> DefenseSettings:
         options = {name: getattr(self, key) for name, key in _DEFENSE_KEYS.items()}
         options["eps"] = None if self.training_eps is None else str(self.training_eps)
-        options["attack"] = _split(self.training_attack) or None
+        options["attack"] = split_names(self.training_attack) or None
         return DefenseSettings(defense=self._defense_names, **options)
 
     @property
     def _defense_names(self) -> list[str]:
         private = [] if self.privacy_eps is None else ["dp"]
-        return list(dict.fromkeys(_split(self.defense) + private))
+        return list(dict.fromkeys(split_names(self.defense) + private))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,7 +141,7 @@ class Point:
     model: ModelSpec
     attack: AttackSpec
     eps: float | str
-    map: bool = field(default=False, compare=False)
+    map: bool | None = field(default=None, compare=False)
 
     def value(self, key: str) -> Any:
         for spec in (self.model, self.attack):
@@ -158,6 +158,6 @@ def _without(spec: Spec, keys: list[str]) -> Spec:
     return replace(spec, **defaults)
 
 
-def _split(names: str | None) -> list[str]:
+def split_names(names: str | None) -> list[str]:
     parts = (part.strip().lower().replace("-", "_") for part in (names or "").split("+"))
     return [part for part in parts if part]

@@ -16,12 +16,12 @@ from advmimo.experiments.commands import command_line
 from advmimo.experiments.results import (
     REPORT_FILES,
     RESULTS_NAME,
-    as_results,
     load_results,
     save_results,
 )
-from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, unpack_task
+from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, check_run, unpack_task
 from advmimo.experiments.sweeps.point import Point
+from advmimo.experiments.sweeps.record import Run, results_of
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
 from advmimo.io.checkpoints import load_checkpoint
@@ -32,7 +32,7 @@ from advmimo.workers import Cluster, Job, Workers, open_workers
 
 _STUDY_NAME = "study.used.toml"
 OnFailure = Callable[[Row], None]
-"""Called with a failed run's coordinates, and its `error`."""
+"""Called once for each error, with the coordinates of the first run that had it."""
 
 
 def run_sweep(
@@ -78,8 +78,9 @@ def run_sweep(
             "command": _command(study, out, device, backend),
             "seconds": time.monotonic() - began,
         }
-        results = sweep.results(described | (settings or {}))
-        write_atomically(out / _STUDY_NAME, study.text.encode())
+        results = results_of(sweep.runs, described | (settings or {}))
+        text = study.text_in(out) if sweep.sources.has_paths else study.text
+        write_atomically(out / _STUDY_NAME, text.encode())
         save_results(out / RESULTS_NAME, results)
         return results
     finally:
@@ -97,26 +98,18 @@ def _command(study: Study, out: Path, device: str, backend: str) -> str:
 
 
 @dataclass(eq=False)
-class _Run:
-    point: Point
-    file: Path | None = None
-    result: Row | None = None
-    error: str | None = None
-
-
-@dataclass(eq=False)
 class _Model:
     key: str
     point: Point
     file: Path | None
     """Where it is kept, if the sweep trains it."""
-    groups: dict[str, list[_Run]] = field(default_factory=dict)
+    groups: dict[str, list[Run]] = field(default_factory=dict)
     """Runs that differ in their budgets alone."""
 
 
 class _Work(NamedTuple):
     model: _Model
-    runs: Sequence[_Run] = ()
+    runs: Sequence[Run] = ()
     """Empty for training."""
 
 
@@ -125,11 +118,12 @@ class _Sweep:
         self, study: Study, out: Path, device: str, backend: str, on_failure: OnFailure | None
     ) -> None:
         self._out, self._device, self._backend = out, device, backend
-        self._sources, self._on_failure = Sources(study), on_failure
+        self.sources, self._on_failure = Sources(study), on_failure
         self.columns = list(dict.fromkeys([*study.keys, "attack", "eps", "seed"]))
-        self._runs = [_Run(point) for point in _with_a_map(study.points)]
+        self.runs = [Run(point) for point in _with_a_map(study.points)]
+        self._told: set[str | None] = set()
         self._models: dict[str, _Model] = {}
-        for run in self._runs:
+        for run in self.runs:
             try:
                 self._place(run)
             except (AdvmimoError, OSError) as error:
@@ -163,44 +157,25 @@ class _Sweep:
                 self._fail(runs, finished.error)
             progress("Models and attacks", done, self.jobs)
 
-    def results(self, settings: Row) -> Row:
-        rows: list[Row] = []
-        maps, environments = [], []
-        files = {
-            run: model.file
-            for model in self._models.values()
-            for runs in model.groups.values()
-            for run in runs
-        }
-        for run in self._runs:
-            if run.result is None:
-                continue
-            if run.result["environment"] not in environments:
-                environments.append(run.result["environment"])
-            if run.point.map and run.result["map"]:
-                maps.append({"row": len(rows)} | run.result["map"])
-            file = files[run]
-            origin = {
-                "checkpoint": file and file.relative_to(self._out).as_posix(),
-                "worker_environment": environments.index(run.result["environment"]),
-            }
-            rows.append(self._coordinates(run) | run.result["rows"][0] | origin)
-        failures = [self._failure(run) for run in self._runs if run.error is not None]
-        return as_results(
-            settings, rows, failures=failures, maps=maps, worker_environments=environments
-        )
-
-    def _place(self, run: _Run) -> None:
-        point, sources = run.point, self._sources
-        key = sources.model_key(point)
+    def _place(self, run: Run) -> None:
+        point, sources = run.point, self.sources
+        run.subject = subject = sources.subject(point)
+        key, group = sources.model_key(point), sources.run_key(point)
+        check_run(point, subject.task)
+        # Read now, so that a file which changes later is not kept under this key.
+        sources.packed(subject.task)
+        for other in (point.attack.surrogate, point.attack.feasible_for):
+            sources.other_model(point, other)
         if key not in self._models:
-            subject = sources.subject(point)
+            sources.packed(sources.training_task(point))
             trained = point.model.asks_for_training or (
                 subject.model is None and subject.task.shipped_model(None) is None
             )
             file = self._out / "models" / f"{key}{SUFFIX}" if trained else None
             self._models[key] = _Model(key, point, file)
-        self._models[key].groups.setdefault(sources.run_key(point), []).append(run)
+        model = self._models[key]
+        run.checkpoint = model.file.relative_to(self._out).as_posix() if model.file else None
+        model.groups.setdefault(group, []).append(run)
 
     def _plan(self, model: _Model) -> None:
         folder = self._out / "runs" / model.key
@@ -234,7 +209,7 @@ class _Sweep:
         return work
 
     def _job(self, work: _Work) -> Job:
-        model, sources = work.model, self._sources
+        model, sources = work.model, self.sources
         point = work.runs[0].point if work.runs else model.point
         task, network, info = sources.subject(point)
         if not work.runs:
@@ -256,7 +231,7 @@ class _Sweep:
             self._backend,
         )
 
-    def _keep(self, run: _Run, result: Row) -> None:
+    def _keep(self, run: Run, result: Row) -> None:
         assert run.file is not None
         try:
             save_results(run.file, result)
@@ -264,34 +239,27 @@ class _Sweep:
         except ValueError:
             self._fail([run], InputError("its figures hold NaN or infinity"))
 
-    def _fail(self, runs: Sequence[_Run], error: Exception) -> None:
+    def _fail(self, runs: Sequence[Run], error: Exception) -> None:
         expected = isinstance(error, AdvmimoError | OSError)
         for run in runs:
             run.result, run.error = None, str(error) if expected else repr(error)
-        if self._on_failure is not None:
-            self._on_failure(self._failure(runs[0]))
-
-    def _failure(self, run: _Run) -> Row:
-        return self._coordinates(run) | {"error": run.error}
-
-    def _coordinates(self, run: _Run) -> Row:
-        point = run.point
-        row = {key: point.value(key) for key in self.columns}
-        row |= {key: self._sources.default(key) for key, value in row.items() if value is None}
-        return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
+        if self._on_failure is not None and runs[0].error not in self._told:
+            self._on_failure(runs[0].failure(self.columns))
+        self._told.add(runs[0].error)
 
 
 def _with_a_map(points: Sequence[Point]) -> list[Point]:
-    """Where the study asks for none, the first model's last run has one."""
+    """Unasked, the first model's last run has one; but not in a study of privacy, since a map
+    shows where users are."""
     points, first = list(points), points[0]
-    if not any(point.map for point in points):
+    if all(point.map is None and point.model.privacy_eps is None for point in points):
         same = (first.settings, first.model)
         last = max(i for i, each in enumerate(points) if (each.settings, each.model) == same)
         points[last] = replace(points[last], map=True)
     return points
 
 
-def _finished(run: _Run) -> Row | None:
+def _finished(run: Run) -> Row | None:
     assert run.file is not None
     try:
         result = load_results(run.file)

@@ -3,6 +3,8 @@
 import functools
 import hashlib
 import inspect
+import os
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -23,11 +25,11 @@ from advmimo.version import __version__
 from advmimo.workers import pack
 
 # They change how a model is scored, and not its weights.
-_SCORING_ONLY = ("speed_mph",)
+_SCORING_ONLY = {"speed_mph": None}
 
 
 class Sources:
-    """Reads each file once, however many runs need it."""
+    """Reads each file once, when its key is taken, however many runs need it."""
 
     def __init__(self, study: Study) -> None:
         self._study, self._kind = study, task_class(study.task)
@@ -36,7 +38,9 @@ class Sources:
             for each in fields(self._kind)
             if each.metadata.get("path")
         }
-        self._digest = functools.cache(_digest)
+        self._digest, self._source_files = functools.cache(_digest), functools.cache(_source_files)
+        self._others: dict[str, nn.Module | None] = {}
+        self.has_paths = False
         self._subjects: dict[str, Subject] = {}
         self._packed: dict[str, bytes] = {}
 
@@ -47,10 +51,6 @@ class Sources:
         if key not in self._subjects:
             self._subjects[key] = open_subject(self._study.task, settings, files, model_class)
         return self._subjects[key]
-
-    def default(self, key: str) -> Any:
-        """Of a task's setting; None for any other key."""
-        return next((each.default for each in fields(self._kind) if each.name == key), None)
 
     def training_task(self, point: Point) -> Task:
         """Without what only describes the test, such as the power task's `data`."""
@@ -64,8 +64,11 @@ class Sources:
         return replace(task, **changes)
 
     def other_model(self, point: Point, sources: Sequence[str] | None) -> nn.Module | None:
-        task = self.subject(point).task
-        return named_model(task, "model", self._model_paths(sources), point.model.model_class)
+        task, model_class = self.subject(point).task, point.model.model_class
+        key = repr((task, sources, model_class))
+        if key not in self._others:
+            self._others[key] = named_model(task, "model", self._model_paths(sources), model_class)
+        return self._others[key]
 
     def packed(self, task: Task) -> bytes:
         """The same bytes for the same settings, so that a worker knows a task that it has."""
@@ -74,20 +77,19 @@ class Sources:
         return self._packed[repr(task)]
 
     def model_key(self, point: Point) -> str:
-        spec, settings = asdict(point.model), self._contents(self.training_task(point))
-        spec |= {
-            "model": [self._digest(path) for path in self._paths(point.model.model)],
-            "training_data": None,
-        }
-        if point.model.model:
-            # How foreign networks take their input is part of the model.
-            settings |= self._contents(self.subject(point).task)
-        for name in _SCORING_ONLY:
-            settings.pop(name, None)
-        named = (self._study.task, point.model.model_class or "")
-        code = [self._code_digest(name) for name in named if ":" in name]
+        spec, task = point.model, self.training_task(point)
+        files = [self._digest(path) for path in self._paths(spec.model)]
+        named = [name for name in (self._study.task, spec.model_class or "") if ":" in name]
+        # How foreign networks take their input is part of the model.
+        tasks = [task, self.subject(point).task] if files else [task]
         return fingerprint(
-            {"advmimo": __version__, "task": named[0], "code": code, "spec": spec, "of": settings}
+            {
+                "advmimo": __version__,
+                "task": self._study.task,
+                "code": [list(map(self._digest, self._source_files(name))) for name in named],
+                "spec": asdict(spec) | {"model": files, "training_data": None},
+                "settings": [self._contents(each) | _SCORING_ONLY for each in tasks],
+            }
         )
 
     def run_key(self, point: Point) -> str:
@@ -112,19 +114,37 @@ class Sources:
         return self._paths(value) if isinstance(value, list) else self._paths([value])[0]
 
     def _paths(self, names: Sequence[str] | None) -> list[str]:
+        self.has_paths |= bool(names)
         # Absolute, since a file in the working folder could pass for a built-in name.
-        return [str((self._study.folder / Path(n).expanduser()).absolute()) for n in names or ()]
+        folder = self._study.folder.absolute()
+        return [str(folder / os.path.expanduser(name)) for name in names or ()]  # noqa: PTH111
 
     def _model_paths(self, sources: Sequence[str] | None) -> list[str]:
         if sources and len(sources) == 1 and not Path(sources[0]).suffix:
             return list(sources)
         return self._paths(sources)
 
-    def _code_digest(self, name: str) -> str | None:
-        try:
-            return self._digest(inspect.getfile(import_named(name)))
-        except (TypeError, OSError, InputError):
-            return None  # Defined at a prompt.
+
+def _source_files(name: str) -> list[str]:
+    """Of the module of `package.module:name`, and of all the user's own that it reaches."""
+    libraries = [sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")]
+    first = inspect.getmodule(import_named(name))
+    files: set[str] = set()
+    waiting = [first]
+    while waiting:
+        module = waiting.pop()
+        file = getattr(module, "__file__", None)
+        if (
+            module is None
+            or not file
+            or file in files
+            or module.__name__.split(".")[0] == "advmimo"
+        ):
+            continue
+        if module is first or not any(map(Path(file).is_relative_to, libraries)):
+            files.add(file)
+            waiting += map(inspect.getmodule, vars(module).values())
+    return sorted(files)
 
 
 def _digest(name: str) -> str:

@@ -2,7 +2,10 @@
 
 import difflib
 import itertools
+import json
 import math
+import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
@@ -12,7 +15,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from advmimo.errors import InputError
 from advmimo.experiments.naming import parse_number
-from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point
+from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point, split_names
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.protocols import Row, Task
 from advmimo.tasks import task_class
@@ -34,6 +37,13 @@ class Study:
     """What its paths are relative to."""
     path: Path | None = None
 
+    def text_in(self, other: Path) -> str:
+        """As a file in another folder, from which its paths still lead to the same files."""
+        way = json.dumps(
+            os.path.relpath(self.folder.resolve(), other.resolve()), ensure_ascii=False
+        )
+        return f"folder = {way}\n" + re.sub(r"(?im)^\s*folder\s*=.*\n", "", self.text)
+
 
 def load_study(path: PathLike) -> Study:
     path = check_readable(path)
@@ -50,7 +60,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
         shared = _table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"not valid TOML: {error}") from error
-    title, name = (_typed(key, shared.pop(key, ""), str) for key in ("title", "task"))
+    title, name, way = (_typed(k, shared.pop(k, ""), str) for k in ("title", "task", "folder"))
     if not name:
         raise InputError('a study needs a task, such as task = "power"')
     name = name if ":" in name else name.lower()
@@ -62,6 +72,9 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     if sum(math.prod(map(len, each.values())) for each in axes) > MAX_RUNS:
         raise InputError(f"a study may have at most {MAX_RUNS:,} runs")
 
+    for each in axes:
+        _check_baselines(each)
+
     points: dict[str, Point] = {}
     given: set[str] = set()
     used = {"map"}
@@ -69,13 +82,13 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
         point = _point(kind, values)
         given |= values.keys()
         used |= {key for key, value in values.items() if point.value(key) or not value}
-        identity = repr(replace(point, map=False))
+        identity = repr(replace(point, map=None))
         points[identity] = point if point.map else points.get(identity, point)
     # An option that is ignored would leave the user believing in something that is not there.
     if unused := sorted(given - used - {"defense", "training_size"}):
         raise InputError(f"{unused[0]} applies to none of the study's defences or attacks")
     keys = [key for key in dict.fromkeys(itertools.chain(*axes)) if key != "map"]
-    return Study(title, name, list(points.values()), keys, text, Path(folder))
+    return Study(title, name, list(points.values()), keys, text, Path(folder) / way)
 
 
 def _table(table: object) -> Row:
@@ -120,6 +133,15 @@ def _typed(key: str, value: Any, kind: Any) -> Any:
     return value
 
 
+def _check_baselines(axes: Mapping[str, list[Any]]) -> None:
+    with_dp = {"dp" in split_names(defense) for defense in axes.get("defense", ())}
+    if len(with_dp) > 1:
+        raise InputError(
+            "privacy_eps makes every defence private; leave dp out, "
+            'and write privacy_eps = ["none", 8]'
+        )
+
+
 def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Row]:
     for values in itertools.product(*axes.values()):
         yield {key: value for key, value in zip(axes, values, strict=True) if value is not None}
@@ -132,9 +154,11 @@ def _point(kind: type[Task], values: Row) -> Point:
         return spec(**{f.name: left.pop(f.name) for f in fields(spec) if f.name in left})
 
     model, attack = take(ModelSpec).applicable(), take(AttackSpec).applicable()
-    eps, wants_map = left.pop("eps", kind.default_eps), left.pop("map", False)
+    eps, wants_map = left.pop("eps", kind.default_eps), left.pop("map", None)
     number, unit = parse_number(eps, "eps")
     if not math.isfinite(number) or (number < 0 and not unit):
         raise InputError(f"eps must be finite and not negative, not {eps}")
+    if model.model_class and not (model.model or attack.surrogate or attack.feasible_for):
+        model = replace(model, model_class=None)
     kind(**left)  # checks the settings, and reads no file
     return Point(dict(sorted(left.items())), model, attack, eps if unit else number, wants_map)

@@ -30,7 +30,8 @@ def read_pairs(paths: Sequence[str], settings: Settings) -> tuple[Tensor, Tensor
     inputs, targets = pair
     if inputs is None or targets is None:
         raise InputError(
-            "give --data twice, inputs then targets, or one file with `inputs` and `targets`"
+            "give --data twice, inputs then targets, or one file with `inputs` and `targets`; "
+            'in a study, a pair is [["x.npy", "y.npy"]]'
         )
     targets = targets.reshape(len(targets), -1) if targets.ndim == 3 else targets
     inputs, targets = _oriented(np.atleast_2d(inputs), np.atleast_2d(targets), settings)
