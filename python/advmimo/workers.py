@@ -31,13 +31,15 @@ Cluster = Any
 _MOST_WORKERS_BY_DEFAULT = 16
 _CLUSTER_JOBS_AT_ONCE = 512
 _CONNECT_S = 10
-# glibc would give each large tensor back to the system, and fault its pages in again.
 _WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    # glibc would give each large tensor back to the system, and fault its pages in again.
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**28),
+    # loky would take a task's data for a leak, and restart its worker.
+    "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
 }
 _ONE_JOB_AT_A_TIME = threading.RLock()
 
