@@ -45,6 +45,13 @@ ADVMIMO_INLINE Activated<T> activate(Activation kind, T x, T parameter) {
   return {x, one};
 }
 
+// ELU with alpha 1 needs no comparison: exp(min(x, 0)) is its slope on both sides.
+template <class T>
+ADVMIMO_INLINE Activated<T> unit_elu(T x) {
+  const Exponential<T> e = exponential(at_most(x, T{}));
+  return {at_least(x, multiply_add(e.scale, e.rest, e.scale - 1.0f)), e.value()};
+}
+
 template <Activation kValue>
 struct Known {
   static constexpr Activation kind = kValue;

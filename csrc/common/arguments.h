@@ -64,7 +64,8 @@ class LoopArguments {
     }
     Search& s = search_;
     Fields(search).read(s.x, s.start, s.rows, s.width, s.steps, s.eps, s.low, s.high, s.step_size,
-                        s.decay, s.momentum, s.early_stop, s.schedule, s.restarts);
+                        s.decay, s.momentum, s.early_stop, s.coarse_restarts, s.schedule,
+                        s.restarts);
     Fields(outcome).read(outcome_.x_adv, outcome_.value, outcome_.success, outcome_.broken);
   }
 

@@ -58,6 +58,7 @@ struct Search {
   Operand<float> low, high, step_size;
   float decay;
   bool momentum, early_stop;
+  bool coarse_restarts;  // from the first restart on, gradients may have 16 bits
   // With a schedule the best point is returned, not the last. An entry multiplies that step's
   // size; -1 - r moves the row to restart r instead.
   const float* schedule;  // [steps], or null

@@ -87,13 +87,13 @@ ADVMIMO_INLINE Exponential<T> exponential(T x) {
   const T shifted = multiply_add(x, splat<T>(1.44269504f), shifter);
   const T r = multiply_add(shifted - shifter, splat<T>(-0.693147181f), x);
   // The minimax fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2.
-  T fit = splat<T>(0.00138824906f);
-  fit = multiply_add(fit, r, splat<T>(0.00836658039f));
-  fit = multiply_add(fit, r, splat<T>(0.0416672021f));
-  fit = multiply_add(fit, r, splat<T>(0.166665432f));
-  fit = multiply_add(fit, r, splat<T>(0.499999981f));
+  // In pairs, since a shorter chain of dependent operations keeps a CPU's pipes fuller.
+  const T square = r * r;
+  const T low = multiply_add(splat<T>(0.166665432f), r, splat<T>(0.499999981f));
+  T high = multiply_add(splat<T>(0.00836658039f), r, splat<T>(0.0416672021f));
+  high = multiply_add(splat<T>(0.00138824906f), square, high);
   return {bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23),
-          multiply_add(fit, r * r, r)};
+          multiply_add(multiply_add(high, square, low), square, r)};
 }
 
 // The features of a row, or of a vector of rows, `stride` apart.

@@ -19,11 +19,14 @@ struct Interval {
 };
 
 // Where one feature may go: within eps and the bounds, and always including the input itself.
+ADVMIMO_INLINE Interval allowed_interval(float x, double eps, float low, float high) {
+  return {at_most(at_least(-reach_above(-x, eps), low), x),
+          at_least(at_most(reach_above(x, eps), high), x)};
+}
+
 ADVMIMO_INLINE Interval allowed_interval(const Search& search, int64_t row, int feature) {
-  const float x = search.x[row * search.width + feature];
-  const double eps = search.eps.at(row, feature);
-  return {at_most(at_least(-reach_above(-x, eps), search.low.at(row, feature)), x),
-          at_least(at_most(reach_above(x, eps), search.high.at(row, feature)), x)};
+  return allowed_interval(search.x[row * search.width + feature], search.eps.at(row, feature),
+                          search.low.at(row, feature), search.high.at(row, feature));
 }
 
 template <class T>

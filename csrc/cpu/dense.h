@@ -3,75 +3,46 @@
 #pragma once
 
 #include "common/activations.h"
+#include "cpu/coarse_product.h"
 #include "cpu/kernels.h"
-#include "cpu/vector.h"
-
-#define ADVMIMO_UNROLL _Pragma("GCC unroll 8")
+#include "cpu/product.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
-// sums[b] += sum over k of weight(b, k) * in[k]
-template <int kUsed, class Weight>
-ADVMIMO_INLINE void accumulate(Vector (&sums)[kBlock][kUsed], const Feature* in, int64_t count,
-                               const Weight& weight) {
-  _Pragma("GCC unroll 2") for (int64_t k = 0; k < count; ++k) {
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      const Vector factor = splat<Vector>(weight(b, k));
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
-        sums[b][v] = multiply_add(factor, in[k][v], sums[b][v]);
-      }
+template <int kUsed, class Function>
+ADVMIMO_INLINE void activate_all(Feature* values, Feature* slopes, int count, Function function) {
+  for (int j = 0; j < count; ++j) {
+    ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
+      const Activated<Vector> result = function(values[j][v]);
+      values[j][v] = result.value;
+      slopes[j][v] = result.slope;
     }
   }
 }
 
-// out = W in + bias, straight from the caller's weights. The padding repeats the last output.
+// out = activation(W in + bias), and its slopes. Only ReLU is cheap enough to gain from being
+// applied in the product's registers.
 template <int kUsed>
-void multiply(const Layer& layer, const Feature* in, Feature* out) {
-  for (int first = 0; first < layer.outputs; first += kBlock) {
-    const float* rows[kBlock];
-    Vector sums[kBlock][kUsed];
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      const int64_t output = at_most(first + b, layer.outputs - 1);
-      rows[b] = layer.weight + output * layer.inputs;
-      const Vector bias = splat<Vector>(layer.bias ? layer.bias[output] : 0.0f);
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) sums[b][v] = bias;
-    }
-    accumulate(sums, in, layer.inputs, [&](int b, int64_t k) { return rows[b][k]; });
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) out[first + b][v] = sums[b][v];
-    }
+void forward_layer(const Layer& layer, const float* packed, const Feature* in, Feature* out,
+                   Feature* slopes) {
+  if (layer.activation == Activation::kRelu) {
+    return multiply<kUsed, true>(
+        packed, in, layer.inputs, layer.outputs, [=](int64_t j, int v, Vector sum) {
+          const Activated<Vector> result = activate(Activation::kRelu, sum, Vector{});
+          out[j][v] = result.value;
+          slopes[j][v] = result.slope;
+        });
   }
-}
-
-// Calls store(input, v, sum) with each element of W^T in, padding included.
-template <int kUsed, class Store>
-void multiply_transposed(const Layer& layer, const float* transposed, const Feature* in,
-                         Store store) {
-  for (int first = 0; first < layer.inputs; first += kBlock) {
-    const float* block = transposed + int64_t{first} * layer.outputs;
-    Vector sums[kBlock][kUsed];
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) sums[b][v] = Vector{};
-    }
-    accumulate(sums, in, layer.outputs, [&](int b, int64_t k) { return block[k * kBlock + b]; });
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) store(first + b, v, sums[b][v]);
-    }
+  multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs,
+                        [=](int64_t j, int v, Vector sum) { out[j][v] = sum; });
+  if (layer.activation == Activation::kElu && layer.parameter == 1.0f) {
+    return activate_all<kUsed>(out, slopes, layer.outputs, [](Vector x) { return unit_elu(x); });
   }
-}
-
-template <int kUsed>
-void activate_layer(const Layer& layer, Feature* values, Feature* slopes) {
-  const Vector parameter = splat<Vector>(layer.parameter);
-  const int64_t padded = round_up(layer.outputs, kBlock);
-  with_known(layer.activation, [=](auto known) {
-    for (int64_t j = 0; j < padded; ++j) {
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
-        const Activated<Vector> result = activate(decltype(known)::kind, values[j][v], parameter);
-        values[j][v] = result.value;
-        slopes[j][v] = result.slope;
-      }
-    }
+  with_known(layer.activation, [&](auto known) {
+    activate_all<kUsed>(out, slopes, layer.outputs,
+                        [parameter = splat<Vector>(layer.parameter)](Vector x) {
+                          return activate(decltype(known)::kind, x, parameter);
+                        });
   });
 }
 
@@ -83,6 +54,7 @@ class Pass {
       : work_(work),
         network_(network),
         layers_(work.job->layers + network.first_layer),
+        packed_(work.packed + network.first_layer),
         current_(features(work.scratch.front)),
         spare_(features(work.scratch.back)),
         slopes_(features(work.scratch.slopes)) {}
@@ -97,8 +69,7 @@ class Pass {
       in = current_;
     }
     for (int l = 0; l < network_.layers; ++l) {
-      multiply<kUsed>(layers_[l], in, spare_);
-      activate_layer<kUsed>(layers_[l], spare_, slopes_);
+      forward_layer<kUsed>(layers_[l], packed_[l].forward, in, spare_, slopes_);
       slopes_ += round_up(layers_[l].outputs, kBlock);
       swap();
       in = current_;
@@ -108,7 +79,6 @@ class Pass {
 
   // Writes the input gradient to the scratch, or adds it to that of the group's earlier networks.
   void backward(bool add) {
-    const float* const* transposed = work_.transposed + network_.first_layer;
     const int last = network_.layers - 1;
     slopes_ -= round_up(layers_[last].outputs, kBlock);
     for (int j = 0; j < layers_[last].outputs; ++j) {
@@ -116,20 +86,31 @@ class Pass {
     }
     for (int l = last; l > 0; --l) {
       slopes_ -= round_up(layers_[l].inputs, kBlock);
-      multiply_transposed<kUsed>(layers_[l], transposed[l], current_,
-                                 [out = spare_, slopes = slopes_](int i, int v, const Vector& sum) {
-                                   out[i][v] = sum * slopes[i][v];
-                                 });
+      pull_back(l, [out = spare_, slopes = slopes_](int64_t i, int v, Vector sum) {
+        out[i][v] = sum * slopes[i][v];
+      });
       swap();
     }
-    multiply_transposed<kUsed>(
-        layers_[0], transposed[0], current_,
-        [out = features(work_.scratch.gradient), add](int i, int v, const Vector& sum) {
-          out[i][v] = add ? out[i][v] + sum : sum;
-        });
+    Feature* const gradient = features(work_.scratch.gradient);
+    Feature* const out = add ? spare_ : gradient;
+    pull_back(0, [out](int64_t i, int v, Vector sum) { out[i][v] = sum; });
+    for (int i = 0; add && i < layers_[0].inputs; ++i) {
+      for (int v = 0; v < kUsed; ++v) gradient[i][v] += out[i][v];
+    }
   }
 
  private:
+  // Calls finish(input, v, sum) with each element of W^T current_.
+  template <class Finish>
+  void pull_back(int l, Finish finish) {
+    const Layer& layer = layers_[l];
+    if (work_.sweep.coarse) {
+      multiply_coarsely<kUsed>(packed_[l], current_, layer.outputs, layer.inputs, finish);
+    } else {
+      multiply<kUsed, false>(packed_[l].backward, current_, layer.outputs, layer.inputs, finish);
+    }
+  }
+
   void swap() {
     Feature* const previous = current_;
     current_ = spare_;
@@ -139,6 +120,7 @@ class Pass {
   const LoopWork& work_;
   const Network& network_;
   const Layer* const layers_;
+  const PackedLayer* const packed_;
   Feature *current_, *spare_, *slopes_;
 };
 

@@ -10,7 +10,8 @@ using namespace ADVMIMO_ISA;
 
 static void attack_group(const LoopWork& work, int group) { Tile(work, group).run(); }
 
-const Kernels ADVMIMO_KERNELS = {kLanes,       kTileRows,        kBlock,
-                                 attack_group, step_rows<float>, step_rows<double>};
+const Kernels ADVMIMO_KERNELS = {
+    kLanes,       kTileRows,        kBlock,           kHasCoarseProduct,
+    attack_group, step_rows<float>, step_rows<double>};
 
 }  // namespace advmimo::cpu

@@ -17,12 +17,31 @@ struct Scratch {
   float* slopes;                                 // every layer of one network, padded
 };
 
+// Gradients are scaled to this for the coarse product, which leaves 18 bits for the weights' sum.
+constexpr float kLargestCoarseValue = 8191;
+
+// A layer's weights, padded to whole blocks. Those that a job does not need are null.
+struct PackedLayer {
+  const float* forward;       // [output blocks][bias, then inputs][block]
+  const float* backward;      // [input blocks][outputs][block]
+  const uint32_t* coarse;     // [input blocks][pairs of outputs][block], as two 16-bit integers
+  const float* coarse_units;  // [inputs], what a 1 is worth
+};
+
+// The steps of one pass over the rows. A tile has one kind of arithmetic, so coarse restarts are
+// a second sweep: it begins with a restart, and takes up the results of the first.
+struct Sweep {
+  int32_t first_step, last_step;
+  bool coarse;
+};
+
 // One thread's view of a LoopJob.
 struct LoopWork {
   const LoopJob* job;
-  const float* const* transposed;  // for each layer, [input blocks][outputs][block]
-  int64_t* next_row;               // for each group, shared by all threads
-  int tile_rows;                   // the most to take at once, so that every thread gets some
+  const PackedLayer* packed;  // for each layer
+  Sweep sweep;
+  int64_t* next_row;  // for each group, shared by all threads
+  int tile_rows;      // the most to take at once, so that every thread gets some
   Scratch scratch;
   bool (*cancelled)(void* context);  // asked before every step
   void* context;
@@ -32,6 +51,7 @@ struct Kernels {
   int lanes;      // floats in a vector
   int tile_rows;  // rows that a thread carries through the network together
   int block;      // features that the matrix product computes together
+  bool has_coarse_product;
   void (*attack_group)(const LoopWork&, int group);
   // These step the rows [first, last) and return how many of them are broken.
   int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <memory>
-#include <new>
 #include <thread>
 #include <vector>
 
+#include "cpu/arrays.h"
+#include "cpu/packing.h"
 #include "cpu/threads.h"
 
 namespace advmimo::cpu {
@@ -20,29 +20,6 @@ int useful_threads(double shares, int available) {
   return static_cast<int>(std::clamp<double>(shares, 1, available));
 }
 
-// Owns arrays that begin on a cache line. Each is its own allocation, so that ASan guards each.
-class Arrays {
- public:
-  float* make(int64_t count) {
-    std::unique_ptr<float[], Free> array(
-        static_cast<float*>(::operator new(count * sizeof(float), kAlignment)));
-    return arrays_.emplace_back(std::move(array)).get();
-  }
-
-  float* zeros(int64_t count) {
-    float* array = make(count);
-    std::fill_n(array, count, 0.0f);
-    return array;
-  }
-
- private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(float* array) const { ::operator delete(array, kAlignment); }
-  };
-  std::vector<std::unique_ptr<float[], Free>> arrays_;
-};
-
 bool all_finite(const float* values, int64_t count) {
   constexpr uint32_t kExponent = 0x7f800000;
   uint32_t bad = 0;
@@ -50,21 +27,6 @@ bool all_finite(const float* values, int64_t count) {
     bad |= (bit_cast<uint32_t>(values[i]) & kExponent) == kExponent;
   }
   return !bad;
-}
-
-// The weights as [input blocks][outputs][block], which the backward pass reads in order.
-void transpose(const Layer& layer, int block, float* out) {
-  for (int first = 0; first < layer.inputs; first += block) {
-    const int count = std::min(block, layer.inputs - first);
-    const float* source = layer.weight + first;
-    for (int o = 0; o < layer.outputs; ++o, out += block, source += layer.inputs) {
-      if (count == block) {
-        for (int b = 0; b < block; b += 4) std::copy_n(source + b, 4, out + b);
-      } else {
-        std::fill(std::copy_n(source, count, out), out + block, 0.0f);
-      }
-    }
-  }
 }
 
 // What a job needs, in features for each row of a tile.
@@ -76,7 +38,7 @@ struct Needs {
 
 Needs survey(const LoopJob& job, int block) {
   Needs needs;
-  needs.widest = job.search.width;
+  needs.widest = round_up(job.search.width, block);
   for (const Group* group = job.groups; group < job.groups + job.group_count; ++group) {
     needs.data = std::max(needs.data, int64_t{group->networks} * group->outputs);
     for (int n = 0; n < group->networks; ++n) {
@@ -99,7 +61,9 @@ Needs survey(const LoopJob& job, int block) {
 
 // Zeroed, because lanes that hold no row are computed too, and rubbish can be slow.
 Scratch make_scratch(Arrays& arrays, const Needs& needs, int width, const Kernels& kernels) {
-  const auto tile = [&](int64_t features) { return arrays.zeros(features * kernels.tile_rows); };
+  const auto tile = [&](int64_t features) {
+    return arrays.zeros<float>(features * kernels.tile_rows);
+  };
   return {tile(width),
           tile(width),
           tile(width),
@@ -110,6 +74,15 @@ Scratch make_scratch(Arrays& arrays, const Needs& needs, int width, const Kernel
           tile(needs.widest),
           tile(needs.widest),
           tile(needs.slopes)};
+}
+
+std::vector<Sweep> plan_sweeps(const Search& search, const Kernels& kernels) {
+  if (search.coarse_restarts && kernels.has_coarse_product && search.schedule && !search.momentum) {
+    for (int32_t step = 0; step < search.steps; ++step) {
+      if (search.schedule[step] < 0) return {{0, step, false}, {step + 1, search.steps, true}};
+    }
+  }
+  return {{0, search.steps, false}};
 }
 
 // Lets the calling thread notice Ctrl-C, and every thread hear of it.
@@ -155,12 +128,10 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
   if (search.rows == 0) return Status::kDone;
 
   Arrays arrays;
-  std::vector<const float*> transposed(job.layer_count);
-  for (int l = 0; l < job.layer_count && search.steps > 0; ++l) {
-    const Layer& layer = job.layers[l];
-    float* array = arrays.make(round_up(layer.inputs, kernels.block) * layer.outputs);
-    transpose(layer, kernels.block, array);
-    transposed[l] = array;
+  std::vector<PackedLayer> packed(job.layer_count);
+  for (int l = 0; l < job.layer_count; ++l) {
+    pack_forward(job.layers[l], kernels.block, arrays, packed[l]);
+    if (search.steps > 0) pack_backward(job.layers[l], kernels.block, arrays, packed[l]);
   }
 
   const int64_t padded_rows = round_up(search.rows, kernels.lanes);
@@ -175,19 +146,24 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
   std::vector<int64_t> next_row(job.group_count);
   std::vector<LoopWork> works;
   for (int t = 0; t < threads; ++t) {
-    works.push_back({&job, transposed.data(), next_row.data(), tile_rows,
+    works.push_back({&job, packed.data(), Sweep{}, next_row.data(), tile_rows,
                      make_scratch(arrays, needs, search.width, kernels), cancelled, &watch});
   }
   // Threads begin at different groups, and each helps with the others once its own is done.
-  run_on_threads(
-      threads,
-      [&](int t) {
-        const int64_t first = int64_t{t} * job.group_count / threads;
-        for (int g = 0; g < job.group_count; ++g) {
-          kernels.attack_group(works[t], static_cast<int>((first + g) % job.group_count));
-        }
-      },
-      [&] { watch.cancelled(); });
+  const auto attack_groups = [&](int t) {
+    const int64_t first = int64_t{t} * job.group_count / threads;
+    for (int g = 0; g < job.group_count; ++g) {
+      kernels.attack_group(works[t], static_cast<int>((first + g) % job.group_count));
+    }
+  };
+  for (const Sweep& sweep : plan_sweeps(search, kernels)) {
+    for (int l = 0; l < job.layer_count && sweep.coarse; ++l) {
+      pack_coarse(job.layers[l], kernels.block, arrays, packed[l]);
+    }
+    for (LoopWork& each : works) each.sweep = sweep;
+    std::fill(next_row.begin(), next_row.end(), 0);
+    run_on_threads(threads, attack_groups, [&] { watch.cancelled(); });
+  }
   return watch.cancelled() ? Status::kInterrupted : Status::kDone;
 }
 

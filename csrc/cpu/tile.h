@@ -16,6 +16,7 @@ class Tile {
       : work_(work),
         scratch_(work.scratch),
         search_(work.job->search),
+        sweep_(work.sweep),
         group_(work.job->groups[group]),
         group_index_(group),
         data_width_(group_.networks * group_.outputs) {
@@ -25,7 +26,7 @@ class Tile {
   void run() {
     static_assert(kVectors == 3);
     while (!work_.cancelled(work_.context)) {
-      refill();
+      if (occupied_ < work_.tile_rows) refill();
       if (occupied_ == 0) break;
       if (occupied_ <= kLanes) {
         advance<1>();
@@ -40,6 +41,7 @@ class Tile {
 
  private:
   static constexpr int64_t kVacant = -1;
+  static constexpr int kChunk = 64;
 
   static float& cell(float* array, int feature, int lane) {
     return array[int64_t{feature} * kTileRows + lane];
@@ -47,13 +49,15 @@ class Tile {
 
   // Afterwards the first `occupied_` lanes hold rows, and no others.
   void refill() {
-    const int wanted = work_.tile_rows - occupied_;
-    if (wanted > 0 && !exhausted_) {
+    for (int lane = 0; occupied_ < work_.tile_rows && !exhausted_;) {
+      const int wanted = work_.tile_rows - occupied_;
       int64_t row = __atomic_fetch_add(work_.next_row + group_index_, wanted, __ATOMIC_RELAXED);
       const int64_t end = at_most(row + wanted, search_.rows);
       exhausted_ = end == search_.rows;
-      for (int lane = 0; row < end; ++lane) {
-        if (row_[lane] == kVacant) load(row++, lane);
+      for (; row < end; ++row) {
+        if (search_.early_stop && was_broken(row)) continue;
+        while (row_[lane] != kVacant) ++lane;
+        load(row, lane);
       }
     }
     for (int lane = 0, last = kTileRows - 1; lane < occupied_; ++lane) {
@@ -63,21 +67,61 @@ class Tile {
     }
   }
 
+  // In an earlier sweep.
+  bool was_broken(int64_t row) const {
+    return sweep_.first_step > 0 && work_.job->outcome.success[result_index(row)];
+  }
+
   void load(int64_t row, int lane) {
-    const float* start = search_.start ? search_.start + result_index(row) * search_.width
-                                       : search_.x + row * search_.width;
-    for (int i = 0; i < search_.width; ++i) {
-      const Interval allowed = allowed_interval(search_, row, i);
-      cell(scratch_.x, i, lane) = project(start[i], allowed.low, allowed.high);
-      cell(scratch_.low, i, lane) = allowed.low;
-      cell(scratch_.high, i, lane) = allowed.high;
-      cell(scratch_.step_size, i, lane) = search_.step_size.at(row, i);
-      cell(scratch_.momentum, i, lane) = 0.0f;
+    const float* x = search_.x + row * search_.width;
+    const float* start = search_.start ? search_.start + result_index(row) * search_.width : x;
+    for (int first = 0; first < search_.width; first += kChunk) {
+      // Side by side first, so that the compiler can round a vector of boxes at once.
+      const int count = at_most(search_.width - first, int{kChunk});
+      double eps[kChunk];
+      float low[kChunk], high[kChunk], size[kChunk];
+      gather(search_.eps, row, first, count, eps);
+      gather(search_.low, row, first, count, low);
+      gather(search_.high, row, first, count, high);
+      gather(search_.step_size, row, first, count, size);
+      for (int i = 0; i < count; ++i) {
+        const Interval allowed = allowed_interval(x[first + i], eps[i], low[i], high[i]);
+        low[i] = allowed.low;
+        high[i] = allowed.high;
+      }
+      for (int i = 0; i < count; ++i) {
+        cell(scratch_.x, first + i, lane) = project(start[first + i], low[i], high[i]);
+        cell(scratch_.low, first + i, lane) = low[i];
+        cell(scratch_.high, first + i, lane) = high[i];
+        cell(scratch_.step_size, first + i, lane) = size[i];
+      }
     }
+    for (int i = 0; search_.momentum && i < search_.width; ++i)
+      cell(scratch_.momentum, i, lane) = 0;
     for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, lane) = group_.data.at(row, j);
+    if (sweep_.first_step > 0) restart(lane, search_.schedule[sweep_.first_step - 1]);
+    broken_ -= was_broken(row);
     row_[lane] = row;
-    steps_left_[lane] = search_.steps;
+    began_[lane] = clock_;
     ++occupied_;
+  }
+
+  template <class Number>
+  static ADVMIMO_INLINE void gather(const Operand<Number>& operand, int64_t row, int first,
+                                    int count, Number (&out)[kChunk]) {
+    if (operand.feature_stride) {
+      for (int i = 0; i < count; ++i) out[i] = operand.at(row, first + i);
+    } else {
+      const Number value = operand.at(row, 0);
+      for (Number& each : out) each = value;
+    }
+  }
+
+  void restart(int lane, float entry) {
+    for (int i = 0; i < search_.width; ++i) {
+      const Interval box{cell(scratch_.low, i, lane), cell(scratch_.high, i, lane)};
+      cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box);
+    }
   }
 
   void move(int from, int to) {
@@ -88,7 +132,7 @@ class Tile {
     }
     for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, to) = cell(scratch_.data, j, from);
     row_[to] = row_[from];
-    steps_left_[to] = steps_left_[from];
+    began_[to] = began_[from];
     row_[from] = kVacant;
   }
 
@@ -113,12 +157,15 @@ class Tile {
 
   int64_t result_index(int64_t row) const { return group_index_ * search_.rows + row; }
 
+  int64_t steps_taken(int lane) const { return sweep_.first_step + clock_ - began_[lane]; }
+
   // Scores every row where it stands, retires those that are done, and steps the rest.
   template <int kUsed>
   void advance() {
     const int rows = occupied_;
     bool stepping = false;
-    for (int lane = 0; lane < rows; ++lane) stepping |= steps_left_[lane] > 0;
+    for (int lane = 0; lane < rows && !stepping; ++lane)
+      stepping = steps_taken(lane) < sweep_.last_step;
 
     Vector values[kUsed] = {};
     for (int n = 0; n < group_.networks; ++n) {
@@ -135,11 +182,13 @@ class Tile {
 
     Vector scales[kUsed];
     for (Vector& scale : scales) scale = splat<Vector>(1.0f);
-    for (int lane = 0; lane < rows; ++lane) {
+    // Without early stop all lanes keep in step, and usually only their last point matters.
+    const bool judging = search_.early_stop || search_.schedule || !stepping;
+    for (int lane = 0; judging && lane < rows; ++lane) {
       const float value = values[lane / kLanes][lane % kLanes];
-      const int taken = search_.steps - steps_left_[lane]--;
+      const int64_t taken = steps_taken(lane);
       const bool done =
-          taken == search_.steps || (search_.early_stop && is_broken(value, group_.threshold));
+          taken == sweep_.last_step || (search_.early_stop && is_broken(value, group_.threshold));
       if (search_.schedule ? taken == 0 || is_better(value, kept_value(lane)) : done) {
         keep(lane, value);
       }
@@ -152,11 +201,9 @@ class Tile {
     if (stepping) step<kUsed>(scales);
     for (int lane = 0; search_.schedule && lane < rows; ++lane) {
       const float entry = scales[lane / kLanes][lane % kLanes];
-      for (int i = 0; entry < 0 && i < search_.width; ++i) {
-        const Interval box{cell(scratch_.low, i, lane), cell(scratch_.high, i, lane)};
-        cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box);
-      }
+      if (entry < 0) restart(lane, entry);
     }
+    ++clock_;
   }
 
   template <int kUsed>
@@ -178,7 +225,7 @@ class Tile {
     const Feature *low = features(scratch_.low), *high = features(scratch_.high);
     const Feature* size = features(scratch_.step_size);
     for (int i = 0; i < width; ++i) {
-      for (int v = 0; v < kUsed; ++v) {
+      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
         x[i][v] =
             sign_step(x[i][v], direction[i][v], size[i][v] * scales[v], low[i][v], high[i][v]);
       }
@@ -188,10 +235,12 @@ class Tile {
   const LoopWork& work_;
   const Scratch scratch_;
   const Search search_;
+  const Sweep sweep_;
   const Group group_;
   const int group_index_, data_width_;
   int64_t row_[kTileRows];
-  int32_t steps_left_[kTileRows] = {};
+  int64_t began_[kTileRows] = {};  // on the clock, which counts the tile's steps
+  int64_t clock_ = 0;
   int occupied_ = 0;
   bool exhausted_ = false;
   int64_t broken_ = 0;

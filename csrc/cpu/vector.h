@@ -9,6 +9,9 @@
 
 #include "common/math.h"
 
+#define ADVMIMO_UNROLL _Pragma("GCC unroll 8")
+#define ADVMIMO_ROLLED _Pragma("GCC unroll 1")
+
 namespace advmimo {
 
 template <class Number>
@@ -36,6 +39,30 @@ struct Lanes<Vector> {
   }
 };
 
+// GCC would compare and blend where one side is a constant.
+#if defined(__FMA__) && ADVMIMO_VECTOR_BYTES == 32
+template <>
+ADVMIMO_INLINE Vector at_least(Vector x, Vector low) {
+  return _mm256_max_ps(low, x);
+}
+
+template <>
+ADVMIMO_INLINE Vector at_most(Vector x, Vector high) {
+  return _mm256_min_ps(high, x);
+}
+#elif defined(__AVX512F__) && ADVMIMO_VECTOR_BYTES == 64
+// With a mask, since the plain forms make GCC 12 warn of a value that is not initialised.
+template <>
+ADVMIMO_INLINE Vector at_least(Vector x, Vector low) {
+  return _mm512_maskz_max_ps(0xffff, low, x);
+}
+
+template <>
+ADVMIMO_INLINE Vector at_most(Vector x, Vector high) {
+  return _mm512_maskz_min_ps(0xffff, high, x);
+}
+#endif
+
 namespace cpu::ADVMIMO_ISA {
 
 constexpr int kLanes = ADVMIMO_VECTOR_BYTES / sizeof(float);
@@ -48,6 +75,22 @@ constexpr int kTileRows = kVectors * kLanes;
 using Feature = Vector[kVectors];
 
 ADVMIMO_INLINE Feature* features(float* array) { return reinterpret_cast<Feature*>(array); }
+
+// On AVX2 the product needs all 16 registers. Left to itself, GCC spills the sums or loads an
+// input again for each use, at a cost of up to a quarter of the speed.
+#if defined(__FMA__) && ADVMIMO_VECTOR_BYTES == 32
+ADVMIMO_INLINE Vector in_register(Vector value) {
+  asm("" : "+x"(value));
+  return value;
+}
+
+ADVMIMO_INLINE void add_product(Vector& sum, Vector a, Vector b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
+#else
+ADVMIMO_INLINE Vector in_register(Vector value) { return value; }
+ADVMIMO_INLINE void add_product(Vector& sum, Vector a, Vector b) { sum = multiply_add(a, b, sum); }
+#endif
 
 }  // namespace cpu::ADVMIMO_ISA
 }  // namespace advmimo

@@ -31,6 +31,8 @@ class Auto(BudgetedAttack):
     restarts: int = 7
     steps: int = 40
     """Of each restart."""
+    coarse_restarts: bool = True
+    """Lets the restarts use 16-bit gradients where a kernel has them. Values stay in float32."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,7 +48,7 @@ class Auto(BudgetedAttack):
                 scales[0].new_full((1,), -1 - index),
                 _decaying(self.steps, x) * (PGD.steps / 2),
             ]
-        schedule = Schedule(torch.cat(scales), self._restart_points(x))
+        schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
         search = _scheduled(problem, schedule, 2.0 * problem.eps / PGD.steps, self.norm)
         return run_search(
             problem.models, problem.objectives, search, problem.row_shape, self.backend

@@ -38,6 +38,7 @@ class _LoopCall(NamedTuple):
     steps: int
     decay: float | None
     early_stop: bool
+    coarse_restarts: bool
     scales: Tensor | None
     restarts: Tensor | None
     # For each layer:
@@ -68,6 +69,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         steps=search.steps,
         decay=search.decay,
         early_stop=search.early_stop,
+        coarse_restarts=search.schedule is not None and search.schedule.coarse_restarts,
         scales=None if search.schedule is None else search.schedule.scales,
         restarts=None if search.schedule is None else search.schedule.restarts,
         weights=[layer.weight for layer in layers],
@@ -167,6 +169,7 @@ def _launch_loop(call: _LoopCall) -> Outcome:
         call.decay or 0.0,
         call.decay is not None,
         call.early_stop,
+        call.coarse_restarts,
         pointers.readable(call.scales, (call.steps,)),
         pointers.readable(call.restarts),
     )
@@ -246,7 +249,7 @@ class _Pointers:
 _LIBRARY = torch.library.Library("advmimo", "DEF")
 _LIBRARY.define(
     "attack_loop(Tensor x, Tensor? start, Tensor?[] operands, float[] constants, int steps, "
-    "float? decay, bool early_stop, Tensor? scales, Tensor? restarts, "
+    "float? decay, bool early_stop, bool coarse_restarts, Tensor? scales, Tensor? restarts, "
     "Tensor[] weights, Tensor?[] biases, int[] activations, "
     "float[] parameters, Tensor?[] input_shifts, int[] depths, int[] sizes, int[] objectives, "
     "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor)"

@@ -21,6 +21,8 @@ class Schedule(NamedTuple):
     """Float32 `[steps]`: a factor on the step size, or -1 - r to move to restart r instead."""
     restarts: Tensor
     """`[restarts, d]`, as shares of the way from the box's low to its high."""
+    coarse_restarts: bool = False
+    """From the first restart on, a backend may compute gradients, but no value, in 16 bits."""
 
 
 class Search(NamedTuple):

@@ -1,0 +1,13 @@
+// A layer's weights in the order in which the kernels read them; see PackedLayer.
+#pragma once
+
+#include "cpu/arrays.h"
+#include "cpu/kernels.h"
+
+namespace advmimo::cpu {
+
+void pack_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+void pack_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+void pack_coarse(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+
+}  // namespace advmimo::cpu
