@@ -83,7 +83,7 @@ struct LoopJob {
 };
 
 // The numbers are those of backends/extensions.py.
-enum class Status : int32_t { kDone, kWeightNotFinite, kDoesNotFit, kInterrupted };
+enum class Status : int32_t { kDone, kNotFinite, kDoesNotFit, kInterrupted };
 
 // One step, from a gradient that autograd computed. With no gradient it only counts.
 template <class Number>

@@ -38,6 +38,7 @@ struct Needs {
 
 Needs survey(const LoopJob& job, int block) {
   Needs needs;
+  needs.finite = all_finite(job.search.x, job.search.rows * job.search.width);
   needs.widest = round_up(job.search.width, block);
   for (const Group* group = job.groups; group < job.groups + job.group_count; ++group) {
     needs.data = std::max(needs.data, int64_t{group->networks} * group->outputs);
@@ -124,7 +125,7 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
                 const std::function<bool()>& interrupted) {
   const Search& search = job.search;
   const Needs needs = survey(job, kernels.block);
-  if (!needs.finite) return Status::kWeightNotFinite;
+  if (!needs.finite) return Status::kNotFinite;
   if (search.rows == 0) return Status::kDone;
 
   Arrays arrays;

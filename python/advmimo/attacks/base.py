@@ -48,9 +48,13 @@ class Problem(NamedTuple):
     low: Operand
     high: Operand
 
-    def search(self, norm: str = "linf") -> Search:
-        """No step from x; each attack changes what it needs."""
-        return Search(self.x, None, self.eps, self.low, self.high, 0.0, 0, None, False, None, norm)
+    def search(
+        self, norm: str = "linf", step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False
+    ) -> Search:
+        """From x, by default with no step; each attack changes what else it needs."""
+        return Search(
+            self.x, None, self.eps, self.low, self.high, step_size, steps, None, early_stop, None, norm
+        )
 
     def select(self, group: int, rows: Tensor) -> "Problem":
         """One of the models, on some of the rows; a plain callable's objective needs them all."""
@@ -64,25 +68,7 @@ class Problem(NamedTuple):
 
     def operand(self, amount: Amount, name: str) -> Operand:
         """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
-        if isinstance(amount, float | int | Real):
-            return float(amount)
-        values = as_tensor(amount, name)
-        if values.device != self.x.device and not can_read(self.x):
-            raise InputError(f"in a CUDA graph, {name} must be a number or a tensor on x's device")
-        values = values.to(self.x.device, torch.float64)
-        shape = (len(self.x), *self.row_shape)
-        padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
-        if len(padded) > len(shape) or any(
-            a not in (1, b) for a, b in zip(padded, shape, strict=True)
-        ):
-            raise InputError(
-                f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
-                f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
-            )
-        if math.prod(padded[1:]) > 1:
-            values = values.expand(padded[0], *self.row_shape)
-            return values.reshape(padded[0], self.x.shape[1])
-        return values.reshape(padded[0], 1)
+        return _operand(amount, name, self.x, self.row_shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,8 +91,8 @@ class BudgetedAttack:
         check_amount("eps", self.eps)
         check_choice("norm", self.norm, ("linf", "l2"))
         check_choice("backend", self.backend, BACKENDS)
-        pair = isinstance(self.bounds, tuple | list) and len(self.bounds) == 2
-        if self.bounds is not None and not pair:
+        bounds = self.bounds
+        if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
             raise InputError(f"bounds must be a pair (low, high), not {self.bounds!r}")
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
@@ -124,10 +110,13 @@ class BudgetedAttack:
         self, model: Models, x: Amount, problem: Problem, run: Run, *extras: Tensor
     ) -> list[Any]:
         """A `Result`'s fields and then `extras`, shaped and typed as the caller's arguments."""
-        x_adv = run.outcome.x_adv.view(len(problem.models), len(problem.x), *problem.row_shape)
-        fields: list[Any] = [x_adv, *run.outcome[1:], *extras]
-        if not is_list(model):
-            fields = [field[0] for field in fields]
+        x_adv, *rest = run.outcome
+        shape = (problem.x.shape[0], *problem.row_shape)
+        fields: list[Any]
+        if is_list(model):
+            fields = [x_adv.view((len(problem.models), *shape)), *rest, *extras]
+        else:
+            fields = [x_adv.view(shape), *[field[0] for field in (*rest, *extras)]]
         if not isinstance(x, Tensor):
             fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:
@@ -153,16 +142,16 @@ def make_problem(
     model: Models, x: Amount, objective: Objectives, eps: Amount, bounds: Bounds | None
 ) -> Problem:
     check_amount("eps", eps)
-    models = list(cast(Sequence[Model], model)) if is_list(model) else [cast(Model, model)]
-    if not models or not all(callable(each) for each in models):
+    models = list(cast("Sequence[Model]", model)) if is_list(model) else [cast(Model, model)]
+    if not models or not all(map(callable, models)):
         raise InputError("model must be a module or a callable, or a list of one or more")
-    if isinstance(objective, list | tuple):
+    if isinstance(objective, (list, tuple)):
         objectives = [as_objective(each) for each in objective]
     else:
         objectives = [as_objective(cast(Objective, objective))] * len(models)
     if len(objectives) != len(models):
         raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
-    if len({each.threshold is None for each in objectives}) > 1:
+    if len(models) > 1 and len({each.threshold is None for each in objectives}) > 1:
         raise InputError("either all of the objectives have a threshold, or none")
 
     rows = as_tensor(x, "x")
@@ -170,24 +159,51 @@ def make_problem(
         rows = rows.to(next(models[0].parameters(), rows).device)
     if not rows.is_floating_point():
         raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
-    if rows.ndim < 2 or 0 in rows.shape[1:]:
+    row_shape = tuple(rows.shape)[1:]
+    if not row_shape or 0 in row_shape:
         raise InputError(f"x must be [n, features, ...], not {list(rows.shape)}")
-    flat = rows.flatten(1).contiguous()
-    problem = Problem(models, objectives, flat, tuple(rows.shape[1:]), 0.0, 0.0, 0.0)
+    flat = (rows.flatten(1) if len(row_shape) > 1 else rows).contiguous()
     low, high = bounds or (None, None)
-    return problem._replace(
-        eps=problem.operand(eps, "eps"),
-        low=-math.inf if low is None else problem.operand(low, "the lower bound"),
-        high=math.inf if high is None else problem.operand(high, "the upper bound"),
+    return Problem(
+        models,
+        objectives,
+        flat,
+        row_shape,
+        _operand(eps, "eps", flat, row_shape),
+        -math.inf if low is None else _operand(low, "the lower bound", flat, row_shape),
+        math.inf if high is None else _operand(high, "the upper bound", flat, row_shape),
     )
+
+
+def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
+    if isinstance(amount, (float, int, Real)):
+        return float(amount)
+    values = as_tensor(amount, name)
+    if values.device != x.device and not can_read(x):
+        raise InputError(f"in a CUDA graph, {name} must be a number or a tensor on x's device")
+    values = values.to(x.device, torch.float64)
+    shape = (len(x), *row_shape)
+    padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
+    if len(padded) > len(shape) or any(
+        a not in (1, b) for a, b in zip(padded, shape, strict=True)
+    ):
+        raise InputError(
+            f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
+            f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
+        )
+    if math.prod(padded[1:]) > 1:
+        values = values.expand(padded[0], *row_shape)
+        return values.reshape(padded[0], x.shape[1])
+    return values.reshape(padded[0], 1)
 
 
 def check_amount(name: str, amount: Amount | None) -> None:
     """Checks a plain number at once; an array is checked with x."""
-    if isinstance(amount, float | int | Real | str):
+    if amount is not None and isinstance(amount, (float, int, Real, str)):
         check_non_negative(name, cast(float, amount))
 
 
 def is_list(model: Models) -> bool:
-    is_module_list = isinstance(model, nn.ModuleList) and type(model).forward is nn.Module.forward
-    return isinstance(model, list | tuple) or is_module_list
+    if isinstance(model, nn.ModuleList):
+        return type(model).forward is nn.Module.forward
+    return isinstance(model, (list, tuple))

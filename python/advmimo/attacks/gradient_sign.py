@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Unpack
 
 import torch
-from torch import Tensor
 
 from advmimo.attacks.base import (
     Amount,
@@ -40,7 +39,7 @@ class FGSM(_SignAttack):
     """One step: x + eps · sign(∇ objective)."""
 
     def _search(self, problem: Problem) -> Search:
-        return super()._search(problem)._replace(steps=1, step_size=problem.eps)
+        return problem.search(self.norm, step_size=problem.eps, steps=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,9 +77,7 @@ class _Iterative(_SignAttack):
         step_size: Operand = travel * problem.eps / max(self.steps, 1)
         if self.step_size is not None:
             step_size = problem.operand(self.step_size, "step_size")
-        return _SignAttack._search(self, problem)._replace(
-            steps=int(self.steps), step_size=step_size, early_stop=bool(self.early_stop)
-        )
+        return problem.search(self.norm, step_size, int(self.steps), bool(self.early_stop))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,11 +90,10 @@ class PGD(_Iterative):
 
     def _search(self, problem: Problem) -> Search:
         search = self._stepping(problem, travel=2.0)
-        start: Tensor | None = None
-        if self.random_start:
-            low, high = box(search, problem.x.dtype)
-            start = torch.lerp(low, high, self._uniform(problem))
-        return search._replace(start=start)
+        if not self.random_start:
+            return search
+        low, high = box(search, problem.x.dtype)
+        return search._replace(start=torch.lerp(low, high, self._uniform(problem)))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from advmimo.backends import autograd_loop, extensions, native, reference
+from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
 from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
 from advmimo.backends.search import Outcome, Search, box, check_values
@@ -42,9 +42,11 @@ def run_search(
         and _has_kernels(x.device, x.dtype, backend == "native")
     )
     if fused:
-        pairs = zip(models, objectives, strict=True)
-        lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
-        groups = [group for group in lowered if group is not None]
+        groups = [
+            group
+            for model, objective in zip(models, objectives, strict=True)
+            if (group := lower_group(model, objective, x, row_shape)) is not None
+        ]
         if len(groups) == len(models):
             try:
                 return Run(_whole_loop(groups, search), x.device.type, "loop")
@@ -70,13 +72,14 @@ _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
+    attack_loop = loop_operator.attack_loop if torch.compiler.is_compiling() else native.attack_loop
     if search.x.dtype == torch.float32:
-        return native.attack_loop(groups, search)
+        return attack_loop(groups, search)
     # Float64 rows, as NumPy gives them, for a float32 model: search the float32 points of the box.
     check_values(search)
     rounded = search.x.float()
     low, high = box(search, torch.float32)
     start: Tensor | None = None if search.start is None else search.start.float()
     narrowed = search._replace(x=rounded, start=start, eps=math.inf, low=low, high=high)
-    outcome = native.attack_loop(groups, narrowed)
+    outcome = attack_loop(groups, narrowed)
     return outcome._replace(x_adv=torch.where(outcome.x_adv == rounded, search.x, outcome.x_adv))

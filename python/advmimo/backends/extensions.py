@@ -26,7 +26,7 @@ class Status(IntEnum):
     """How a whole-loop launch went. The numbers are those of csrc/common/job.h."""
 
     DONE = 0
-    WEIGHT_NOT_FINITE = 1
+    NOT_FINITE = 1
     DOES_NOT_FIT = 2
 
 
@@ -38,7 +38,8 @@ class BackendStatus(NamedTuple):
 
 
 class CpuKernels:
-    checks_weights = True
+    checks_finiteness = True
+    """Of x and the weights, in the whole-loop kernel."""
 
     def __init__(self, module: ModuleType) -> None:
         self.module = module
@@ -62,7 +63,7 @@ class CpuKernels:
 
 
 class CudaKernels:
-    checks_weights = False
+    checks_finiteness = False
 
     def __init__(self, module: ModuleType, index: int) -> None:
         self.module, self._index = module, index

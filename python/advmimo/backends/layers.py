@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 
+_PLAIN_TYPES = (Tensor, nn.Parameter)
+
 
 class Activation(IntEnum):
     """The numbers are those of csrc/common/job.h."""
@@ -81,16 +83,15 @@ class Folder:
         return math.prod(self.row_shape)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> None:
-        if len(self.row_shape) != 1 or weight.ndim != 2 or 0 in weight.shape:
+        if not self._is_float32(weight) or not (bias is None or self._is_float32(bias)):
             raise NotDense
-        for tensor in (weight,) if bias is None else (weight, bias):
-            self._check_plain(tensor)
-            if tensor.dtype != torch.float32:
-                raise NotDense
-        outputs, inputs = weight.shape
-        if inputs != self.width and not self._layers:
-            raise InputError(f"the model takes {inputs} inputs a row, but x has {self.width}")
-        if inputs != self.width or (bias is not None and bias.shape != (outputs,)):
+        shape = weight.shape
+        if len(self.row_shape) != 1 or len(shape) != 2 or 0 in shape:
+            raise NotDense
+        (outputs, inputs), (width,) = shape, self.row_shape
+        if inputs != width and not self._layers:
+            raise InputError(f"the model takes {inputs} inputs a row, but x has {width}")
+        if inputs != width or (bias is not None and bias.shape != (outputs,)):
             raise NotDense
         layer = Layer(weight, bias)
         if self._pending is not None:
@@ -103,10 +104,11 @@ class Folder:
         self.row_shape = (outputs,)
 
     def activation(self, kind: Activation, parameter: float = 0.0) -> None:
-        if not self._last_is_open:
+        layers = self._layers
+        if not layers or layers[-1].activation:
             self._identity_layer()
-        weight, bias, _, _, size = self._layers[-1]
-        self._layers[-1] = Layer(weight, bias, kind, float(parameter), size)
+        weight, bias, _, _, size = layers[-1]
+        layers[-1] = Layer(weight, bias, kind, float(parameter), size)
 
     def scale(self, factor: Tensor | float) -> None:
         factors = self._per_feature(factor)
@@ -187,7 +189,15 @@ class Folder:
             raise NotDense
         return values.detach().double().expand(shape).reshape(-1)
 
+    def _is_float32(self, tensor: Tensor) -> bool:
+        return (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.dtype is torch.float32
+            and tensor.layout is torch.strided
+            and tensor.device == self._device
+        )
+
     def _check_plain(self, tensor: Tensor) -> None:
-        plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
         if not plain or tensor.device != self._device or tensor.is_complex():
             raise NotDense

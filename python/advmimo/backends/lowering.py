@@ -1,8 +1,9 @@
 """From modules and objectives to what the whole-loop kernel runs, if that is the same function.
 
-Nothing is cached: each call reads the structure and the weights as they are now.
+Nothing of a model is cached: each call reads the structure and the weights as they are now.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from advmimo.joint import Joint
 from advmimo.layers import Affine
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.protocols import Objective
+
+_PLAIN_ENDS = {int, type(None)}
 
 
 class Group(NamedTuple):
@@ -38,22 +41,38 @@ def lower_group(
     if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
         return None
     try:
-        networks = _lower_model(model, (len(x), *row_shape), x.device)
+        networks = _lower_model(model, (x.shape[0], *row_shape), x.device)
     except NotDense:
         return None
     width = networks[0].layers[-1].weight.shape[0]
     threshold = math.inf if objective.threshold is None else float(objective.threshold)
-    like = networks[0].layers[0].weight
     if isinstance(objective, SumAbove):
-        weights = objective.weights((len(networks), width), like).view(1, -1)
+        weights = _sum_weights(objective, len(networks), width, x)
         return Group(networks, ObjectiveKind.SUM, weights, threshold)
     assert isinstance(objective, SquaredError | ChoiceCost)
     shape = (len(x), len(networks), width) if type(model) is Joint else (len(x), width)
-    data = objective.data_for(shape, like)
+    data = objective.data_for(shape, networks[0].layers[0].weight)
     data = (data[:1] if data.stride(0) == 0 else data).flatten(1)
     is_error = isinstance(objective, SquaredError)
     kind = ObjectiveKind.SQUARED_ERROR if is_error else ObjectiveKind.CHOICE_COST
     return Group(networks, kind, data, threshold)
+
+
+def _sum_weights(objective: SumAbove, networks: int, width: int, x: Tensor) -> Tensor:
+    """Float32 `[1, networks * width]`, only to be read."""
+    chosen = slice(None) if objective.outputs is None else objective.outputs
+    if type(chosen) is slice and x.is_cpu and not torch.compiler.is_compiling():
+        ends = chosen.start, chosen.stop, chosen.step
+        if _PLAIN_ENDS.issuperset(map(type, ends)):
+            return _slice_weights(*ends, networks, width)
+    return objective.weights((networks, width), x.new_empty(0, dtype=torch.float32)).view(1, -1)
+
+
+# Making this small tensor would be a tenth of a short call.
+@functools.lru_cache(maxsize=64)
+def _slice_weights(start: int | None, stop: int | None, step: int | None, networks: int, width: int) -> Tensor:
+    like = torch.empty(0, dtype=torch.float32, device="cpu")
+    return SumAbove(0.0, slice(start, stop, step)).weights((networks, width), like).view(1, -1)
 
 
 def dense_networks(model: Model, shape: Sequence[int], device: torch.device) -> list[Network]:
@@ -72,7 +91,7 @@ def _lower_model(model: Model, shape: Sequence[int], device: torch.device) -> li
         raise NotDense("a global hook or autocast is active")
     members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
     networks = [_lower(member, shape, device) for member in members]
-    if len({network.layers[-1].weight.shape[0] for network in networks}) > 1:
+    if len(networks) > 1 and len({network.layers[-1].weight.shape[0] for network in networks}) > 1:
         raise NotDense("the networks of its Joint differ in their outputs")
     return networks
 
@@ -104,6 +123,13 @@ def _fold(module: nn.Module, folder: Folder, rows: int, device: torch.device) ->
         raise NotDense(f"its {kind.__name__} is not supported here") from error
 
 
+def _linear(layer: nn.Linear, folder: Folder) -> None:
+    # `layer.weight` finds a parameter only after a failed look-up, which takes a microsecond.
+    own = layer._parameters
+    weight = own.get("weight")
+    folder.linear(layer.weight if weight is None else weight, own["bias"] if "bias" in own else layer.bias)
+
+
 def _affine(layer: Affine, folder: Folder) -> None:
     folder.shift(layer.centre, -1)
     folder.scale(layer.scale)
@@ -112,7 +138,7 @@ def _affine(layer: Affine, folder: Folder) -> None:
 
 # Exact types only: a subclass may do anything, so it is traced like any other module.
 _STANDARD: dict[type, Callable[[Any, Folder], None]] = {
-    nn.Linear: lambda m, folder: folder.linear(m.weight, m.bias),
+    nn.Linear: _linear,
     nn.ELU: lambda m, folder: folder.activation(Activation.ELU, m.alpha),
     nn.ReLU: lambda m, folder: folder.activation(Activation.RELU),
     nn.LeakyReLU: lambda m, folder: folder.activation(Activation.LEAKY_RELU, m.negative_slope),

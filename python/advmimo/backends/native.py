@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,81 +10,59 @@ from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
 from advmimo.backends.reference import Iterate
-from advmimo.backends.search import Operand, Outcome, Search, check_values, round_down
+from advmimo.backends.search import Operand, Outcome, Search, check_values, has_conditions, round_down
 from advmimo.errors import BackendError, InputError
 from advmimo.objectives import is_broken
 
 STEP_DTYPES = {torch.float32: "step_float32", torch.float64: "step_float64"}
 _REFUSALS = {
-    Status.WEIGHT_NOT_FINITE: "a weight of the model is NaN or infinite",
+    Status.NOT_FINITE: "a weight of the model is NaN or infinite",
     Status.DOES_NOT_FIT: "the model does not fit on chip; attack it outside torch.compile",
 }
+_Table = list[tuple[object, ...]]
 
 
 class LoopRefusedError(InputError):
     """The whole-loop kernel will not run these networks; autograd may."""
 
 
-class _LoopCall(NamedTuple):
-    """A search and its groups, in the flat lists that a torch operator can take."""
-
-    x: Tensor
-    start: Tensor | None
-    operands: list[Tensor | None]
-    """eps, low, high and step_size; where one is None, its entry in `constants` holds."""
-    constants: list[float]
-    steps: int
-    decay: float | None
-    early_stop: bool
-    coarse_restarts: bool
-    scales: Tensor | None
-    restarts: Tensor | None
-    # For each layer:
-    weights: list[Tensor]
-    biases: list[Tensor | None]
-    activations: list[int]
-    parameters: list[float]
-    # For each network:
-    input_shifts: list[Tensor | None]
-    depths: list[int]
-    # For each group:
-    sizes: list[int]
-    objectives: list[int]
-    data: list[Tensor]
-    thresholds: list[float]
-
-
 def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     """The whole attack in one launch. `search.x` is float32."""
-    networks = [network for group in groups for network in group.networks]
-    layers = [layer for network in networks for layer in network.layers]
-    operands = (search.eps, search.low, search.high, search.step_size)
-    call = _LoopCall(
-        x=search.x,
-        start=search.start,
-        operands=[value if isinstance(value, Tensor) else None for value in operands],
-        constants=[0.0 if isinstance(value, Tensor) else value for value in operands],
-        steps=search.steps,
-        decay=search.decay,
-        early_stop=search.early_stop,
-        coarse_restarts=search.schedule is not None and search.schedule.coarse_restarts,
-        scales=None if search.schedule is None else search.schedule.scales,
-        restarts=None if search.schedule is None else search.schedule.restarts,
-        weights=[layer.weight for layer in layers],
-        biases=[layer.bias for layer in layers],
-        activations=[layer.activation.value for layer in layers],
-        parameters=[layer.parameter for layer in layers],
-        input_shifts=[network.input_shift for network in networks],
-        depths=[len(network.layers) for network in networks],
-        sizes=[len(group.networks) for group in groups],
-        objectives=[group.objective.value for group in groups],
-        data=[group.data for group in groups],
-        thresholds=[group.threshold for group in groups],
+    x = search.x
+    device = x.device
+    kernels = extensions.kernels(device)
+    if not kernels.checks_finiteness:
+        if not check_values(search, _weights(groups)):
+            raise LoopRefusedError(_REFUSALS[Status.NOT_FINITE])
+    elif has_conditions(search):
+        check_values(search)
+    pointers = _Pointers(device, torch.float32)
+    shape = rows, width = x.shape
+    scales, restarts, coarse_restarts = search.schedule or (None, None, False)
+    job = (
+        pointers.readable(x),
+        pointers.readable(search.start, (len(groups), rows, width)),
+        rows,
+        width,
+        search.steps,
+        pointers.operand(search.eps, shape, torch.float64),
+        pointers.operand(_rounded_inward(search.low, -1), shape),
+        pointers.operand(_rounded_inward(search.high, 1), shape),
+        pointers.operand(search.step_size, shape),
+        search.decay or 0.0,
+        search.decay is not None,
+        search.early_stop,
+        coarse_restarts,
+        pointers.readable(scales, (search.steps,)),
+        pointers.readable(restarts),
     )
-    if torch.compiler.is_compiling():
-        with torch.no_grad():
-            return Outcome(*torch.ops.advmimo.attack_loop(*call))
-    return _launch_loop(call)
+    outcome = new_outcome(x, len(groups))
+    results = tuple(map(Tensor.data_ptr, outcome))
+    status = kernels.call("attack_loop", *_tables(groups, pointers, rows, width), job, results)
+    if status != Status.DONE:
+        check_values(search)
+        raise LoopRefusedError(_REFUSALS[status])
+    return outcome
 
 
 def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tensor:
@@ -116,79 +92,43 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
     return broken
 
 
-def _launch_loop(call: _LoopCall) -> Outcome:
-    x = call.x
-    eps, low, high, step_size = (
-        constant if tensor is None else tensor
-        for tensor, constant in zip(call.operands, call.constants, strict=True)
-    )
-    kernels = extensions.kernels(x.device)
-    weights = [] if kernels.checks_weights else [*call.weights, *call.biases, *call.input_shifts]
-    values = Search(x, None, eps, low, high, step_size, call.steps, None, False)
-    if not check_values(values, [weight for weight in weights if weight is not None]):
-        raise LoopRefusedError(_REFUSALS[Status.WEIGHT_NOT_FINITE])
-    pointers = _Pointers(x.device, torch.float32)
+def new_outcome(x: Tensor, groups: int) -> Outcome:
     rows, width = x.shape
-    layers = [
-        (
-            pointers.readable(weight),
-            pointers.readable(bias, weight.shape[:1]),
-            weight.shape[1],
-            weight.shape[0],
-            activation,
-            parameter,
-        )
-        for weight, bias, activation, parameter in zip(
-            call.weights, call.biases, call.activations, call.parameters, strict=True
-        )
-    ]
-    networks = [
-        (pointers.readable(shift, (width,)), end - depth, depth)
-        for shift, depth, end in zip(
-            call.input_shifts, call.depths, accumulate(call.depths), strict=True
-        )
-    ]
-    groups = []
-    for index, end in enumerate(accumulate(call.sizes)):
-        size, (_, first_layer, depth) = call.sizes[index], networks[end - 1]
-        outputs = layers[first_layer + depth - 1][3]
-        data = pointers.operand(call.data[index], (rows, size * outputs))
-        groups.append(
-            (end - size, size, outputs, call.objectives[index], data, call.thresholds[index])
-        )
-    search = (
-        pointers.readable(x),
-        pointers.readable(call.start, (len(groups), rows, width)),
-        rows,
-        width,
-        call.steps,
-        pointers.operand(eps, x.shape, torch.float64),
-        pointers.operand(_rounded_inward(low, -1), x.shape),
-        pointers.operand(_rounded_inward(high, 1), x.shape),
-        pointers.operand(step_size, x.shape),
-        call.decay or 0.0,
-        call.decay is not None,
-        call.early_stop,
-        call.coarse_restarts,
-        pointers.readable(call.scales, (call.steps,)),
-        pointers.readable(call.restarts),
-    )
-    outcome = _new_outcome(call)
-    results = tuple(tensor.data_ptr() for tensor in outcome)
-    status = kernels.call("attack_loop", layers, networks, groups, search, results)
-    if status != Status.DONE:
-        raise LoopRefusedError(_REFUSALS[status])
-    return outcome
-
-
-def _new_outcome(call: _LoopCall) -> Outcome:
-    x, groups = call.x, len(call.sizes)
     return Outcome(
-        x.new_empty(groups, *x.shape),
-        x.new_empty(groups, x.shape[0]),
-        x.new_empty(groups, x.shape[0], dtype=torch.bool),
-        x.new_zeros(groups, dtype=torch.int64),
+        x.new_empty((groups, rows, width)),
+        x.new_empty((groups, rows)),
+        x.new_empty((groups, rows), dtype=torch.bool),
+        x.new_zeros((groups,), dtype=torch.int64),
     )
+
+
+def _weights(groups: Sequence[Group]) -> list[Tensor]:
+    networks = [network for group in groups for network in group.networks]
+    tensors = [tensor for network in networks for layer in network.layers for tensor in layer[:2]]
+    tensors += [network.input_shift for network in networks]
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _tables(
+    groups: Sequence[Group], pointers: "_Pointers", rows: int, width: int
+) -> tuple[_Table, _Table, _Table]:
+    """The fields of the kernels' `Layer`, `Network` and `Group`."""
+    layer_table: _Table = []
+    network_table: _Table = []
+    group_table: _Table = []
+    readable = pointers.readable
+    for networks, objective, data, threshold in groups:
+        first, size = len(network_table), len(networks)
+        for shift, layers in networks:
+            network_table.append((readable(shift, (width,)), len(layer_table), len(layers)))
+            for weight, bias, activation, parameter, _ in layers:
+                outputs, inputs = weight.shape
+                layer_table.append(
+                    (readable(weight), readable(bias, (outputs,)), inputs, outputs, activation, parameter)
+                )
+        operand = pointers.operand(data, (rows, size * outputs))
+        group_table.append((first, size, outputs, objective, operand, threshold))
+    return layer_table, network_table, group_table
 
 
 def _rounded_inward(bound: Operand, side: int) -> Operand:
@@ -243,18 +183,3 @@ class _Pointers:
         address = self.readable(operand, own_shape, dtype)
         self._kept.append(operand)
         return address, 0 if rows == 1 else width, 0 if width == 1 else 1, 0.0
-
-
-# Eager calls skip the operator: its first use loads torch's compiler, which takes seconds.
-_LIBRARY = torch.library.Library("advmimo", "DEF")
-_LIBRARY.define(
-    "attack_loop(Tensor x, Tensor? start, Tensor?[] operands, float[] constants, int steps, "
-    "float? decay, bool early_stop, bool coarse_restarts, Tensor? scales, Tensor? restarts, "
-    "Tensor[] weights, Tensor?[] biases, int[] activations, "
-    "float[] parameters, Tensor?[] input_shifts, int[] depths, int[] sizes, int[] objectives, "
-    "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-_LIBRARY.impl(
-    "attack_loop", lambda *fields: _launch_loop(_LoopCall(*fields)), "CompositeExplicitAutograd"
-)
-_LIBRARY.impl("attack_loop", lambda *fields: _new_outcome(_LoopCall(*fields)), "Meta")

@@ -79,6 +79,12 @@ def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
     return all(all_finite(weight.detach()) for weight in weights)
 
 
+def has_conditions(search: Search) -> bool:
+    """Whether `check_values` has more to check than that x is finite."""
+    plain = type(search.eps) is type(search.step_size) is type(search.low) is type(search.high) is float
+    return not (plain and search.low == -math.inf and search.high == math.inf)
+
+
 def _conditions(search: Search) -> Iterator[tuple[str, Tensor]]:
     x = search.x
     for name, operand in (("eps", search.eps), ("step_size", search.step_size)):
