@@ -4,6 +4,7 @@ import multiprocessing
 import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,6 +26,53 @@ def test_calls_from_several_threads():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(map(torch.equal, pool.map(attack, batches), map(attack, batches)))
+
+
+class Gate(torch.nn.Module):
+    """Holds up the attack of another thread until it is opened."""
+
+    def __init__(self):
+        super().__init__()
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def forward(self, x):
+        self.reached.set()
+        assert self.opened.wait(30)
+        return x
+
+
+@pytest.mark.parametrize("sharing", ["model", "part", "callable"])
+def test_modes_return_when_the_last_of_two_threads_is_done(sharing):
+    part = torch.nn.Sequential(mlp(3, 4, 2), torch.nn.Dropout(0.5))
+    part[0].eval()
+    model, x = torch.nn.Sequential(part, torch.nn.Dropout(0.5)), torch.randn(9, 3)
+    modes = [module.training for module in model.modules()]
+    second = {"model": model, "part": part, "callable": lambda rows: model(rows)}[sharing]
+    expected = attacks.pgd(second, x, SUM.__call__, eps=0.2, steps=3).x_adv
+
+    def attack(target, gate):
+        return attacks.pgd(target, x, lambda out: SUM(gate.forward(out)), eps=0.2, steps=3).x_adv
+
+    gates, calls = [Gate(), Gate()], []
+    with ThreadPoolExecutor(2) as pool:
+        for target, gate in zip((model, second), gates, strict=True):
+            calls.append(pool.submit(attack, target, gate))
+            assert gate.reached.wait(30)
+        for call, gate in zip(calls, gates, strict=True):
+            gate.opened.set()
+            x_adv = call.result()
+    assert torch.equal(x_adv, expected)
+    assert [module.training for module in model.modules()] == modes
+
+
+def test_attack_on_a_callable_leaves_other_threads_their_kernel():
+    model, x, gate = mlp(3, 4, 2), torch.randn(9, 3), Gate()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(attacks.fgsm, lambda rows: gate(rows), x, SUM, eps=0.2)
+        assert gate.reached.wait(30)
+        kernel = attacks.fgsm(model, x, SUM, eps=0.2).kernel
+        gate.opened.set()
+    assert (kernel, call.result().kernel) == ("loop", "step")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

@@ -35,13 +35,19 @@ struct Sweep {
   bool coarse;
 };
 
+// How many rows a thread carries at once, so that the threads finish together.
+struct Portions {
+  int rows;
+  int64_t larger_until;  // tiles that begin before this row carry a vector more
+};
+
 // One thread's view of a LoopJob.
 struct LoopWork {
   const LoopJob* job;
   const PackedLayer* packed;  // for each layer
   Sweep sweep;
   int64_t* next_row;  // for each group, shared by all threads
-  int tile_rows;      // the most to take at once, so that every thread gets some
+  Portions portions;
   Scratch scratch;
   bool (*cancelled)(void* context);  // asked before every step
   void* context;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -86,6 +87,16 @@ std::vector<Sweep> plan_sweeps(const Search& search, const Kernels& kernels) {
   return {{0, search.steps, false}};
 }
 
+// Cuts a group into tiles of nearly one size, the same number for each thread that it will have.
+Portions plan_portions(const LoopJob& job, const Kernels& kernels, int threads) {
+  const int64_t vectors = round_up(job.search.rows, kernels.lanes) / kernels.lanes;
+  const int64_t fewest_tiles = round_up(job.search.rows, kernels.tile_rows) / kernels.tile_rows;
+  const int sharers = threads / std::gcd(threads, job.group_count);
+  const int64_t tiles = std::min(vectors, round_up(fewest_tiles, sharers));
+  const int rows = static_cast<int>(vectors / tiles) * kernels.lanes;
+  return {rows, vectors % tiles * (rows + kernels.lanes)};
+}
+
 // Lets the calling thread notice Ctrl-C, and every thread hear of it.
 class Watch {
  public:
@@ -139,15 +150,14 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
   const int64_t vectors = padded_rows / kernels.lanes * job.group_count;
   const double work = needs.multiply_adds * padded_rows * (2.0 * search.steps + 1);
   threads = useful_threads(std::min<double>(work / kMultiplyAddsPerThread, vectors), threads);
-  const int tile_rows = static_cast<int>(
-      std::min<int64_t>(kernels.tile_rows, round_up(vectors, threads) / threads * kernels.lanes));
+  const Portions portions = plan_portions(job, kernels, threads);
 
   Watch watch(interrupted);
   const auto cancelled = [](void* context) { return static_cast<Watch*>(context)->cancelled(); };
   std::vector<int64_t> next_row(job.group_count);
   std::vector<LoopWork> works;
   for (int t = 0; t < threads; ++t) {
-    works.push_back({&job, packed.data(), Sweep{}, next_row.data(), tile_rows,
+    works.push_back({&job, packed.data(), Sweep{}, next_row.data(), portions,
                      make_scratch(arrays, needs, search.width, kernels), cancelled, &watch});
   }
   // Threads begin at different groups, and each helps with the others once its own is done.

@@ -8,6 +8,14 @@ namespace advmimo::cpu::ADVMIMO_ISA {
 
 constexpr int kTermsAtOnce = 4;
 
+template <bool kBiased, int kUsed>
+ADVMIMO_INLINE void begin_sums(Vector (&sums)[kBlock][kUsed], const float* biases) {
+  ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
+    const Vector bias = kBiased ? splat<Vector>(biases[b]) : Vector{};
+    ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) sums[b][v] = bias;
+  }
+}
+
 // Adds one input's term to the sums of the outputs [kFrom, kTo) of a block.
 template <int kFrom, int kTo, int kUsed>
 ADVMIMO_INLINE void add_term(Vector (&sums)[kBlock][kUsed], const float* weights,
@@ -28,8 +36,8 @@ ADVMIMO_INLINE void add_terms(Vector (&sums)[kBlock][kUsed], const float* weight
   }
 }
 
-template <int kFrom, int kTo, int kUsed, class Sum, class Finish>
-ADVMIMO_INLINE void finish_sums(const Sum (&sums)[kBlock][kUsed], int64_t first,
+template <int kFrom, int kTo, int kUsed, class Finish>
+ADVMIMO_INLINE void finish_sums(const Vector (&sums)[kBlock][kUsed], int64_t first,
                                 const Finish& finish) {
   ADVMIMO_UNROLL for (int b = kFrom; b < kTo; ++b) {
     ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) finish(first + b, v, sums[b][v]);
@@ -45,10 +53,7 @@ __attribute__((noinline)) void multiply_blocks(const float* weights, const Featu
   const Feature* const odd_end = in + (inputs - kTail) % kTermsAtOnce;
   for (int64_t first = 0; first < outputs; first += kBlock) {
     Vector sums[kBlock][kUsed];
-    ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
-      const Vector bias = kBiased ? splat<Vector>(weights[b]) : Vector{};
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) sums[b][v] = bias;
-    }
+    begin_sums<kBiased>(sums, weights);
     weights += kBiased * kBlock;
     const Feature* next = in;
     ADVMIMO_ROLLED for (; next < odd_end; ++next, weights += kBlock) {
@@ -65,11 +70,34 @@ __attribute__((noinline)) void multiply_blocks(const float* weights, const Featu
   }
 }
 
+// One vector of rows has too few sums in a block to hide their latency, so this takes two blocks.
+template <bool kBiased, class Finish>
+__attribute__((noinline)) void multiply_narrow(const float* weights, const Feature* in, int inputs,
+                                               int outputs, Finish finish) {
+  const int64_t block_size = (int64_t{inputs} + kBiased) * kBlock;
+  for (int64_t first = 0; first < outputs; first += 2 * kBlock, weights += 2 * block_size) {
+    // An odd last block is its own partner.
+    const int64_t second = first + kBlock < outputs ? first + kBlock : first;
+    const float* const other = second > first ? weights + block_size : weights;
+    Vector sums[kBlock][1], other_sums[kBlock][1];
+    begin_sums<kBiased>(sums, weights);
+    begin_sums<kBiased>(other_sums, other);
+    for (int64_t k = 0; k < inputs; ++k) {
+      add_term<0, kBlock>(sums, weights + (k + kBiased) * kBlock, in[k]);
+      add_term<0, kBlock>(other_sums, other + (k + kBiased) * kBlock, in[k]);
+    }
+    finish_sums<0, kBlock>(sums, first, finish);
+    if (second > first) finish_sums<0, kBlock>(other_sums, second, finish);
+  }
+}
+
 // Calls finish(output, v, sum) for each output, and for the padding up to a whole block.
 template <int kUsed, bool kBiased, class Finish>
 ADVMIMO_INLINE void multiply(const float* weights, const Feature* in, int inputs, int outputs,
                              Finish finish) {
-  if (kUsed == kVectors && inputs >= kTermsAtOnce) {
+  if constexpr (kUsed == 1 && kBlock < 8) {
+    multiply_narrow<kBiased>(weights, in, inputs, outputs, finish);
+  } else if (kUsed == kVectors && inputs >= kTermsAtOnce) {
     multiply_blocks<kVectors, kBiased, kTermsAtOnce>(weights, in, inputs, outputs, finish);
   } else {
     multiply_blocks<kUsed, kBiased, 0>(weights, in, inputs, outputs, finish);

@@ -26,7 +26,7 @@ class Tile {
   void run() {
     static_assert(kVectors == 3);
     while (!work_.cancelled(work_.context)) {
-      if (occupied_ < work_.tile_rows) refill();
+      if (has_vacancy_) refill();
       if (occupied_ == 0) break;
       if (occupied_ <= kLanes) {
         advance<1>();
@@ -49,9 +49,13 @@ class Tile {
 
   // Afterwards the first `occupied_` lanes hold rows, and no others.
   void refill() {
-    for (int lane = 0; occupied_ < work_.tile_rows && !exhausted_;) {
-      const int wanted = work_.tile_rows - occupied_;
-      int64_t row = __atomic_fetch_add(work_.next_row + group_index_, wanted, __ATOMIC_RELAXED);
+    has_vacancy_ = false;
+    int64_t* const next_row = work_.next_row + group_index_;
+    const bool larger = __atomic_load_n(next_row, __ATOMIC_RELAXED) < work_.portions.larger_until;
+    const int portion = work_.portions.rows + (larger ? kLanes : 0);
+    for (int lane = 0; occupied_ < portion && !exhausted_;) {
+      const int wanted = portion - occupied_;
+      int64_t row = __atomic_fetch_add(next_row, wanted, __ATOMIC_RELAXED);
       const int64_t end = at_most(row + wanted, search_.rows);
       exhausted_ = end == search_.rows;
       for (; row < end; ++row) {
@@ -153,6 +157,7 @@ class Tile {
     broken_ += broken;
     row_[lane] = kVacant;
     --occupied_;
+    has_vacancy_ = true;
   }
 
   int64_t result_index(int64_t row) const { return group_index_ * search_.rows + row; }
@@ -242,7 +247,7 @@ class Tile {
   int64_t began_[kTileRows] = {};  // on the clock, which counts the tile's steps
   int64_t clock_ = 0;
   int occupied_ = 0;
-  bool exhausted_ = false;
+  bool has_vacancy_ = true, exhausted_ = false;
   int64_t broken_ = 0;
 };
 

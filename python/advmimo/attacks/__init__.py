@@ -2,6 +2,7 @@
 
 from advmimo.attacks.automatic import Auto, MinEps, MinEpsResult, auto, min_eps
 from advmimo.attacks.black_box import SPSA, SPSAResult, spsa
+from advmimo.attacks.curve import CurveResult, success_curve
 from advmimo.attacks.gradient_sign import (
     FGSM,
     MIFGSM,
@@ -21,6 +22,7 @@ __all__ = [
     "PGD",
     "SPSA",
     "Auto",
+    "CurveResult",
     "MinEps",
     "MinEpsResult",
     "RandomSign",
@@ -35,5 +37,6 @@ __all__ = [
     "pgd",
     "random_sign",
     "spsa",
+    "success_curve",
     "universal",
 ]

@@ -11,13 +11,13 @@ from advmimo.arrays import as_tensor
 from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.result import Array, Result
+from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
 from advmimo.backends.dispatch import Run, run_search
-from advmimo.backends.search import Operand, Outcome, Schedule, Search
+from advmimo.backends.search import Outcome, Schedule
 from advmimo.errors import InputError, check_count
 from advmimo.objectives import can_select
 
 _SHRINKING_STEPS = 20
-_LAST_STEP_SHARE = 0.02
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,10 +46,10 @@ class Auto(BudgetedAttack):
         for index in range(self.restarts):
             scales += [
                 scales[0].new_full((1,), -1 - index),
-                _decaying(self.steps, x) * (PGD.steps / 2),
+                decaying(self.steps, x) * (PGD.steps / 2),
             ]
         schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
-        search = _scheduled(problem, schedule, 2.0 * problem.eps / PGD.steps, self.norm)
+        search = scheduled_search(problem, schedule, 2.0 * problem.eps / PGD.steps, self.norm)
         return run_search(
             problem.models, problem.objectives, search, problem.row_shape, self.backend
         )
@@ -111,18 +111,14 @@ class MinEps(Auto):
         rows = outcome.success.nonzero()[:, 0]
         part = problem.select(group, rows)
         best, value = outcome.x_adv[rows], outcome.value[rows]
-        schedule = Schedule(
-            _decaying(_SHRINKING_STEPS, part.x) / 2, part.x.new_empty(0, part.x.shape[1])
-        )
+        scales = decaying(_SHRINKING_STEPS, part.x) / 2
         high = self._share_used(part, best)
         low = torch.zeros_like(high)
         for bisection in range(self.bisections if len(rows) else 0):
             middle = (low + high) / 2
             start = part.x + (best - part.x) * (middle / high).nan_to_num(0)[:, None].to(best)
             smaller = part._replace(eps=part.eps * middle[:, None])
-            search = _scheduled(smaller, schedule, smaller.eps, self.norm)._replace(
-                start=start[None]
-            )
+            search = warm_search(smaller, start, scales, self.norm)
             found = run_search(
                 part.models, part.objectives, search, part.row_shape, self.backend
             ).outcome
@@ -150,10 +146,14 @@ def auto(
     eps: Amount,
     restarts: int = Auto.restarts,
     steps: int = Auto.steps,
+    coarse_restarts: bool = Auto.coarse_restarts,
     **shared: Unpack[SharedOptions],
 ) -> Result[Array]:
     """The strongest attack here; see `Auto`."""
-    return Auto(eps=eps, restarts=restarts, steps=steps, **shared)(model, x, objective)
+    attack = Auto(
+        eps=eps, restarts=restarts, steps=steps, coarse_restarts=coarse_restarts, **shared
+    )
+    return attack(model, x, objective)
 
 
 def min_eps(
@@ -167,20 +167,3 @@ def min_eps(
 ) -> MinEpsResult[Array]:
     """The smallest budget, up to `eps`, that breaks each row; see `MinEps`."""
     return MinEps(eps=eps, bisections=bisections, **shared)(model, x, objective)
-
-
-def _decaying(steps: int, x: Tensor) -> Tensor:
-    """From 1 to nearly 0 along a half cosine."""
-    left = (
-        1 + (torch.arange(steps, dtype=torch.float32, device=x.device) * (math.pi / steps)).cos()
-    ) / 2
-    return left.clamp_min(_LAST_STEP_SHARE)
-
-
-def _scheduled(problem: Problem, schedule: Schedule, step_size: Operand, norm: str) -> Search:
-    return problem.search(norm)._replace(
-        step_size=step_size,
-        steps=len(schedule.scales),
-        schedule=schedule,
-        early_stop=problem.objectives[0].threshold is not None,
-    )

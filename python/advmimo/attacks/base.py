@@ -53,7 +53,17 @@ class Problem(NamedTuple):
     ) -> Search:
         """From x, by default with no step; each attack changes what else it needs."""
         return Search(
-            self.x, None, self.eps, self.low, self.high, step_size, steps, None, early_stop, None, norm
+            self.x,
+            None,
+            self.eps,
+            self.low,
+            self.high,
+            step_size,
+            steps,
+            None,
+            early_stop,
+            None,
+            norm,
         )
 
     def select(self, group: int, rows: Tensor) -> "Problem":
@@ -184,9 +194,7 @@ def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -
     values = values.to(x.device, torch.float64)
     shape = (len(x), *row_shape)
     padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
-    if len(padded) > len(shape) or any(
-        a not in (1, b) for a, b in zip(padded, shape, strict=True)
-    ):
+    if len(padded) > len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
         raise InputError(
             f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
             f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"

@@ -42,11 +42,9 @@ def run_search(
         and _has_kernels(x.device, x.dtype, backend == "native")
     )
     if fused:
-        groups = [
-            group
-            for model, objective in zip(models, objectives, strict=True)
-            if (group := lower_group(model, objective, x, row_shape)) is not None
-        ]
+        pairs = zip(models, objectives, strict=True)
+        lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
+        groups = [group for group in lowered if group is not None]
         if len(groups) == len(models):
             try:
                 return Run(_whole_loop(groups, search), x.device.type, "loop")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import all_finite, can_read, check_finite
+from advmimo.backends.modes import held_in_eval
 from advmimo.errors import InputError
 
 Model = Callable[[Tensor], Tensor]
@@ -27,18 +28,24 @@ def evaluating(model: Model) -> Iterator[None]:
         if owner is not None:
             _switch_to_eval(owner, stack)
         else:
-            thread = threading.get_ident()
-            seen: set[nn.Module] = set()
-
-            def switch(module: nn.Module, inputs: Sequence[object]) -> None:
-                if threading.get_ident() == thread and module not in seen:
-                    seen.update(module.modules())
-                    _check_precision(module, inputs)
-                    check_weights(module)
-                    _switch_to_eval(module, stack)
-
-            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(switch))
+            hook = SwitchOnCall(stack)
+            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(hook))
         yield
+
+
+class SwitchOnCall:
+    """A global hook that keeps the modules which this thread calls in eval mode, for `stack`."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._thread = stack, threading.get_ident()
+        self._seen: set[nn.Module] = set()
+
+    def __call__(self, module: nn.Module, inputs: Sequence[object]) -> None:
+        if threading.get_ident() == self._thread and module not in self._seen:
+            self._seen.update(module.modules())
+            _check_precision(module, inputs)
+            check_weights(module)
+            _switch_to_eval(module, self._stack)
 
 
 def owning_module(model: Model) -> nn.Module | None:
@@ -121,18 +128,8 @@ def _check_precision(module: nn.Module, inputs: Sequence[object]) -> None:
 
 
 def _switch_to_eval(module: nn.Module, stack: ExitStack) -> None:
-    modes = [(part, part.training) for part in module.modules()]
-    recurrent = (part for part, _ in modes if isinstance(part, nn.RNNBase))
+    recurrent = (part for part in module.modules() if isinstance(part, nn.RNNBase))
     if any(weight.is_cuda for part in recurrent for weight in part.parameters()):
         # cuDNN's recurrent layers have no backward pass in eval mode.
         stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-    if not any(training for _, training in modes):
-        return
-
-    def restore() -> None:
-        module.train(modes[0][1])
-        for part, training in modes:
-            part.training = training
-
-    stack.callback(restore)
-    module.eval()
+    stack.enter_context(held_in_eval(module))

@@ -94,9 +94,13 @@ def _run(*fields: Any) -> Outcome:
         constant if tensor is None else tensor
         for tensor, constant in zip(call.operands, call.constants, strict=True)
     )
-    search = Search(call.x, call.start, eps, low, high, step_size, call.steps, call.decay, call.early_stop)
+    search = Search(
+        call.x, call.start, eps, low, high, step_size, call.steps, call.decay, call.early_stop
+    )
     if call.scales is not None and call.restarts is not None:
-        search = search._replace(schedule=Schedule(call.scales, call.restarts, call.coarse_restarts))
+        search = search._replace(
+            schedule=Schedule(call.scales, call.restarts, call.coarse_restarts)
+        )
     return native.attack_loop(groups, search)
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from advmimo.backends.isolation import Model
+from advmimo.backends.isolation import Model, SwitchOnCall
 from advmimo.backends.layers import Activation, Folder, Network, NotDense, ObjectiveKind
 from advmimo.backends.tracing import trace
 from advmimo.errors import InputError
@@ -70,7 +70,9 @@ def _sum_weights(objective: SumAbove, networks: int, width: int, x: Tensor) -> T
 
 # Making this small tensor would be a tenth of a short call.
 @functools.lru_cache(maxsize=64)
-def _slice_weights(start: int | None, stop: int | None, step: int | None, networks: int, width: int) -> Tensor:
+def _slice_weights(
+    start: int | None, stop: int | None, step: int | None, networks: int, width: int
+) -> Tensor:
     like = torch.empty(0, dtype=torch.float32, device="cpu")
     return SumAbove(0.0, slice(start, stop, step)).weights((networks, width), like).view(1, -1)
 
@@ -127,7 +129,10 @@ def _linear(layer: nn.Linear, folder: Folder) -> None:
     # `layer.weight` finds a parameter only after a failed look-up, which takes a microsecond.
     own = layer._parameters
     weight = own.get("weight")
-    folder.linear(layer.weight if weight is None else weight, own["bias"] if "bias" in own else layer.bias)
+    if weight is not None and "bias" in own:
+        folder.linear(weight, own["bias"])
+    else:
+        folder.linear(layer.weight, layer.bias)
 
 
 def _affine(layer: Affine, folder: Folder) -> None:
@@ -172,9 +177,11 @@ def _is_opaque(module: nn.Module) -> bool:
 
 
 def _has_global_hooks() -> bool:
+    # Another thread's attack on a plain callable must not change the path of this one.
+    before = torch_module._global_forward_pre_hooks
     return bool(
         torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
+        or (before and any(type(hook) is not SwitchOnCall for hook in list(before.values())))
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )

@@ -10,7 +10,14 @@ from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
 from advmimo.backends.reference import Iterate
-from advmimo.backends.search import Operand, Outcome, Search, check_values, has_conditions, round_down
+from advmimo.backends.search import (
+    Operand,
+    Outcome,
+    Search,
+    check_values,
+    has_conditions,
+    round_down,
+)
 from advmimo.errors import BackendError, InputError
 from advmimo.objectives import is_broken
 
@@ -124,7 +131,14 @@ def _tables(
             for weight, bias, activation, parameter, _ in layers:
                 outputs, inputs = weight.shape
                 layer_table.append(
-                    (readable(weight), readable(bias, (outputs,)), inputs, outputs, activation, parameter)
+                    (
+                        readable(weight),
+                        readable(bias, (outputs,)),
+                        inputs,
+                        outputs,
+                        activation,
+                        parameter,
+                    )
                 )
         operand = pointers.operand(data, (rows, size * outputs))
         group_table.append((first, size, outputs, objective, operand, threshold))

@@ -81,7 +81,9 @@ def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
 
 def has_conditions(search: Search) -> bool:
     """Whether `check_values` has more to check than that x is finite."""
-    plain = type(search.eps) is type(search.step_size) is type(search.low) is type(search.high) is float
+    plain = (
+        type(search.eps) is type(search.step_size) is type(search.low) is type(search.high) is float
+    )
     return not (plain and search.low == -math.inf and search.high == math.inf)
 
 

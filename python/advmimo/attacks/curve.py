@@ -1,0 +1,140 @@
+"""The share of rows that each of several budgets breaks, for little more than one attack costs."""
+
+import math
+from dataclasses import dataclass
+from typing import Generic, Unpack
+
+import torch
+from torch import Tensor
+
+from advmimo.arrays import as_tensor
+from advmimo.attacks.base import (
+    Amount,
+    BudgetedAttack,
+    Models,
+    Objectives,
+    Problem,
+    SharedOptions,
+    check_amount,
+)
+from advmimo.attacks.gradient_sign import PGD
+from advmimo.attacks.result import Array, Result
+from advmimo.attacks.schedules import decaying, warm_search
+from advmimo.backends.dispatch import Backend, Run, run_search
+from advmimo.backends.search import Outcome, Search
+from advmimo.errors import InputError
+from advmimo.objectives import can_select
+
+_PROBE_STEPS = 6
+
+
+@dataclass(frozen=True, eq=False)
+class CurveResult(Result[Array], Generic[Array]):
+    """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget."""
+
+    eps: Array
+    """`[n]` float64: the smallest of the budgets that broke the row, or infinity."""
+    rates: Array
+    """`[budgets]` float64, in the order given: the share of rows that each breaks."""
+
+
+def success_curve(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    budgets: Amount,
+    unit: Amount = 1.0,
+    **shared: Unpack[SharedOptions],
+) -> CurveResult[Array]:
+    """The success rate at `eps = budget · unit` for each of `budgets`; `unit` broadcasts to x.
+
+    A row that one budget breaks counts as broken at all larger ones. Short attacks bisect the
+    budgets for each row, and it counts as unbroken only once it has withstood the default `pgd`
+    at that budget or at a larger one.
+    """
+    check_amount("unit", unit)
+    attack = BudgetedAttack(eps=unit, **shared)
+    problem = attack._problem(model, x, objective)
+    if problem.objectives[0].threshold is None or not all(map(can_select, problem.objectives)):
+        raise InputError("success_curve needs an objective with a threshold and select(rows)")
+    given = as_tensor(budgets, "budgets").to(problem.x.device, torch.float64)
+    if given.ndim != 1 or not len(given) or not (given.isfinite() & (given >= 0)).all():
+        raise InputError("budgets must be a list of one or more finite numbers, none negative")
+
+    ladders = [
+        _Ladder(problem, group, given.unique(), attack.norm, attack.backend)
+        for group in range(len(problem.models))
+    ]
+    runs = [ladder.climb() for ladder in ladders]
+    outcome = Outcome(*map(torch.stack, zip(*(run.outcome for run in runs), strict=True)))
+    smallest = torch.stack([ladder.smallest_budgets() for ladder in ladders])
+    rates = (smallest[:, None] <= given[:, None]).double().mean(-1)
+    slowest = next((run for run in runs if run.kernel != "loop"), runs[0])
+    run = slowest._replace(outcome=outcome)
+    return CurveResult(*attack._result_fields(model, x, problem, run, smallest, rates))
+
+
+class _Ladder:
+    """One model's rows, each with the lowest rung of the sorted budgets that has broken it."""
+
+    def __init__(
+        self, problem: Problem, group: int, budgets: Tensor, norm: str, backend: Backend
+    ) -> None:
+        self._problem, self._group, self._budgets = problem, group, budgets
+        self._norm, self._backend = norm, backend
+        self._all_rows = torch.arange(len(problem.x), device=problem.x.device)
+        self._rungs = torch.full_like(self._all_rows, len(budgets))
+        self._best: Run | None = None
+
+    def climb(self) -> Run:
+        self._bisect()
+        self._confirm()
+        assert self._best is not None
+        x_adv, value = self._best.outcome.x_adv[0], self._best.outcome.value[0]
+        success = self._rungs < len(self._budgets)
+        return self._best._replace(outcome=Outcome(x_adv, value, success, success.sum()))
+
+    def smallest_budgets(self) -> Tensor:
+        return torch.cat([self._budgets, self._budgets.new_full((1,), math.inf)])[self._rungs]
+
+    def _bisect(self) -> None:
+        """Each probe starts from the row's last one, scaled to the new budget."""
+        rows, floors = self._all_rows, torch.zeros_like(self._all_rows)
+        direction = torch.zeros_like(self._problem.x)
+        scales = decaying(_PROBE_STEPS, direction)
+        while len(rows) or self._best is None:
+            rungs = (floors + self._rungs[rows]) // 2
+            part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
+            search = warm_search(part, part.x + direction * sizes, scales, self._norm)
+            found = self._attack(part, search, rows, rungs)
+            floors = torch.where(found.success[0], floors, rungs + 1)
+            direction = ((found.x_adv[0] - part.x) / sizes).nan_to_num(0)
+            undecided = floors < self._rungs[rows]
+            rows, floors, direction = rows[undecided], floors[undecided], direction[undecided]
+
+    def _confirm(self) -> None:
+        """PGD on the rung below, until it fails."""
+        rows = self._all_rows[self._rungs > 0]
+        while len(rows):
+            rungs = self._rungs[rows] - 1
+            part = self._part(rows, rungs)
+            search = part.search(self._norm, 2.0 * part.eps / PGD.steps, PGD.steps, early_stop=True)
+            rows = rows[self._attack(part, search, rows, rungs).success[0] & (rungs > 0)]
+
+    def _part(self, rows: Tensor, rungs: Tensor) -> Problem:
+        part = self._problem.select(self._group, rows)
+        return part._replace(eps=part.eps * self._budgets[rungs, None])
+
+    def _attack(self, part: Problem, search: Search, rows: Tensor, rungs: Tensor) -> Outcome:
+        """Runs the search, and keeps its points unless they fail on a row that is broken."""
+        run = run_search(part.models, part.objectives, search, part.row_shape, self._backend)
+        found, broken = run.outcome, run.outcome.success[0]
+        if self._best is None:
+            self._best = run
+        else:
+            kept = broken | (self._rungs[rows] == len(self._budgets))
+            self._best.outcome.x_adv[0, rows[kept]] = found.x_adv[0, kept]
+            self._best.outcome.value[0, rows[kept]] = found.value[0, kept]
+        self._rungs[rows[broken]] = rungs[broken]
+        return found
