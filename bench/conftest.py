@@ -1,8 +1,22 @@
-"""Prints each measure beside its aim. Run on an idle machine: `pytest bench/`."""
+"""Prints each measure beside its aim and the saved run. Run on an idle machine: `pytest bench/`."""
 
+import os
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
+
+import saved_run
+from advmimo.io import load_model
 
 _LINES = []
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--save-run", action="store_true", help=f"write this run to bench/{saved_run.PATH.name}"
+    )
 
 
 @pytest.fixture(scope="session")
@@ -11,9 +25,27 @@ def record():
     return lambda *line: _LINES.append(line)
 
 
-def pytest_terminal_summary(terminalreporter):
-    if _LINES:
-        terminalreporter.section("measured, beside the aims")
-        width = max(len(name) for name, _, _ in _LINES)
-        for name, measured, aim in _LINES:
-            terminalreporter.line(f"{name:<{width}}  {measured:>16}  {aim}")
+@pytest.fixture(scope="session")
+def published():
+    """`published(precoder)` gives the four published networks, frozen, and their 500 drops."""
+    if not os.environ.get("ADVMIMO_REFERENCE_DATA"):
+        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
+    folder = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "power")
+
+    def load(precoder):
+        paths = [folder / f"keras/ORIG_NN_{precoder}_maxprod_cell_{cell}.h5" for cell in "1234"]
+        networks = [load_model(path).requires_grad_(False) for path in paths]
+        return networks, torch.from_numpy(np.load(folder / "drops.npz")["x"])
+
+    return load
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not _LINES:
+        return
+    terminalreporter.section("measured, beside the saved run and the aims")
+    for line in saved_run.compare(_LINES):
+        terminalreporter.line(line)
+    if config.getoption("--save-run", False):
+        saved_run.save(_LINES)
+        terminalreporter.line(f"Saved to {saved_run.PATH}")

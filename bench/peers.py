@@ -1,5 +1,9 @@
 """Ways to run PGD on a network for each cell. Each returns a call that gives x_adv."""
 
+import copy
+
+import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -17,13 +21,21 @@ def advmimo_pgd(networks, x, objective=OBJECTIVE, **options):
 
 
 @torch.no_grad()
+def total_powers(networks, x_adv):
+    """`[cells, n]`: the objective, as torch computes it."""
+    return torch.stack([OBJECTIVE(net(rows)) for net, rows in zip(networks, x_adv, strict=True)])
+
+
+def broken_rows(networks, x_adv):
+    return int((total_powers(networks, x_adv) > OBJECTIVE.threshold).sum())
+
+
 def broken_share(networks, x_adv):
-    sums = [OBJECTIVE(network(rows)) for network, rows in zip(networks, x_adv, strict=True)]
-    return (torch.stack(sums) > OBJECTIVE.threshold).double().mean().item()
+    return broken_rows(networks, x_adv) / x_adv.shape[:2].numel()
 
 
 def foolbox_loop(networks, x):
-    import foolbox
+    foolbox = pytest.importorskip("foolbox")
 
     class SumPGD(foolbox.attacks.LinfPGD):
         def get_loss_fn(self, model, labels):
@@ -36,13 +48,82 @@ def foolbox_loop(networks, x):
     return lambda: torch.stack([attack.run(model, x, labels, epsilon=EPS) for model in models])
 
 
-def torch_loop(networks, x):
+class _TwoClasses(nn.Module):
+    """Logits (0, total power). Class 0's cross-entropy is then the power, in float32."""
+
+    def forward(self, outputs):
+        return F.pad(outputs[:, :USERS].sum(1, keepdim=True), (1, 0))
+
+
+def torchattacks_loop(networks, x):
+    """Its PGD, unchanged, knows only inputs in [0, 1] and cross-entropy.
+
+    So it gets x scaled into [0, 1] with room for the box, and the way back is folded into the
+    first layer, where it costs nothing.
+    """
+    torchattacks = pytest.importorskip("torchattacks")
+    low = x.min().item() - EPS
+    span = x.max().item() + EPS - low
+
+    def attack_on(network):
+        first, *rest = copy.deepcopy(network)
+        first.bias += low * first.weight.sum(1)
+        first.weight *= span
+        model = nn.Sequential(first, *rest, _TwoClasses()).eval()
+        return torchattacks.PGD(model, EPS / span, STEP_SIZE / span, STEPS, random_start=False)
+
+    each = [attack_on(network) for network in networks]
+    scaled, labels = (x - low) / span, x.new_zeros(len(x), dtype=torch.long)
+    return lambda: torch.stack([attack(scaled, labels) for attack in each]) * span + low
+
+
+class _TotalPower(nn.Module):
+    def forward(self, outputs, labels):
+        return outputs[:, :USERS].sum()
+
+
+def art_loop(networks, x):
+    """With the objective as its loss, one batch, and no preprocessing or progress bar."""
+    evasion = pytest.importorskip("art.attacks.evasion")
+    classification = pytest.importorskip("art.estimators.classification")
+
+    def attack_on(network):
+        estimator = classification.PyTorchClassifier(
+            network, _TotalPower(), x.shape[1:], USERS + 1, preprocessing=None, device_type="cpu"
+        )
+        return evasion.ProjectedGradientDescentPyTorch(
+            estimator, eps=EPS, eps_step=STEP_SIZE, max_iter=STEPS, batch_size=len(x), verbose=False
+        )
+
+    each = [attack_on(network) for network in networks]
+    rows, labels = x.numpy(), np.zeros(len(x), dtype=int)
+    return lambda: torch.from_numpy(np.stack([attack.generate(rows, labels) for attack in each]))
+
+
+def torch_loop(networks, x, eps=EPS):
     def attack(network):
-        low, high, x_adv = x - EPS, x + EPS, x.clone()
+        low, high, x_adv = x - eps, x + eps, x.clone()
         for _ in range(STEPS):
             x_adv.requires_grad_()
             (gradient,) = torch.autograd.grad(network(x_adv)[:, :USERS].sum(), x_adv)
-            x_adv = x_adv.detach().add(gradient.sign(), alpha=STEP_SIZE).clamp_(low, high)
+            x_adv = x_adv.detach().add(gradient.sign(), alpha=2 * eps / STEPS).clamp_(low, high)
+        return x_adv
+
+    return lambda: torch.stack([attack(network) for network in networks])
+
+
+def dropping_torch_loop(networks, x):
+    """A row leaves the batch at the step that finds it broken."""
+
+    def attack(network):
+        low, high, live, x_adv, rows = x - EPS, x + EPS, x.clone(), x.clone(), torch.arange(len(x))
+        for _ in range(STEPS):
+            powers = network(live.requires_grad_())[:, :USERS].sum(1)
+            (gradient,) = torch.autograd.grad(powers.sum(), live)
+            stays = powers <= OBJECTIVE.threshold
+            rows = rows[stays]
+            live = live.detach().add(gradient.sign(), alpha=STEP_SIZE)[stays]
+            x_adv[rows] = live.clamp_(low[rows], high[rows])
         return x_adv
 
     return lambda: torch.stack([attack(network) for network in networks])

@@ -99,7 +99,7 @@ def test_pgd(benchmark, contest, name):
         return attacks.pgd(model, x, objective, eps=0.01).x_adv
 
     attack = ours if name == "advmimo" else torch_pgd(model, x, targets, "compiled" in name)
-    x_adv = benchmark.pedantic(attack, warmup_rounds=1, rounds=5)
+    x_adv = benchmark.pedantic(attack, warmup_rounds=1, rounds=3)
     times[name] = benchmark.stats["median"]
     reached, expected = (objective(model(rows)).mean().item() for rows in (x_adv, ours()))
     assert reached == pytest.approx(expected, rel=0.01)

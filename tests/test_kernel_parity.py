@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from advmimo import Joint, attacks
-from advmimo.backends import native, reference
+from advmimo.backends import native, reference, search
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from support import ACTIVATIONS, batch_norm, linear, mlp, seeded, share_close
 
@@ -149,3 +149,21 @@ def test_more_groups_than_one_gpu_launch_holds(loop):
     twin = attacks.pgd(models, x, SumAbove(0.0), generator=seeded(), backend="torch", **options)
     assert share_close(result.x_adv, twin.x_adv) > 0.99
     assert torch.equal(result.broken, twin.broken)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_chunks_of_rows_change_nothing(needs_kernels, monkeypatch, dtype):
+    models, x = [mlp(5, 4, 2), mlp(5, 2)], torch.randn(23, 5, dtype=dtype)
+    case = models, x, SquaredError(torch.randn(23, 2), threshold=1.0)
+    options = {"eps": torch.rand(23, 1), "bounds": (x - torch.rand(23, 5), None)}
+
+    def results():
+        yield attacks.pgd(*case, steps=3, random_start=True, generator=seeded(), **options)
+        yield attacks.random_sign(*case, generator=seeded(), **options)
+
+    expected = list(results())
+    monkeypatch.setattr(search, "_CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr(search, "_FEWEST_CHUNK_ROWS", 11)
+    for chunked, whole in zip(results(), expected, strict=True):
+        for field in ("x_adv", "value", "success", "broken"):
+            torch.testing.assert_close(getattr(chunked, field), getattr(whole, field))

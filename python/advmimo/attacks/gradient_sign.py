@@ -1,9 +1,11 @@
 """FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Unpack
 
 import torch
+from torch import Tensor
 
 from advmimo.attacks.base import (
     Amount,
@@ -16,7 +18,7 @@ from advmimo.attacks.base import (
 )
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import Run, run_search
-from advmimo.backends.search import Operand, Search, box
+from advmimo.backends.search import Operand, Search, box, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 
 
@@ -33,6 +35,15 @@ class _SignAttack(BudgetedAttack):
     def _search(self, problem: Problem) -> Search:
         return problem.search(self.norm)
 
+    def _from_random_start(
+        self, problem: Problem, search: Search, place: Callable[[Search, Tensor], Tensor]
+    ) -> Search:
+        """`place` turns uniform numbers `[models, rows, d]` into points for those rows."""
+        start = self._uniform(problem)
+        for rows, part in row_chunks(search):
+            start[:, rows] = place(part, start[:, rows])
+        return search._replace(start=start)
+
 
 @dataclass(frozen=True, kw_only=True)
 class FGSM(_SignAttack):
@@ -47,17 +58,15 @@ class RandomSign(_SignAttack):
     """The control: x ± eps, with each sign from a fair coin; under L2, scaled to the ball."""
 
     def _search(self, problem: Problem) -> Search:
-        signs = torch.where(self._uniform(problem) < 0.5, -1.0, 1.0)
-        reach = problem.eps
-        if self.norm == "l2":
-            moving = (
-                torch.as_tensor(reach > 0, device=signs.device)
-                .expand(problem.x.shape)
-                .sum(1, keepdim=True)
-            )
-            reach = reach / moving.clamp_min(1).double().sqrt()
-        start = (problem.x + signs.to(problem.x) * reach).to(problem.x)
-        return super()._search(problem)._replace(start=start)
+        return self._from_random_start(problem, super()._search(problem), _random_corner)
+
+
+def _random_corner(search: Search, uniform: Tensor) -> Tensor:
+    x, reach = search.x, search.eps
+    if search.norm == "l2":
+        moving = torch.as_tensor(reach > 0, device=x.device).expand(x.shape).sum(1, keepdim=True)
+        reach = reach / moving.clamp_min(1).double().sqrt()
+    return x + torch.where(uniform < 0.5, -1.0, 1.0).to(x) * reach
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,8 +101,12 @@ class PGD(_Iterative):
         search = self._stepping(problem, travel=2.0)
         if not self.random_start:
             return search
-        low, high = box(search, problem.x.dtype)
-        return search._replace(start=torch.lerp(low, high, self._uniform(problem)))
+        return self._from_random_start(problem, search, _random_point)
+
+
+def _random_point(search: Search, uniform: Tensor) -> Tensor:
+    low, high = box(search, search.x.dtype)
+    return torch.lerp(low, high, uniform)
 
 
 @dataclass(frozen=True, kw_only=True)

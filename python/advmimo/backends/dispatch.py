@@ -10,7 +10,7 @@ from torch import Tensor
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
 from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
-from advmimo.backends.search import Outcome, Search, box, check_values
+from advmimo.backends.search import Outcome, Search, box, check_values, row_chunks
 from advmimo.errors import BackendError
 from advmimo.protocols import Objective
 
@@ -70,14 +70,33 @@ _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
-    attack_loop = loop_operator.attack_loop if torch.compiler.is_compiling() else native.attack_loop
     if search.x.dtype == torch.float32:
-        return attack_loop(groups, search)
-    # Float64 rows, as NumPy gives them, for a float32 model: search the float32 points of the box.
+        return _launch(groups, search)
     check_values(search)
+    chunks = row_chunks(search)
+    if len(chunks) == 1:
+        return _launch_rounded(groups, search)
+    whole = native.new_outcome(search.x, len(groups))
+    whole = whole._replace(value=whole.value.float())
+    for rows, part in chunks:
+        own = [g._replace(data=g.data[rows]) if len(g.data) > 1 else g for g in groups]
+        found = _launch_rounded(own, part)
+        whole.x_adv[:, rows], whole.value[:, rows], whole.success[:, rows] = found[:3]
+        whole.broken.add_(found.broken)
+    return whole
+
+
+def _launch_rounded(groups: Sequence[Group], search: Search) -> Outcome:
+    """Float64 rows, as NumPy gives them, for a float32 model: searches the box's float32 points."""
     rounded = search.x.float()
     low, high = box(search, torch.float32)
     start: Tensor | None = None if search.start is None else search.start.float()
     narrowed = search._replace(x=rounded, start=start, eps=math.inf, low=low, high=high)
-    outcome = attack_loop(groups, narrowed)
+    outcome = _launch(groups, narrowed)
     return outcome._replace(x_adv=torch.where(outcome.x_adv == rounded, search.x, outcome.x_adv))
+
+
+def _launch(groups: Sequence[Group], search: Search) -> Outcome:
+    if torch.compiler.is_compiling():
+        return loop_operator.attack_loop(groups, search)
+    return native.attack_loop(groups, search)

@@ -94,8 +94,10 @@ def _run(*fields: Any) -> Outcome:
         constant if tensor is None else tensor
         for tensor, constant in zip(call.operands, call.constants, strict=True)
     )
+    # An operator may not write over its arguments.
+    start = None if call.start is None else call.start.clone()
     search = Search(
-        call.x, call.start, eps, low, high, step_size, call.steps, call.decay, call.early_stop
+        call.x, start, eps, low, high, step_size, call.steps, call.decay, call.early_stop
     )
     if call.scales is not None and call.restarts is not None:
         search = search._replace(

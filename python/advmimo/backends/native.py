@@ -46,9 +46,10 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     pointers = _Pointers(device, torch.float32)
     shape = rows, width = x.shape
     scales, restarts, coarse_restarts = search.schedule or (None, None, False)
+    start = pointers.readable(search.start, (len(groups), rows, width))
     job = (
         pointers.readable(x),
-        pointers.readable(search.start, (len(groups), rows, width)),
+        start,
         rows,
         width,
         search.steps,
@@ -63,7 +64,9 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         pointers.readable(scales, (search.steps,)),
         pointers.readable(restarts),
     )
-    outcome = new_outcome(x, len(groups))
+    # On the CPU a row's start is read before its result is written, so one array serves both.
+    reusable = search.start is not None and x.is_cpu and search.start.data_ptr() == start
+    outcome = new_outcome(x, len(groups), search.start if reusable and rows else None)
     results = tuple(map(Tensor.data_ptr, outcome))
     status = kernels.call("attack_loop", *_tables(groups, pointers, rows, width), job, results)
     if status != Status.DONE:
@@ -99,10 +102,10 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
     return broken
 
 
-def new_outcome(x: Tensor, groups: int) -> Outcome:
+def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
     rows, width = x.shape
     return Outcome(
-        x.new_empty((groups, rows, width)),
+        x.new_empty((groups, rows, width)) if x_adv is None else x_adv,
         x.new_empty((groups, rows)),
         x.new_empty((groups, rows), dtype=torch.bool),
         x.new_zeros((groups,), dtype=torch.int64),

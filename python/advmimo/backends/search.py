@@ -13,6 +13,9 @@ from advmimo.errors import InputError
 Operand = float | Tensor
 """A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
 
+_CHUNK_ELEMENTS = 2**18
+_FEWEST_CHUNK_ROWS = 1024
+
 
 class Schedule(NamedTuple):
     """Steps of changing size, with restarts. A search that has one returns its best point."""
@@ -29,7 +32,8 @@ class Search(NamedTuple):
     x: Tensor
     """`[n, d]`, contiguous."""
     start: Tensor | None
-    """`[groups, n, d]`, projected into the box before use; None starts at x."""
+    """`[groups, n, d]`, projected into the box before use; None starts at x. The search may
+    write over it."""
     eps: Operand
     """Float64, so that the budget is exactly the caller's."""
     low: Operand
@@ -52,6 +56,27 @@ class Outcome(NamedTuple):
     value: Tensor
     success: Tensor
     broken: Tensor
+
+
+def row_chunks(search: Search) -> list[tuple[slice, Search]]:
+    """Runs of rows, each with its own search, so that temporaries on the CPU stay small."""
+    count, width = search.x.shape
+    size = max(_CHUNK_ELEMENTS // width, _FEWEST_CHUNK_ROWS)
+    if torch.compiler.is_compiling() or not search.x.is_cpu or count <= size:
+        return [(slice(None), search)]
+    chunks = [slice(first, first + size) for first in range(0, count, size)]
+    return [(rows, _of_rows(search, rows)) for rows in chunks]
+
+
+def _of_rows(search: Search, rows: slice) -> Search:
+    eps, low, high, step_size = (
+        each[rows] if isinstance(each, Tensor) and len(each) > 1 else each
+        for each in (search.eps, search.low, search.high, search.step_size)
+    )
+    start = None if search.start is None else search.start[:, rows]
+    return search._replace(
+        x=search.x[rows], start=start, eps=eps, low=low, high=high, step_size=step_size
+    )
 
 
 def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:

@@ -1,0 +1,84 @@
+"""What a call costs beyond its arithmetic: time, memory, and the wait after Ctrl-C."""
+
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from advmimo import attacks
+from advmimo.tasks import power
+from peers import EPS, OBJECTIVE
+from timing import timed
+
+MANY_ROWS = 100_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
+
+# In a process of its own, so that the peak memory is this call's.
+MEMORY = """
+import re, sys, torch
+from advmimo import attacks, objectives
+from advmimo.tasks import power
+def resident(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+network, objective = power.load_networks("model1")[0], objectives.SumAbove(500, slice(0, 5))
+for dtype, random_start in (torch.float32, False), (torch.float32, True), (torch.float64, False):
+    x = torch.rand(int(sys.argv[1]), 40, dtype=dtype)
+    attack = attacks.PGD(eps=0.2, steps=1, random_start=random_start)
+    attack(network, x[:99], objective)
+    with open("/proc/self/clear_refs", "w") as file:
+        file.write("5")  # Forgets the peak so far.
+    before = resident("VmRSS")
+    result = attack(network, x, objective)
+    size = result.x_adv.nbytes + result.value.nbytes + result.success.nbytes
+    print((resident("VmHWM") - before) / size)
+    del result
+"""
+
+
+def test_one_row(record):
+    network, x = power.load_networks("model1")[0], torch.zeros(1, 40)
+
+    def call(steps):
+        return timed(lambda: attacks.pgd(network, x, OBJECTIVE, eps=EPS, steps=steps))[1]
+
+    one, forty = (statistics.median(call(steps) for _ in range(2000)) for steps in (1, 40))
+    # One step is three passes through the network, and each further step is two.
+    arithmetic = (forty - one) / 78 * 3
+    record(
+        "model1, one row: beyond the arithmetic",
+        f"{(one - arithmetic) * 1e6:.0f} us",
+        "aim: 150 us",
+    )
+    record("model1, one row: all of PGD-40", f"{forty * 1e6:.0f} us", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory(record):
+    command = [sys.executable, "-c", MEMORY, str(MANY_ROWS)]
+    ratios = subprocess.run(command, capture_output=True, check=True).stdout.split()
+    for name, ratio in zip(("PGD", "a random start", "float64 rows"), ratios, strict=True):
+        record(
+            f"{MANY_ROWS:,} rows, {name}: memory over result", f"{float(ratio):.2f}x", "aim: 1.5x"
+        )
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
+def test_ctrl_c(record):
+    networks, x, delay_s = list(power.load_networks("model2")), torch.zeros(5000, 40), 0.3
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    began = time.perf_counter()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay_s)
+        with pytest.raises(KeyboardInterrupt):
+            attacks.pgd(networks, x, OBJECTIVE, eps=EPS, steps=10**6)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    record(
+        "the wait after Ctrl-C",
+        f"{(time.perf_counter() - began - delay_s) * 1e3:.0f} ms",
+        "aim: 1 s",
+    )
