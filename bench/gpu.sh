@@ -3,7 +3,8 @@
 # compute-sanitizer and the benchmark. Logs go to the folder $1 (default: build/gpu).
 #
 # It needs nvcc, compute-sanitizer, and a Python with torch, scikit-build-core, pybind11, cmake,
-# ninja, pytest, pytest-benchmark, hypothesis, scipy, h5py, safetensors, filelock, rich and typer.
+# ninja, pytest, pytest-benchmark, hypothesis, scipy, h5py, safetensors, filelock, matplotlib,
+# jinja2, rich and typer.
 # ADVMIMO_REHEARSAL=1 tries what can be tried without a GPU.
 set -uo pipefail
 cd "$(dirname "$0")/.."

@@ -177,6 +177,15 @@ def test_second_papers_verdicts_follow_the_numbers():
     assert set(verdicts(results | {"rows": []}).values()) == {"not run"}
 
 
+@pytest.mark.parametrize("paper", ["power", "beam"])
+def test_report_of_a_paper_whose_runs_all_failed(paper, tmp_path):
+    results = made_up(paper, lambda *_: {"error": "out of memory"})
+    results |= {"rows": [], "failures": results["rows"][:3]}
+    assert set(verdicts(results).values()) == {"not run"}
+    assert "out of memory" in write_report(results, tmp_path).read_text("utf-8")
+    assert not list(tmp_path.glob("figures/*"))
+
+
 def test_second_papers_figures_have_labelled_axes():
     from advmimo.report.beam_figures import beam_figures
 

@@ -24,6 +24,8 @@ _MARKS = "Whiskers are 95% intervals of the mean, and diamonds the figures in th
 
 
 def power_figures(rows: Sequence[Row]) -> Iterator[Picture]:
+    if not rows:
+        return
     white, black = matching(rows, surrogate=None), matching(rows, surrogate="model1")
     cases = [(*panel, eps) for panel, budgets in PANELS.items() for eps in budgets]
     figure, axes = drawing.panels(len(cases), 2, 1.75, sharey=True)

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from advmimo.protocols import Row
@@ -72,21 +72,32 @@ def as_latex(table: Table, columns: str | None = None) -> str:
     kind = "longtable" if len(table.lines) > _ROWS_ON_A_PAGE or columns else "tabular"
     columns = columns or "l" * table.text_columns + "r" * (len(table.headers) - table.text_columns)
 
-    def line(cells: Sequence[str]) -> str:
+    def line(cells: Iterable[str]) -> str:
         # The braces keep a leading [ or * from being read as an argument of the last \\.
-        return " & ".join(f"{{{' '.join(c.split()).translate(_LATEX)}}}" for c in cells) + r" \\"
+        return " & ".join(f"{{{cell}}}" for cell in cells) + r" \\"
 
-    head = [r"\toprule", line(table.headers), r"\midrule"] + [r"\endhead"] * (kind == "longtable")
+    head = [r"\toprule", line(map(_stacked, table.headers)), r"\midrule"]
+    head += [r"\endhead"] * (kind == "longtable")
     return "\n".join(
         [
             f"% \\usepackage{{booktabs{',longtable' * (kind == 'longtable')}}}",
             f"\\begin{{{kind}}}{{{columns}}}",
             *head,
-            *map(line, table.lines),
+            *(line(map(_escaped, cells)) for cells in table.lines),
             r"\bottomrule",
             f"\\end{{{kind}}}\n",
         ]
     )
+
+
+def _escaped(text: str) -> str:
+    return " ".join(text.split()).translate(_LATEX)
+
+
+def _stacked(header: str) -> str:
+    """With the unit on a line of its own, a column is little wider than its numbers."""
+    name, bracket, unit = _escaped(header).partition(" (")
+    return rf"\shortstack{{{name}\\({unit}}}" if bracket else name
 
 
 def _figure(row: Row, metric: Metric) -> str:

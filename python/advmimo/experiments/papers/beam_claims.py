@@ -151,7 +151,7 @@ def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[C
         "yes",
         each(
             lambda read, case: _lead({"eps": budgets[0]}, {"eps": budgets[-1]})(read, case),
-            crossed(_PLAIN, _PRIVATE),
+            crossed(_PLAIN, _PRIVATE) if len(budgets) > 1 else [],
         ),
     )
     yield Claim(
@@ -249,7 +249,7 @@ def _fewer_successes(
     rows: Sequence[Row], scenarios: Sequence[Row], budgets: Sequence[float]
 ) -> Finding:
     """A count has no spread to jackknife, so its interval comes from the budgets left in doubt."""
-    if not scenarios:
+    if not budgets:
         raise NotRunError
 
     def margin(read: Reading, where: Row) -> float:

@@ -171,7 +171,8 @@ class PowerTask(Settings):
         return amount * _METRES[unit] / INPUT_UNIT_M
 
     def physical_eps(self, eps: float, norm: str = "linf") -> Row:
-        return {"eps_metres": eps * INPUT_UNIT_M}
+        # Rounded, so that 10m comes back as 10 and not as 9.999999999999998.
+        return {"eps_metres": float(f"{eps * INPUT_UNIT_M:.14g}")}
 
     def trial(
         self,
