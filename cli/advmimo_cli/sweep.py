@@ -89,5 +89,5 @@ def _finish(results: dict[str, Any], out: Path, json: bool) -> None:
     if failed := len(results["failures"]):
         raise AdvmimoError(
             f"{failed:,} of {failed + len(results['rows']):,} runs failed; "
-            "the others are kept, and the same command tries these again"
+            "finished runs are kept, and the same command tries these again"
         )
