@@ -64,11 +64,11 @@ def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 
 
 def test_other_kinds_and_newer_versions_are_named(tmp_path):
-    path = tmp_path / "m.safetensors"
+    path, w = tmp_path / "m.safetensors", {"w": torch.ones(1)}
     for write, message in [
-        (lambda: files.Format("checkpoint", 2).write(path, {}, {}), "version 2; upgrade advmimo"),
-        (lambda: files.Format("power dataset", 1).write(path, {}, {}), "holds a power dataset"),
-        (lambda: safetensors.torch.save_file({"w": torch.ones(1)}, path), "--model-class"),
+        (lambda: files.Format("checkpoint", 2).write(path, {}, w), "version 2; upgrade advmimo"),
+        (lambda: files.Format("power dataset", 1).write(path, {}, w), "holds a power dataset"),
+        (lambda: safetensors.torch.save_file(w, path), "--model-class"),
     ]:
         write()
         with pytest.raises(InputError, match=message):

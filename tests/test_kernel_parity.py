@@ -88,9 +88,11 @@ def test_activations_are_accurate_at_every_scale(loop, name):
     activation = ACTIVATIONS[name]()
     model = nn.Sequential(linear([[1.0]]), activation)
     result = loop(attacks.pgd, model, x, SumAbove(0.0), eps=0.0, steps=0)
-    assert torch.allclose(
-        result.value.double(), activation(x.double())[:, 0], 1e-6, 1e-10 * (name == "sigmoid")
-    )
+    exact = activation(x.double())
+    if isinstance(activation, nn.ELU):
+        # torch 2.6 computes exp(x) - 1, which is 0 for a tiny x.
+        exact = torch.where(x > 0, exact, activation.alpha * x.double().expm1())
+    assert torch.allclose(result.value.double(), exact[:, 0], 1e-6, 1e-10 * (name == "sigmoid"))
 
 
 @pytest.mark.parametrize("name", ["relu", "leaky", "wide elu"])

@@ -29,10 +29,10 @@ def check_count(name: str, value: int, least: int = 1, most: int = 2**31 - 1) ->
 
 
 def check_non_negative(name: str, value: float) -> None:
-    if not isinstance(value, float | int | Real) or not 0 <= value < math.inf:
+    if not isinstance(value, (float, int, Real)) or not 0 <= value < math.inf:
         raise InputError(f"{name} must be finite and not negative, not {value!r}")
 
 
 def check_positive(name: str, value: float) -> None:
-    if not isinstance(value, float | int | Real) or not 0 < value < math.inf:
+    if not isinstance(value, (float, int, Real)) or not 0 < value < math.inf:
         raise InputError(f"{name} must be finite and above 0, not {value!r}")

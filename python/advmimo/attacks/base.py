@@ -102,7 +102,7 @@ class BudgetedAttack:
         check_choice("norm", self.norm, ("linf", "l2"))
         check_choice("backend", self.backend, BACKENDS)
         bounds = self.bounds
-        if bounds is not None and not (isinstance(bounds, tuple | list) and len(bounds) == 2):
+        if bounds is not None and not (isinstance(bounds, (tuple, list)) and len(bounds) == 2):
             raise InputError(f"bounds must be a pair (low, high), not {self.bounds!r}")
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
@@ -146,6 +146,11 @@ class BudgetedAttack:
             generator.seed()
         shape = (len(problem.models), *x.shape)
         return torch.rand(shape, generator=generator, device=generator.device).to(x)
+
+
+# Up to torch 2.11, `torch.compile` hashes an attack before its fields are set. `eps`, which stays
+# required, is the only one with no default to fall back on.
+BudgetedAttack.eps = math.nan  # type: ignore[misc]
 
 
 def make_problem(

@@ -42,7 +42,7 @@ def run_search(
         and _has_kernels(x.device, x.dtype, backend == "native")
     )
     if fused:
-        pairs = zip(models, objectives, strict=True)
+        pairs = list(zip(models, objectives, strict=True))
         lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
         groups = [group for group in lowered if group is not None]
         if len(groups) == len(models):

@@ -180,7 +180,7 @@ class Folder:
 
     def _per_feature(self, values: Tensor | float) -> Tensor:
         """Float64 `[width]`, from a number or from a tensor that is the same for every row."""
-        if isinstance(values, int | float):
+        if isinstance(values, (int, float)):
             return torch.full((self.width,), values, dtype=torch.float64, device=self._device)
         self._check_plain(values)
         shape = (1, *self.row_shape)

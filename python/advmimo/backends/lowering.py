@@ -49,7 +49,7 @@ def lower_group(
     if isinstance(objective, SumAbove):
         weights = _sum_weights(objective, len(networks), width, x)
         return Group(networks, ObjectiveKind.SUM, weights, threshold)
-    assert isinstance(objective, SquaredError | ChoiceCost)
+    assert isinstance(objective, (SquaredError, ChoiceCost))
     shape = (len(x), len(networks), width) if type(model) is Joint else (len(x), width)
     data = objective.data_for(shape, networks[0].layers[0].weight)
     data = (data[:1] if data.stride(0) == 0 else data).flatten(1)
