@@ -150,7 +150,7 @@ class BudgetedAttack:
 
 # Up to torch 2.11, `torch.compile` hashes an attack before its fields are set. `eps`, which stays
 # required, is the only one with no default to fall back on.
-BudgetedAttack.eps = math.nan  # type: ignore[misc]
+BudgetedAttack.eps = math.nan
 
 
 def make_problem(
