@@ -84,6 +84,14 @@ def test_unknown_material_or_scene_is_named(recipe, tmp_path, old, new):
         beam.trace(beam.load_recipe(recipe), tmp_path / "s.safetensors")
 
 
+@needs_sionna
+def test_base_station_under_the_ground_is_refused(recipe, tmp_path):
+    recipe.write_text(RECIPE.replace("[[0, 0, 6]]", "[[0, 0, -6]]"))
+    with pytest.raises(InputError, match="no user has a path"):
+        beam.trace(beam.load_recipe(recipe), tmp_path / "s.safetensors")
+    assert [file.name for file in tmp_path.iterdir()] == [recipe.name]
+
+
 def test_missing_extra_gets_the_remedy(recipe, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "drjit", None)
     with pytest.raises(BackendError, match=r"\[trace\]"):

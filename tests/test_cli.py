@@ -35,13 +35,14 @@ def test_default_attack(run):
 
 
 def test_table_shows_the_figures_within_80_columns(run):
-    command = "attack --arch model1 --attack PGD --eps 5m --eps 0.3 --samples 50"
+    command = "attack --arch model1 --attack PGD --eps 1m --eps 0.3 --samples 50"
     lines, rows = run(command).splitlines(), run(f"{command} --json")["rows"]
     assert max(map(len, lines)) <= 80
     assert any(f"{rows[0]['clean_infeasible_drops']} of 1,200 drops" in line for line in lines)
     table = [line.split() for line in lines if line.startswith("pgd")]
-    for cells, row, budget in zip(table, rows, (["0.0344", "5"], ["0.3", "43.63"]), strict=True):
+    for cells, row, budget in zip(table, rows, (["0.00688", "1"], ["0.3", "43.63"]), strict=True):
         assert cells[1:4] == [*budget, f"{100 * row['success_rate']:.1f}"]
+        assert cells[5:9] == [f"{100 * rate:.0f}" for rate in row["success_rate_by_cell"]]
         assert cells[-1] == f"{row['sum_se']:.2f}"
     assert ["optimum", f"{rows[0]['optimal_sum_se']:.2f}"] in [line.split() for line in lines]
 

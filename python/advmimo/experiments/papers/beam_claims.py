@@ -236,7 +236,7 @@ def _eightfold(
     found = estimate(rows, lambda read: overall(read, harm, _PLAIN) / overall(read, harm, _PRIVATE))
     plain, private = (100 * overall(Reading(rows), clean, kind) for kind in (_PLAIN, _PRIVATE))
     size = interval_text(found, "×", digits=2 if found.value < 100 else 0)
-    text = f"{size} less; the clean rate is {private:.0f}% with DP, {plain:.0f}% without"
+    text = f"{size}; the clean rate is {private:.0f}% with DP, {plain:.0f}% without"
     verdict = verdict_above(lead, 0)
     if verdict == HOLDS and overall(Reading(rows), _over_constant, _PRIVATE) <= 0:
         return Finding(

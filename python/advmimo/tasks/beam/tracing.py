@@ -65,7 +65,13 @@ def trace(
             store(shard, _trace_users(sionna, scene, recipe, positions), positions, len(positions))
         parts.append(load_rays(shard, everything).paths)
     progress("Tracing", len(users), len(users))
-    store(out, join_paths(parts, 1), users, length)
+    paths = join_paths(parts, 1)
+    if not paths.amplitude.any():
+        shutil.rmtree(folder, ignore_errors=True)
+        raise InputError(
+            "no user has a path to a base station; check that neither is inside a wall or a box"
+        )
+    store(out, paths, users, length)
     shutil.rmtree(folder, ignore_errors=True)
     return load_rays(out, everything)
 

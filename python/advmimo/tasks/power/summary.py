@@ -11,7 +11,7 @@ _HEADERS = (
     "attack",
     "eps",
     "metres",
-    "infeasible\n%",
+    "broken\n%",
     "95%\ninterval",
     "by cell\n%",
     "excess\nmW",
@@ -60,7 +60,7 @@ def summarise(settings: Settings, rows: Sequence[Row]) -> Summary:
         [[name, *blanks, f"{facts[key]:.2f}"] for name, key in _BASELINES.items() if key in facts]
     )
     below = [
-        "Excess is the mean over the infeasible outputs.",
+        "An output is broken if it is made infeasible; excess is the mean over those.",
         f"Sum SE is over {facts['se_samples']:,} of the drops, with infeasible cells scaled back.",
     ]
     return Summary(above, _HEADERS, sections, below)
