@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from advmimo import backends
-from timing import fastest
+from timing import timed
 
 _FLAGS = {
     "avx512": "-DVECTOR_BYTES=64 -DCHAINS=24 -mavx512f",
@@ -19,7 +19,7 @@ _LOOP_ROUNDS = 50_000_000  # about 0.1 s
 
 
 def build(folder):
-    """Compiles the loop for the widest instruction set; gives `peak(threads)` in FLOP/s."""
+    """Compiles the loop for the widest instruction set; `peak(threads)` runs it, for FLOP/s."""
     source, library = Path(__file__).with_suffix(".cpp"), Path(folder, "fma_peak.so")
     flags = f"-std=c++17 -O2 -ffp-contract=fast {_FLAGS[backends.instruction_sets()[0]]}".split()
     compiler = os.environ.get("CXX", "c++")
@@ -32,7 +32,7 @@ def build(folder):
 
     def peak(threads):
         with ThreadPoolExecutor(threads) as pool:
-            operations, seconds = fastest(lambda: sum(pool.map(run, range(threads))), rounds=10)
+            operations, seconds = timed(lambda: sum(pool.map(run, range(threads))))
         return operations / seconds
 
     return peak

@@ -1,5 +1,7 @@
 """`auto` and the certificates, on the published networks in ADVMIMO_REFERENCE_DATA."""
 
+from functools import partial
+
 import pytest
 
 from advmimo import attacks, certify
@@ -11,9 +13,8 @@ from timing import fastest, timed
 @pytest.mark.parametrize(("precoder", "aim"), [("MR", 85), ("MMMSE", 93)])
 def test_auto(record, published, precoder, aim):
     case = *published(precoder), OBJECTIVE
-    (_, plain_s), (result, auto_s) = (
-        fastest(lambda attack=attack: attack(*case, eps=0.2), rounds=3)
-        for attack in (attacks.pgd, attacks.auto)
+    (_, plain_s), (result, auto_s) = fastest(
+        *(partial(attack, *case, eps=0.2) for attack in (attacks.pgd, attacks.auto)), rounds=3
     )
     measured = f"{result.broken.sum() / 20:.1f}%, {auto_s / plain_s:.2f}x"
     record(f"auto, {precoder}: broken, time over PGD-40's", measured, f"aim: {aim}%, 3x")

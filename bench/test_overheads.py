@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ import torch
 from advmimo import attacks
 from advmimo.tasks import power
 from peers import EPS, OBJECTIVE
-from timing import timed
+from timing import fastest
 
 MANY_ROWS = 100_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
 
@@ -42,10 +41,12 @@ for dtype, random_start in (torch.float32, False), (torch.float32, True), (torch
 def test_one_row(record):
     network, x = power.load_networks("model1")[0], torch.zeros(1, 40)
 
-    def call(steps):
-        return timed(lambda: attacks.pgd(network, x, OBJECTIVE, eps=EPS, steps=steps))[1]
+    def calls(steps):
+        for _ in range(100):
+            attacks.pgd(network, x, OBJECTIVE, eps=EPS, steps=steps)
 
-    one, forty = (statistics.median(call(steps) for _ in range(2000)) for steps in (1, 40))
+    runs = fastest(lambda: calls(1), lambda: calls(40), rounds=100)
+    one, forty = (seconds / 100 for _, seconds in runs)
     # One step is three passes through the network, and each further step is two.
     arithmetic = (forty - one) / 78 * 3
     record(

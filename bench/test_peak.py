@@ -1,6 +1,7 @@
 """How near PGD comes to the machine's peak, through the public call."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -12,21 +13,30 @@ from advmimo.objectives import SquaredError
 from advmimo.tasks import power
 from advmimo.tasks.beam.networks import new_networks
 from peers import OBJECTIVE
-from timing import fastest, threads, timed
+from timing import fastest, threads
 
 MANY_ROWS = 5_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
 # The aim in % of the peak, the rounds at 500 rows, and the steps at many.
-CASES = {"model1": (80, 60, 40), "model2": (90, 4, 2), "beam": (90, 4, 2)}
+CASES = {"model1": (80, 100, 40), "model2": (90, 12, 4), "beam": (90, 12, 2)}
 
 
 @pytest.fixture(scope="module")
-def peak(record, tmp_path_factory):
-    """FLOP/s on all of torch's threads."""
-    measure = fma_peak.build(tmp_path_factory.mktemp("peak"))
-    record("FMA peak, one thread", f"{measure(1) / 1e9:.1f} GFLOP/s", "")
-    everything = measure(torch.get_num_threads())
-    record("FMA peak, all threads", f"{everything / 1e9:.1f} GFLOP/s", "")
-    return everything
+def against_peak(record, tmp_path_factory):
+    """`against_peak(title, FLOP/s, aim)` is recorded at the end, as a share of the highest peak.
+
+    A virtual machine's cores can halve in speed for seconds, so the peak is sampled throughout.
+    """
+    measure, peaks, speeds = fma_peak.build(tmp_path_factory.mktemp("peak")), [], []
+
+    def add(*speed):
+        speeds.append(speed)
+        peaks.extend(measure(torch.get_num_threads()) for _ in range(10))
+
+    yield add
+    record("FMA peak", f"{max(peaks) / 1e9:.0f} GFLOP/s", "")
+    for title, speed, aim in speeds:
+        measured = f"{100 * speed / max(peaks):.1f}%, {speed / 1e9:.0f} GFLOP/s"
+        record(f"{title}: share of the peak", measured, f"aim: {aim}%")
 
 
 def case(name, rows, whole):
@@ -51,33 +61,29 @@ def operations(model, rows, steps):
     return 2 * weights * rows * (2 * steps + 1)
 
 
-def record_share(record, title, speed, peak, aim):
-    measured = f"{100 * speed / peak:.1f}%, {speed / 1e9:.0f} GFLOP/s"
-    record(f"{title}: share of the peak", measured, f"aim: {aim}%")
-
-
 @pytest.mark.parametrize("name", CASES)
-def test_500_rows(record, peak, name):
+def test_500_rows(record, against_peak, name):
     (aim, rounds, _), (model, x, objective) = CASES[name], case(name, 500, whole=True)
 
-    def attack():
-        return attacks.pgd(model, x, objective, eps=0.2)
-
-    times, results = {}, []
-    for count in sorted({1, 2, torch.get_num_threads()}):
+    def attack(count):
         with threads(count):
-            result, times[count] = fastest(attack, rounds)
-        results.append(result)
-    assert all(each.kernel == "loop" and torch.equal(each.x_adv, result.x_adv) for each in results)
-    speed = operations(model, 500, 40) / times[torch.get_num_threads()]
-    record_share(record, f"{name}, 500 rows", speed, peak, aim)
-    record(f"{name}, 500 rows: a second thread", f"{times[1] / times[2]:.2f}x", "aim: 1.8x")
+            return attacks.pgd(model, x, objective, eps=0.2)
+
+    counts = sorted({1, 2, torch.get_num_threads()})
+    results, times = zip(
+        *fastest(*(partial(attack, n) for n in counts), rounds=rounds), strict=True
+    )
+    assert all(r.kernel == "loop" and torch.equal(r.x_adv, results[0].x_adv) for r in results)
+    seconds = times[counts.index(torch.get_num_threads())]
+    against_peak(f"{name}, 500 rows", operations(model, 500, 40) / seconds, aim)
+    record(f"{name}, 500 rows: a second thread", f"{times[0] / times[1]:.2f}x", "aim: 1.8x")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_many_rows(record, peak, name):
+def test_many_rows(against_peak, name):
     (aim, _, steps), (model, x, objective) = CASES[name], case(name, MANY_ROWS, whole=False)
-    result, seconds = timed(lambda: attacks.pgd(model, x, objective, eps=0.2, steps=steps))
+    attack = attacks.PGD(eps=0.2, steps=steps)
+    ((result, seconds),) = fastest(lambda: attack(model, x, objective), rounds=2)
     assert result.kernel == "loop"
     speed = operations(model, len(x), steps) / seconds
-    record_share(record, f"{name}, {len(x):,} rows, {steps} steps", speed, peak, aim)
+    against_peak(f"{name}, {len(x):,} rows, {steps} steps", speed, aim)

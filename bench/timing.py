@@ -12,13 +12,17 @@ def timed(call):
     return call(), time.perf_counter() - began
 
 
-def fastest(call, rounds):
-    """Its last result, and the seconds of the fastest round."""
-    shortest = float("inf")
+def fastest(*calls, rounds):
+    """For each call, its last result and its fewest seconds.
+
+    They take turns, so that a slow spell of the machine falls on all of them.
+    """
+    best = [(None, float("inf"))] * len(calls)
     for _ in range(rounds):
-        result, seconds = timed(call)
-        shortest = min(shortest, seconds)
-    return result, shortest
+        for place, call in enumerate(calls):
+            result, seconds = timed(call)
+            best[place] = result, min(best[place][1], seconds)
+    return best
 
 
 @contextmanager

@@ -2,19 +2,33 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <new>
 #include <vector>
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace advmimo::cpu {
 
 class Arrays {
  public:
+  // Aligned by hand: an aligned `new` is slow enough to show in a call on one row.
   template <class Number>
   Number* make(int64_t count) {
-    std::unique_ptr<void, Free> array(::operator new(count * sizeof(Number), kAlignment));
-    return static_cast<Number*>(arrays_.emplace_back(std::move(array)).get());
+    const size_t bytes = count * sizeof(Number);
+    size_t room = bytes + kAlignment;
+    std::unique_ptr<std::byte[]> owned(new std::byte[room]);
+    void* array = owned.get();
+    std::align(kAlignment, bytes, array, room);
+#ifdef __SANITIZE_ADDRESS__
+    ASAN_POISON_MEMORY_REGION(owned.get(), bytes + kAlignment);
+    ASAN_UNPOISON_MEMORY_REGION(array, bytes);
+#endif
+    arrays_.push_back(std::move(owned));
+    return static_cast<Number*>(array);
   }
 
   template <class Number>
@@ -25,11 +39,8 @@ class Arrays {
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(void* array) const { ::operator delete(array, kAlignment); }
-  };
-  std::vector<std::unique_ptr<void, Free>> arrays_;
+  static constexpr size_t kAlignment = 64;
+  std::vector<std::unique_ptr<std::byte[]>> arrays_;
 };
 
 }  // namespace advmimo::cpu

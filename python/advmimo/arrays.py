@@ -21,7 +21,7 @@ def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
             raise InputError(f"{name} must be an array of numbers ({error})") from error
     if values.is_complex():
         raise InputError(f"{name} is complex; pass its real and imaginary parts as features")
-    return values.detach()
+    return values.detach() if values.requires_grad or type(values) is not Tensor else values
 
 
 def can_read(values: Tensor) -> bool:

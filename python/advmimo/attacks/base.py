@@ -120,13 +120,11 @@ class BudgetedAttack:
         self, model: Models, x: Amount, problem: Problem, run: Run, *extras: Tensor
     ) -> list[Any]:
         """A `Result`'s fields and then `extras`, shaped and typed as the caller's arguments."""
-        x_adv, *rest = run.outcome
-        shape = (problem.x.shape[0], *problem.row_shape)
-        fields: list[Any]
-        if is_list(model):
-            fields = [x_adv.view((len(problem.models), *shape)), *rest, *extras]
-        else:
-            fields = [x_adv.view(shape), *[field[0] for field in (*rest, *extras)]]
+        fields: list[Any] = [*run.outcome, *extras]
+        if len(problem.row_shape) > 1:
+            fields[0] = fields[0].unflatten(2, problem.row_shape)
+        if not is_list(model):
+            fields = [field[0] for field in fields]
         if not isinstance(x, Tensor):
             fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:

@@ -105,10 +105,10 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
 def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
     rows, width = x.shape
     return Outcome(
-        x.new_empty((groups, rows, width)) if x_adv is None else x_adv,
-        x.new_empty((groups, rows)),
-        x.new_empty((groups, rows), dtype=torch.bool),
-        x.new_zeros((groups,), dtype=torch.int64),
+        x.new_empty(groups, rows, width) if x_adv is None else x_adv,
+        x.new_empty(groups, rows),
+        x.new_empty(groups, rows, dtype=torch.bool),
+        x.new_zeros(groups, dtype=torch.int64),
     )
 
 

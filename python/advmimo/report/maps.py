@@ -68,7 +68,7 @@ def _scenarios(users: Sequence[tuple[Row, Row]], keys: Sequence[str]) -> Picture
     keys = [key for key in keys if len({repr(row.get(key)) for _, row in users}) > 1]
     columns = min(len(users), 2 if len(users) <= 4 else 4)
     figure, axes = drawing.panels(len(users), columns, 2.8 if columns < 4 else 2.0)
-    for panel, (data, row) in zip(axes, users, strict=True):
+    for place, (panel, (data, row)) in enumerate(zip(axes, users, strict=True)):
         clean, attacked = np.array(data["rate"]), np.array(data["rate_adv"])
         lost = 100 * (1 - attacked / clean.clip(1e-9)).clip(0, 1) * (clean > 0)
         order = lost.argsort()
@@ -78,8 +78,10 @@ def _scenarios(users: Sequence[tuple[Row, Row]], keys: Sequence[str]) -> Picture
             x, y, size, lost[order], cmap="cividis_r", vmin=0, vmax=100, lw=0, rasterized=True
         )
         _stations(panel, np.array(data["base_stations_m"]))
-        drawing.title(panel, setting_text(row, keys), columns)
-        panel.set(xlabel="x (m)", ylabel="y (m)")
+        # The colour bar takes about a column's room.
+        drawing.title(panel, setting_text(row, keys), columns + (columns > 1))
+        panel.set_xlabel("x (m)" if place >= len(users) - columns else "")
+        panel.set_ylabel("" if place % columns else "y (m)")
         panel.set_aspect("equal", adjustable="datalim")
         panel.grid(False)
     figure.colorbar(dots, ax=axes, label="Rate lost (% of the user's clean rate)", aspect=30)
@@ -89,4 +91,5 @@ def _scenarios(users: Sequence[tuple[Row, Row]], keys: Sequence[str]) -> Picture
 
 
 def _stations(axes: Axes, positions_m: np.ndarray) -> None:
-    axes.plot(*positions_m.T, "^", color="black", mec="white", mew=0.5, ms=7, gid="base station")
+    look: Row = {"color": "black", "mec": "white", "mew": 0.5, "ms": 7, "clip_on": False}
+    axes.plot(*positions_m.T, "^", gid="base station", **look)
