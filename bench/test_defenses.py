@@ -22,13 +22,9 @@ def seconds_for_steps(plan):
 
 def test_private_epoch(record):
     task, recipe = beam.BeamTask(), {"steps": 42, "batch_size": 500}
-    plain, private = (
-        min(
-            seconds_for_steps(plan_for(task, TrainingRun(recipe=recipe, defenses=defenses))[0])
-            for _ in range(3)
-        )
-        for defenses in ([], [DifferentialPrivacy(8)])
-    )
+    runs = [TrainingRun(recipe=recipe, defenses=each) for each in ([], [DifferentialPrivacy(8)])]
+    rounds = [[seconds_for_steps(plan_for(task, run)[0]) for run in runs] for _ in range(3)]
+    plain, private = map(min, zip(*rounds, strict=True))
     record(
         "beam: an epoch of DP at batch 500, over a plain one",
         f"{private / plain:.2f}x",
@@ -61,8 +57,14 @@ def test_adversarial_epoch(record):
     for batch_size in (256, 1024):
         run = TrainingRun(recipe={"steps": 110, "batch_size": batch_size, "optimiser": "adam"})
         defended = replace(run, defenses=[AdversarialTraining(attacks.PGD(eps=0.2, steps=10))])
-        ours = min(seconds_for_steps(plan_for(task, defended)[0]) for _ in range(3))
-        theirs = min(plain_torch_seconds(plan_for(task, run)[0]) for _ in range(3))
+        rounds = [
+            (
+                seconds_for_steps(plan_for(task, defended)[0]),
+                plain_torch_seconds(plan_for(task, run)[0]),
+            )
+            for _ in range(5)
+        ]
+        ours, theirs = map(min, zip(*rounds, strict=True))
         record(
             f"Model 1: PGD-10 training at batch {batch_size}, against torch",
             f"{theirs / ours:.2f}x",

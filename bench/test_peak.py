@@ -17,26 +17,17 @@ from timing import fastest, threads
 
 MANY_ROWS = 5_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
 # The aim in % of the peak, the rounds at 500 rows, and the steps at many.
-CASES = {"model1": (80, 100, 40), "model2": (90, 12, 4), "beam": (90, 12, 2)}
+CASES = {"model1": (80, 100, 40), "model2": (90, 12, 4), "beam": (90, 12, 4)}
 
 
 @pytest.fixture(scope="module")
-def against_peak(record, tmp_path_factory):
-    """`against_peak(title, FLOP/s, aim)` is recorded at the end, as a share of the highest peak.
+def multiply_adds(tmp_path_factory):
+    """The peak's loop on all of torch's threads.
 
-    A virtual machine's cores can halve in speed for seconds, so the peak is sampled throughout.
+    A virtual machine's speed drifts, so it does as many operations as the attack, in turn with it.
     """
-    measure, peaks, speeds = fma_peak.build(tmp_path_factory.mktemp("peak")), [], []
-
-    def add(*speed):
-        speeds.append(speed)
-        peaks.extend(measure(torch.get_num_threads()) for _ in range(10))
-
-    yield add
-    record("FMA peak", f"{max(peaks) / 1e9:.0f} GFLOP/s", "")
-    for title, speed, aim in speeds:
-        measured = f"{100 * speed / max(peaks):.1f}%, {speed / 1e9:.0f} GFLOP/s"
-        record(f"{title}: share of the peak", measured, f"aim: {aim}%")
+    loop = fma_peak.build(tmp_path_factory.mktemp("peak"))
+    return partial(loop, threads=torch.get_num_threads())
 
 
 def case(name, rows, whole):
@@ -61,29 +52,37 @@ def operations(model, rows, steps):
     return 2 * weights * rows * (2 * steps + 1)
 
 
+def record_share(record, title, speed, peak, aim):
+    measured = f"{100 * speed / peak:.1f}%, {speed / 1e9:.0f} of {peak / 1e9:.0f}"
+    record(f"{title}: share of the FMA peak, GFLOP/s", measured, f"aim: {aim}%")
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_500_rows(record, against_peak, name):
+def test_500_rows(record, multiply_adds, name):
     (aim, rounds, _), (model, x, objective) = CASES[name], case(name, 500, whole=True)
 
     def attack(count):
         with threads(count):
             return attacks.pgd(model, x, objective, eps=0.2)
 
-    counts = sorted({1, 2, torch.get_num_threads()})
-    results, times = zip(
-        *fastest(*(partial(attack, n) for n in counts), rounds=rounds), strict=True
+    counts, work = sorted({1, 2, torch.get_num_threads()}), operations(model, 500, 40)
+    (done, peak_s), *runs = fastest(
+        partial(multiply_adds, work), *(partial(attack, n) for n in counts), rounds=rounds
     )
+    results, times = zip(*runs, strict=True)
     assert all(r.kernel == "loop" and torch.equal(r.x_adv, results[0].x_adv) for r in results)
     seconds = times[counts.index(torch.get_num_threads())]
-    against_peak(f"{name}, 500 rows", operations(model, 500, 40) / seconds, aim)
+    record_share(record, f"{name}, 500 rows", work / seconds, done / peak_s, aim)
     record(f"{name}, 500 rows: a second thread", f"{times[0] / times[1]:.2f}x", "aim: 1.8x")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_many_rows(against_peak, name):
+def test_many_rows(record, multiply_adds, name):
     (aim, _, steps), (model, x, objective) = CASES[name], case(name, MANY_ROWS, whole=False)
-    attack = attacks.PGD(eps=0.2, steps=steps)
-    ((result, seconds),) = fastest(lambda: attack(model, x, objective), rounds=2)
+    attack, work = attacks.PGD(eps=0.2, steps=steps), operations(model, len(x), steps)
+    (done, peak_s), (result, seconds) = fastest(
+        partial(multiply_adds, work), partial(attack, model, x, objective), rounds=2
+    )
     assert result.kernel == "loop"
-    speed = operations(model, len(x), steps) / seconds
-    against_peak(f"{name}, {len(x):,} rows, {steps} steps", speed, aim)
+    title = f"{name}, {len(x):,} rows, {steps} steps"
+    record_share(record, title, work / seconds, done / peak_s, aim)

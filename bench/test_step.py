@@ -20,8 +20,8 @@ def test_convolutional_model(record):
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 4))
     case = model.eval(), torch.randn(ROWS, CHANNELS, LENGTH), SumAbove(0.0)
     (ours, our_s), (theirs, their_s) = fastest(
-        *(partial(attacks.PGD(eps=0.1, steps=20, backend=b), *case) for b in ("auto", "torch")),
-        rounds=15,
+        *(partial(attacks.PGD(eps=0.1, steps=10, backend=b), *case) for b in ("auto", "torch")),
+        rounds=40,
     )
     assert ours.kernel == "step"
     assert ours.value.mean().item() == pytest.approx(theirs.value.mean().item(), rel=1e-4)
