@@ -210,6 +210,8 @@ def _at_28_cm(rows: Sequence[Row], precoder: str, percent: float) -> Finding:
     found, at_most = _share(row), 1 - row["certified_rate"]
     refuted = 1 - row["certified_rate_low"] < percent / 100
     confirmed = found.value >= percent / 100 or _agrees(found, percent)
-    proof = f"proven to be at most {100 * at_most:.2g}% on these {row['samples']} drops"
+    # A ceiling is rounded up.
+    ceiling = math.ceil(round(10_000 * at_most, 6)) / 100
+    proof = f"proven to be at most {ceiling:g}% on these {row['samples']} drops"
     text = f"{interval_text(found, '%', 100)}; {proof}"
     return Finding(text, FAILS if refuted else HOLDS if confirmed else UNDECIDED, found)
