@@ -1,6 +1,5 @@
 """What a call costs beyond its arithmetic: time, memory, and the wait after Ctrl-C."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from advmimo.tasks import power
 from peers import EPS, OBJECTIVE
 from timing import fastest
 
-MANY_ROWS = 100_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
+MANY_ROWS = 500_000
 
 # In a process of its own, so that the peak memory is this call's.
 MEMORY = """

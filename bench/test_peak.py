@@ -1,6 +1,5 @@
 """How near PGD comes to the machine's peak, through the public call."""
 
-import os
 from functools import partial
 
 import pytest
@@ -15,7 +14,7 @@ from advmimo.tasks.beam.networks import new_networks
 from peers import OBJECTIVE
 from timing import fastest, threads
 
-MANY_ROWS = 5_000 if os.environ.get("ADVMIMO_REHEARSAL") else 500_000
+MANY_ROWS = 500_000
 # The aim in % of the peak, the rounds at 500 rows, and the steps at many.
 CASES = {"model1": (80, 100, 40), "model2": (90, 12, 4), "beam": (90, 12, 4)}
 

@@ -14,8 +14,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
 from advmimo.backends.dispatch import Run, run_search
 from advmimo.backends.search import Outcome, Schedule
-from advmimo.errors import InputError, check_count
-from advmimo.objectives import can_select
+from advmimo.errors import check_count
 
 _SHRINKING_STEPS = 20
 
@@ -93,8 +92,7 @@ class MinEps(Auto):
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> MinEpsResult[Array]:
         problem = self._problem(model, x, objective)
-        if problem.objectives[0].threshold is None or not all(map(can_select, problem.objectives)):
-            raise InputError("min_eps needs an objective with a threshold and select(rows)")
+        problem.check_can_bisect("min_eps")
         run = self._run(problem)
         outcome = run.outcome
         for group in range(len(problem.models)):

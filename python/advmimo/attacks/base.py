@@ -66,6 +66,11 @@ class Problem(NamedTuple):
             norm,
         )
 
+    def check_can_bisect(self, attack: str) -> None:
+        """A search over budgets needs a verdict on each row, and to drop those that are settled."""
+        if self.objectives[0].threshold is None or not all(map(can_select, self.objectives)):
+            raise InputError(f"{attack} needs an objective with a threshold and select(rows)")
+
     def select(self, group: int, rows: Tensor) -> "Problem":
         """One of the models, on some of the rows; a plain callable's objective needs them all."""
         objective = self.objectives[group]

@@ -10,7 +10,6 @@ from torch import Tensor
 from advmimo.arrays import as_tensor
 from advmimo.attacks.base import (
     Amount,
-    BudgetedAttack,
     Models,
     Objectives,
     Problem,
@@ -20,10 +19,9 @@ from advmimo.attacks.base import (
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, warm_search
-from advmimo.backends.dispatch import Backend, Run, run_search
+from advmimo.backends.dispatch import Run, run_search
 from advmimo.backends.search import Outcome, Search
 from advmimo.errors import InputError
-from advmimo.objectives import can_select
 
 _PROBE_STEPS = 6
 
@@ -54,17 +52,15 @@ def success_curve(
     at that budget or at a larger one.
     """
     check_amount("unit", unit)
-    attack = BudgetedAttack(eps=unit, **shared)
+    attack = PGD(eps=unit, early_stop=True, **shared)
     problem = attack._problem(model, x, objective)
-    if problem.objectives[0].threshold is None or not all(map(can_select, problem.objectives)):
-        raise InputError("success_curve needs an objective with a threshold and select(rows)")
+    problem.check_can_bisect("success_curve")
     given = as_tensor(budgets, "budgets").to(problem.x.device, torch.float64)
     if given.ndim != 1 or not len(given) or not (given.isfinite() & (given >= 0)).all():
         raise InputError("budgets must be a list of one or more finite numbers, none negative")
 
     ladders = [
-        _Ladder(problem, group, given.unique(), attack.norm, attack.backend)
-        for group in range(len(problem.models))
+        _Ladder(problem, group, given.unique(), attack) for group in range(len(problem.models))
     ]
     runs = [ladder.climb() for ladder in ladders]
     outcome = Outcome(*map(torch.stack, zip(*(run.outcome for run in runs), strict=True)))
@@ -78,11 +74,9 @@ def success_curve(
 class _Ladder:
     """One model's rows, each with the lowest rung of the sorted budgets that has broken it."""
 
-    def __init__(
-        self, problem: Problem, group: int, budgets: Tensor, norm: str, backend: Backend
-    ) -> None:
+    def __init__(self, problem: Problem, group: int, budgets: Tensor, pgd: PGD) -> None:
         self._problem, self._group, self._budgets = problem, group, budgets
-        self._norm, self._backend = norm, backend
+        self._pgd = pgd
         self._all_rows = torch.arange(len(problem.x), device=problem.x.device)
         self._rungs = torch.full_like(self._all_rows, len(budgets))
         self._best: Run | None = None
@@ -106,7 +100,7 @@ class _Ladder:
         while len(rows) or self._best is None:
             rungs = (floors + self._rungs[rows]) // 2
             part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
-            search = warm_search(part, part.x + direction * sizes, scales, self._norm)
+            search = warm_search(part, part.x + direction * sizes, scales, self._pgd.norm)
             found = self._attack(part, search, rows, rungs)
             floors = torch.where(found.success[0], floors, rungs + 1)
             direction = ((found.x_adv[0] - part.x) / sizes).nan_to_num(0)
@@ -119,7 +113,7 @@ class _Ladder:
         while len(rows):
             rungs = self._rungs[rows] - 1
             part = self._part(rows, rungs)
-            search = part.search(self._norm, 2.0 * part.eps / PGD.steps, PGD.steps, early_stop=True)
+            search = self._pgd._search(part)
             rows = rows[self._attack(part, search, rows, rungs).success[0] & (rungs > 0)]
 
     def _part(self, rows: Tensor, rungs: Tensor) -> Problem:
@@ -128,7 +122,7 @@ class _Ladder:
 
     def _attack(self, part: Problem, search: Search, rows: Tensor, rungs: Tensor) -> Outcome:
         """Runs the search, and keeps its points unless they fail on a row that is broken."""
-        run = run_search(part.models, part.objectives, search, part.row_shape, self._backend)
+        run = run_search(part.models, part.objectives, search, part.row_shape, self._pgd.backend)
         found, broken = run.outcome, run.outcome.success[0]
         if self._best is None:
             self._best = run

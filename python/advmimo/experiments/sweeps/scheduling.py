@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
+from advmimo.backends.dispatch import BACKENDS
 from advmimo.devices import resolve_device
 from advmimo.errors import AdvmimoError, InputError, check_choice
 from advmimo.experiments.commands import command_line
@@ -52,7 +53,7 @@ def run_sweep(
     A run that fails is listed under `failures`, and is tried again by the next call. `settings`
     are added to those that the results record.
     """
-    check_choice("backend", backend, ("auto", "native", "torch"))
+    check_choice("backend", backend, BACKENDS)
     if cluster is None:
         resolve_device(device)
     out, began = (
