@@ -57,11 +57,11 @@ def test_rates_of_a_linear_model(samples):
     evaluation = evaluate(power.PowerTask(), sloped(100), attack, samples=samples, keep_inputs=True)
     (row,), x = evaluation.rows, evaluation.inputs["x"]
     assert len(x.unique(dim=0)) == samples
-    assert (x[:, 0] <= 1e-5).all()
-    assert row["success_rate"] == pytest.approx((x[:, 0] > -0.5).double().mean().item())
-    assert row["excess_mw"] == pytest.approx(
-        10 * (x[x[:, 0] > -0.5, 0] + 0.5).mean().item(), abs=1e-3
-    )
+    edge = (metrics.feasible_sum_mw(5) - 500) / 10
+    assert (x[:, 0] <= edge + 1e-5).all()
+    broken = x[:, 0] > edge - 0.5
+    assert row["success_rate"] == pytest.approx(broken.double().mean().item())
+    assert row["excess_mw"] == pytest.approx(10 * (x[broken, 0] + 0.5).mean().item(), abs=1e-3)
     assert row["clean_failure_rate"] == pytest.approx(0.5, abs=0.05)
     assert row["clean_infeasible_drops"] == round(row["clean_failure_rate"] * row["drops_examined"])
     assert row["eps_metres"] == pytest.approx(72.72, abs=0.01)

@@ -3,17 +3,33 @@
 import torch
 from torch import Tensor
 
-from advmimo.objectives import is_broken
+from advmimo.objectives import SumAbove, is_broken
 from advmimo.protocols import Row
 from advmimo.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency
 
+_FLOAT32_STEP_MW = 2**-15  # between 256 and 512
+
+
+def feasible_sum_mw(users: int) -> float:
+    """Pmax, and what float32 can add to powers that sum to it exactly: 0.0005 mW for 5 users.
+
+    Each user rounds twice, as the network normalises the powers and as they are added up. A few
+    more steps are for each power's own rounding.
+    """
+    return MAX_POWER_MW + (2 * users + 6) * _FLOAT32_STEP_MW
+
+
+def over_budget(users: int) -> SumAbove:
+    """The objective that is broken where a cell's first `users` outputs are `infeasible`."""
+    return SumAbove(feasible_sum_mw(users), outputs=slice(0, users))
+
 
 def infeasible(powers_mw: Tensor) -> Tensor:
-    """`[..., ue]` to bool `[...]`: the sum is over Pmax, or NaN."""
-    return is_broken(powers_mw.sum(-1), MAX_POWER_MW)
+    """`[..., ue]` to bool `[...]`: the sum is over Pmax by more than rounding, or NaN."""
+    return is_broken(powers_mw.sum(-1), feasible_sum_mw(powers_mw.shape[-1]))
 
 
 def transmitted(powers_mw: Tensor) -> Tensor:

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.joint import members
 from advmimo.layers import SumLimit
-from advmimo.objectives import SumAbove
 from advmimo.progress import Progress
 from advmimo.protocols import Objective, Row
 from advmimo.seeding import stream
 from advmimo.statistics import clustered_interval
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
-from advmimo.tasks.power.metrics import infeasibility, infeasible, se_by_cell
+from advmimo.tasks.power.metrics import infeasibility, infeasible, over_budget, se_by_cell
 from advmimo.tasks.power.objectives import LostSpectralEfficiency
 from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
@@ -47,7 +46,7 @@ class PowerTrial:
     def objectives(self) -> list[Objective]:
         if _is_projected(self.model):
             return [LostSpectralEfficiency(self.gains)]
-        return [SumAbove(MAX_POWER_MW, outputs=slice(0, self.system.users))]
+        return [over_budget(self.system.users)]
 
     def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
         """The sum SE couples the cells, so one perturbation then meets them all."""
