@@ -178,7 +178,7 @@ def test_truncated_or_missing_file_is_named(folder):
         with pytest.raises(InputError, match=path.name):
             beam.load_scenario(folder)
         path.unlink()
-        with pytest.raises(InputError, match=f"{path.stem}|none of params|holds user"):
+        with pytest.raises(InputError, match=f"{path.stem}|not their \\*.params|holds user"):
             beam.load_scenario(folder)
         path.write_bytes(content)
 

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from advmimo.arrays import check_finite
@@ -22,6 +24,9 @@ SPEED_OF_LIGHT = 299_792_458.0
 _ANGLE_STEP_DEG = 180 / 32767
 _POWER_STEP_DB = 0.01
 _ANGLES = ("phase_deg", "azimuth_deg", "zenith_deg")
+
+UserNumbers = NDArray[np.int64]
+"""Users' places in a file: from 0, rising."""
 
 
 class Paths(NamedTuple):
@@ -46,6 +51,32 @@ class Paths(NamedTuple):
         return Paths(*(part.to(device) for part in self))
 
 
+class Grid(NamedTuple):
+    """A rectangle of users."""
+
+    rows: int
+    length: int
+    """The users in a row."""
+    by_column: bool = False
+    """The file has the first user of every row, then the second of every row, and so on."""
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.length
+
+    def users(self, rows: range) -> UserNumbers:
+        if not self.by_column:
+            return np.arange(rows.start * self.length, rows.stop * self.length)
+        columns = self.rows * np.arange(self.length)
+        return (columns[:, None] + np.arange(rows.start, rows.stop)).ravel()
+
+
+def as_sequence(users: UserNumbers) -> Sequence[int]:
+    """A `range` if they have no gap."""
+    span = range(users[0], users[-1] + 1)
+    return span if len(span) == len(users) else tuple(users.tolist())
+
+
 @dataclass(frozen=True)
 class Selection:
     """What to read. Base stations and rows count from 1, as in DeepMIMO's papers."""
@@ -66,27 +97,28 @@ class Selection:
                 raise InputError(f"there is no base station {number}; the valid ones are {valid}")
         return chosen
 
-    def users_among(self, grids: Sequence[tuple[int, int]], stations: int) -> range:
-        """The chosen rows' users, from grids of `(rows, users a row)` that follow each other."""
-        total = sum(rows for rows, _ in grids)
+    def users_among(self, grids: Sequence[Grid], stations: int) -> UserNumbers:
+        """The chosen rows' users in the file's order, from grids that follow each other."""
+        total = sum(grid.rows for grid in grids)
         first, last = self.rows or (1, total)
         if not 1 <= first <= last <= total:
             raise InputError(
                 f"there are no rows {first} to {last}; the valid ones are 1 to {total}"
             )
-
-        def users_before(row: int) -> int:
-            starts = accumulate((rows for rows, _ in grids), initial=0)
-            pairs = zip(grids, starts, strict=False)
-            return sum(min(max(row - start, 0), rows) * length for (rows, length), start in pairs)
-
-        users = range(users_before(first - 1), users_before(last))
-        if stations * len(users) * self.paths > MAX_RAYS:
+        starts = accumulate((grid.rows for grid in grids), initial=0)
+        chosen = [
+            (grid, range(max(first - 1 - start, 0), min(last - start, grid.rows)))
+            for grid, start in zip(grids, starts, strict=False)
+        ]
+        count = sum(len(rows) * grid.length for grid, rows in chosen)
+        if stations * count * self.paths > MAX_RAYS:
             raise InputError(
-                f"{stations} base stations * {len(users):,} users * {self.paths} paths pass the "
+                f"{stations} base stations * {count:,} users * {self.paths} paths pass the "
                 f"limit of {MAX_RAYS:,}; choose fewer base stations or rows"
             )
-        return users
+        offsets = accumulate((grid.size for grid in grids), initial=0)
+        pairs = zip(chosen, offsets, strict=False)
+        return np.concatenate([offset + grid.users(rows) for (grid, rows), offset in pairs if rows])
 
 
 @dataclass(frozen=True)
@@ -97,8 +129,8 @@ class Rays:
     base_stations: list[int]
     """Their numbers in the file, from 1."""
     bs_positions_m: Tensor
-    users: range
-    """Their numbers in the file, from 0."""
+    users: Sequence[int]
+    """Their numbers in the file, from 0, rising."""
     user_positions_m: Tensor
     info: Mapping[str, Any] = field(default_factory=dict)
 
@@ -160,8 +192,8 @@ def load_rays(path: PathLike, selection: Selection) -> Rays:
         power = tensors["power"]
         stations = selection.stations_among(range(1, len(power) + 1))
         length = int(header["users_a_row"])
-        users = selection.users_among([(power.shape[1] // length, length)], len(stations))
-        chosen, part = [number - 1 for number in stations], slice(users.start, users.stop)
+        users = selection.users_among([Grid(power.shape[1] // length, length)], len(stations))
+        chosen, part = [number - 1 for number in stations], slice(users[0], users[-1] + 1)
         power, phase, azimuth, zenith, delay = (
             tensors[name][chosen, part].double()
             for name in ("power", "phase", "azimuth", "zenith", "delay_s")
@@ -174,7 +206,7 @@ def load_rays(path: PathLike, selection: Selection) -> Rays:
             float(header["carrier_hz"]),
             stations,
             tensors["bs_positions_m"][chosen],
-            users,
+            as_sequence(users),
             tensors["user_positions_m"][part],
             dict(header["info"]),
         )

@@ -14,17 +14,17 @@ from advmimo.io.deepmimo.common import (
 )
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Paths, Rays, Selection, join_paths
+from advmimo.io.rays import Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
 
 _KIND = "DeepMIMO v2 file"
 _MOST_PATHS_A_USER = 1000
 
 
-def read(parameter_file: Path, selection: Selection) -> Rays:
+def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
     parameters = read_parameters(parameter_file)
     stations = selection.stations_among(parameters.base_stations)
     users = selection.users_among(parameters.grids, len(stations))
-    stem = str(parameter_file).removesuffix(".params.mat")
+    stem = str(folder / parameter_file.name).removesuffix(".params.mat")
     paths = [
         _station_paths(f"{stem}.{number}", users, selection.paths, parameters.transmit_dbm)
         for number in stations
@@ -34,30 +34,33 @@ def read(parameter_file: Path, selection: Selection) -> Rays:
         parameters.carrier_hz,
         stations,
         to_positions(_locations(stem, "TX_Loc", [number - 1 for number in stations])),
-        users,
+        as_sequence(users),
         to_positions(_locations(stem, "Loc", users)),
     )
 
 
 def _array(stem: str, name: str) -> Numbers:
     path = f"{stem}.{name}.mat"
-    variables = read_mat(path)
+    variables = read_mat(path, [f"{name}_array_full"])
     with parsing(path, _KIND):
-        return np.asarray(variables[f"{name}_array_full"], dtype=np.float64)
+        # DeepMIMO takes a file's only variable, whatever its name.
+        if len(variables) != 1:
+            raise InputError(f"it has no variable {name}_array_full")
+        return np.asarray(*variables.values(), dtype=np.float64)
 
 
-def _locations(stem: str, name: str, indices: range | list[int]) -> Numbers:
+def _locations(stem: str, name: str, indices: UserNumbers | list[int]) -> Numbers:
     table = _array(stem, name)
     with parsing(f"{stem}.{name}.mat", _KIND):
         return table[np.asarray(indices), 1:4]
 
 
-def _station_paths(stem: str, users: range, count: int, transmit_dbm: float) -> Paths:
+def _station_paths(stem: str, users: UserNumbers, count: int, transmit_dbm: float) -> Paths:
     responses, departures = (_array(stem, name).ravel() for name in ("CIR", "DoD"))
     with parsing(f"{stem}.CIR.mat", _KIND):
         if len(responses) != len(departures):
             raise InputError(f"its length differs from that of {Path(stem).name}.DoD.mat")
-        starts, parts = _user_starts(responses, users), []
+        starts, parts = _user_starts(responses, int(users[-1]) + 1)[users], []
         for first in range(0, len(users), USERS_AT_ONCE):
             part = starts[first : first + USERS_AT_ONCE, None]
             counts = responses[part + 1]
@@ -72,16 +75,15 @@ def _station_paths(stem: str, users: range, count: int, transmit_dbm: float) -> 
         return join_paths(parts, 0)
 
 
-def _user_starts(flat: Numbers, users: range) -> Numbers:
-    """Where each user's id stands."""
-    if flat[0] < users.stop or 2 * users.stop >= len(flat):
-        raise InputError(f"it holds fewer than the {users.stop:,} users that the rows need")
+def _user_starts(flat: Numbers, count: int) -> Numbers:
+    """Where the ids of the first `count` users stand."""
+    if flat[0] < count or 2 * count >= len(flat):
+        raise InputError(f"it holds fewer than the {count:,} users that the rows need")
     values, at, starts = flat.data, 1, []
-    for user in range(users.stop):
+    for user in range(count):
         paths = values[at + 1]
         if not 0 <= paths <= _MOST_PATHS_A_USER or paths != int(paths):
             raise InputError(f"user {user} has {paths} paths")
-        if user >= users.start:
-            starts.append(at)
+        starts.append(at)
         at += 2 + 4 * int(paths)
     return np.array(starts)

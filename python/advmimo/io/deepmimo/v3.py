@@ -1,7 +1,9 @@
 """Version 3: for each base station and range of users, a cell of structs."""
 
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,27 +13,47 @@ from advmimo.errors import InputError
 from advmimo.io.deepmimo.common import (
     USERS_AT_ONCE,
     Numbers,
+    Parameters,
+    places_within,
     read_parameters,
     to_paths,
     to_positions,
 )
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Paths, Rays, Selection, join_paths
+from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
 
-_NAME = re.compile(r"(?:scene_0_)?BS(\d+)_UE_(\d+)-(\d+)\.mat")
+_NAME = re.compile(r"((?:scene_0_)?BS(\d+))_UE_(\d+)-(\d+)\.mat")
+_KIND = "DeepMIMO v3 file"
+# Of a dual-polarised scenario, DeepMIMO's single-polarised channel is the vertical one.
+_CHANNELS = ("channels", "channels_VV")
 # The rows of a struct's `p`.
 _PHASE, _DELAY, _DBM, _AZIMUTH, _ZENITH = 0, 1, 2, 5, 6
 
 
-def read(parameter_file: Path, selection: Selection) -> Rays:
+class _File(NamedTuple):
+    station: int
+    start: int
+    stop: int
+    path: Path
+    to_stations: Path
+    """The file of the paths from this base station to the others."""
+
+
+def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
     parameters = read_parameters(parameter_file)
     stations = selection.stations_among(parameters.base_stations)
-    users = selection.users_among(parameters.grids, len(stations))
+    files = sorted(
+        _File(int(m[2]), int(m[3]), int(m[4]), folder / m[0], folder / f"{m[1]}_BS.mat")
+        for m in filter(None, (_NAME.fullmatch(file.name) for file in folder.iterdir()))
+    )
+    grids, held = parameters.grids, max((file.stop for file in files), default=0)
+    if folder != parameter_file.parent and 0 < held != sum(grid.size for grid in grids):
+        # Moving users come and go from scene to scene, and only the files' names count them.
+        grids = [Grid(1, held)]
+    users = selection.users_among(grids, len(stations))
     read_ones = [
-        _read_station(
-            parameter_file.parent, number, users, selection.paths, parameters.transmit_dbm
-        )
+        _read_station(_covering(files, number, users, folder), selection.paths, parameters)
         for number in stations
     ]
     paths, bs_positions, user_positions = zip(*read_ones, strict=True)
@@ -40,41 +62,66 @@ def read(parameter_file: Path, selection: Selection) -> Rays:
         parameters.carrier_hz,
         stations,
         torch.stack(bs_positions),
-        users,
+        as_sequence(users),
         user_positions[0],
     )
 
 
+def _covering(
+    files: Sequence[_File], station: int, users: UserNumbers, folder: Path
+) -> dict[_File, UserNumbers]:
+    """The station's files that hold `users`, each with their places in it."""
+    parts = {}
+    for file in files:
+        if file.station == station and len(users) and file.start <= users[0] < file.stop:
+            parts[file] = places_within(users, file.start, file.stop)
+            users = users[len(parts[file]) :]
+    if len(users):
+        raise InputError(
+            f"{folder}: no file BS{station}_UE_<start>-<end>.mat holds user {users[0]}"
+        )
+    return parts
+
+
 def _read_station(
-    folder: Path, number: int, users: range, count: int, transmit_dbm: float
+    parts: Mapping[_File, UserNumbers], count: int, parameters: Parameters
 ) -> tuple[Paths, Tensor, Tensor]:
     """Its paths `[user, path]`, its position, and the users' positions."""
-    matches = filter(None, (_NAME.fullmatch(file.name) for file in folder.iterdir()))
-    files = sorted((int(m[2]), int(m[3]), m[0]) for m in matches if int(m[1]) == number)
-    paths, positions, reached = [], [], users.start
-    for start, end, name in files:
-        if not start <= reached < min(end, users.stop):
-            continue
-        variables = read_mat(folder / name)
-        with parsing(folder / name, "DeepMIMO v3 file"):
-            cells, wanted = (
-                variables["channels"].ravel(),
-                slice(reached - start, users.stop - start),
-            )
-            if len(cells) != end - start:
-                raise InputError(
-                    f"it holds {len(cells):,} users, not the {end - start:,} of its name"
-                )
-            for first in range(0, len(cells[wanted]), USERS_AT_ONCE):
-                table = _padded(cells[wanted][first : first + USERS_AT_ONCE])
+    paths, positions, station = [], [], None
+    for file, wanted in parts.items():
+        variables = read_mat(file.path, [*_CHANNELS, "rx_locs", "tx_loc"])
+        with parsing(file.path, _KIND):
+            cells = _cells(variables, file.stop - file.start)[wanted]
+            for first in range(0, len(cells), USERS_AT_ONCE):
+                table = _padded(cells[first : first + USERS_AT_ONCE])
                 others = (table[row] for row in (_PHASE, _DELAY, _AZIMUTH, _ZENITH))
-                paths.append(to_paths(count, table[_DBM] - transmit_dbm, *others))
+                paths.append(to_paths(count, table[_DBM] - parameters.transmit_dbm, *others))
             positions.append(to_positions(variables["rx_locs"][wanted, :3]))
-            station = to_positions(variables["tx_loc"].ravel()[:3])
-        reached = min(end, users.stop)
-    if reached < users.stop:
-        raise InputError(f"{folder}: no file BS{number}_UE_<start>-<end>.mat holds user {reached}")
+            if "tx_loc" in variables:
+                station = to_positions(variables["tx_loc"].ravel()[:3])
+    if station is None:
+        station = _position_as_receiver(file)
     return join_paths(paths, 0), station, torch.cat(positions)
+
+
+def _cells(variables: Mapping[str, Numbers], count: int) -> Numbers:
+    name = next((name for name in _CHANNELS if name in variables), None)
+    if name is None:
+        raise InputError("it has no cell array channels; if it was saved with -v7.3, use -v7")
+    if variables[name].size != count:
+        raise InputError(f"it holds {variables[name].size:,} users, not the {count:,} of its name")
+    return variables[name].ravel()
+
+
+def _position_as_receiver(file: _File) -> Tensor:
+    if not file.to_stations.exists():
+        raise InputError(
+            f"{file.path}: it has no tx_loc, and there is no {file.to_stations.name} to give the "
+            "base station's position"
+        )
+    variables = read_mat(file.to_stations, ["rx_locs"])
+    with parsing(file.to_stations, _KIND):
+        return to_positions(variables["rx_locs"][file.station - 1, :3])
 
 
 def _padded(cells: Numbers) -> Numbers:

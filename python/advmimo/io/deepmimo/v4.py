@@ -10,41 +10,42 @@ import numpy as np
 import torch
 
 from advmimo.errors import InputError
-from advmimo.io.deepmimo.common import USERS_AT_ONCE, Numbers, to_paths, to_positions
-from advmimo.io.files import parsing
-from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Paths, Rays, Selection, join_paths
-from advmimo.io.tables import read_npz
+from advmimo.io.deepmimo.common import USERS_AT_ONCE, Numbers, places_within, to_paths, to_positions
+from advmimo.io.files import check_readable, parsing
+from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
+from advmimo.io.tables import read_arrays
 
+_PARAMETERS = "DeepMIMO parameter file"
 Transmitter = tuple[int, int]
 """Its set's id, and its index in the set."""
 
 
-def read(parameter_file: Path, selection: Selection) -> Rays:
-    folder = parameter_file.parent
-    with parsing(parameter_file, "DeepMIMO parameter file"):
+def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
+    with parsing(check_readable(parameter_file), _PARAMETERS):
         parameters = json.loads(parameter_file.read_bytes())
         carrier_hz = float(parameters["rt_params"]["frequency"])
         known = transmitters(parameters)
         sets = parameters["txrx_sets"].values()
         receivers = sorted(int(s["id"]) for s in sets if s["is_rx"] and not s["is_tx"])
+        if not receivers:
+            raise InputError("it has no users: every set of receivers is also one of transmitters")
     stations = selection.stations_among(list(known))
     chosen = [known[number] for number in stations]
 
     # Rows run on from one set of receivers to the next. Sets past the last row are not opened.
     positions: dict[int, Numbers] = {}
-    grids: list[tuple[int, int]] = []
+    grids: list[Grid] = []
     for receiver in receivers:
         first, last = selection.rows or (0, 0)
-        if 1 <= first <= last <= sum(rows for rows, _ in grids):
+        if 1 <= first <= last <= sum(grid.rows for grid in grids):
             break
         positions[receiver] = _array(folder, "rx_pos", chosen[0], receiver)
-        grids.append(_grid(positions[receiver]))
+        grids.append(_grid(positions[receiver], is_first=not grids))
     users = selection.users_among(grids, len(stations))
     parts, first = {}, 0
     for receiver, places in positions.items():
-        if users.start < first + len(places) and users.stop > first:
-            parts[receiver] = slice(max(users.start - first, 0), users.stop - first)
+        if len(wanted := places_within(users, first, first + len(places))):
+            parts[receiver] = wanted
         first += len(places)
 
     paths = [
@@ -57,7 +58,7 @@ def read(parameter_file: Path, selection: Selection) -> Rays:
         carrier_hz,
         stations,
         to_positions(np.stack(station_places)),
-        users,
+        as_sequence(users),
         torch.cat([to_positions(positions[rx][part]) for rx, part in parts.items()]),
     )
 
@@ -79,41 +80,59 @@ def transmitters(parameters: Mapping[str, Any]) -> dict[int, Transmitter]:
     return dict(enumerate(in_order, start=1))
 
 
-def _grid(positions: Numbers) -> tuple[int, int]:
-    """Rows, and users in a row, which ends where the first step from user to user changes."""
-    steps = np.diff(positions[:, :2].astype(np.float64), axis=0)
+def scene_count(parameter_file: Path) -> int:
+    with parsing(check_readable(parameter_file), _PARAMETERS):
+        return int(json.loads(parameter_file.read_bytes()).get("scene", {}).get("num_scenes", 1))
+
+
+def _grid(positions: Numbers, *, is_first: bool) -> Grid:
+    """The rows of a set of receivers, as versions 2 and 3 number them.
+
+    The first set's rows are its runs of equal steps. Later sets are cross streets, whose rows run
+    along y however the file is ordered. Users that form no rectangle are one row.
+    """
+    places = positions[:, :2].astype(np.float64)
+    steps = np.diff(places, axis=0)
     turns = np.flatnonzero(np.abs(steps - steps[:1]).sum(1) > 0.5 * np.abs(steps[:1]).sum())
-    length = int(turns[0]) + 1 if len(turns) else len(positions)
-    return (
-        (len(positions) // length, length) if len(positions) % length == 0 else (1, len(positions))
-    )
+    run = int(turns[0]) + 1 if len(turns) else len(places)
+    if run == 1 or len(places) % run or ((turns + 1) % run).any():
+        return Grid(1, len(places))
+    if not is_first and abs(steps[0, 0]) > abs(steps[0, 1]):
+        return Grid(run, len(places) // run, by_column=True)
+    return Grid(len(places) // run, run)
 
 
 def _file(folder: Path, key: str, transmitter: Transmitter, receiver: int) -> Path:
-    packed = folder / f"{key}_t{transmitter[0]:03}_tx{transmitter[1]:03}_r{receiver:03}.npz"
-    older = packed.with_suffix(".mat")
-    if not packed.exists() and not older.exists():
-        raise InputError(f"{packed}: no such file, nor a .mat of that name")
-    return packed if packed.exists() else older
+    stem = f"{key}_t{transmitter[0]:03}_tx{transmitter[1]:03}_r{receiver:03}"
+    for suffix in (".npz", ".mat", ".npy"):
+        if (folder / f"{stem}{suffix}").exists():
+            return folder / f"{stem}{suffix}"
+    raise InputError(f"{folder / stem}.npz: no such file, nor a .mat or .npy of that name")
 
 
 def _array(folder: Path, key: str, transmitter: Transmitter, receiver: int) -> Numbers:
     path = _file(folder, key, transmitter, receiver)
-    variables = (read_mat if path.suffix == ".mat" else read_npz)(path, [key])
+    variables = read_arrays(path, [key]).arrays
     with parsing(path, "DeepMIMO v4 array"):
-        array: Numbers = np.atleast_2d(variables[key])
+        array: Numbers = np.atleast_2d(variables[path.stem if path.suffix == ".npy" else key])
         if array.ndim != 2 or not len(array) or (key.endswith("_pos") and array.shape[1] != 3):
             raise InputError(f"{key} has the wrong shape, {list(array.shape)}")
         return array
 
 
 def _paths(
-    folder: Path, transmitter: Transmitter, receiver: int, users: slice, count: int
+    folder: Path, transmitter: Transmitter, receiver: int, users: UserNumbers, count: int
 ) -> Paths:
     # What the files call elevation is the zenith angle, and their power is in dBW.
     keys = ("power", "phase", "delay", "aod_az", "aod_el")
-    arrays = [_array(folder, key, transmitter, receiver)[users].copy() for key in keys]
+    arrays = []
+    for key in keys:
+        array = _array(folder, key, transmitter, receiver)
+        if len(array) <= users[-1]:
+            path = _file(folder, key, transmitter, receiver)
+            raise InputError(f"{path}: it holds {len(array):,} users, fewer than rx_pos has")
+        arrays.append(array[users])
     with parsing(_file(folder, "power", transmitter, receiver), "DeepMIMO v4 array"):
-        starts = range(0, max(map(len, arrays)), USERS_AT_ONCE)
+        starts = range(0, len(users), USERS_AT_ONCE)
         parts = [to_paths(count, *(a[at : at + USERS_AT_ONCE] for a in arrays)) for at in starts]
         return join_paths(parts, 0)

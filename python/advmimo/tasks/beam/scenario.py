@@ -19,6 +19,7 @@ from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio
 
 FOLDER = Path(__file__).parent / "data"
 MAX_CHANNEL_BYTES = 2**33
+_DOWNLOADED = (".zip", ".json", ".mat", ".npz")
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,16 @@ class Scenario:
         channel of 0; `served` tells which. Subcarriers count from 0 too.
         """
         radio, loaded = Radio(**settings), self.rays.users
-        numbers = _checked_numbers("user", loaded if users is None else users, loaded)
+        places = _places("user", loaded if users is None else users, loaded)
         used = range(radio.used_subcarriers) if subcarrier_numbers is None else subcarrier_numbers
-        subcarriers = _checked_numbers("subcarrier", used, range(radio.subcarriers))
-        links = len(self.rays.base_stations) * len(numbers)
+        subcarriers = _places("subcarrier", used, range(radio.subcarriers))
+        links = len(self.rays.base_stations) * len(places)
         size = 8 * links * radio.antennas_y * radio.antennas_z * len(subcarriers)
         if size > MAX_CHANNEL_BYTES:
             raise InputError(
                 f"these channels take {size / 1e9:.0f} GB; ask for fewer users at once"
             )
-        return channels(self.paths(radio).of_users(numbers - loaded.start), radio, subcarriers)
+        return channels(self.paths(radio).of_users(places), radio, subcarriers)
 
 
 def load_scenario(
@@ -88,6 +89,8 @@ def load_scenario(
     if not place.exists():
         hint = "; give the folder of your download" if place.name.lower() in PRESETS else ""
         raise InputError(f"{path}: no such file or folder, nor one of {', '.join(SHIPPED)}{hint}")
+    if place.is_file() and place.suffix.lower() in _DOWNLOADED:
+        raise InputError(f"{path}: of a DeepMIMO scenario, give the whole folder, unpacked")
     name = place.resolve().name if place.is_dir() else place.stem
     if preset:
         check_choice("preset", preset.lower(), PRESETS)
@@ -98,17 +101,21 @@ def load_scenario(
     return Scenario(name, (read_deepmimo if place.is_dir() else load_rays)(place, selection))
 
 
-def _checked_numbers(name: str, numbers: Sequence[int] | Tensor, valid: range) -> Tensor:
+def _places(name: str, numbers: Sequence[int] | Tensor, valid: Sequence[int]) -> Tensor:
+    """Where `numbers` stand among the `valid` ones, which rise."""
     values = as_tensor(numbers, f"{name} numbers")
     if values.ndim != 1 or (
         len(values) and (values.is_floating_point() or values.dtype == torch.bool)
     ):
         raise InputError(f"{name} numbers must be a list of whole numbers")
-    values = values.long().cpu()
-    outside = values[(values < valid.start) | (values >= valid.stop)]
+    values = values.long().cpu().contiguous()
+    known = torch.arange(valid.start, valid.stop) if type(valid) is range else torch.tensor(valid)
+    places = torch.searchsorted(known, values).clamp_max(len(known) - 1)
+    outside = values[known[places] != values]
     if len(outside):
+        some = "" if type(valid) is range else "those of the chosen rows, from "
         raise InputError(
             f"there is no {name} {int(outside[0])}; "
-            f"the valid ones are {valid.start} to {valid.stop - 1}"
+            f"the valid ones are {some}{valid[0]} to {valid[-1]}"
         )
-    return values
+    return places
