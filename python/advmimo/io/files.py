@@ -1,5 +1,7 @@
 """Atomic writes, and the versioned safetensors container that every stored format uses."""
 
+import codecs
+import errno
 import hashlib
 import json
 import os
@@ -16,16 +18,53 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import AdvmimoError, InputError
+from advmimo.interrupts import interruptible, uninterrupted
 
 PathLike = str | os.PathLike[str]
 SUFFIX = ".safetensors"
 _HEADER_KEY = "advmimo"
+# How files begin that took the place of the real one on its way here.
+_STAND_INS = {
+    (b"version https://git-lfs", b"version https://hawser"): (
+        "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
+    ),
+    (
+        b"/annex/objects/",
+    ): "a git-annex pointer, not the file itself; fetch it with `git annex get`",
+    (b"<!doctype html", b"<html"): "a web page, not the file itself; download the raw file",
+}
+# Unlike a seek to a place that a damaged header names, these say nothing of a file's content.
+_SYSTEM_FAULTS = {
+    errno.EACCES,
+    errno.EAGAIN,
+    errno.EIO,
+    errno.EMFILE,
+    errno.ENFILE,
+    errno.ENOENT,
+    errno.ENOMEM,
+    errno.EPERM,
+    errno.ESTALE,
+    errno.ETIMEDOUT,
+}
+
+
+class DamagedFileError(InputError):
+    """The file could be read, and its content is not what it should be."""
 
 
 def check_readable(path: PathLike) -> Path:
+    """Names the cause if the file is missing, forbidden, or only a pointer to the real one."""
     path = Path(path)
     if not path.is_file():
         raise InputError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
+    try:
+        with path.open("rb") as file:
+            start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip().lower()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read ({error.strerror})") from error
+    for starts, cause in _STAND_INS.items():
+        if start.startswith(starts):
+            raise InputError(f"{path} is {cause}")
     return path
 
 
@@ -65,29 +104,40 @@ def write_atomically(path: PathLike, content: bytes) -> None:
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), str(path)) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    with uninterrupted():
+        try:
+            with temporary.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror or str(error), str(path)) from error
+        finally:
+            with suppress(OSError):
+                temporary.unlink()
 
 
 @contextmanager
 def parsing(path: PathLike, kind: str) -> Iterator[None]:
-    """Turns whatever a parser raises on a file's content into an error that names the file."""
-    try:
-        yield
-    except AdvmimoError as error:
-        raise InputError(f"{path}: {error}") from error
-    except Exception as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise InputError(f"{path}: damaged, or not a valid {kind} ({cause})") from error
+    """Turns whatever a parser raises into an error that names the file and the cause.
+
+    Ctrl-C, a fault of the system and a pointer to the real file are never called damage.
+    """
+    with interruptible():
+        try:
+            yield
+        except Exception as error:
+            if Path(path).is_file():
+                check_readable(path)
+            if isinstance(error, AdvmimoError):
+                raise InputError(f"{path}: {error}") from error
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise InputError(f"{path}: cannot be read (out of memory)") from error
+            if isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS:
+                raise InputError(f"{path}: cannot be read ({error.strerror})") from error
+            cause = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise DamagedFileError(f"{path}: damaged, or not a valid {kind} ({cause})") from error
 
 
 def is_own_file(path: PathLike) -> bool:
