@@ -70,6 +70,12 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
         return Checkpoint(Joint(networks) if header["joint"] else networks[0], dict(header["info"]))
 
 
+def read_info(path: PathLike) -> dict[str, Any]:
+    """A checkpoint's `info`, without building its networks."""
+    with FORMAT.read(path) as (header, _):
+        return dict(header["info"])
+
+
 def _restore(layer: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
     state = {name: tensors[stored] for name, stored in layer["tensors"].items()}
     return build_layer(layer["kind"], layer["arguments"], state).requires_grad_(layer["trainable"])

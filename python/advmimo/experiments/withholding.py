@@ -1,0 +1,42 @@
+"""What a private model's checkpoint and results leave out: where its data is kept."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from advmimo.io.checkpoints import read_info
+from advmimo.io.files import SUFFIX, PathLike, is_own_file
+from advmimo.protocols import Row, Task
+
+WITHHELD = "(withheld)"
+"""In place of a path. An absent setting would mean its default, and so other data."""
+
+
+def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> list[str]:
+    """The names of those of `settings` that hold paths, and not a name such as "street"."""
+    return [
+        each.name
+        for each in fields(task)
+        if each.metadata.get("path")
+        and settings.get(each.name)
+        and settings[each.name] not in tuple(each.metadata["names"])
+    ]
+
+
+def without_paths(task: Task, settings: Mapping[str, Any]) -> Row:
+    """A task's settings, with or without others among them, and `WITHHELD` for each path."""
+    return dict(settings) | dict.fromkeys(path_settings(task, settings), WITHHELD)
+
+
+def private_info(task: Task, info: Mapping[str, Any]) -> Row:
+    """A private checkpoint's `info`, with no path or name of a file."""
+    own_files = path_settings(task, {each.name: getattr(task, each.name) for each in fields(task)})
+    data = info.get("data", {}) | ({"source": WITHHELD} if own_files else {})
+    return {**info, "settings": without_paths(task, info["settings"]), "data": data}
+
+
+def any_private(model_files: Iterable[PathLike]) -> bool:
+    """Whether one is a private checkpoint. Names of shipped models may be among them."""
+    files = (file for file in model_files if Path(file).suffix.lower() == SUFFIX)
+    return any(is_own_file(file) and read_info(file).get("privacy") for file in files)
