@@ -8,16 +8,30 @@ from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from advmimo.errors import match_choice
 from advmimo.tasks import task_names
 
 DEFAULT_TASK = "power"
 
+
+def _task(typed: str) -> str:
+    return match_choice(typed, task_names()) or typed
+
+
+def _lower(typed: str) -> str:
+    return typed.lower()
+
+
 TaskName = Annotated[
     str,
-    typer.Option("--task", help=f"The task: {', '.join(task_names())}, or package.module:Class."),
+    typer.Option(
+        "--task",
+        help=f"The task: {', '.join(task_names())}, or package.module:Class.",
+        callback=_task,
+    ),
 ]
 Seed = Annotated[int, typer.Option(help="Seeds what is random, but never privacy's noise.")]
-Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.")]
+Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.", callback=_lower)]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
 Budgets = Annotated[
     list[str] | None,
@@ -31,7 +45,7 @@ ModelClass = Annotated[
     str | None, typer.Option(help="package.module:factory, for files of torch weights.")
 ]
 TestSamples = Annotated[int | None, typer.Option(help="Test inputs.", show_default="the task's")]
-Backend = Annotated[str, typer.Option(help="auto, native or torch.")]
+Backend = Annotated[str, typer.Option(help="auto, native or torch.", callback=_lower)]
 Workers = Annotated[
     int | None, typer.Option(help="Processes on this machine.", show_default="one a core, up to 16")
 ]

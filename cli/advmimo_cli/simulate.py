@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from advmimo.errors import check_choice
+from advmimo.errors import choose
 from advmimo.tasks import power
 from advmimo.tasks.power.settings import TRAINING_DROPS
 from advmimo_cli.options import Cluster, Device, Overwrite, Seed, Workers
@@ -27,7 +27,7 @@ def simulate(
     overwrite: Overwrite = False,
 ) -> None:
     """Simulate drops and their optimal powers. Run it again to resume or to add drops."""
-    check_choice("task to simulate", task, ["power"])
+    choose("task to simulate", task, ["power"])
     with progress_display() as progress:
         power.simulate(
             drops,

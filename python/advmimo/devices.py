@@ -7,7 +7,7 @@ from advmimo.errors import BackendError, InputError
 
 def resolve_device(name: torch.device | str) -> torch.device:
     try:
-        device = torch.device(name)
+        device = torch.device(name.lower() if isinstance(name, str) else name)
     except RuntimeError:
         raise InputError(f"unknown device {name!r}; try cpu, cuda or cuda:1") from None
     if device.type == "cuda" and not torch.cuda.is_available():

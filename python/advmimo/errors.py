@@ -1,6 +1,7 @@
 """The errors that advmimo raises on purpose, and the checks that several modules share."""
 
 import math
+import re
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -18,8 +19,30 @@ class BackendError(AdvmimoError, RuntimeError):
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """For exact names, as files hold them. What a user types goes through `choose`."""
     if value not in choices:
         raise InputError(f"unknown {name} {value!r}; choose from {', '.join(choices)}")
+
+
+def match_choice(typed: object, choices: Collection[str]) -> str | None:
+    """The choice that `typed` spells, whatever its letter case, hyphens and spaces: M-MMSE, L2."""
+    if not isinstance(typed, str):
+        return None
+    if typed in choices:
+        return typed
+    return next((choice for choice in choices if _letters(choice) == _letters(typed)), None)
+
+
+def choose(name: str, typed: object, choices: Collection[str]) -> str:
+    """As `match_choice`, or an error. Use what it returns: that is the one spelling."""
+    choice = match_choice(typed, choices)
+    if choice is None:
+        raise InputError(f"unknown {name} {typed!r}; choose from {', '.join(choices)}")
+    return choice
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"[-_\s]", "", text).casefold()
 
 
 def check_count(name: str, value: int, least: int = 1, most: int = 2**31 - 1) -> None:

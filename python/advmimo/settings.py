@@ -1,8 +1,10 @@
 """Declaring a task's settings: dataclass fields that the CLI turns into options."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import field, fields
 from typing import Any, TypeVar
+
+from advmimo.errors import choose
 
 T = TypeVar("T")
 
@@ -16,12 +18,14 @@ def setting(
     stored: bool = True,
     path: bool = False,
     names: Collection[str] = (),
+    choices: Collection[str] = (),
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
     A model is only valid under the `binding` settings that it was trained with. One that is not
     `stored` is neither written to a checkpoint nor taken from one. A `threat` is not stored, and
     training refuses it. A `path` names files, unless its value is one of the built-in `names`.
+    One with `choices` takes them in any letter case, if `__post_init__` calls `settle_choices`.
     """
     stored = stored and not threat
     metadata = {
@@ -31,8 +35,26 @@ def setting(
         "stored": stored,
         "path": path,
         "names": names,
+        "choices": choices,
     }
     return field(default=default, metadata=metadata)
+
+
+def settle_choices(settings: Any) -> None:
+    """Checks each field that has choices, and gives it the choice's own spelling."""
+    for each in fields(settings):
+        if choices := each.metadata.get("choices"):
+            choice = choose(each.name, getattr(settings, each.name), choices)
+            object.__setattr__(settings, each.name, choice)
+
+
+def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` for the dataclass `kind`, with each choice in its own spelling."""
+    choices = {each.name: each.metadata.get("choices") for each in fields(kind)}
+    return {
+        name: choose(name, value, own) if (own := choices.get(name)) else value
+        for name, value in settings.items()
+    }
 
 
 def binding_names(task: Any) -> list[str]:

@@ -10,11 +10,11 @@ from torch import nn
 
 from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
-from advmimo.errors import InputError, check_choice, check_non_negative
+from advmimo.errors import InputError, check_choice, check_non_negative, choose
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.protocols import Row, Task
-from advmimo.settings import binding_names, stored_names
+from advmimo.settings import binding_names, spelled_out, stored_names
 from advmimo.tasks import task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -46,7 +46,8 @@ def open_subject(
     model_class: str | None = None,
 ) -> Subject:
     """Settings that are not given are those that the files were trained under."""
-    kind, agreed = task_class(task), dict(settings)
+    kind = task_class(task)
+    agreed = spelled_out(kind, settings)
     files = [(Path(path), read_model(path, model_class)) for path in paths]
     for path, file in files:
         if file.info.get("task", kind.name) != kind.name:
@@ -74,16 +75,13 @@ def named_model(
     if not sources:
         return None
     if len(sources) == 1 and not Path(sources[0]).suffix:
-        check_choice(role, sources[0], [*task.shipped_models, "a model file"])
-        return task.shipped_model(str(sources[0]))
+        name = choose(role, str(sources[0]), [*task.shipped_models, "a model file"])
+        return task.shipped_model(name)
     return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
 
 
 def attack_names(typed: Sequence[str]) -> list[str]:
-    names = list(dict.fromkeys(name.lower().replace("-", "_") for name in typed))
-    for name in names:
-        check_choice("attack", name, ATTACKS)
-    return names
+    return list(dict.fromkeys(choose("attack", name, ATTACKS) for name in typed))
 
 
 def option_names(attack: str) -> set[str]:

@@ -6,7 +6,7 @@ import pkgutil
 from pathlib import Path
 from typing import Any, cast
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, choose
 from advmimo.importing import import_named
 from advmimo.protocols import Task
 
@@ -29,7 +29,7 @@ def settings_class(name: str) -> type[Any]:
     """The dataclass of a task's settings, found without importing torch."""
     if ":" in name:
         return task_class(name)
-    check_choice("task", name, task_names())
+    name = choose("task", name, task_names())
     return cast(type[Any], importlib.import_module(f"advmimo.tasks.{name}.settings").Settings)
 
 
@@ -43,6 +43,6 @@ def task_class(name: str) -> type[Task]:
                 f"{name} is no Task: it must be a dataclass with {', '.join(['name', *missing])}"
             )
         return cast(type[Task], own)
-    check_choice("task", name, task_names())
+    name = choose("task", name, task_names())
     module = importlib.import_module(f"advmimo.tasks.{name}.task")
     return cast(type[Task], getattr(module, f"{name.title()}Task"))

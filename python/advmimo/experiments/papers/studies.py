@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, choose
 from advmimo.experiments.commands import command_line
 from advmimo.experiments.papers.verdicts import claims_of
 from advmimo.experiments.sweeps import Study, parse_study, run_sweep
@@ -27,7 +27,7 @@ _STANDS_IN_FOR = {
 
 def paper_study(paper: str, *, quick: bool = False, deepmimo: PathLike | None = None) -> Study:
     """Each of the paper's scenarios that the folder `deepmimo` holds replaces its stand-in."""
-    check_choice("paper", paper, PAPERS)
+    paper = choose("paper", paper, PAPERS)
     if paper != "beam" and (quick or deepmimo):
         raise InputError("--quick and --deepmimo are for the beam paper")
     text = (Path(__file__).parent / f"{paper}{'_quick' * quick}.toml").read_text("utf-8")
@@ -62,6 +62,7 @@ def reproduce(
     on_failure: OnFailure | None = None,
 ) -> Row:
     """`run_sweep` on the paper's study. The results gain `claims`, with a verdict on each."""
+    paper = choose("paper", paper, PAPERS)
     options = {"out": out, "quick": quick, "deepmimo": deepmimo}
     options["device"] = None if device == "cpu" else device
     results = run_sweep(

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.errors import InputError, check_choice, check_count
+from advmimo.errors import InputError, check_count, choose
 from advmimo.io.deepmimo import read_deepmimo
 from advmimo.io.files import PathLike
 from advmimo.io.rays import MAX_PATHS, SPEED_OF_LIGHT, Paths, Rays, Selection, load_rays
 from advmimo.tasks.beam.responses import channels
-from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio
+from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio, shipped_name
 
 FOLDER = Path(__file__).parent / "data"
 MAX_CHANNEL_BYTES = 2**33
@@ -83,18 +83,14 @@ def load_scenario(
     but a folder named as one of the paper's scenarios, or `preset`, takes the paper's choice.
     """
     check_count("paths", paths, most=MAX_PATHS)
-    place = (
-        FOLDER / f"{path}.safetensors" if isinstance(path, str) and path in SHIPPED else Path(path)
-    )
+    place = FOLDER / f"{shipped}.safetensors" if (shipped := shipped_name(path)) else Path(path)
     if not place.exists():
         hint = "; give the folder of your download" if place.name.lower() in PRESETS else ""
         raise InputError(f"{path}: no such file or folder, nor one of {', '.join(SHIPPED)}{hint}")
     if place.is_file() and place.suffix.lower() in _DOWNLOADED:
         raise InputError(f"{path}: of a DeepMIMO scenario, give the whole folder, unpacked")
     name = place.resolve().name if place.is_dir() else place.stem
-    if preset:
-        check_choice("preset", preset.lower(), PRESETS)
-    chosen = (preset or (name if place.is_dir() else "")).lower()
+    chosen = choose("preset", preset, PRESETS) if preset else name.lower() * place.is_dir()
     paper_stations, paper_rows = PRESETS.get(chosen, (None, None))
     stations = paper_stations if base_stations is None else base_stations
     selection = Selection(stations, rows or paper_rows, paths)

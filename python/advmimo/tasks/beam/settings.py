@@ -3,9 +3,10 @@
 import math
 import re
 from dataclasses import dataclass, fields
+from pathlib import Path
 
-from advmimo.errors import InputError, check_choice, check_count, check_positive
-from advmimo.settings import as_paths, setting
+from advmimo.errors import InputError, check_count, check_positive, choose, match_choice
+from advmimo.settings import as_paths, setting, settle_choices
 
 PILOT_S = 10e-6
 # The beam's coherence time at 50 mph; it falls in proportion to the speed.
@@ -23,6 +24,12 @@ PRESETS = {
     "i2_28b": ((1,), (100, 500)),
     **dict.fromkeys(("i3_60", "i3_2p4"), ((1, 2), (600, 1000))),
 }
+
+
+def shipped_name(scenario: object) -> str | None:
+    """The shipped scenario that is meant. Spelled another way, it yields to a file of that name."""
+    name = match_choice(scenario, SHIPPED)
+    return name if name and (name == scenario or not Path(str(scenario)).exists()) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,29 +94,40 @@ class Settings(Radio):
         None, "In its place, arrays: inputs, then targets.", binding=False, path=True
     )
     samples_in: str = setting(
-        "auto", "How they hold samples: auto, rows or columns.", binding=False
+        "auto",
+        "How they hold samples: auto, rows or columns.",
+        binding=False,
+        choices=("auto", "rows", "columns"),
     )
     preset: str = setting("", "The paper's choice for this DeepMIMO name; by default the folder's.")
     base_stations: str = setting("", "Which, counted from 1, such as 1,2; by default all.")
     rows: str = setting("", "The first and last row of users, from 1, such as 100-300.")
     input_scale: float = setting(0.0, "What pilots are divided by; 0 takes the link budget's.")
-    target: str = setting("gain", "What the network learns for each beam: gain or rate.")
-    split: str = setting(
-        "random", "Test users: random, area (two held-out strips), or all (for arrays)."
+    target: str = setting(
+        "gain", "What the network learns for each beam: gain or rate.", choices=("gain", "rate")
     )
-    recipe: str = setting("default", "How to train: default, or paper for its Table II.")
+    split: str = setting(
+        "random",
+        "Test users: random, area (two held-out strips), or all (for arrays).",
+        choices=("random", "area", "all"),
+    )
+    recipe: str = setting(
+        "default", "How to train: default, or paper for its Table II.", choices=("default", "paper")
+    )
     perturbation: str = setting(
-        "joint", "joint: one meets all base stations; separate: one each.", threat=True
+        "joint",
+        "joint: one meets all base stations; separate: one each.",
+        threat=True,
+        choices=("joint", "separate"),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "data", as_paths(self.data))
-        check_choice("layout", self.samples_in, ("auto", "rows", "columns"))
-        check_choice("target", self.target, ("gain", "rate"))
-        check_choice("split", self.split, ("random", "area", "all"))
-        check_choice("recipe", self.recipe, ("default", "paper"))
-        check_choice("perturbation", self.perturbation, ("joint", "separate"))
+        settle_choices(self)
+        if self.preset:
+            object.__setattr__(self, "preset", choose("preset", self.preset, PRESETS))
+        object.__setattr__(self, "scenario", shipped_name(self.scenario) or self.scenario)
         if self.input_scale != 0:
             check_positive("input_scale", self.input_scale)
         if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.base_stations.strip()):

@@ -10,7 +10,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, choose
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks
@@ -122,7 +122,7 @@ class BeamTask(Settings):
         """dB are the perturbation's power over the inputs' mean power."""
         if not unit:
             return amount
-        check_choice("unit", unit.lower().replace("db", "dB"), ["dB"])
+        choose("unit", unit, ["dB"])
         return float(self.users.input_rms * self._gain(norm) * 10 ** (min(amount, 1000) / 20))
 
     def physical_eps(self, eps: float, norm: str = "linf") -> Row:
@@ -151,4 +151,4 @@ class BeamTask(Settings):
 
     def _gain(self, norm: str) -> float:
         """A perturbation's norm over its RMS."""
-        return math.sqrt(self.users.inputs.shape[1]) if norm == "l2" else 1.0
+        return math.sqrt(self.users.inputs.shape[1]) if norm.lower() == "l2" else 1.0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from advmimo.errors import InputError, check_choice, check_count, check_positive
+from advmimo.errors import InputError, check_count, check_positive, choose
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.io.rays import MAX_PATHS
 
@@ -24,6 +24,7 @@ class Box:
     """One of ITU-R P.2040's, such as concrete, glass, metal or wood."""
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "material", self.material.lower())
         _check_numbers("low", self.low, 3)
         _check_numbers("high", self.high, 3)
         if not all(low < high for low, high in zip(self.low, self.high, strict=True)):
@@ -94,10 +95,9 @@ def load_recipe(source: PathLike) -> TraceRecipe:
     shipped = {file.stem: file for file in sorted(FOLDER.glob("*.toml"))}
     path = Path(source)
     if not path.suffix and not path.is_file():
-        check_choice("recipe", str(source), [*shipped, "a .toml file"])
-        path = shipped[str(source)]
+        path = shipped.get(choose("recipe", str(source), [*shipped, "a .toml file"]), path)
     with parsing(check_readable(path), "tracing recipe"):
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = _with_known_keys(TraceRecipe, tomllib.loads(path.read_text("utf-8-sig")))
         table["users"] = _build(Grid, table["users"])
         table["boxes"] = tuple(_build(Box, box) for box in table.get("boxes", ()))
         if table.get("scene", "").lower().endswith(".xml"):
@@ -107,9 +107,12 @@ def load_recipe(source: PathLike) -> TraceRecipe:
 
 
 def _build(kind: type[Any], table: dict[str, Any]) -> Any:
-    for key in table:
-        check_choice("key", key, [field.name for field in fields(kind)])
-    return kind(**table)
+    return kind(**_with_known_keys(kind, table))
+
+
+def _with_known_keys(kind: type[Any], table: dict[str, Any]) -> dict[str, Any]:
+    names = [field.name for field in fields(kind)]
+    return {choose("key", key, names): value for key, value in table.items()}
 
 
 def _check_numbers(name: str, values: object, count: int) -> None:

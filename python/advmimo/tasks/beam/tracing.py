@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from advmimo.errors import BackendError, InputError, check_choice
+from advmimo.errors import BackendError, InputError, choose
 from advmimo.io.files import SUFFIX, PathLike, check_destination, check_readable, partial_folder
 from advmimo.io.rays import (
     Paths,
@@ -100,8 +100,7 @@ def _build_scene(sionna: ModuleType, recipe: TraceRecipe) -> Any:
     source = recipe.scene
     if source is not None and not source.lower().endswith(".xml"):
         known = {k: v for k, v in vars(sionna.scene).items() if str(v).endswith(".xml")}
-        check_choice("scene", source, [*known, "an .xml file"])
-        source = known[source]
+        source = known[choose("scene", source, [*known, "an .xml file"])]
     elif source is not None:
         check_readable(source)
     try:

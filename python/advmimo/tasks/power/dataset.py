@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 import torch
 from torch import Tensor
 
-from advmimo.errors import InputError
+from advmimo.errors import InputError, choose
 from advmimo.io.files import Format, PathLike
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import PRECODERS, System
@@ -38,11 +38,12 @@ class Dataset:
 
     def powers_mw(self, precoder: str) -> Tensor:
         """The optimum, `[n, cell, ue]`."""
-        return self.tensors[f"powers_mw_{precoder}"]
+        return self.tensors[f"powers_mw_{choose('precoder', precoder, PRECODERS)}"]
 
     def gains(self, precoder: str) -> Gains:
         if not self.has_gains:
             raise InputError("this dataset holds no gains; simulate it with --keep-gains")
+        precoder = choose("precoder", precoder, PRECODERS)
         return Gains(*(self.tensors[f"{name}_{precoder}"] for name in Gains._fields))
 
     def select(self, rows: slice) -> "Dataset":

@@ -4,8 +4,8 @@ import math
 import re
 from dataclasses import dataclass
 
-from advmimo.errors import InputError, check_choice, check_count
-from advmimo.settings import as_paths, setting
+from advmimo.errors import InputError, check_count
+from advmimo.settings import as_paths, setting, settle_choices
 
 CELL_WIDTH_M = 500.0
 MIN_DISTANCE_M = 35.0
@@ -19,6 +19,7 @@ ANGULAR_SPREAD_RAD = math.radians(10)
 
 TRAINING_DROPS = 20_000
 PRECODERS = ("mr", "mmmse")
+SCALINGS = ("zscore", "zscore_db", "metres")
 HIDDEN_WIDTHS = {"model1": (64, 32, 32, 32), "model2": (512, 256, 128, 128)}
 
 # One base station's correlation matrices are held at once: 1 GiB in float64 at this limit.
@@ -55,8 +56,10 @@ class System:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(System):
-    precoder: str = setting("mr", "The precoder: mr or mmmse.")
-    arch: str = setting("model2", "The built-in architecture: model1 or model2.")
+    precoder: str = setting("mr", "The precoder: mr or mmmse.", choices=PRECODERS)
+    arch: str = setting(
+        "model2", "The built-in architecture: model1 or model2.", choices=HIDDEN_WIDTHS
+    )
     spoofed_users: str = setting(
         "",
         "Only these users move, such as 0,7; user k of cell l is l K + k, from 0.",
@@ -67,10 +70,16 @@ class Settings(System):
         None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False, path=True
     )
     samples_in: str = setting(
-        "auto", "How that file holds them: auto, rows or columns.", stored=False
+        "auto",
+        "How that file holds them: auto, rows or columns.",
+        stored=False,
+        choices=("auto", "rows", "columns"),
     )
     scaling: str = setting(
-        "zscore", "What your networks take: zscore, zscore_db or metres.", stored=False
+        "zscore",
+        "What your networks take: zscore, zscore_db or metres.",
+        stored=False,
+        choices=SCALINGS,
     )
     statistics: str = setting(
         "",
@@ -84,12 +93,9 @@ class Settings(System):
         object.__setattr__(self, "data", as_paths(self.data))
         if len(self.data or ()) > 1:
             raise InputError("the power task takes one --data file")
-        check_choice("layout", self.samples_in, ("auto", "rows", "columns"))
-        check_choice("scaling", self.scaling, ("zscore", "zscore_db", "metres"))
+        settle_choices(self)
         if self.statistics and self.scaling == "metres":
             raise InputError("--statistics needs --scaling zscore or zscore_db")
-        check_choice("precoder", self.precoder, PRECODERS)
-        check_choice("arch", self.arch, HIDDEN_WIDTHS)
         if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.spoofed_users.strip()):
             raise InputError(f"write spoofed users like 0,7, not {self.spoofed_users!r}")
         for user in self.spoofed:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from advmimo.errors import check_choice
+from advmimo.errors import choose
 from advmimo.io import load_model
 from advmimo.joint import Joint
 from advmimo.tasks.power.dataset import Dataset, load_dataset
@@ -13,8 +13,7 @@ FOLDER = Path(__file__).parent / "data"
 
 def load_networks(arch: str = "model2", precoder: str = "mr") -> Joint:
     """A network for each cell of the default system; attack `list(networks)`."""
-    check_choice("arch", arch, HIDDEN_WIDTHS)
-    check_choice("precoder", precoder, PRECODERS)
+    arch, precoder = choose("arch", arch, HIDDEN_WIDTHS), choose("precoder", precoder, PRECODERS)
     model = load_model(FOLDER / f"{arch}_{precoder}.safetensors")
     assert isinstance(model, Joint)
     return model

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.cache import cached_file
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, choose
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import SUFFIX, parsing
 from advmimo.io.layers import output_width
@@ -23,6 +23,7 @@ from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.foreign import check_units, input_adapter
 from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.geometry import to_inputs
+from advmimo.tasks.power.metrics import over_budget
 from advmimo.tasks.power.settings import (
     HIDDEN_WIDTHS,
     INPUT_UNIT_M,
@@ -105,7 +106,7 @@ class PowerTask(Settings):
         return networks.excess_penalty(outputs)
 
     def training_objective(self, targets: Tensor) -> SumAbove:
-        return SumAbove(MAX_POWER_MW, outputs=slice(0, self.users))
+        return over_budget(self.users)
 
     def augment(self, batch: Records, generator: torch.Generator) -> Records:
         """A random symmetry of each drop, which also brings a random cell to place 0."""
@@ -167,8 +168,7 @@ class PowerTask(Settings):
             raise InputError(
                 "with --scaling or --statistics a bare number is ambiguous; give a unit, as in 5m"
             )
-        check_choice("unit", unit, _METRES)
-        return amount * _METRES[unit] / INPUT_UNIT_M
+        return amount * _METRES[choose("unit", unit, _METRES)] / INPUT_UNIT_M
 
     def physical_eps(self, eps: float, norm: str = "linf") -> Row:
         # Rounded, so that 10m comes back as 10 and not as 9.999999999999998.
