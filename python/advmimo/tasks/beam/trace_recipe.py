@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from advmimo.errors import InputError, check_count, check_positive, choose
+from advmimo.errors import InputError, check_choice, check_count, check_positive, choose
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.io.rays import MAX_PATHS
 
@@ -97,7 +97,7 @@ def load_recipe(source: PathLike) -> TraceRecipe:
     if not path.suffix and not path.is_file():
         path = shipped.get(choose("recipe", str(source), [*shipped, "a .toml file"]), path)
     with parsing(check_readable(path), "tracing recipe"):
-        table = _with_known_keys(TraceRecipe, tomllib.loads(path.read_text("utf-8-sig")))
+        table = _lower_keys(tomllib.loads(path.read_text("utf-8-sig")))
         table["users"] = _build(Grid, table["users"])
         table["boxes"] = tuple(_build(Box, box) for box in table.get("boxes", ()))
         if table.get("scene", "").lower().endswith(".xml"):
@@ -107,12 +107,14 @@ def load_recipe(source: PathLike) -> TraceRecipe:
 
 
 def _build(kind: type[Any], table: dict[str, Any]) -> Any:
-    return kind(**_with_known_keys(kind, table))
+    table = _lower_keys(table)
+    for key in table:
+        check_choice("key", key, [field.name for field in fields(kind)])
+    return kind(**table)
 
 
-def _with_known_keys(kind: type[Any], table: dict[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in fields(kind)]
-    return {choose("key", key, names): value for key, value in table.items()}
+def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
+    return {key.lower(): value for key, value in table.items()}
 
 
 def _check_numbers(name: str, values: object, count: int) -> None:
