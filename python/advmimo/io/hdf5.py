@@ -1,12 +1,24 @@
 """Reading HDF5 without following it into other files."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
+from numpy.typing import NDArray
 
 from advmimo.errors import InputError
+from advmimo.io.files import PathLike
+
+
+@contextmanager
+def open_hdf5(path: PathLike) -> Iterator[h5py.File]:
+    """As a plain stream, so it takes no lock and clashes with nobody who has the file open."""
+    with Path(path).open("rb") as stream, h5py.File(stream, "r") as file:
+        yield file
 
 
 def member(group: h5py.Group, path: str) -> Any:
@@ -18,6 +30,14 @@ def member(group: h5py.Group, path: str) -> Any:
     if isinstance(group, h5py.Dataset) and (group.external or group.is_virtual):
         raise InputError("its values are stored in other files")
     return group
+
+
+def read_float32(array: h5py.Dataset) -> NDArray[np.float32]:
+    values = np.asarray(array[()])
+    if values.dtype.kind == "V" and values.dtype.itemsize == 2:
+        # Keras stores bfloat16 as two opaque bytes: the upper half of a float32.
+        return (values.view("<u2").astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32)
 
 
 def declared_bytes(arrays: Iterable[h5py.Dataset]) -> int:

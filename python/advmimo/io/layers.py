@@ -88,7 +88,7 @@ def end_widths(network: nn.Module) -> tuple[int, int]:
 def output_width(network: nn.Module, inputs: int, source: str) -> int:
     """By trying rows of `inputs` numbers, which `source` gives, since a module can be anything."""
     try:
-        outputs = network(torch.zeros(2, inputs))
+        outputs = network(torch.zeros(2, inputs, dtype=torch.float32))
     except (RuntimeError, ValueError) as error:
         if end_widths(network)[0] not in (0, inputs):
             raise InputError(

@@ -62,9 +62,9 @@ def _wanted(present: Collection[str], names: Collection[str] | None) -> list[str
 def _read_hdf5(path: PathLike, names: Collection[str] | None) -> dict[str, Any]:
     import h5py
 
-    from advmimo.io.hdf5 import declared_bytes, member
+    from advmimo.io.hdf5 import declared_bytes, member, open_hdf5
 
-    with h5py.File(path, "r", locking=False) as file:
+    with open_hdf5(path) as file:
         members = {name: member(file, name) for name in _wanted(list(file), names)}
         arrays = {name: array for name, array in members.items() if isinstance(array, h5py.Dataset)}
         check_unpacked_size(declared_bytes(arrays.values()), path)

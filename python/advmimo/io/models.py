@@ -1,10 +1,12 @@
 """One entry for every kind of model file."""
 
+import torch
 from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint
 from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
+from advmimo.io.layers import end_widths
 from advmimo.io.onnx_files import load_onnx
 from advmimo.io.state_dicts import Factory, load_state_dict
 
@@ -12,21 +14,41 @@ _WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl", SUFFIX)
 
 
 def read_model(path: PathLike, model_class: Factory | None = None) -> Checkpoint:
-    """The model in a file, with what the file says about it. No code from the file is run."""
+    """The model in a file, fit for a task's float32 rows, with what the file says about it."""
+    file = _read(path, model_class)
+    is_float32 = all(each.dtype == torch.float32 for each in file.model.parameters())
+    if not is_float32 and not _casts_its_input(file.model):
+        file.model.float()
+    return file
+
+
+@torch.no_grad()
+def _casts_its_input(model: nn.Module) -> bool:
+    try:
+        with torch.random.fork_rng([]):
+            model(torch.zeros(2, end_widths(model)[0], dtype=torch.float32))
+    except (RuntimeError, ValueError):
+        return False
+    return True
+
+
+def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
     path = check_readable(path)
     suffix = path.suffix.lower()
     if suffix == SUFFIX and is_own_file(path):
         return load_checkpoint(path)
-    if suffix in _WEIGHTS_ALONE:
-        return Checkpoint(load_state_dict(path, model_class), {})
     if suffix == ".onnx":
         return Checkpoint(load_onnx(path), {})
     if suffix in (".h5", ".hdf5", ".keras"):
-        from advmimo.io import keras  # h5py is slow to import
+        from advmimo.io.keras import load_keras  # h5py is slow to import
 
-        return Checkpoint((keras.load_archive if suffix == ".keras" else keras.load_h5)(path), {})
+        return Checkpoint(load_keras(path), {})
+    # torch.save takes any name, and people give it every suffix or none.
+    if suffix in _WEIGHTS_ALONE or model_class is not None:
+        return Checkpoint(load_state_dict(path, model_class), {})
     raise InputError(
-        f"{path}: not a kind of model file that advmimo reads ({SUFFIX}, .h5, .keras, .onnx, .pt)"
+        f"{path}: not a kind of model file that advmimo reads ({SUFFIX}, .h5, .keras, .onnx, .pt); "
+        "torch weights under any other name need --model-class"
     )
 
 
@@ -35,5 +57,7 @@ def load_model(path: PathLike, model_class: Factory | None = None) -> nn.Module:
 
     Weights alone need `model_class`: a callable, or "package.module:factory", that makes the model.
     A checkpoint with a network for each cell gives a `Joint`; `list(model)` is the networks.
+    Keras and ONNX networks are float32, whatever width of float the file has. No code from the
+    file is run.
     """
-    return read_model(path, model_class).model
+    return _read(path, model_class).model

@@ -2,7 +2,7 @@
 
 import pickle
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.importing import import_named
-from advmimo.io.files import SUFFIX, parsing
+from advmimo.io.files import SUFFIX, check_readable, parsing
 from advmimo.io.limits import check_unpacked_size
 
 Factory = Callable[[], nn.Module] | str
@@ -23,7 +23,7 @@ _RESAVE = (
 
 
 def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
-    with parsing(path, "file of torch weights"):
+    with parsing(check_readable(path), "file of torch weights"):
         state = _read(path)
         if factory is None:
             raise InputError("it holds weights alone; give --model-class package.module:factory")
@@ -38,7 +38,7 @@ def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"{factory} gave a {type(model).__name__}, not an nn.Module")
     try:
-        model.load_state_dict(state)
+        model.load_state_dict(_unwrapped(state, model.state_dict()))
     except RuntimeError as error:
         raise InputError(f"{path}: its weights do not fit the model: {error}") from error
     return model.eval()
@@ -61,12 +61,21 @@ def _read(path: Path) -> Mapping[str, Any]:
             if "Unsupported global" in str(error) or "unsupported GLOBAL" in str(error):
                 raise InputError(_RESAVE) from error
             raise InputError("damaged, or not a file of torch weights") from error
+    if not isinstance(state, Mapping):
+        raise InputError(f"it holds a {type(state).__name__}, not a state dict")
     # Training scripts often keep the weights beside the optimiser's state.
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(state.get(key), Mapping):
             state = state[key]
-    # Wrappers for several GPUs, for torch.compile and for Opacus each add a prefix.
-    for prefix in ("module.", "_orig_mod.", "_module."):
-        if all(name.startswith(prefix) for name in state):
-            state = {name.removeprefix(prefix): value for name, value in state.items()}
     return dict(state)
+
+
+def _unwrapped(state: Mapping[str, Any], expected: Collection[str]) -> Mapping[str, Any]:
+    """Wrappers for several GPUs, torch.compile, Opacus and Lightning each add a prefix."""
+    inner = state
+    while inner.keys() != set(expected):
+        splits = [str(name).partition(".") for name in inner]
+        if len({prefix for prefix, _, _ in splits}) != 1 or not all(rest for _, _, rest in splits):
+            return state
+        inner = {rest: value for (_, _, rest), value in zip(splits, inner.values(), strict=True)}
+    return inner
