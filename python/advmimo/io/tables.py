@@ -2,11 +2,12 @@
 
 import math
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
@@ -17,12 +18,15 @@ from advmimo.io.spreadsheets import read_csv
 
 Numbers = NDArray[Any]
 SUFFIXES = (".npy", ".npz", ".mat", ".csv", ".tsv", ".txt")
+_NUMERIC = "bfiuc"
 
 
 class Contents(NamedTuple):
     arrays: dict[str, Numbers]
     header: list[str] | None = None
-    """The names of a CSV file's columns."""
+    """The names of a table's columns."""
+    lines: Sequence[int] | None = None
+    """Each row's line in a CSV file, from 1."""
 
 
 def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Contents:
@@ -34,23 +38,35 @@ def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Content
             f"{path}: not a kind of data file that advmimo reads ({', '.join(SUFFIXES)})"
         )
     if suffix == ".mat":
-        arrays = read_mat(path, names)
-    elif suffix == ".npz":
-        arrays = read_npz(path, names)
-    else:
-        with parsing(path, f"{suffix} file"):
-            if suffix != ".npy":
-                values, header = read_csv(path)
-                return Contents({path.stem: values}, header)
-            # Mapped, so that a shape that the file cannot fill is refused and not allocated.
-            arrays = {path.stem: np.array(np.load(path, mmap_mode="r", allow_pickle=False))}
-    numeric = {
-        k: v for k, v in arrays.items() if isinstance(v, np.ndarray) and v.dtype.kind in "fiuc"
+        return _numeric(read_mat(path, names), path)
+    if suffix == ".npz":
+        return _numeric(_read_npz(path, names), path)
+    with parsing(path, f"{suffix} file"):
+        if suffix != ".npy":
+            table = read_csv(path)
+            return Contents({path.stem: table.values}, table.header, table.lines)
+        with path.open("rb") as stream:
+            array = _read_npy(stream, path.stat().st_size, "it")
+        # Named fields, as numpy.genfromtxt and pandas' to_records give, are a table's columns.
+        if array is not None and array.dtype.names and array.ndim == 1:
+            fields = [name for name in array.dtype.names if array.dtype[name].kind in _NUMERIC]
+            return Contents({path.stem: structured_to_unstructured(array[fields])}, fields)
+    return _numeric({path.stem: array}, path)
+
+
+def _numeric(variables: dict[str, Any], path: Path) -> Contents:
+    arrays = {
+        name: array.astype(np.uint8) if array.dtype.kind == "b" else array
+        for name, array in variables.items()
+        if isinstance(array, np.ndarray) and array.dtype.kind in _NUMERIC
     }
-    return Contents(numeric)
+    if not arrays:
+        held = f", only text, cells, structs or pickled objects: {', '.join(variables)}"
+        raise InputError(f"{path}: it holds no plain array of numbers{held * bool(variables)}")
+    return Contents(arrays)
 
 
-def read_npz(path: Path, names: Collection[str] | None = None) -> dict[str, Numbers]:
+def _read_npz(path: Path, names: Collection[str] | None) -> dict[str, Numbers | None]:
     with parsing(path, ".npz file"), zipfile.ZipFile(path) as archive:
         entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
         wanted = [name for name in entries if name in (names or ())] or list(entries)
@@ -58,17 +74,22 @@ def read_npz(path: Path, names: Collection[str] | None = None) -> dict[str, Numb
         arrays = {}
         for name in wanted:
             with archive.open(entries[name]) as stream:
-                major, _ = np.lib.format.read_magic(stream)
-                formats = np.lib.format
-                read_header = (
-                    formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
-                )
-                shape, _, dtype = read_header(stream)
-                if math.prod(shape) * dtype.itemsize > entries[name].file_size:
-                    raise InputError(f"{name} declares the shape {list(shape)}, but holds less")
-                stream.seek(0)
-                arrays[name] = formats.read_array(stream, allow_pickle=False)
+                arrays[name] = _read_npy(stream, entries[name].file_size, name)
         return arrays
+
+
+def _read_npy(stream: IO[bytes], size: int, name: str) -> Numbers | None:
+    """None for pickled objects, which could run code."""
+    formats = np.lib.format
+    major, _ = formats.read_magic(stream)
+    read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
+    shape, _, dtype = read_header(stream)
+    if dtype.hasobject:
+        return None
+    if math.prod(shape) * dtype.itemsize > size:
+        raise ValueError(f"{name} declares the shape {list(shape)}, but holds less")
+    stream.seek(0)
+    return formats.read_array(stream, allow_pickle=False)
 
 
 def as_rows(array: Numbers, name: str, width: int, samples_in: str) -> Numbers:

@@ -105,7 +105,7 @@ def _read_station(
 
 
 def _cells(variables: Mapping[str, Numbers], count: int) -> Numbers:
-    name = next((name for name in _CHANNELS if name in variables), None)
+    name = next((name for name in _CHANNELS if variables.get(name) is not None), None)
     if name is None:
         raise InputError("it has no cell array channels; if it was saved with -v7.3, use -v7")
     if variables[name].size != count:

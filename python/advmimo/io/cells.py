@@ -1,0 +1,48 @@
+"""What one cell of a CSV file holds: a number, a complex number, a list of numbers, or text."""
+
+import re
+
+_UNSIGNED = r"(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
+_POINTED = _UNSIGNED.replace("[.,]", r"\.")
+_REAL = re.compile(rf"[-+]?(?:{_UNSIGNED}|nan|inf)", re.IGNORECASE)
+# As MATLAB writes it, or Python within brackets.
+_COMPLEX = re.compile(rf"\(?((?:[-+]?{_POINTED} ?[-+] ?|[-+]?){_POINTED})[ij]\)?", re.IGNORECASE)
+# As pandas writes a column of lists, tuples or arrays.
+_LIST = re.compile(r"\[(.+)\]|\((.+,.*)\)")
+_MISSING = re.compile(r"n/?a|null|none|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
+_WITH_UNIT = rf"{_UNSIGNED} ?[a-z/µ°%]{{1,5}}"
+_IN_THOUSANDS = r"\d{1,3}(?:[ ,.'\xa0]\d{3})+(?:[.,]\d+)?"
+_NEARLY_NUMERIC = re.compile(rf"[-+]?(?:{_WITH_UNIT}|{_IN_THOUSANDS})|\[.*\d.*", re.IGNORECASE)
+_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def numbers_in(cell: str) -> list[float] | list[complex]:
+    """Empty for text."""
+    if _REAL.fullmatch(cell):
+        return [float(cell.replace(",", "."))]
+    if match := _COMPLEX.fullmatch(cell):
+        return [complex(match[1].replace(" ", "") + "j")]
+    if match := _LIST.fullmatch(cell):
+        items = (match[1] or match[2]).replace(",", " ").split()
+        if all(_REAL.fullmatch(item) for item in items):
+            return [float(item) for item in items]
+    return []
+
+
+def is_missing(cell: str) -> bool:
+    """It stands for a number that is not there, as `NA` and `#DIV/0!` do."""
+    return bool(_MISSING.fullmatch(cell))
+
+
+def is_remark(cell: str) -> bool:
+    """Text, and not a number with a unit, with grouped digits or in a list that cannot be read."""
+    return bool(cell) and not (
+        numbers_in(cell) or is_missing(cell) or _NEARLY_NUMERIC.fullmatch(cell)
+    )
+
+
+def decimal_mark(cell: str) -> str:
+    """Of a plain number: ".", ",", "?" for a comma that may group thousands, or "" for none."""
+    if "," not in cell:
+        return "." * ("." in cell)
+    return "?" if _GROUPED.fullmatch(cell) else "," * bool(_REAL.fullmatch(cell))
