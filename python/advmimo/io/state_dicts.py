@@ -18,7 +18,8 @@ from advmimo.io.limits import check_unpacked_size
 Factory = Callable[[], nn.Module] | str
 _RESAVE = (
     "it holds pickled objects, which could run code. Where you trust it, save its weights alone: "
-    'torch.save(torch.load(FILE, weights_only=False).state_dict(), "weights.pt")'
+    'torch.save(torch.load(FILE, weights_only=False).state_dict(), "weights.pt"); '
+    "of a dictionary, save only the entry that holds the weights"
 )
 
 

@@ -46,7 +46,8 @@ def _array(stem: str, name: str) -> Numbers:
         # DeepMIMO takes a file's only variable, whatever its name.
         if len(variables) != 1:
             raise InputError(f"it has no variable {name}_array_full")
-        return np.asarray(*variables.values(), dtype=np.float64)
+        (values,) = variables.values()
+        return np.asarray(values, dtype=np.float64)
 
 
 def _locations(stem: str, name: str, indices: UserNumbers | list[int]) -> Numbers:

@@ -66,17 +66,17 @@ def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
 def transmitters(parameters: Mapping[str, Any]) -> dict[int, Transmitter]:
     """By base station number. Sets named `TX_<n>` or `BS<n>` keep that number, not their id."""
     sets = sorted(
-        (s for s in parameters["txrx_sets"].values() if s["is_tx"]), key=lambda s: s["id"]
+        (s for s in parameters["txrx_sets"].values() if s["is_tx"]), key=lambda s: int(s["id"])
     )
     names = [re.fullmatch(r"(?:TX|BS)[_ ]?(\d+)", s["name"], re.IGNORECASE) for s in sets]
     numbered = {
         int(name[1]): (int(s["id"]), 0)
         for name, s in zip(names, sets, strict=True)
-        if name and s["num_points"] == 1
+        if name and int(s["num_points"]) == 1
     }
     if len(numbered) == len(sets) and 0 not in numbered:
         return dict(sorted(numbered.items()))
-    in_order = [(int(s["id"]), i) for s in sets for i in range(min(s["num_points"], 10_000))]
+    in_order = [(int(s["id"]), i) for s in sets for i in range(min(int(s["num_points"]), 10_000))]
     return dict(enumerate(in_order, start=1))
 
 
