@@ -66,6 +66,14 @@ def linear_layer(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
     return build_layer("linear", widths, state)
 
 
+def random_layer(
+    inputs: int, outputs: int, spread: float, generator: torch.Generator, bias: float = 0.0
+) -> nn.Module:
+    """An untrained float32 dense layer; its weights are normal, with the deviation `spread`."""
+    weight = spread * torch.randn(outputs, inputs, generator=generator, dtype=torch.float32)
+    return linear_layer(weight, weight.new_full((outputs,), bias))
+
+
 def affine_layer(centre: Any = 0.0, scale: Any = 1.0, shift: Any = 0.0) -> nn.Module:
     """(x - centre) · scale + shift, from numbers or from a value for each feature."""
     parts = torch.broadcast_tensors(

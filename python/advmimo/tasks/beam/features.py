@@ -27,7 +27,13 @@ def pilots(paths: Paths, radio: Radio, scale: float, generator: torch.Generator 
     def chunk(part: Paths, users: slice) -> Tensor:
         received = path_gains(part, radio).sum(-2).transpose(0, 1) / scale
         if generator is not None:
-            noise = torch.randn(*received.shape, 2, generator=generator, device=generator.device)
+            noise = torch.randn(
+                *received.shape,
+                2,
+                generator=generator,
+                device=generator.device,
+                dtype=torch.float32,
+            )
             received += torch.view_as_complex(noise.to(received.device)) * (
                 radio.pilot_noise / scale
             )
@@ -46,7 +52,9 @@ def without_common_phase(received: Tensor) -> Tensor:
     count = received.shape[-1]
     taps = torch.fft.ifft(received, _DELAY_OVERSAMPLING * count)
     peak = (taps.real.square() + taps.imag.square()).argmax(-1, keepdim=True)
-    phase = taps.gather(-1, peak).angle() - math.pi * (count - 1) / taps.shape[-1] * peak
+    phase = taps.gather(-1, peak).angle() - math.pi * (count - 1) / taps.shape[-1] * peak.to(
+        taps.real
+    )
     return received * torch.complex(phase.cos(), -phase.sin())
 
 

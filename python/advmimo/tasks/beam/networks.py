@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from advmimo.io.layers import build_network, linear_layer
+from advmimo.io.layers import build_network, random_layer
 from advmimo.joint import Joint
 
 HIDDEN_WIDTHS = (256, 256, 256, 256)
@@ -28,8 +28,8 @@ def _new_network(
     layers: list[nn.Module] = []
     for before, after in pairwise((inputs, *HIDDEN_WIDTHS)):
         spread = math.sqrt(2 / before) * (1 if layers else _INPUT_GAIN)
-        layers.append(linear_layer(spread * torch.randn(after, before, generator=generator)))
-        layers += [nn.BatchNorm1d(after)] if batch_norm else []
+        layers.append(random_layer(before, after, spread, generator))
+        layers += [nn.BatchNorm1d(after, dtype=torch.float32)] if batch_norm else []
         layers += [nn.ReLU(), nn.Dropout(DROPOUT)]
-    head = linear_layer(1e-3 * torch.randn(beams, HIDDEN_WIDTHS[-1], generator=generator))
+    head = random_layer(HIDDEN_WIDTHS[-1], beams, 1e-3, generator)
     return build_network([*layers, head])

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from advmimo.io.layers import build_network, linear_layer
+from advmimo.io.layers import build_network, linear_layer, random_layer
 from advmimo.joint import Joint
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
@@ -28,9 +28,8 @@ def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Seq
     layers: list[nn.Module] = []
     for inputs, outputs in pairwise((system.input_width, *HIDDEN_WIDTHS[arch])):
         spread = math.sqrt(2 / (inputs + outputs)) if layers else _FIRST_LAYER_SPREAD / inputs**0.5
-        weight = spread * torch.randn(outputs, inputs, generator=generator)
-        layers += [linear_layer(weight), nn.ELU()]
-    head = linear_layer(1e-3 * torch.randn(users, outputs, generator=generator), torch.ones(users))
+        layers += [random_layer(inputs, outputs, spread, generator), nn.ELU()]
+    head = random_layer(outputs, users, 1e-3, generator, bias=1.0)
     to_mw = _frozen(MAX_POWER_MW / users * torch.eye(users))
     summing = _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
     return build_network([*layers, head, to_mw, nn.ELU(), summing])
@@ -73,4 +72,4 @@ def excess_penalty(outputs: Tensor) -> Tensor:
 
 
 def _frozen(weight: Tensor) -> nn.Module:
-    return linear_layer(weight).requires_grad_(False)
+    return linear_layer(weight.float()).requires_grad_(False)

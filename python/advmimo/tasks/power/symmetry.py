@@ -36,7 +36,8 @@ class Symmetries:
         device = inputs.device
         self._orders, self._signs = self._orders.to(device), self._signs.to(device)
         moves = torch.randint(len(self._orders), (count,), generator=generator, device=device)
-        pilots = torch.rand(count, 1, users, generator=generator, device=device).argsort(-1)
+        draws = torch.rand(count, 1, users, generator=generator, device=device, dtype=torch.float32)
+        pilots = draws.argsort(-1)
         order = (self._orders.index_select(0, moves)[..., None] * users + pilots).flatten(1)
         coordinates = inputs.unflatten(1, (2, -1)).gather(2, order[:, None].expand(-1, 2, -1))
         coordinates *= self._signs.index_select(0, moves)[..., None]
