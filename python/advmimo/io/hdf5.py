@@ -1,6 +1,7 @@
 """Reading HDF5 without following it into other files."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,10 @@ from advmimo.io.files import PathLike
 @contextmanager
 def open_hdf5(path: PathLike) -> Iterator[h5py.File]:
     """As a plain stream, so it takes no lock and clashes with nobody who has the file open."""
+    # What this process has written to it may not have reached the disk yet.
+    for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE):
+        if Path(os.fsdecode(handle.name)).resolve() == Path(path).resolve():
+            h5py.h5f.flush(handle)
     with Path(path).open("rb") as stream, h5py.File(stream, "r") as file:
         yield file
 
