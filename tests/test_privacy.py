@@ -128,32 +128,39 @@ def test_noise_has_its_size_and_never_repeats_whatever_is_seeded(monkeypatch):
     set_noise(monkeypatch, 1e4)
     runs = [
         released_gradients(
-            plan_of(DifferentialPrivacy(1), AdversarialTraining(seeding_attack)), seed=7
+            plan_of(DifferentialPrivacy(1), AdversarialTraining(seeding_attack), batch_size=4),
+            seed=7,
         )
         for _ in range(2)
     ]
     noise = torch.cat([gradients for _, gradients in runs])
-    assert noise.std() == pytest.approx(1e4 * CLIP / 50, rel=0.06)
+    assert noise.std() == pytest.approx(1e4 * CLIP / 4, rel=0.06)
     # 93 numbers a step: unrelated steps correlate by about 0.1.
     assert (torch.corrcoef(noise) - torch.eye(40)).abs().max() < 0.6
     assert runs[0][0] != runs[1][0]
 
 
 def test_dropout_and_augmentation_do_not_follow_the_public_seed(monkeypatch):
-    set_noise(monkeypatch, 1.0)
-    draws = []
+    set_noise(monkeypatch, 0.0)
 
     def augment(batch, generator):
-        draws.append(torch.rand(1, generator=generator).item())
-        return batch
+        return batch._replace(inputs=torch.rand(batch.inputs.shape, generator=generator))
 
-    def loss(outputs, targets):
-        draws.append(torch.rand(1).item())
-        return (outputs - targets).square().mean((1, 2))
+    def seeding_attack(model, x, objective):
+        torch.manual_seed(0)
+        return PGD(model, x, objective)
 
-    for _ in range(2):
-        train(replace(plan_of(DifferentialPrivacy(1), steps=1), augment=augment, loss=loss), seed=7)
-    assert len(set(draws)) == 4
+    def gradient(dropout, **changes):
+        plan = plan_of(
+            DifferentialPrivacy(1), AdversarialTraining(seeding_attack), records=8, steps=1
+        )
+        network = nn.Sequential(nn.Dropout(dropout), plan.network)
+        return released_gradients(replace(plan, network=network, **changes), seed=7)[1]
+
+    seeding_attack.row_by_row = True
+    assert torch.equal(gradient(0), gradient(0))
+    assert not torch.equal(gradient(0.5), gradient(0.5))
+    assert not torch.equal(gradient(0, augment=augment), gradient(0, augment=augment))
 
 
 def test_accounted_rate_is_the_one_used_and_empty_batches_count(monkeypatch):

@@ -5,19 +5,31 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.isolation import evaluating
+from advmimo.defenses.training_attacks import attacked_inputs, privately_attacked, rows_apart
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import SquaredError
-from advmimo.protocols import Attack, Objective
+from advmimo.protocols import Attack
 from advmimo.seeding import stream
-from advmimo.training.plan import Plan, Records, Step, record_losses
+from advmimo.training.plan import Plan, Records, Step, Views, record_losses
 
 _ROWS_AT_ONCE = 4096
 _VALIDATION_SHARE = 0.1
 _MOST_VALIDATION_RECORDS = 2000
+
+
+@dataclass(frozen=True)
+class AttackedViews:
+    """A plan's `views`: the earlier ones, and beside them one for each attack."""
+
+    earlier: Views
+    attacked: Views
+    attacks: Sequence[Attack]
+
+    def __call__(self, plan: Plan, batch: Records, step: Step) -> Records:
+        return _side_by_side([self.earlier(plan, batch, step), self.attacked(plan, batch, step)])
 
 
 @dataclass(frozen=True)
@@ -40,10 +52,10 @@ class AdversarialTraining:
                 )
 
     def apply(self, plan: Plan) -> Plan:
-        def views(current: Plan, batch: Records, step: Step) -> Records:
-            earlier = plan.views(current, batch, step)
-            return _side_by_side([earlier, self._attacked(current, batch, step.generator)])
+        def attacked(current: Plan, batch: Records, step: Step) -> Records:
+            return self._attacked(current, batch, step.generator)
 
+        views = AttackedViews(plan.views, attacked, self._attacks)
         return self._finished_plan(replace(plan, views=views))
 
     @property
@@ -63,12 +75,15 @@ class AdversarialTraining:
     def _attacked(self, plan: Plan, batch: Records, generator: torch.Generator) -> Records:
         """`[batch, attack, ...]`. A row's views depend on no other row."""
         inputs, targets = batch
+        network = plan.network if plan.privacy is None else rows_apart(plan.network, inputs)
         if self.clean_target:
-            with torch.no_grad(), evaluating(plan.network):
-                targets = plan.network(inputs)
-        objective = SquaredError(targets) if self.clean_target else plan.objective(targets)
+            with torch.no_grad(), evaluating(network):
+                targets = network(inputs.clone())
+        aim = SquaredError if self.clean_target else plan.objective
+        run = attacked_inputs if plan.privacy is None else privately_attacked
         found = [
-            attacked_inputs(a, plan.network, inputs, objective, generator) for a in self._attacks
+            run(attack, network, Records(inputs, targets), aim, generator)
+            for attack in self._attacks
         ]
         return Records(torch.stack(found, 1), torch.stack([targets] * len(found), 1))
 
@@ -100,10 +115,10 @@ class IterativeTraining(AdversarialTraining):
             )
         rounds = _Rounds(self, held_out)
 
-        def views(current: Plan, batch: Records, step: Step) -> Records:
-            stored = rounds.examples(current, step).select(step.rows)
-            return _side_by_side([plan.views(current, batch, step), stored])
+        def stored(current: Plan, batch: Records, step: Step) -> Records:
+            return rounds.examples(current, step).select(step.rows)
 
+        views = AttackedViews(plan.views, stored, self._attacks)
         recipe = replace(plan.recipe, cycles=self.rounds)
         return self._finished_plan(
             replace(plan, records=records, recipe=recipe, views=views, finished=rounds.is_stable)
@@ -114,13 +129,18 @@ class _Rounds:
     def __init__(self, defense: IterativeTraining, held_out: Records | None) -> None:
         self._defense, self._held_out = defense, held_out
         self._examples: tuple[int, Records] | None = None
+        self._records: Records | None = None
         self._best_loss = math.inf
 
     def examples(self, plan: Plan, step: Step) -> Records:
         """This round's attacked views, in the order of the records."""
         number = step.number // plan.recipe.cycle_steps
-        if self._examples is None or self._examples[0] != number:
-            parts = []
+        if (
+            self._examples is None
+            or self._examples[0] != number
+            or self._records is not plan.records
+        ):
+            self._records, parts = plan.records, []
             for first in range(0, len(plan.records.inputs), _ROWS_AT_ONCE):
                 part = plan.records.select(slice(first, first + _ROWS_AT_ONCE)).to(step.rows.device)
                 batch = plan.augment(part, step.generator)
@@ -141,19 +161,6 @@ class _Rounds:
         improved = loss < self._best_loss * (1 - self._defense.tolerance)
         self._best_loss = min(loss, self._best_loss)
         return not improved
-
-
-def attacked_inputs(
-    attack: Attack,
-    network: nn.Module,
-    inputs: Tensor,
-    objective: Objective,
-    generator: torch.Generator,
-) -> Tensor:
-    """An attack with no generator of its own takes the step's, so that the seed decides the run."""
-    if isinstance(attack, BudgetedAttack) and attack.generator is None:
-        attack = replace(attack, generator=generator)
-    return attack(network, inputs, objective).x_adv
 
 
 def _side_by_side(views: Sequence[Records]) -> Records:

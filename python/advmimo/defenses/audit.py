@@ -85,7 +85,7 @@ class _WithCanaries:
     def __init__(self, mechanism: GaussianMechanism, included: Tensor) -> None:
         self._mechanism, self._included = mechanism, included
         self._scores = torch.zeros(len(included))
-        self.sample = mechanism.sample
+        self.sample, self.views = mechanism.sample, mechanism.views
 
     def start(self, plan: Plan) -> Row:
         self._account = self._mechanism.start(plan)

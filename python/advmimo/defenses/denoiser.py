@@ -8,7 +8,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from advmimo.defenses.adversarial import attacked_inputs
+from advmimo.defenses.training_attacks import attacked_inputs
 from advmimo.io.layers import build_network, linear_layer
 from advmimo.joint import each_network
 from advmimo.objectives import SquaredError
@@ -35,9 +35,9 @@ class Denoiser:
         def augment(batch: Records, generator: torch.Generator) -> Records:
             clean, targets = plan.augment(batch, generator)
             half, inputs = len(clean) // 2, clean.clone()
-            aim = plan.objective(targets[:half])
+            attacked = Records(clean[:half], targets[:half])
             inputs[:half] = attacked_inputs(
-                self.attack, frozen.to(clean.device), clean[:half], aim, generator
+                self.attack, frozen.to(clean.device), attacked, plan.objective, generator
             )
             return Records(inputs, clean)
 
@@ -46,7 +46,7 @@ class Denoiser:
 
         return replace(
             plan,
-            network=self._autoencoder(plan.records.inputs.shape[1]),
+            network=self._autoencoder(plan.records.inputs.shape[1]).to(plan.records.inputs.dtype),
             loss=squared_error,
             attacked_loss=None,
             objective=SquaredError,

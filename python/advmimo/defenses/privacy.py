@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from advmimo.defenses.accounting import calibrate
-from advmimo.defenses.clipping import GhostClipper, check_clippable
+from advmimo.defenses.clipping import GhostClipper
+from advmimo.defenses.mixing import failures_of
+from advmimo.defenses.private_plan import check_plan, private_views, stateful_input
 from advmimo.errors import InputError, check_positive
 from advmimo.protocols import Row
-from advmimo.training.plan import Plan, Records, trainable
+from advmimo.seeding import global_generator_at
+from advmimo.training.plan import Plan, Records, Step, trainable
 
 MAX_EPSILON = 100.0
 
@@ -52,11 +55,12 @@ class GaussianMechanism:
 
         if plan.voids_privacy:
             raise InputError(f"differential privacy would be void: {plan.voids_privacy}")
-        check_clippable(plan.network)
         records, recipe = len(plan.records.inputs), plan.recipe
         delta = self._target_delta or min(1e-5, 1 / (10 * records))
         if delta * records >= 1:
             raise InputError(f"a δ of {delta:g} allows one of {records:,} records to be published")
+        check_plan(plan)
+        self._blank = stateful_input(plan)
         self.sample_rate, self.clip_norm = min(recipe.batch_size / records, 1.0), recipe.clip_norm
         self.noise_multiplier, epsilon = calibrate(
             self._target_epsilon, delta, self.sample_rate, recipe.steps
@@ -80,14 +84,27 @@ class GaussianMechanism:
         return torch.from_numpy(np.flatnonzero(self._sampling.random(count) < self.sample_rate))
 
     def noised(self, clipped_sum: Tensor) -> Tensor:
-        noise = self._noise.standard_normal(math.prod(clipped_sum.shape), dtype=np.float32)
+        if clipped_sum.is_complex():
+            return torch.complex(self.noised(clipped_sum.real), self.noised(clipped_sum.imag))
+        # Coarser noise would leave the sum's last digits bare.
+        dtype = np.float64 if clipped_sum.dtype == torch.float64 else np.float32
+        noise = self._noise.standard_normal(math.prod(clipped_sum.shape), dtype=dtype)
         shaped = torch.from_numpy(noise).view(clipped_sum.shape).to(clipped_sum)
         return torch.add(clipped_sum, shaped, alpha=self.noise_multiplier * self.clip_norm)
+
+    def views(self, plan: Plan, batch: Records, step: Step) -> Records:
+        with failures_of("making a record's views"):
+            return private_views(plan, batch, step)
 
     def gradient(self, plan: Plan, views: Records) -> None:
         self._clipper = self._clipper or GhostClipper(plan.network)
         # The batch's real size would be a leak.
         expected_batch = self.sample_rate * len(plan.records.inputs)
-        sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
+        # Afresh, in case an attack has seeded it.
+        with global_generator_at(secrets.randbits(63), views.inputs.device):
+            sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
+        if self._blank is not None:
+            # The records' forwards were all undone, so a counter or a power iteration moves here.
+            plan.network(self._blank.to(views.inputs.device, copy=True))
         for weight, clipped_sum in zip(trainable(plan.network), sums, strict=True):
-            weight.grad = self.noised(clipped_sum).div_(expected_batch)
+            weight.grad = self.noised(clipped_sum).div_(expected_batch).to(weight.dtype)

@@ -30,6 +30,8 @@ class Muon(torch.optim.Optimizer):
             gradient, state = weight.grad, self.state[weight]
             if gradient is None:
                 continue
+            if weight.is_complex():
+                weight, gradient = map(torch.view_as_real, (weight, gradient.resolve_conj()))
             is_matrix = weight.ndim == 2 and min(weight.shape) >= _NARROWEST_MATRIX
             if not state:
                 state["mean"] = torch.zeros_like(weight)
@@ -68,7 +70,9 @@ def orthogonalised(matrix: Tensor) -> Tensor:
 
 # From the parameters and the weight decay. The trainer sets the rate before each step.
 OPTIMISERS: dict[str, Callable[[Sequence[Tensor], float], torch.optim.Optimizer]] = {
-    "adam": lambda weights, decay: torch.optim.AdamW(weights, weight_decay=decay, fused=True),
+    "adam": lambda weights, decay: torch.optim.AdamW(
+        weights, weight_decay=decay, fused=not any(weight.is_complex() for weight in weights)
+    ),
     "muon": Muon,
     "rmsprop": lambda weights, decay: torch.optim.RMSprop(weights, weight_decay=decay),
     "sgd": lambda weights, decay: torch.optim.SGD(weights, weight_decay=decay),

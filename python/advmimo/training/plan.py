@@ -8,7 +8,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from advmimo.errors import check_choice, check_count, check_non_negative, check_positive
+from advmimo.errors import (
+    InputError,
+    check_choice,
+    check_count,
+    check_non_negative,
+    check_positive,
+)
 from advmimo.objectives import SquaredError
 from advmimo.protocols import Objective, Row
 from advmimo.training.optimisers import OPTIMISERS
@@ -35,6 +41,9 @@ class Step(NamedTuple):
     rows: Tensor
     """The batch's records."""
     generator: torch.Generator
+
+
+Views = Callable[["Plan", Records, Step], Records]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +95,9 @@ class Privacy(Protocol):
     def sample(self, count: int, /) -> Tensor:
         """The indices of the next batch, among `count` records."""
 
+    def views(self, plan: "Plan", batch: Records, step: Step, /) -> Records:
+        """The plan's `augment` and then its `views`, with the records kept apart."""
+
     def gradient(self, plan: "Plan", views: Records, /) -> None: ...
 
 
@@ -95,7 +107,16 @@ def trainable(network: nn.Module) -> list[Tensor]:
 
 def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     """`[rows]`: the mean over each row's outputs."""
-    return (outputs - targets).square().flatten(1).mean(1)
+    if outputs.ndim != targets.ndim and targets.ndim:
+        # Broadcasting would set each row against the others' targets.
+        if outputs.numel() != targets.numel():
+            raise InputError(
+                f"the outputs are {list(outputs.shape)}, but the targets {list(targets.shape)}"
+            )
+        targets = targets.reshape(outputs.shape)
+    errors = outputs - targets
+    squares = (errors.abs() if errors.is_complex() else errors).square()
+    return squares.flatten(1).mean(1) if squares.ndim > 1 else squares
 
 
 def combined_losses(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
@@ -106,7 +127,12 @@ def combined_losses(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
     attacked = (plan.attacked_loss or plan.loss)(
         outputs[:, 1:].flatten(0, 1), targets[:, 1:].flatten(0, 1)
     )
-    return (clean + attacked.view(outputs[:, 1:].shape[:2]).mean(1)) / 2
+    if attacked.numel() != outputs[:, 1:].shape[:2].numel():
+        raise InputError(
+            'with several views the loss must be per row; use reduction="none", and average over '
+            "all axes but the first"
+        )
+    return (clean.reshape(-1) + attacked.reshape(outputs[:, 1:].shape[:2]).mean(1)) / 2
 
 
 def record_losses(plan: "Plan", views: Records) -> Tensor:
@@ -114,11 +140,11 @@ def record_losses(plan: "Plan", views: Records) -> Tensor:
     return combined_losses(plan, outputs.unflatten(0, views.inputs.shape[:2]), views.targets)
 
 
-def _unaugmented(batch: Records, generator: torch.Generator) -> Records:
+def unaugmented(batch: Records, generator: torch.Generator) -> Records:
     return batch
 
 
-def _clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
+def clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
     return Records(batch.inputs[:, None], batch.targets[:, None])
 
 
@@ -146,9 +172,9 @@ class Plan:
     """For attacked views, where it differs."""
     objective: Callable[[Tensor], Objective] = SquaredError
     """What a training attack maximises, from a batch's targets."""
-    augment: Callable[[Records, torch.Generator], Records] = _unaugmented
+    augment: Callable[[Records, torch.Generator], Records] = unaugmented
     """One row for each record of the batch."""
-    views: Callable[["Plan", Records, Step], Records] = _clean_view
+    views: Views = clean_view
     """`[batch, view, ...]`: the forms in which the network sees each record."""
     gradient: Callable[["Plan", Records], None] = _mean_gradient
     """Fills the parameters' `.grad` from the views."""

@@ -48,6 +48,8 @@ def train(
     ):
         raise InputError("a network with BatchNorm needs a batch of two records or more")
     parameters = trainable(network)
+    if not parameters:
+        raise InputError("the network has no weight to train")
     optimiser = OPTIMISERS[plan.recipe.optimiser](parameters, plan.recipe.weight_decay)
     privacy = plan.privacy
     account = None if privacy is None else privacy.start(plan)
@@ -70,7 +72,11 @@ def train(
         batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
         step_seed = secrets.randbits(63) if privacy else dropout_seed + number
         with global_generator_at(step_seed, inputs.device):
-            views = plan.views(plan, plan.augment(batch, generator), Step(number, rows, generator))
+            step = Step(number, rows, generator)
+            if privacy is None:
+                views = plan.views(plan, plan.augment(batch, generator), step)
+            else:
+                views = privacy.views(plan, batch, step)
             optimiser.zero_grad()
             with torch.enable_grad():
                 (privacy.gradient if privacy else plan.gradient)(plan, views)

@@ -1,0 +1,65 @@
+"""Running a function of batches on each record alone, so that no record can reach another."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.defenses.snapshot import unchanged
+from advmimo.errors import InputError
+
+OfBatch = Callable[..., Sequence[Tensor]]
+"""From tensors `[n, ...]` to others, `[n, ...]`."""
+
+
+def on_one(function: OfBatch, *record: Tensor) -> list[Tensor]:
+    """What `function` gives for `record`. Neither has a batch axis."""
+    with suppress(Exception):
+        results = function(*(part[None].clone() for part in record))
+        if all(result.shape[:1] == (1,) for result in results):
+            return [result.squeeze(0) for result in results]
+    # Code that calls `squeeze()` loses the axis of a batch of one, so it gets the record twice.
+    results = function(*(torch.stack([part, part]) for part in record))
+    if any(result.shape[:1] != (2,) for result in results):
+        shapes = [list(result.shape) for result in results]
+        raise InputError(f"differential privacy needs a row for each record, but 2 gave {shapes}")
+    return [result[0] for result in results]
+
+
+def vectorised(of_record: Callable[..., Any], *batch: Any) -> Any:
+    """`torch.vmap`. It raises on what it cannot follow, such as a branch on a value."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        return torch.vmap(of_record, randomness="different")(*batch)
+
+
+def in_turn(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
+    """`function` of each record, one after another. Each finds `network` as the first did."""
+    results = []
+    with unchanged(network) as snapshot:
+        for record in zip(*batch, strict=True):
+            results.append(on_one(function, *record))
+            snapshot.restore()
+    return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def each_alone(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
+    """The same as `in_turn`, at nearly a batch's speed wherever `vmap` can follow `function`."""
+    with unchanged(network), suppress(Exception):
+        return list(vectorised(partial(on_one, function), *batch))
+    return in_turn(function, *batch, network=network)
+
+
+class RowByRow(nn.Module):
+    """`network`, with no way for one row to change the output of another."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, x: Tensor) -> Tensor:
+        return each_alone(lambda rows: [self.network(rows)], x, network=self.network)[0]

@@ -1,0 +1,141 @@
+"""What differential privacy asks of a plan, and how it makes a record's views."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.defenses import mixing
+from advmimo.defenses.adversarial import AttackedViews
+from advmimo.defenses.alone import each_alone, in_turn
+from advmimo.defenses.clipping import record_gradient
+from advmimo.defenses.snapshot import unchanged
+from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
+from advmimo.errors import InputError
+from advmimo.protocols import Attack
+from advmimo.seeding import global_generator_at, stream
+from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
+
+
+def private_views(plan: Plan, batch: Records, step: Step) -> Records:
+    """`[batch, view, ...]`. A user's own `augment` and `views` get one record at a time."""
+    if not len(batch.inputs):
+        # Much code fails on an empty batch, and a failure would show that it was empty.
+        first = plan.records.select(slice(1)).to(batch.inputs.device)
+        return private_views(plan, first, step._replace(rows=step.rows.new_zeros(1))).select(
+            slice(0)
+        )
+    apart = plan if plan.augment is unaugmented else replace(plan, augment=partial(_augment, plan))
+    batch = apart.augment(batch, step.generator)
+    if plan.views is clean_view:
+        return clean_view(plan, batch, step)
+    if _attacks(plan)[1]:
+        with unchanged(plan.network):
+            return plan.views(apart, batch, step)
+
+    def views(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
+        return plan.views(apart, Records(inputs, targets), step._replace(rows=rows))
+
+    return Records(*in_turn(views, *batch, step.rows, network=plan.network))
+
+
+def check_plan(plan: Plan) -> None:
+    """Refuses whatever needs the records of a batch to meet, with the cause."""
+    network, records = plan.network, _trial_records(plan)
+    device = records.inputs.device
+    with torch.enable_grad(), global_generator_at(0, device):
+        mixing.check_stage(
+            "the augmentation",
+            lambda batch, generator: plan.augment(batch, generator),
+            mixing.Trials(records),
+        )
+        records = plan.augment(records, stream(0, "trial", device=device))
+        trials = mixing.Trials(records)
+        if any(map(nn.parameter.is_lazy, network.parameters())):
+            with mixing.failures_of("the network"):
+                network(torch.zeros_like(records.inputs))
+        mixing.check_network(network, trials)
+        with unchanged(network):
+            outputs = network.train()(records.inputs.clone()).detach()
+            _check_losses(plan, Records(outputs, records.targets))
+        with unchanged(network):
+            _check_views(plan, trials)
+        _check_gradients(plan, trials.batch)
+
+
+def stateful_input(plan: Plan) -> Tensor | None:
+    """A batch of zeros, if the network's forward changes it, as spectral normalisation's does."""
+    records = _trial_records(plan)
+    device = records.inputs.device
+    with global_generator_at(0, device), unchanged(plan.network), mixing.failures_of("the network"):
+        inputs = plan.augment(records, stream(0, "trial", device=device)).inputs[:2]
+        with unchanged(plan.network.train()) as before:
+            plan.network(inputs.clone())
+            return torch.zeros_like(inputs) if before.restore() else None
+
+
+def _augment(plan: Plan, batch: Records, generator: torch.Generator) -> Records:
+    return Records(*each_alone(lambda *record: plan.augment(Records(*record), generator), *batch))
+
+
+def _attacks(plan: Plan) -> tuple[list[Attack], bool]:
+    """Those that can be seen in the plan's views, and whether these are all advmimo's own."""
+    views, attacks = plan.views, []
+    while isinstance(views, AttackedViews):
+        attacks += views.attacks
+        views = views.earlier
+    return attacks, views is clean_view
+
+
+def _trial_records(plan: Plan) -> Records:
+    rows = torch.linspace(0, len(plan.records.inputs) - 1, 2 * mixing.TRIAL_RECORDS).long()
+    return plan.records.select(rows).to(next(plan.network.parameters(), rows).device)
+
+
+def _check_losses(plan: Plan, outputs: Records) -> None:
+    trials = mixing.Trials(outputs)
+    mixing.check_loss("the loss", plan.loss, trials)
+    if plan.views is not clean_view and plan.attacked_loss is not None:
+        mixing.check_loss("the attacked loss", plan.attacked_loss, trials)
+    if _attacks(plan)[0]:
+
+        def scores(batch: Records, generator: torch.Generator) -> list[Tensor]:
+            objective = plan.objective(batch.targets)
+            values, threshold = objective(batch.inputs), getattr(objective, "threshold", None)
+            return [values, torch.full_like(values, threshold or 0)]
+
+        mixing.check_stage("the training attack's objective", scores, trials)
+
+
+def _check_views(plan: Plan, trials: mixing.Trials) -> None:
+    attacks, built_in = _attacks(plan)
+
+    def changes(attack: Attack, batch: Records, generator: torch.Generator) -> list[Tensor]:
+        found = attacked_inputs(attack, plan.network, batch, plan.objective, generator)
+        return [found - batch.inputs]
+
+    def views(batch: Records, generator: torch.Generator) -> Records:
+        rows = torch.arange(len(batch.inputs), device=batch.inputs.device)
+        only_these = replace(plan, records=batch, augment=unaugmented)
+        return plan.views(only_these, batch, Step(0, rows, generator))
+
+    for attack in attacks:
+        if not is_built_in(attack):
+            mixing.check_stage("the training attack", partial(changes, attack), trials)
+    if not built_in:
+        mixing.check_stage("a defence's views", views, trials)
+
+
+def _check_gradients(plan: Plan, batch: Records) -> None:
+    """Records with no finite gradient are left out, so a run of only those would learn nothing."""
+    for inputs, targets in zip(*batch, strict=True):
+        with unchanged(plan.network):
+            plan.network.train()
+            gradients = record_gradient(plan, inputs[None], targets[None])
+        if all(each.isfinite().all() for each in gradients):
+            return
+    raise InputError(
+        "the gradient is NaN or infinite for every record tried, as that of a square root or a "
+        "norm is at 0; add a small constant there"
+    )

@@ -1,0 +1,141 @@
+"""Putting a network back as it was, so that nothing of a record stays in it."""
+
+import operator
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch"}
+_TABLES = {dict, OrderedDict, set}
+_CONSTANTS = {bool, int, float, str, type(None)}
+
+
+class Snapshot:
+    """A network's parameters, buffers and attributes, with all that they contain."""
+
+    def __init__(self, network: nn.Module | None) -> None:
+        self._restorers: list[Callable[[], bool]] = []
+        # A module has a dozen tables for hooks, and a step cannot afford a restorer for each.
+        self._empty: list[Any] = []
+        waiting: list[object] = [network]
+        seen: set[int] = set()
+        while waiting:
+            value = waiting.pop()
+            if type(value) in _TABLES and not value:
+                self._empty.append(value)
+            elif type(value) not in _CONSTANTS and id(value) not in seen:
+                seen.add(id(value))
+                waiting += self._keep(value)
+
+    def restore(self) -> bool:
+        """True if anything had changed."""
+        filled = list(filter(None, self._empty))
+        for table in filled:
+            table.clear()
+        return sum(restorer() for restorer in self._restorers) + len(filled) > 0
+
+    def _keep(self, value: object) -> list[Any]:
+        """Gives the parts of `value`, which are still to be kept."""
+        if isinstance(value, dict):
+            self._restorers.append(_dict_restorer(value))
+            return list(value.values())
+        if isinstance(value, (list, set, deque)):
+            self._restorers.append(_collection_restorer(value))
+            return list(value)
+        if isinstance(value, tuple):
+            return list(value)
+        if isinstance(value, Tensor):
+            self._restorers.append(_tensor_restorer(value))
+        elif isinstance(value, np.ndarray):
+            self._restorers.append(_array_restorer(value))
+        elif _is_part_of_a_model(value):
+            return [vars(value)]
+        return []
+
+
+@contextmanager
+def unchanged(network: nn.Module | None) -> Iterator[Snapshot]:
+    """Whatever the block writes into `network` is undone at its end."""
+    snapshot = Snapshot(network)
+    try:
+        yield snapshot
+    finally:
+        snapshot.restore()
+
+
+def _is_part_of_a_model(value: object) -> bool:
+    """A module or a user's own object, unlike a logger or a lock, which others are using too."""
+    if isinstance(value, (nn.Module, SimpleNamespace)):
+        return True
+    is_own = type(value).__module__.partition(".")[0] not in _LIBRARIES
+    return is_own and hasattr(value, "__dict__") and not isinstance(value, (type, ModuleType))
+
+
+def _dict_restorer(live: dict[Any, Any]) -> Callable[[], bool]:
+    kept = dict(live)
+
+    def restore() -> bool:
+        if live.keys() == kept.keys() and all(
+            map(operator.is_, map(live.get, kept), kept.values())
+        ):
+            return False
+        for key in live.keys() - kept.keys():
+            del live[key]
+        live.update(kept)
+        return True
+
+    return restore
+
+
+def _collection_restorer(live: list[Any] | set[Any] | deque[Any]) -> Callable[[], bool]:
+    kept = list(live)
+
+    def restore() -> bool:
+        if len(live) == len(kept) and all(map(operator.is_, live, kept)):
+            return False
+        live.clear()
+        (live.update if isinstance(live, set) else live.extend)(kept)
+        return True
+
+    return restore
+
+
+def _tensor_restorer(live: Tensor) -> Callable[[], bool]:
+    # By value, since neither a write through `.data` nor a running mean's raises the version.
+    memory = live.data
+    values = memory if memory.layout == torch.strided else _stored_values(memory)
+    kept = values.clone()
+
+    def restore() -> bool:
+        moved = live.layout == torch.strided and not live.is_set_to(memory)
+        if moved:
+            live.data = memory
+        written = not torch.equal(values, kept) and not torch.allclose(values, kept, 0, 0, True)
+        if written:
+            values.copy_(kept)
+        return moved or written
+
+    return restore
+
+
+def _stored_values(sparse: Tensor) -> Tensor:
+    return sparse._values() if sparse.is_sparse else sparse.values()
+
+
+def _array_restorer(live: np.ndarray[Any, Any]) -> Callable[[], bool]:
+    kept = live.copy()
+
+    def restore() -> bool:
+        written = live.tobytes() != kept.tobytes()
+        if written:
+            live[...] = kept
+        return written
+
+    return restore
