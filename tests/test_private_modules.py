@@ -138,6 +138,13 @@ def keeps_an_activation(m, x):
     return m.seen.tanh()
 
 
+def reverses_its_gradient(m, x):
+    hidden = m.fc(x)
+    if m.training and hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return hidden.tanh()
+
+
 def bare(*shape, dtype=None):
     return nn.Parameter(torch.randn(shape, dtype=dtype))
 
@@ -160,6 +167,7 @@ TRAINABLE = {
     "subclass": lambda: Doubled(WIDTH, WIDTH),
     "hook": lambda: hooked("register_forward_hook", lambda m, x, y: y * m.weight.norm()),
     "backward hook": lambda: hooked("register_full_backward_hook", lambda m, g, _: (-9 * g[0],)),
+    "tensor hook": lambda: Net(reverses_its_gradient),
     "weight norm": lambda: parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH)),
     "softmax": lambda: nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Softmax(dim=1)),
     "squeeze": lambda: Net(lambda m, x: m.fc(x[:, None]).squeeze().softmax(1)),

@@ -37,6 +37,13 @@ def vectorised(of_record: Callable[..., Any], *batch: Any) -> Any:
         return torch.vmap(of_record, randomness="different")(*batch)
 
 
+def has_backward_hooks(network: nn.Module) -> bool:
+    """Under `vmap` they would be skipped without a word."""
+    return any(
+        module._backward_hooks or module._backward_pre_hooks for module in network.modules()
+    ) or any(weight._backward_hooks for weight in network.parameters())
+
+
 def in_turn(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
     """`function` of each record, one after another. Each finds `network` as the first did."""
     results = []
@@ -49,8 +56,9 @@ def in_turn(function: OfBatch, *batch: Tensor, network: nn.Module | None = None)
 
 def each_alone(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
     """The same as `in_turn`, at nearly a batch's speed wherever `vmap` can follow `function`."""
-    with unchanged(network), suppress(Exception):
-        return list(vectorised(partial(on_one, function), *batch))
+    if network is None or not has_backward_hooks(network):
+        with unchanged(network), suppress(Exception):
+            return list(vectorised(partial(on_one, function), *batch))
     return in_turn(function, *batch, network=network)
 
 

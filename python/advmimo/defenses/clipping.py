@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advmimo.defenses.alone import on_one, vectorised
+from advmimo.defenses.alone import has_backward_hooks, on_one, vectorised
 from advmimo.defenses.gradients import DenseCall, DenseTaps, Ghost, WrittenOut, widened
 from advmimo.defenses.snapshot import Snapshot, unchanged
 from advmimo.errors import InputError
@@ -43,7 +43,7 @@ class GhostClipper:
         A record whose gradient has no finite norm adds nothing.
         """
         with torch.enable_grad(), unchanged(self._network) as snapshot:
-            if len(views.inputs) and not _has_backward_hooks(self._network):
+            if len(views.inputs) and not has_backward_hooks(self._network):
                 with suppress(Exception):
                     return self._sum(self._at_once(plan, views, snapshot), clip_norm)
                 self._traces.clear()
@@ -222,10 +222,3 @@ def _rows_of_each(uses: Sequence[Tensor]) -> Tensor:
 
 def _records_at_once(elements: int, views: Records) -> int:
     return max((_CPU_ELEMENTS if views.inputs.is_cpu else _GPU_ELEMENTS) // elements, 1)
-
-
-def _has_backward_hooks(network: nn.Module) -> bool:
-    """Under `vmap` they would be skipped without a word."""
-    return any(
-        module._backward_hooks or module._backward_pre_hooks for module in network.modules()
-    ) or any(weight._backward_hooks for weight in network.parameters())

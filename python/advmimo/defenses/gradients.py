@@ -85,6 +85,8 @@ class DenseTaps(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        if func is Tensor.register_hook:
+            raise RuntimeError("vmap would skip a hook on a tensor")
         place = self._places.get(id(args[1])) if func is F.linear and len(args) > 1 else None
         if place is None or not torch.is_grad_enabled():
             return func(*args, **(kwargs or {}))

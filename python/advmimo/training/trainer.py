@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from advmimo.arrays import all_finite, check_finite
+from advmimo.arrays import check_finite
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError
 from advmimo.io.files import Format
@@ -85,7 +85,7 @@ def train(
         done = number + 1
         finished = done == steps or (privacy is None and plan.finished(plan, done))
         if done % _REPORT_EVERY_STEPS == 0 or finished:
-            if not all(all_finite(parameter.detach()) for parameter in parameters):
+            if not all(parameter.isfinite().all() for parameter in parameters):
                 raise InputError(f"training diverged by step {done}; lower the learning rate")
             if state_file is not None and time.monotonic() - saved_at > _SAVE_EVERY_S:
                 state.save(state_file, done)
