@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
+# The inverse root of the variance, its products with the weight, the mean and x, and their sum.
+_BATCH_NORM_ROUNDINGS = 12
 
 
 class Activation(IntEnum):
@@ -32,6 +34,24 @@ class ObjectiveKind(IntEnum):
     CHOICE_COST = 2
 
 
+class Rescaling(NamedTuple):
+    """values · scale + shift, which the model computes apart from any layer; float64 `[width]`."""
+
+    scale: Tensor
+    shift: Tensor
+    roundings: int = 4
+    """The constant's, the operation's, a reciprocal's, and that of the folded weights."""
+
+
+class Unfolded(NamedTuple):
+    """A layer as the model itself computes it, and so rounds it, before anything cancels."""
+
+    before: tuple[Rescaling, ...]
+    weight: Tensor
+    bias: Tensor | None
+    after: tuple[Rescaling, ...] = ()
+
+
 class Layer(NamedTuple):
     weight: Tensor
     """`[outputs, inputs]`."""
@@ -39,20 +59,16 @@ class Layer(NamedTuple):
     activation: Activation = Activation.NONE
     parameter: float = 0.0
     """ELU's alpha, or LeakyReLU's negative slope."""
-    folded_size: Tensor | None = None
-    """Σ|term| of what was folded into the bias. The model itself rounds before they cancel."""
+    unfolded: Unfolded | None = None
+    """None if nothing was folded in."""
 
     @property
-    def bias_size(self) -> Tensor:
-        """Float64 `[outputs]`."""
-        if self.folded_size is not None:
-            return self.folded_size
-        zeros = self.weight.new_zeros(len(self.weight))
-        return (zeros if self.bias is None else self.bias.detach()).double().abs()
+    def as_written(self) -> Unfolded:
+        return self.unfolded or Unfolded((), self.weight, self.bias)
 
 
 class Network(NamedTuple):
-    """Float32 throughout."""
+    """Float32 throughout for the kernels; the bounds take float64 too."""
 
     input_shift: Tensor | None
     """`[inputs]`, added first. Folded into a bias, a large shift would cancel badly."""
@@ -60,7 +76,7 @@ class Network(NamedTuple):
 
 
 class NotDense(Exception):
-    """The model does something that the whole-loop kernel cannot."""
+    """The model does something that the whole-loop kernel cannot. The message says what."""
 
 
 class Folder:
@@ -70,59 +86,63 @@ class Folder:
     the way. Weights that need no folding are not copied.
     """
 
-    def __init__(self, row_shape: Sequence[int], device: torch.device) -> None:
-        self.row_shape = tuple(row_shape)
-        self._device = device
+    def __init__(self, row_shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
+        self.row_shape, self.device, self.dtype = tuple(row_shape), device, dtype
         self._layers: list[Layer] = []
         self._input_shift: Tensor | None = None
-        # Waiting for a layer: values * scale + shift, and Σ|term| of the shift; float64 [width].
-        self._pending: tuple[Tensor, Tensor, Tensor] | None = None
+        # Waiting for a layer: values * scale + shift, in float64 [width], and its steps.
+        self._pending: tuple[Tensor, Tensor] | None = None
+        self._before: tuple[Rescaling, ...] = ()
 
     @property
     def width(self) -> int:
         return math.prod(self.row_shape)
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> None:
-        if not self._is_float32(weight) or not (bias is None or self._is_float32(bias)):
-            raise NotDense
+        self._check_weight(weight)
+        if bias is not None:
+            self._check_weight(bias)
         shape = weight.shape
         if len(self.row_shape) != 1 or len(shape) != 2 or 0 in shape:
-            raise NotDense
+            raise NotDense("it multiplies rows of several axes")
         (outputs, inputs), (width,) = shape, self.row_shape
         if inputs != width and not self._layers:
             raise InputError(f"the model takes {inputs} inputs a row, but x has {width}")
         if inputs != width or (bias is not None and bias.shape != (outputs,)):
             raise NotDense
-        layer = Layer(weight, bias)
+        unfolded = Unfolded(self._before, weight, bias) if self._before else None
         if self._pending is not None:
-            (scale, shift, size), self._pending = self._pending, None
+            scale, shift = self._pending
             exact = weight.detach().double()
             moved = exact @ shift if bias is None else exact @ shift + bias.detach()
-            size = exact.abs() @ size + layer.bias_size
-            layer = Layer((exact * scale).float(), moved.float(), folded_size=size)
-        self._layers.append(layer)
+            weight, bias = (exact * scale).to(self.dtype), moved.to(self.dtype)
+        self._layers.append(Layer(weight, bias, unfolded=unfolded))
+        self._pending, self._before = None, ()
         self.row_shape = (outputs,)
 
     def activation(self, kind: Activation, parameter: float = 0.0) -> None:
         layers = self._layers
         if not layers or layers[-1].activation:
             self._identity_layer()
-        weight, bias, _, _, size = layers[-1]
-        layers[-1] = Layer(weight, bias, kind, float(parameter), size)
+        weight, bias, _, _, unfolded = layers[-1]
+        layers[-1] = Layer(weight, bias, kind, float(parameter), unfolded)
 
     def scale(self, factor: Tensor | float) -> None:
         factors = self._per_feature(factor)
-        self._affine(factors, torch.zeros_like(factors))
+        self._rescale(Rescaling(factors, torch.zeros_like(factors)))
 
     def divide(self, divisor: Tensor | float) -> None:
         self.scale(1 / self._per_feature(divisor).view(self.row_shape))
 
     def shift(self, offset: Tensor | float, sign: int = 1) -> None:
         offsets = sign * self._per_feature(offset)
-        if not self._layers and self._pending is None and self._input_shift is None:
-            self._input_shift = offsets.float()
+        ones = torch.ones_like(offsets)
+        if self._is_at_input:
+            self._input_shift = offsets.to(self.dtype)
+            # Counted as a term so large that one rounding of it is what the constant lost.
+            self._before = (Rescaling(ones, (offsets - self._input_shift) * 2**24, 1),)
         else:
-            self._affine(torch.ones_like(offsets), offsets)
+            self._rescale(Rescaling(ones, offsets))
 
     def batch_norm(
         self,
@@ -132,72 +152,75 @@ class Folder:
         bias: Tensor | None,
         eps: float,
     ) -> None:
-        if mean is None or variance is None or mean.shape != self.row_shape:
-            raise NotDense
-        scale = (self._per_feature(variance) + eps).rsqrt()
+        if mean is None or variance is None:
+            raise NotDense("it takes statistics from the batch")
+        if mean.shape != self.row_shape:
+            raise NotDense("it normalises rows of several axes")
+        self._check_weight(mean)
+        centre, scale = self._per_feature(mean), (self._per_feature(variance) + eps).rsqrt()
         scale = scale if weight is None else scale * self._per_feature(weight)
-        if not self._layers:
+        if self._is_at_input:
             self.shift(mean, -1)
             # torch scales x and the mean apart, and so rounds at the mean's size.
-            self._affine(torch.ones_like(scale), self._per_feature(mean))
-            self._affine(torch.ones_like(scale), -self._per_feature(mean))
-            shift = torch.zeros_like(scale)
-        else:
-            shift = -self._per_feature(mean) * scale
-        self._affine(scale, shift)
+            self._before += (Rescaling(torch.ones_like(scale), 2 * centre, 0),)
+            centre = torch.zeros_like(centre)
+        self._rescale(Rescaling(scale, -centre * scale, _BATCH_NORM_ROUNDINGS))
         if bias is not None:
-            self._affine(torch.ones_like(scale), self._per_feature(bias))
+            self.shift(bias)
 
     def finish(self) -> Network:
         if not self._layers or len(self.row_shape) != 1:
-            raise NotDense
+            raise NotDense("it has no dense layer, or several output axes")
         if self._pending is not None:
             self._identity_layer()
         return Network(self._input_shift, self._layers)
 
     @property
-    def _last_is_open(self) -> bool:
-        return bool(self._layers) and self._layers[-1].activation == Activation.NONE
+    def _is_at_input(self) -> bool:
+        return not self._layers and not self._before
 
-    def _affine(self, scale: Tensor, shift: Tensor) -> None:
-        if self._last_is_open:
+    def _rescale(self, step: Rescaling) -> None:
+        scale, shift, _ = step
+        if self._layers and self._layers[-1].activation == Activation.NONE:
             last = self._layers[-1]
             moved = shift if last.bias is None else last.bias.detach() * scale + shift
-            weight = (last.weight.detach() * scale[:, None]).float()
-            size = last.bias_size * scale.abs() + shift.abs()
-            self._layers[-1] = Layer(weight, moved.float(), folded_size=size)
-        elif self._pending is None:
-            self._pending = scale, shift, shift.abs()
-        else:
-            factor, offset, size = self._pending
-            self._pending = factor * scale, offset * scale + shift, size * scale.abs() + shift.abs()
+            weight = (last.weight.detach() * scale[:, None]).to(self.dtype)
+            before, own_weight, own_bias, after = last.as_written
+            unfolded = Unfolded(before, own_weight, own_bias, (*after, step))
+            self._layers[-1] = Layer(weight, moved.to(self.dtype), unfolded=unfolded)
+            return
+        if self._pending is not None:
+            factor, offset = self._pending
+            scale, shift = factor * scale, offset * scale + shift
+        self._pending, self._before = (scale, shift), (*self._before, step)
 
     def _identity_layer(self) -> None:
         # Its cost is the square of the width, which only a narrow model can afford.
         if self.width > 1024:
-            raise NotDense
-        self.linear(torch.eye(self.width, dtype=torch.float32, device=self._device), None)
+            raise NotDense("it has over 1,024 features that pass through no dense layer")
+        self.linear(torch.eye(self.width, dtype=self.dtype, device=self.device), None)
 
     def _per_feature(self, values: Tensor | float) -> Tensor:
         """Float64 `[width]`, from a number or from a tensor that is the same for every row."""
         if isinstance(values, (int, float)):
-            return torch.full((self.width,), values, dtype=torch.float64, device=self._device)
+            return torch.full((self.width,), values, dtype=torch.float64, device=self.device)
         self._check_plain(values)
         shape = (1, *self.row_shape)
         sizes = zip(values.shape[::-1], shape[::-1], strict=False)
         if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-            raise NotDense
+            raise NotDense(
+                f"its constant of shape {list(values.shape)} is not one for each feature"
+            )
         return values.detach().double().expand(shape).reshape(-1)
 
-    def _is_float32(self, tensor: Tensor) -> bool:
-        return (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.dtype is torch.float32
-            and tensor.layout is torch.strided
-            and tensor.device == self._device
-        )
+    def _check_weight(self, tensor: Tensor) -> None:
+        self._check_plain(tensor)
+        if tensor.dtype is not self.dtype:
+            raise NotDense(f"it computes in {tensor.dtype}")
 
     def _check_plain(self, tensor: Tensor) -> None:
         plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
-        if not plain or tensor.device != self._device or tensor.is_complex():
-            raise NotDense
+        if not plain or tensor.dtype.is_complex:
+            raise NotDense("it has a tensor that is sparse, complex or of a subclass")
+        if tensor.device != self.device:
+            raise NotDense(f"it is on {tensor.device}, and x is on {self.device}")

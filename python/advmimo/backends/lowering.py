@@ -22,6 +22,8 @@ from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.protocols import Objective
 
 _PLAIN_ENDS = {int, type(None)}
+# A stand-in takes no memory, however many rows it has.
+_OTHER_BATCH_SIZES = (1, 2, 3, 2**20)
 
 
 class Group(NamedTuple):
@@ -41,7 +43,7 @@ def lower_group(
     if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
         return None
     try:
-        networks = _lower_model(model, (x.shape[0], *row_shape), x.device)
+        networks = _lower_model(model, (x.shape[0], *row_shape), x.device, torch.float32)
     except NotDense:
         return None
     width = networks[0].layers[-1].weight.shape[0]
@@ -77,52 +79,77 @@ def _slice_weights(
     return SumAbove(0.0, slice(start, stop, step)).weights((networks, width), like).view(1, -1)
 
 
-def dense_networks(model: Model, shape: Sequence[int], device: torch.device) -> list[Network]:
-    """A `Joint`'s networks, or the model's one, for inputs of `shape`; else an error."""
+def dense_networks(
+    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> list[Network]:
+    """A `Joint`'s networks, or the model's one, for inputs of `shape`; else an error.
+
+    They are what the model does to a row in a batch of any size.
+    """
     try:
-        return _lower_model(model, shape, device)
+        networks = _lower_model(model, (shape[0] or 1, *shape[1:]), device, dtype)
     except NotDense as error:
-        cause = str(error) or "it has no dense layer, or several output axes"
-        raise InputError(f"the model is not a float32 dense network: {cause}") from error
+        raise InputError(f"the model is not a dense network: {error}") from error
+    for rows in _OTHER_BATCH_SIZES:
+        try:
+            others = _lower_model(model, (rows, *shape[1:]), device, dtype)
+        except NotDense:
+            others = []
+        if not _are_equal(networks, others):
+            raise InputError(
+                f"the model is another function for a batch of {rows:,} than for one of "
+                f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls"
+            )
+    return networks
 
 
-def _lower_model(model: Model, shape: Sequence[int], device: torch.device) -> list[Network]:
+def _are_equal(one: object, other: object) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        same_shape = one.shape == other.shape
+        return one is other or (same_shape and torch.allclose(one, other, 0, 0, equal_nan=True))
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    return type(one) is type(other) and one == other
+
+
+def _lower_model(
+    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> list[Network]:
     if not isinstance(model, nn.Module):
         raise NotDense(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
     if _has_global_hooks() or torch.is_autocast_enabled(device.type):
         raise NotDense("a global hook or autocast is active")
-    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
-    networks = [_lower(member, shape, device) for member in members]
+    networks = []
+    for member in model if type(model) is Joint and _is_untouched(model) else [model]:
+        folder = Folder(shape[1:], device, dtype)
+        _fold(member, folder, shape[0])
+        networks.append(folder.finish())
     if len(networks) > 1 and len({network.layers[-1].weight.shape[0] for network in networks}) > 1:
         raise NotDense("the networks of its Joint differ in their outputs")
     return networks
 
 
-def _lower(model: nn.Module, shape: Sequence[int], device: torch.device) -> Network:
-    folder = Folder(shape[1:], device)
-    _fold(model, folder, shape[0], device)
-    return folder.finish()
-
-
-def _fold(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+def _fold(module: nn.Module, folder: Folder, rows: int) -> None:
     kind = type(module)
     if not _is_untouched(module):
-        raise NotDense(f"its {kind.__name__} has a hook")
-    if kind is nn.Sequential:
+        raise NotDense(f"its {kind.__name__} has a hook, or a method that was replaced")
+    is_standard = _FORWARDS.get(kind) is kind.forward
+    if is_standard and kind is nn.Sequential:
         for child in module._modules.values():
             assert child is not None
-            _fold(child, folder, rows, device)
+            _fold(child, folder, rows)
         return
     try:
-        if kind in _STANDARD:
+        if is_standard:
             _STANDARD[kind](module, folder)
         elif all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
             run = torch.compiler.disable(trace) if torch.compiler.is_compiling() else trace
-            run(module, folder, rows, device)
+            run(module, folder, rows)
         else:
-            raise NotDense
+            raise NotDense("it has a hook, compiled code or a parametrised weight")
     except NotDense as error:
-        raise NotDense(f"its {kind.__name__} is not supported here") from error
+        cause = f"; {error}" if error.args else ""
+        raise NotDense(f"its {kind.__name__} is not supported here{cause}") from error
 
 
 def _linear(layer: nn.Linear, folder: Folder) -> None:
@@ -142,7 +169,7 @@ def _affine(layer: Affine, folder: Folder) -> None:
 
 
 # Exact types only: a subclass may do anything, so it is traced like any other module.
-_STANDARD: dict[type, Callable[[Any, Folder], None]] = {
+_STANDARD: dict[type[nn.Module], Callable[[Any, Folder], None]] = {
     nn.Linear: _linear,
     nn.ELU: lambda m, folder: folder.activation(Activation.ELU, m.alpha),
     nn.ReLU: lambda m, folder: folder.activation(Activation.RELU),
@@ -156,16 +183,25 @@ _STANDARD: dict[type, Callable[[Any, Folder], None]] = {
     nn.Dropout: lambda m, folder: None,
     nn.Identity: lambda m, folder: None,
 }
+# So is a standard layer whose class has been given another `forward`.
+_FORWARDS = {
+    kind: kind.forward
+    for kind in (nn.Sequential, *_STANDARD)
+    if kind.forward.__globals__["__name__"] == kind.__module__
+}
 
 
 def _is_untouched(module: nn.Module) -> bool:
-    """No hook, which the kernel would not call, and no `forward` set on the instance."""
+    """No hook, which the kernel would not call, and no `forward` or way to eval mode replaced."""
+    own = module.__dict__
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
+        or "forward" in own
+        or "train" in own
+        or "eval" in own
     )
 
 

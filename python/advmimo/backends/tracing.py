@@ -2,7 +2,7 @@
 
 The module is called on a stand-in, and each torch function that it calls is either folded or ends
 the trace. `torch.fx` would do the same, but it patches `nn.Module` for every thread while it runs,
-and leaves constants on the user's module.
+and leaves constants on the user's module. `purity` watches the Python between those calls.
 """
 
 import math
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from advmimo.backends.isolation import differentiable, evaluating
 from advmimo.backends.layers import Activation, Folder, NotDense
+from advmimo.backends.purity import watched
 from advmimo.errors import InputError
 
 # Questions whose answer is the same for the stand-in as for the real rows.
@@ -26,21 +27,24 @@ _CONSTANT_OPERATIONS = {
 }
 
 
-def trace(module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+def trace(module: nn.Module, folder: Folder, rows: int) -> None:
     """Folds what `module` does in eval mode, or raises `NotDense`."""
-    tracer = _Tracer(module, folder, rows, device)
+    tracer = _Tracer(module, folder, rows)
     try:
-        with evaluating(module), differentiable(module), tracer:
+        with evaluating(module), differentiable(module), tracer, watched(module):
             result = module(tracer.current)
     except Exception as error:
         # If the fault is the model's own, the autograd path will meet it with real rows.
-        if isinstance(error, InputError) and not tracer.refused:
+        if isinstance(error, (InputError, NotDense)) and tracer.refusal is None:
             raise
-        raise NotDense from error
+        raise NotDense(tracer.refusal or f"it raises {error!r}") from error
+    if tracer.refusal is not None:
+        raise NotDense(tracer.refusal)
     # A module that keeps an activation must be really run, or it would be left with a stand-in.
-    kept = any(map(tracer.is_stand_in, _attributes(module)))
-    if tracer.refused or result is not tracer.current or kept:
-        raise NotDense
+    if any(map(tracer.is_stand_in, _attributes(module))):
+        raise NotDense("it keeps state between calls")
+    if result is not tracer.current:
+        raise NotDense("it returns something other than its last result")
 
 
 def _attributes(module: nn.Module) -> list[object]:
@@ -49,13 +53,13 @@ def _attributes(module: nn.Module) -> list[object]:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, folder: Folder, rows: int, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, folder: Folder, rows: int) -> None:
         # A tensor from anywhere else, such as NumPy's generator, may differ at the next call.
         self._constants = {id(value): value for value in _attributes(module)}
-        self._folder, self._rows, self._device = folder, rows, device
+        self._folder, self._rows = folder, rows
         self._stand_ins: list[Tensor] = []
         # Kept apart from the exception, which the module could catch.
-        self.refused = False
+        self.refusal: str | None = None
         self.current = self._new_stand_in()
 
     def __torch_function__(
@@ -69,8 +73,10 @@ class _Tracer(TorchFunctionMode):
             return self._follow(func, list(args), dict(kwargs or {}))
         except InputError:
             raise
-        except Exception:
-            self.refused = True
+        except Exception as error:
+            cause = str(error) if isinstance(error, NotDense) else ""
+            name = _short_name(func) or getattr(func, "__name__", "a function")
+            self.refusal = self.refusal or cause or f"it calls {name}"
             raise
 
     def _follow(self, func: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -83,8 +89,12 @@ class _Tracer(TorchFunctionMode):
             constant = func(*args, **kwargs)
             return self._constants.setdefault(id(constant), constant)
         # Without gradients this is `no_grad` or a custom backward, and the kernel knows neither.
-        if len(used) != 1 or used[0] is not self.current or not torch.is_grad_enabled():
-            raise NotDense
+        if not torch.is_grad_enabled():
+            raise NotDense("it has no_grad or a backward of its own")
+        if torch.is_autocast_enabled(self._folder.device.type):
+            raise NotDense("it turns autocast on")
+        if len(used) != 1 or used[0] is not self.current:
+            raise NotDense(f"it calls {name} on more than its last result and its own constants")
         if name in ("add", "mul") and len(args) == 2 and args[1] is self.current:
             args.reverse()
         if not args or args[0] is not self.current:
@@ -109,8 +119,9 @@ class _Tracer(TorchFunctionMode):
 
     def _new_stand_in(self) -> Tensor:
         # NaN, so that a value that leaks round the trace spoils the weights, which is then seen.
-        one = torch.full((), math.nan, dtype=torch.float32, device=self._device)
-        self._stand_ins.append(one.expand(self._rows, *self._folder.row_shape))
+        folder = self._folder
+        one = torch.full((), math.nan, dtype=folder.dtype, device=folder.device)
+        self._stand_ins.append(one.expand(self._rows, *folder.row_shape))
         return self._stand_ins[-1]
 
     def is_stand_in(self, value: object) -> bool:
@@ -124,8 +135,8 @@ def _short_name(func: Callable[..., Any]) -> str:
 
 
 def _dropout(folder: Folder, p: float, training: bool, inplace: bool = False) -> None:
-    if training:
-        raise NotDense
+    if training and p:
+        raise NotDense("its dropout stays on in eval mode, so it is random")
 
 
 def _batch_norm(
@@ -140,26 +151,32 @@ def _batch_norm(
     eps: float,
 ) -> None:
     if training:
-        raise NotDense
+        raise NotDense("it takes statistics from the batch")
     folder.batch_norm(running_mean, running_var, weight, bias, eps)
 
 
-def _same_dtype(constant: Tensor | float) -> Tensor | float:
-    if isinstance(constant, Tensor) and constant.ndim and constant.dtype == torch.float64:
-        raise NotDense
+def _same_dtype(folder: Folder, constant: Tensor | float) -> Tensor | float:
+    is_wide = isinstance(constant, Tensor) and constant.ndim and constant.dtype == torch.float64
+    if is_wide and folder.dtype != torch.float64:
+        raise NotDense("it mixes float32 and float64")
     return constant
+
+
+def _to_float32(folder: Folder) -> None:
+    if folder.dtype != torch.float32:
+        raise NotDense("it mixes float32 and float64")
 
 
 def _subtract_from(folder: Folder, other: Tensor | float) -> None:
     folder.scale(-1.0)
-    folder.shift(_same_dtype(other))
+    folder.shift(_same_dtype(folder, other))
 
 
 # Each takes the arguments after the input. One that it does not know raises, and ends the trace.
 _OPERATIONS: dict[str, Callable[..., None]] = {
     "linear": lambda folder, weight, bias=None: folder.linear(weight, bias),
     "matmul": lambda folder, other: folder.linear(other.mT, None),
-    "elu": lambda folder, alpha=1.0, inplace=False: folder.activation(Activation.ELU, alpha),
+    "elu": lambda folder, alpha=1.0, *, inplace=False: folder.activation(Activation.ELU, alpha),
     "relu": lambda folder, inplace=False: folder.activation(Activation.RELU),
     "leaky_relu": lambda folder, negative_slope=0.01, inplace=False: folder.activation(
         Activation.LEAKY_RELU, negative_slope
@@ -168,12 +185,12 @@ _OPERATIONS: dict[str, Callable[..., None]] = {
     "sigmoid": lambda folder: folder.activation(Activation.SIGMOID),
     "batch_norm": _batch_norm,
     "dropout": _dropout,
-    "add": lambda folder, other: folder.shift(_same_dtype(other)),
-    "sub": lambda folder, other: folder.shift(_same_dtype(other), -1),
+    "add": lambda folder, other: folder.shift(_same_dtype(folder, other)),
+    "sub": lambda folder, other: folder.shift(_same_dtype(folder, other), -1),
     "rsub": _subtract_from,
-    "mul": lambda folder, other: folder.scale(_same_dtype(other)),
-    "div": lambda folder, other: folder.divide(_same_dtype(other)),
+    "mul": lambda folder, other: folder.scale(_same_dtype(folder, other)),
+    "div": lambda folder, other: folder.divide(_same_dtype(folder, other)),
     "neg": lambda folder: folder.scale(-1.0),
-    "float": lambda folder: None,
+    "float": _to_float32,
     "contiguous": lambda folder: None,
 }

@@ -105,12 +105,13 @@ class _Search:
             [torch.stack(list(pair), 1) for pair in first_slopes(self._stages, ranges)], 2
         )
         spread = (first[:, :1] - first[:, 1:]).abs() + self._slope_spread(ranges)[:, None]
+        own_rounding = torch.cat([known.own_rounding() for known in ranges], 1)
         limit, shifts, tilts = cases.limit, cases.shifts, cases.tilts
         for iteration in range(iterations):
-            bound, weights, gaps, by_slope, by_tilt = self._bound(
-                cases.row, ranges, first + shifts * spread, tilts
-            )
-            limit = torch.fmin(limit, bound)
+            slopes = first + shifts * spread
+            bound, weights, gaps, by_slope, by_tilt = self._bound(cases.row, ranges, slopes, tilts)
+            # A slope and a tilt may cancel, but what is left of them has an allowance of its own.
+            limit = torch.fmin(limit, bound + (tilts.abs() * own_rounding).sum(1))
             size = 0.2 * 0.1 ** (iteration / iterations)
             used = torch.stack([weights < 0, weights > 0], 1)
             shifts = shifts - size * used * by_slope.sign()[:, None]

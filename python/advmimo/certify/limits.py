@@ -7,25 +7,27 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from advmimo.backends.layers import Activation, Network
+from advmimo.backends.layers import Network
 from advmimo.certify.branching import refined_limit, split_input_limit
 from advmimo.certify.linear import (
     Box,
     Range,
     Stage,
     linear_ranges,
-    linear_stage,
     rounding_of,
     stages_of,
+    sum_stage,
     upper_limit,
 )
+from advmimo.certify.relaxation import Identity
+from advmimo.certify.rounding import ROUNDOFF, SMALLEST, relative_error
 from advmimo.objectives import CHOICE_SHARPNESS, SumAbove
 
 _CASE_LIMITS = (8, 64, 512)
 _CASES_AT_ONCE = 512
 _MOST_FEATURES_TO_SPLIT = 4
-# For the float32 arithmetic of an objective on bounded outputs.
-_OBJECTIVE_ROUNDING = 1e-5
+# A share e⁻ᵈ goes through 8 + 3d roundings, twice, and d averages at most the log of their number.
+_SOFTMAX_ROUNDINGS = 160
 
 
 def shifted(box: Box, network: Network) -> Box:
@@ -34,7 +36,8 @@ def shifted(box: Box, network: Network) -> Box:
 
 def activated(stage: Stage, known: Range) -> tuple[Tensor, Tensor]:
     low, high = stage.curve.offsets(known.low, known.high, torch.zeros_like(known.low))
-    return low - 2e-7 * low.abs(), high + 2e-7 * high.abs()
+    error = stage.curve.error(known.low, known.high)
+    return low - error, high + error
 
 
 def sum_limit(
@@ -43,7 +46,8 @@ def sum_limit(
     members = []
     for network in networks:
         stages, own = stages_of(network), shifted(box, network)
-        stages.append(linear_stage(objective.weights((1, len(stages[-1].bias)), box.centre)))
+        counts = objective.weights((1, len(stages[-1].bias)), box.centre)
+        stages.append(sum_stage(counts, int(counts.sum()) * len(networks)))
         members.append((stages, own, linear_ranges(stages, own)))
     limits = torch.stack([ranges[-1].high[:, 0] for _, _, ranges in members])
     deadline = time.monotonic() + seconds
@@ -63,20 +67,22 @@ def sum_limit(
                     else:
                         found = refined_limit(stages, known, part, goal, most_cases, deadline)
                     limits[index, rows] = torch.fmin(limits[index, rows], found)
-    return limits.sum(0) + (len(limits) - 1) * 2.0**-23 * limits.abs().sum(0)
+    return limits.sum(0)
 
 
 def most_error(low: Tensor, high: Tensor, target: Tensor) -> Tensor:
-    slack = 1e-7 * target.abs()
+    slack = ROUNDOFF * target.abs() + 4 * SMALLEST
     worst = torch.maximum((low - target).abs(), (high - target).abs()) + slack
-    return worst.square().mean((1, 2)) * (1 + _OBJECTIVE_ROUNDING)
+    # Beyond the sum: the difference, which is squared, the square, and the division.
+    roundings = math.prod(low.shape[1:]) + 8
+    return worst.square().mean((1, 2)) * (1 + relative_error(roundings)) + 4 * SMALLEST
 
 
 def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
     """The worst softmax has the k dearest outputs at their highest and the rest at their lowest."""
     cost, order = cost.sort(-1, descending=True)
     low, high = (CHOICE_SHARPNESS * side.gather(-1, order) for side in (low, high))
-    low, high = low - 2e-7 * low.abs(), high + 2e-7 * high.abs()
+    low, high = low - 3 * ROUNDOFF * low.abs(), high + 3 * ROUNDOFF * high.abs()
     cheapest = cost[..., -1:]
 
     def log_total(logs: Tensor) -> Tensor:
@@ -89,7 +95,9 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
     means = (
         cheapest + (log_total((cost - cheapest).log()) - log_total(torch.zeros_like(cost))).exp()
     )
-    return (means.amax(-1) + _OBJECTIVE_ROUNDING * cost.abs().amax(-1)).sum(1)
+    _, networks, width = cost.shape
+    rounding = relative_error((networks + 1) * width + _SOFTMAX_ROUNDINGS) * cost.abs().amax(-1)
+    return (means.amax(-1) + rounding + 2 * width * SMALLEST).sum(1)
 
 
 def possible_largest(stages: Sequence[Stage], box: Box) -> Tensor:
@@ -99,7 +107,7 @@ def possible_largest(stages: Sequence[Stage], box: Box) -> Tensor:
     for stage in stages:
         values = stage.curve(values @ stage.weight.T + stage.bias)
     leader = values.argmax(1, keepdim=True)
-    if curve.kind != Activation.NONE:
+    if not isinstance(curve, Identity):
         low, high = activated(stages[-1], linear_ranges(stages, box)[-1])
         return ~(high < low.amax(1, keepdim=True))
     ranges = linear_ranges(hidden, box)

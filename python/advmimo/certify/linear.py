@@ -1,16 +1,15 @@
 """Backward linear bounds (CROWN) for a dense network on a box around each row."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advmimo.backends.layers import Activation, Network
-from advmimo.certify.relaxation import Curve
+from advmimo.backends.layers import Layer, Network
+from advmimo.certify.relaxation import Curve, Identity, curve_of
+from advmimo.certify.rounding import LayerRounding, operand_error
 
-_FLOAT32_ROUNDOFF = 2.0**-24
 # Float64 numbers in a chunk's largest temporary.
 _CHUNK_ELEMENTS = 2**21
 
@@ -21,7 +20,7 @@ class Stage(NamedTuple):
     weight: Tensor
     bias: Tensor
     curve: Curve
-    bias_size: Tensor
+    rounding: LayerRounding
 
 
 class Box(NamedTuple):
@@ -42,6 +41,14 @@ class Range(NamedTuple):
     rounding: Tensor
     """How far float32 may put a value from the exact sum of its terms."""
 
+    def own_rounding(self) -> Tensor:
+        """What float64 may lose of a line over this range, for each unit of its slope.
+
+        `rounding` covers that for the line in use, but not for terms that cancel on the way to it.
+        """
+        reach = torch.maximum(-self.low, self.high) + self.rounding * 2**24
+        return (self.low.shape[1] + 64) * 2.0**-50 * reach
+
 
 class Slopes(NamedTuple):
     """Of the lines below and above a stage's activation, `[n, width]` each."""
@@ -55,31 +62,25 @@ def stages_of(network: Network) -> list[Stage]:
     for layer in network.layers:
         exact = layer.weight.detach().double()
         bias = exact.new_zeros(len(exact)) if layer.bias is None else layer.bias.detach().double()
-        stages.append(Stage(exact, bias, Curve(layer.activation, layer.parameter), layer.bias_size))
+        rounding = LayerRounding(layer, operand_error(exact.device))
+        stages.append(Stage(exact, bias, curve_of(layer.activation, layer.parameter), rounding))
     return stages
 
 
-def linear_stage(weight: Tensor) -> Stage:
-    zeros = weight.new_zeros(len(weight))
-    return Stage(weight, zeros, Curve(Activation.NONE, 0.0), zeros)
+def sum_stage(weight: Tensor, terms: int) -> Stage:
+    """`weight` `[1, width]` counts outputs that are among the `terms` of one sum."""
+    rounding = LayerRounding(Layer(weight, None), terms=terms)
+    return Stage(weight, weight.new_zeros(1), Identity(), rounding)
 
 
 def rounding_of(stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> Tensor:
-    """The allowance for the stage after those that have `ranges`.
-
-    A float32 sum of n terms is off by at most n roundoffs of Σ|term|, and in practice by well
-    under √n (Higham and Mary, 2019). This allows the smaller of n and 4√n, and 8 more for the
-    activation before it and for folded weights. Float64's own rounding is far below that.
-    """
-    weight, _, _, bias_size = stages[len(ranges)]
-    if ranges:
-        curve, (low, high, _) = stages[len(ranges) - 1].curve, ranges[-1]
-        size = torch.maximum(curve(low).abs(), curve(high).abs())
-    else:
-        size = box.centre.abs() + box.radius
-    terms = int((weight != 0).sum(1).max())
-    roundoffs = min(terms, 4 * math.sqrt(terms)) + 8
-    return roundoffs * _FLOAT32_ROUNDOFF * (size @ weight.abs().T + bias_size) + 1e-37
+    """The allowance for the stage after those that have `ranges`, and for the activation before."""
+    rounding = stages[len(ranges)].rounding
+    if not ranges:
+        return rounding.allowance(box.centre.abs() + box.radius)
+    curve, (low, high, _) = stages[len(ranges) - 1].curve, ranges[-1]
+    size = torch.maximum(curve(low).abs(), curve(high).abs())
+    return rounding.allowance(size, curve.error(low, high))
 
 
 def chunks(box: Box, stages: Sequence[Stage]) -> Iterator[Box]:
@@ -134,6 +135,8 @@ def upper_limit(
         )
         lower = curve.offsets(low, high, below)[0] + below * bias - below.abs() * rounding
         upper = curve.offsets(low, high, above)[1] + above * bias + above.abs() * rounding
+        margin = (below.abs() + above.abs()) * ranges[depth].own_rounding()
+        lower, upper = lower - margin, upper + margin
         rising = weights.clamp_min(0)
         total = total + _dot(weights, lower) + _dot(rising, upper - lower)
         weights = torch.addcmul(weights * below[:, None], rising, (above - below)[:, None]) @ weight
