@@ -84,7 +84,8 @@ class Trial(Protocol):
 
     def certified(self, evidence: Tensor, /) -> Row:
         """Metrics from bool `[networks, n]`, the rows proven safe; or, where the objective has no
-        threshold, from `certify.possible_choices`."""
+        threshold, from `certify.possible_choices`. A task that makes no choice then gives `{}`, and
+        gets a bound on its objective."""
 
     def utility(self, model: nn.Module, /) -> Row:
         """What any model achieves on the clean inputs."""

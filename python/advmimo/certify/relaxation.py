@@ -95,7 +95,7 @@ class LeakyReLU(Curve):
         return [torch.zeros_like(slope)]
 
     def error(self, low: Tensor, high: Tensor) -> Tensor:
-        return (3 * ROUNDOFF * abs(self.parameter) + SMALLEST) * -low.clamp_max(0) + SMALLEST
+        return (4 * ROUNDOFF * abs(self.parameter) + SMALLEST) * -low.clamp_max(0) + SMALLEST
 
 
 class ELU(Curve):

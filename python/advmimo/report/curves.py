@@ -38,7 +38,7 @@ def curves(results: Row) -> Iterator[Picture]:
     series = ["attack", *(key for key in keys if key in ATTACK_OPTIONS)]
     comparable = [key for key in models if key in _COMPARABLE and len(grouped(rows, [key])) <= 7]
     fixed = [key for key in results["settings"].get("keys", ()) if len(grouped(rows, [key])) == 1]
-    if comparable and len(grouped(rows, series)) == 1 and "certified_rate" not in rows[0]:
+    if comparable and len(grouped(rows, series)) == 1 and not _is_certificate(rows[0]):
         # With one attack, the models are what there is to compare.
         series = comparable[-1:]
         models.remove(series[0])
@@ -77,7 +77,7 @@ def draw_panel(
     unit, drawn = units[x == "eps"], []
     for same in grouped(rows, series):
         name = setting_text(same[0], series)
-        if "certified_rate" in same[0]:
+        if _is_certificate(same[0]):
             drawn += _both_sides(axes, same, x, metric, band=len(budgets) > 1)
         else:
             drawn.append((same, metric, name, styles[name]))
@@ -102,6 +102,10 @@ def draw_panel(
         axes.set_ylim(0, 103)
 
 
+def _is_certificate(row: Row) -> bool:
+    return "certified_rate" in row or "value_bound" in row
+
+
 def _both_sides(
     axes: Axes, rows: Sequence[Row], x: str, metric: Metric, band: bool
 ) -> list[tuple[Sequence[Row], Metric, str, Row]]:
@@ -110,7 +114,10 @@ def _both_sides(
         (rows, metric, "best attack", _BEST_ATTACK),
         metric.key.replace("_r", "_floor_r"),
     )
-    if metric is BROKEN:
+    is_ceiling = metric is BROKEN or metric.key == "value"
+    if metric.key == "value" and "value_bound" in rows[0]:
+        proven = [row | {"proven": row["value_bound"]} for row in rows]
+    elif metric is BROKEN:
         proven = [row | {"proven": 1 - row["certified_rate"]} for row in rows]
     elif floor != metric.key and floor in rows[0]:
         proven = [row | {"proven": row[floor]} for row in rows]
@@ -126,12 +133,12 @@ def _both_sides(
         axes.fill_between(xs, ones, others, color=drawing.ORANGE, alpha=0.25, lw=0, gid="undecided")
     return [
         attack,
-        (proven, limit, f"proven {'ceiling' if metric is BROKEN else 'floor'}", _CEILING),
+        (proven, limit, f"proven {'ceiling' if is_ceiling else 'floor'}", _CEILING),
     ]
 
 
 def _styles(rows: Sequence[Row], series: Sequence[str]) -> dict[str, Row]:
-    firsts = [same[0] for same in grouped(rows, series) if "certified_rate" not in same[0]]
+    firsts = [same[0] for same in grouped(rows, series) if not _is_certificate(same[0])]
     names = [setting_text(row, series) for row in firsts]
     if list(series) == ["attack"] and all(row["attack"] in drawing.ATTACK_STYLES for row in firsts):
         return {

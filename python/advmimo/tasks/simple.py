@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint
-from advmimo.objectives import is_broken
+from advmimo.objectives import ChoiceCost, is_broken
 from advmimo.progress import Progress
 from advmimo.protocols import Objective, Row, Summary
 from advmimo.seeding import stream
@@ -116,9 +116,14 @@ class _Trial:
         return self._scores(model, self.x)
 
     def certified(self, evidence: Tensor) -> Row:
-        threshold = self.objectives[0].threshold
-        safe = evidence if threshold is not None else evidence.sum(-1) == 1
-        return {"certified_rate": float(safe.double().mean())}
+        (objective,) = self.objectives
+        if objective.threshold is not None:
+            return {"certified_rate": float(evidence.double().mean())}
+        if not isinstance(objective, ChoiceCost):
+            # Which output is the largest says nothing of a regression's error.
+            return {}
+        is_fixed = (evidence.sum(-1) == 1).reshape(len(evidence), -1).all(1)
+        return {"certified_rate": float(is_fixed.double().mean())}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {}
