@@ -183,11 +183,12 @@ _STANDARD: dict[type[nn.Module], Callable[[Any, Folder], None]] = {
     nn.Dropout: lambda m, folder: None,
     nn.Identity: lambda m, folder: None,
 }
-# So is a standard layer whose class has been given another `forward`.
+_READ_DIRECTLY: list[type[nn.Module]] = [nn.Sequential, *_STANDARD]
+# A standard layer whose class has been given another `forward` is traced too.
 _FORWARDS = {
     kind: kind.forward
-    for kind in (nn.Sequential, *_STANDARD)
-    if kind.forward.__globals__["__name__"] == kind.__module__
+    for kind in _READ_DIRECTLY
+    if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 }
 
 

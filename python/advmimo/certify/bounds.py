@@ -81,7 +81,8 @@ def possible_choices(
 def _lowered(model: Model, problem: Problem) -> tuple[list[Network], Box]:
     check_values(problem.search())
     check_weights(model)
-    _check_dropout(model)
+    if isinstance(model, nn.Module):
+        _check_dropout(model)
     # An attack gives the model its rows in this type too.
     dtype = weight_dtype(model) or problem.x.dtype
     if dtype not in (torch.float32, torch.float64):
@@ -90,9 +91,9 @@ def _lowered(model: Model, problem: Problem) -> tuple[list[Network], Box]:
     return dense_networks(model, shape, problem.x.device, dtype), _box(problem, dtype)
 
 
-def _check_dropout(model: Model) -> None:
+def _check_dropout(model: nn.Module) -> None:
     """Dropout that is on inside a model in eval mode is meant to be on, as for Monte Carlo."""
-    for name, part in model.named_modules() if isinstance(model, nn.Module) else ():
+    for name, part in model.named_modules():
         if isinstance(part, nn.Dropout) and part.training and part.p:
             above = name.split(".")[:-1]
             parents = (model.get_submodule(".".join(above[:n])) for n in range(len(above) + 1))
