@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +18,7 @@ from advmimo_cli.options import (
     TaskName,
     TestSamples,
 )
-from advmimo_cli.output import progress_display, show_evaluation, write_report_of
+from advmimo_cli.output import Disclose, progress_display, report_writer, show_evaluation
 
 
 def attack(
@@ -62,18 +63,14 @@ def attack(
         Path | None, Option(help="Write the adversarial inputs to this .safetensors file.")
     ] = None,
     report: Report = None,
+    disclose: Disclose = False,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Attack a task's networks, and report how often they break."""
     from advmimo.experiments import AttackRun, run_attacks
-    from advmimo.io.files import check_destination
-    from advmimo.report import check_report
+    from advmimo.io.destinations import reserved
 
-    if save is not None:
-        check_destination(save, overwrite=overwrite)
-    if report is not None:
-        check_report(report, overwrite=overwrite)
     run = AttackRun(
         task=task,
         task_settings=settings,
@@ -91,10 +88,15 @@ def attack(
         seed=seed,
         device=device,
         backend=backend,
+        disclose=disclose,
     )
-    with progress_display() as progress:
-        evaluation = run_attacks(run, keep_inputs=bool(save or report), progress=progress)
-    show_evaluation(evaluation, json)
-    if save is not None:
-        evaluation.save_inputs(save)
-    write_report_of(evaluation, report)
+    with (
+        nullcontext() if save is None else reserved(save, overwrite=overwrite) as inputs_file,
+        report_writer(report, overwrite) as write_report,
+    ):
+        with progress_display() as progress:
+            evaluation = run_attacks(run, keep_inputs=bool(save or report), progress=progress)
+        show_evaluation(evaluation, json)
+        if inputs_file is not None:
+            inputs_file.store(evaluation.save_inputs)
+        write_report(evaluation)

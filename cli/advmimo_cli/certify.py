@@ -16,7 +16,7 @@ from advmimo_cli.options import (
     TaskName,
     TestSamples,
 )
-from advmimo_cli.output import progress_display, show_evaluation, write_report_of
+from advmimo_cli.output import Disclose, progress_display, report_writer, show_evaluation
 
 
 def certify(
@@ -32,15 +32,13 @@ def certify(
     device: Device = "cpu",
     backend: Backend = "auto",
     report: Report = None,
+    disclose: Disclose = False,
     overwrite: Overwrite = False,
     json: Json = False,
 ) -> None:
     """Say what share of inputs an attack breaks, and what share no attack can."""
     from advmimo.experiments import CertifyRun, run_certify
-    from advmimo.report import check_report
 
-    if report is not None:
-        check_report(report, overwrite=overwrite)
     run = CertifyRun(
         task=task,
         task_settings=settings,
@@ -52,8 +50,10 @@ def certify(
         seed=seed,
         device=device,
         backend=backend,
+        disclose=disclose,
     )
-    with progress_display() as progress:
-        evaluation = run_certify(run, keep_inputs=report is not None, progress=progress)
-    show_evaluation(evaluation, json)
-    write_report_of(evaluation, report)
+    with report_writer(report, overwrite) as write_report:
+        with progress_display() as progress:
+            evaluation = run_certify(run, keep_inputs=report is not None, progress=progress)
+        show_evaluation(evaluation, json)
+        write_report(evaluation)

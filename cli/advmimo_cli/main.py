@@ -10,6 +10,7 @@ import typer
 
 from advmimo.defense_settings import DefenseSettings
 from advmimo.errors import AdvmimoError
+from advmimo.interrupts import interruptible
 from advmimo.tasks import settings_class
 from advmimo.tasks.power import System
 from advmimo_cli.attack import attack
@@ -50,8 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # A console that cannot show ε must not cost the user the result.
         sys.stdout.reconfigure(errors="replace")
     try:
-        app = build_app(_chosen_task(arguments))
-        status = app(arguments, prog_name="advmimo", standalone_mode=False) or 0
+        with interruptible():
+            app = build_app(_chosen_task(arguments))
+            status = app(arguments, prog_name="advmimo", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        status = _INTERRUPTED
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
     except AdvmimoError as error:

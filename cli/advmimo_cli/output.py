@@ -3,17 +3,24 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
+from typer import Option
+
+from advmimo.interrupts import stopping
 from advmimo.progress import Progress
 
 if TYPE_CHECKING:
     from advmimo.experiments import Evaluation
 
 _LOG_EVERY_S = 5.0
+Disclose = Annotated[
+    bool,
+    Option("--disclose", help="Keep the map of users and the data's paths, for a private model."),
+]
 
 
 def print_json(value: object) -> None:
@@ -29,18 +36,23 @@ def show_evaluation(evaluation: "Evaluation", json: bool) -> None:
         print_evaluation(evaluation)
 
 
-def write_report_of(evaluation: "Evaluation", out: Path | None) -> None:
-    from advmimo.report import write_report
+@contextmanager
+def report_writer(out: Path | None, overwrite: bool) -> Iterator[Callable[["Evaluation"], None]]:
+    """Holds `out`, if there is one, from before the run until its report is written."""
+    from advmimo.report.page import reserved_report
 
-    if out is not None:
-        print(f"Wrote {write_report(evaluation.as_json(), out, overwrite=True)}.", file=sys.stderr)
+    if out is None:
+        yield lambda _: None
+        return
+    with reserved_report(out, overwrite=overwrite) as write:
+        yield lambda evaluation: print(f"Wrote {write(evaluation.as_json())}.", file=sys.stderr)
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
     """A bar in a terminal; in a log, a line now and then."""
     if not sys.stderr.isatty():
-        yield _progress_lines()
+        yield stopping(_progress_lines())
         return
     from rich import progress as bars
     from rich.console import Console
@@ -60,7 +72,7 @@ def progress_display() -> Iterator[Progress]:
                 display.add_task(label, total=total, completed=done)
             display.update(display.tasks[0].id, completed=done, total=total)
 
-        yield show
+        yield stopping(show)
 
 
 def _progress_lines() -> Progress:

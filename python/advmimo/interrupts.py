@@ -8,6 +8,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 from typing import ParamSpec
 
@@ -15,71 +16,90 @@ Arguments = ParamSpec("Arguments")
 _Handler = Callable[[int, FrameType | None], object]
 
 
-class Watch:
-    """Remembers what Ctrl-C raised."""
+@dataclass
+class _Watch:
+    """The usual handler, with a memory of what it raised."""
 
-    def __init__(self) -> None:
-        self.raised: BaseException | None = None
+    usual: _Handler
+    raised: BaseException | None = None
+    active: bool = True
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self.usual(number, frame)
+        except BaseException as error:
+            self.raised = error if self.active else None
+            raise
 
     def check(self) -> None:
-        if self.raised is not None:
-            raise self.raised
-
-    def checking(self, callback: Callable[Arguments, None]) -> Callable[Arguments, None]:
-        """`callback`, made a place where a long job stops."""
-
-        def checked(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
-            self.check()
-            callback(*arguments, **options)
-
-        return checked
+        raised, self.raised = self.raised, None
+        if raised is not None:
+            raise raised
 
 
 @contextmanager
-def interruptible() -> Iterator[Watch]:
+def interruptible() -> Iterator[None]:
     """After a Ctrl-C the block ends in `KeyboardInterrupt`, whatever became of the first one."""
-    watch, usual = Watch(), signal.getsignal(signal.SIGINT)
-
-    def remember(number: int, frame: FrameType | None) -> None:
-        assert callable(usual)
-        try:
-            usual(number, frame)
-        except BaseException as error:
-            watch.raised = error
-            raise
-
+    usual = _handler()
+    if usual is None:
+        yield
+        return
+    watch = usual if isinstance(usual, _Watch) and usual.active else _Watch(usual)
+    watch.check()
     try:
-        with _handled_by(remember):
-            yield watch
+        with _handled_by(watch, usual):
+            yield
     except GeneratorExit:
-        watch.raised = None  # Collected after an interrupt in `with` itself, which has gone on.
+        watch.raised = None  # Collected after an interrupt within `with` itself, which has gone on.
         raise
     finally:
+        watch.active = watch is usual
         watch.check()
+
+
+def stopping(callback: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """`callback`, such as a job's progress, made a place where a swallowed Ctrl-C takes effect."""
+
+    def checked(*arguments: Arguments.args, **options: Arguments.kwargs) -> None:
+        if isinstance(watch := _handler(), _Watch):
+            watch.check()
+        callback(*arguments, **options)
+
+    return checked
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A Ctrl-C waits for the end of the block, which must be short."""
-    usual, held = signal.getsignal(signal.SIGINT), []
+    usual = _handler()
+    if usual is None:
+        yield
+        return
+    held: list[int] = []
     try:
-        with _handled_by(lambda number, _: held.append(number)):
+        with _handled_by(lambda number, _: held.append(number), usual):
             yield
     finally:
-        if held and callable(usual):
+        if held:
             usual(held[0], None)
 
 
-@contextmanager
-def _handled_by(handler: _Handler) -> Iterator[None]:
+def _handler() -> _Handler | None:
     """Only the main thread hears signals, and a process that ignores Ctrl-C goes on doing so."""
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
+    handler = signal.getsignal(signal.SIGINT)
+    hears = threading.current_thread() is threading.main_thread()
+    return handler if hears and callable(handler) else None
+
+
+@contextmanager
+def _handled_by(handler: _Handler, usual: _Handler) -> Iterator[None]:
+    if handler is usual:
         yield
         return
     try:
         signal.signal(signal.SIGINT, handler)
         yield
     finally:
-        if signal.getsignal(signal.SIGINT) is handler:
+        # A handler that the block itself set stays.
+        if _handler() is handler:
             signal.signal(signal.SIGINT, usual)

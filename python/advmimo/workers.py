@@ -3,6 +3,7 @@
 A job and its result travel as bytes, so no two machines need to share a disk.
 """
 
+import functools
 import logging
 import os
 import pickle
@@ -12,7 +13,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -20,6 +21,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from advmimo.errors import BackendError, InputError, check_count
+from advmimo.interrupts import interruptible, uninterrupted
 from advmimo.version import __version__
 
 Tag = TypeVar("Tag")
@@ -44,6 +46,10 @@ _WORKER_ENVIRONMENT = {
 _ONE_JOB_AT_A_TIME = threading.RLock()
 
 
+class UnfitWorkerError(BackendError):
+    """A job's answer in a process that would give it other numbers; the caller runs it itself."""
+
+
 @dataclass(frozen=True)
 class Finished(Generic[Tag]):
     tag: Tag
@@ -62,28 +68,54 @@ class Workers:
     def drain(self, waiting: deque[Tag], make_job: Callable[[Tag], Job]) -> Iterator[Finished[Tag]]:
         """Each tag's outcome, as it comes. More tags may be added to `waiting` meanwhile."""
         running: dict[Future[bytes], Tag] = {}
+        # Ctrl-C within `concurrent.futures.wait` can leave a future locked, and its thread stuck.
+        done: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
         while waiting or running:
-            if waiting and len(running) < self._at_once:
-                tag = waiting.popleft()
-                try:
-                    if self._submit is not None:
-                        running[self._submit(pack(make_job(tag)))] = tag
-                        continue
-                    outcome = Finished(tag, make_job(tag)())
-                except Exception as error:
-                    outcome = Finished(tag, error=error)
-            else:
-                future = next(iter(wait(running, return_when=FIRST_COMPLETED).done))
-                tag = running.pop(future)
-                try:
-                    outcome = Finished(tag, pickle.loads(future.result()))
-                except CancelledError:
-                    raise BackendError(
-                        "lost the cluster's scheduler; finished work is kept"
-                    ) from None
-                except Exception as error:
-                    outcome = Finished(tag, error=error)
+            with interruptible():
+                if waiting and len(running) < self._at_once:
+                    tag = waiting.popleft()
+                    if self._submit is None:
+                        outcome = _here(tag, make_job)
+                    else:
+                        try:
+                            job = pack(make_job(tag))
+                            with uninterrupted():
+                                future = self._submit(job)
+                                future.add_done_callback(done.put)
+                            running[future] = tag
+                            continue
+                        except Exception as error:
+                            outcome = Finished(tag, error=error)
+                else:
+                    future = done.get()
+                    outcome = _collected(running.pop(future), future, make_job)
             yield outcome
+
+
+def _here(tag: Tag, make_job: Callable[[Tag], Job]) -> Finished[Tag]:
+    try:
+        return Finished(tag, make_job(tag)())
+    except Exception as error:
+        return Finished(tag, error=error)
+
+
+def _collected(tag: Tag, future: Future[bytes], make_job: Callable[[Tag], Job]) -> Finished[Tag]:
+    try:
+        with uninterrupted():
+            packed = future.result()
+        return Finished(tag, pickle.loads(packed))
+    except CancelledError:
+        raise BackendError("lost the cluster's scheduler; finished work is kept") from None
+    except UnfitWorkerError as error:
+        _warn_once(f"Jobs run in this process, one at a time, because {error}.")
+        return _here(tag, make_job)
+    except Exception as error:
+        return Finished(tag, error=error)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger(__name__).warning(message)
 
 
 def pack(value: object) -> bytes:
@@ -106,7 +138,7 @@ def open_workers(
             yield workers
         return
     if count is None:
-        on_cpu = str(device).startswith("cpu")
+        on_cpu = str(device).lower().startswith("cpu")
         count = min(torch.get_num_threads(), _MOST_WORKERS_BY_DEFAULT) if on_cpu else 1
     if min(count, jobs) <= 1:
         yield Workers()
@@ -165,9 +197,10 @@ def _processes(count: int) -> Iterator[Workers]:
         try:
             yield Workers(lambda job: threads.submit(run, job), 2 * count)
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
-            for pool in pools:
-                pool.shutdown(kill_workers=True)
+            with uninterrupted():
+                threads.shutdown(wait=False, cancel_futures=True)
+                for pool in pools:
+                    pool.shutdown(kill_workers=True)
 
 
 def _serve(parent: int) -> None:

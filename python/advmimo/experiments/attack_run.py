@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from advmimo.errors import InputError
+from advmimo.backends.dispatch import BACKENDS
+from advmimo.errors import InputError, choose
 from advmimo.experiments.commands import changed_fields, command_line
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import (
@@ -19,12 +20,15 @@ from advmimo.experiments.naming import (
     option_names,
     parse_amount,
 )
+from advmimo.experiments.run_fields import conform_fields
 from advmimo.experiments.training_run import default_model
+from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.io.files import PathLike
 from advmimo.joint import each_network
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Attack, Row, Task
 from advmimo.seeding import stream
+from advmimo.tasks import task_names
 
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
 # The setting that picks a shipped model; it says nothing of a foreign file.
@@ -33,7 +37,10 @@ _ARCHITECTURE = "arch"
 
 @dataclass(frozen=True, kw_only=True)
 class ModelRun:
-    """Which model to test, and on what. What is left empty takes the task's default."""
+    """Which model to test, and on what. What is left empty takes the task's default.
+
+    Where a field takes several values, one value will do: `eps="5m"`, `model="m.safetensors"`.
+    """
 
     task: str = "power"
     task_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -47,23 +54,40 @@ class ModelRun:
     seed: int = 0
     device: str = "cpu"
     backend: str = "auto"
+    disclose: bool = False
+    """Keeps the map of users and the data's paths in a private model's results."""
     command: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        conform_fields(self)
+        if ":" not in self.task:
+            object.__setattr__(self, "task", choose("task", self.task, task_names()))
+        object.__setattr__(self, "backend", choose("backend", self.backend, BACKENDS))
+
+    @property
+    def model_files(self) -> Sequence[PathLike]:
+        """Of every model that takes part."""
+        return self.model
 
     def budgets(self, task: Task, norm: str = "linf") -> list[float]:
         return [parse_amount(task, eps, "eps", norm) for eps in self.eps or [task.default_eps]]
 
     def described(self, evaluation: Evaluation, subject: Subject, **more: Any) -> Evaluation:
         """`evaluation`, with this run among its settings."""
+        withholds = not self.disclose and any_private(self.model_files)
+        options = changed_fields(self)
         settings = evaluation.settings | {
             "model": [str(path) for path in self.model],
             "defenses": subject.info.get("defenses", []),
             "privacy": subject.info.get("privacy"),
             "backend": self.backend,
-            "command": command_line(self.command, changed_fields(self)),
+            "command": command_line(
+                self.command, without_paths(subject.task, options) if withholds else options
+            ),
         }
         if self.model and _ARCHITECTURE not in subject.info.get("settings", {}):
             settings.pop(_ARCHITECTURE, None)
-        return replace(evaluation, settings=settings | more)
+        return replace(evaluation, settings=settings | more, withholds=withholds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +102,14 @@ class AttackRun(ModelRun):
     early_stop: bool = False
     norm: str = "linf"
     command: ClassVar[str] = "attack"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "norm", choose("norm", self.norm, ("linf", "l2")))
+
+    @property
+    def model_files(self) -> Sequence[PathLike]:
+        return [*self.model, *self.surrogate, *self.feasible_for]
 
 
 def run_attacks(

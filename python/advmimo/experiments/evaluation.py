@@ -1,22 +1,32 @@
 """Attacks on a task's model, scored by the task."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import as_tensor
+from advmimo.attacks import MinEps
+from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.isolation import evaluating
 from advmimo.devices import resolve_device
-from advmimo.errors import InputError, check_count
+from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.experiments.maps import maps_of
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Runner
+from advmimo.experiments.withholding import without_paths
+from advmimo.interrupts import interruptible, stopping
 from advmimo.io.files import PathLike
+from advmimo.origin import origin_of
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Attack, Row, Task, Trial
 
 MAX_SAMPLES = 1_000_000
+Labelled = tuple[str, Attack] | tuple[str, float, Attack]
+# Of a budget, for one that has been through float32.
+_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -27,9 +37,13 @@ class Evaluation:
     """A flat record for each attack."""
     inputs: dict[str, Tensor] | None
     """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
+    withholds: bool = False
+    """A model is private, so `as_json` has no map of users and no path of the data."""
 
     def as_json(self) -> Row:
         """Where the inputs were kept, `maps` has what a report draws of the last row."""
+        if self.withholds:
+            return as_results(without_paths(self.task, self.settings), self.rows)
         return as_results(self.settings, self.rows, **maps_of(self.inputs, len(self.rows) - 1))
 
     def save_inputs(self, path: PathLike) -> None:
@@ -41,7 +55,7 @@ class Evaluation:
 def evaluate(
     task: Task,
     model: nn.Module,
-    attacks: Sequence[tuple[str, float, Attack]],
+    attacks: Sequence[Labelled],
     *,
     surrogate: nn.Module | None = None,
     feasible_for: nn.Module | None = None,
@@ -50,33 +64,40 @@ def evaluate(
     seed: int = 0,
     device: torch.device | str = "cpu",
     keep_inputs: bool = False,
+    disclose: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
-    """Runs each `(name, eps, attack)` on the same test inputs. The models move to `device`.
+    """Runs each `(name, attack)` on the same test inputs. The models move to `device`.
 
+    A row's `eps` is its attack's: the largest, if it differs by feature. `(name, eps, attack)` is
+    for an attack that has no `eps`, which is then held to it, and for a smaller budget of `MinEps`.
     With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
     A task that tests only inputs which `model` gets right asks the same of the surrogate, or else
     of `feasible_for`. The clean utility of an `undefended` model is added to each row.
+    The JSON of a private model has no map and no path of the data, unless you `disclose` them.
     """
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
+    planned, progress = list(map(_with_budget, attacks)), stopping(progress)
     device = resolve_device(device)
     known = model if surrogate is None else surrogate
     if surrogate is not None and feasible_for is not None:
         raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
     other = known if feasible_for is None else feasible_for
     rows, kept = [], []
-    with evaluating(model.to(device)), evaluating(other.to(device)):
+    with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         trial = task.trial(
             model, None if other is model else other, samples, seed, device, progress
         )
         runner = Runner(trial, known, progress)
         beside = {} if undefended is None else trial.utility(undefended.to(device).eval())
         beside = {f"undefended_{key}": value for key, value in beside.items()}
-        for name, eps, attack in attacks:
+        for name, eps, attack in planned:
             label = f"{name} at {eps:.3g}"
             candidates, how = runner.candidates(attack, eps, label)
+            if not isinstance(attack, BudgetedAttack):
+                _check_within(name, eps, getattr(attack, "norm", "linf"), trial.x, candidates)
             metrics, x_adv = trial.metrics(candidates)
             head = {
                 "attack": name,
@@ -89,7 +110,8 @@ def evaluate(
                 kept.append(x_adv)
     inputs = gathered_inputs(trial, kept) if keep_inputs else None
     settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": seed}
-    return Evaluation(task, settings | {"device": str(device)}, rows, inputs)
+    withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
+    return Evaluation(task, settings | {"device": str(device)}, rows, inputs, withholds)
 
 
 def gathered_inputs(trial: Trial, attacked: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -97,3 +119,33 @@ def gathered_inputs(trial: Trial, attacked: Sequence[Tensor]) -> dict[str, Tenso
     kept = [{"x": x_adv, **trial.export(x_adv)} for x_adv in attacked]
     stacked = {f"{key}_adv": torch.stack([each[key] for each in kept]) for key in kept[0]}
     return {"x": trial.x, **trial.export(trial.x)} | stacked
+
+
+def _with_budget(labelled: Labelled) -> tuple[str, float, Attack]:
+    if not (isinstance(labelled, tuple | list) and len(labelled) in (2, 3)):
+        raise InputError('give the attacks as a list of pairs, such as [("pgd", PGD(eps=0.2))]')
+    name, attack, own = labelled[0], labelled[-1], getattr(labelled[-1], "eps", None)
+    if own is not None and not isinstance(own, float | int):
+        own = float(as_tensor(own, "eps").max())
+    if len(labelled) == 2:
+        if own is None:
+            raise InputError(f"the attack {name} has no eps; give it as (name, eps, attack)")
+        return name, own, attack
+    check_non_negative("eps", labelled[1])
+    eps = float(labelled[1])
+    picks_from_a_search = isinstance(attack, MinEps) and own is not None and eps <= own
+    if not (own is None or picks_from_a_search or math.isclose(eps, own, rel_tol=_ROUNDING)):
+        raise InputError(
+            f"{name} is labelled with eps {eps:g}, but its attack has {own:g}; give (name, attack)"
+        )
+    return name, eps, attack
+
+
+def _check_within(name: str, eps: float, norm: str, x: Tensor, found: Sequence[Tensor]) -> None:
+    """A user's attack is not taken at its word. Each feature may round by a step of its own."""
+    for x_adv in found:
+        rounding = torch.finfo(x.dtype).eps * x_adv.abs()
+        moves = ((x_adv - x).abs() - rounding).clamp_min(0).reshape(-1, x[0].numel())
+        furthest = float((moves.norm(dim=1) if norm == "l2" else moves).max())
+        if not furthest <= eps * (1 + 10 * _ROUNDING):
+            raise InputError(f"{name} has eps {eps:g}, but moved an input by {furthest:g}")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from advmimo.protocols import Row
-from advmimo.tasks.power.settings import MAX_POWER_MW
+from advmimo.tasks.power.metrics import infeasible
 
 _MOST_USERS = 5000
 
@@ -34,7 +34,7 @@ def map_of(inputs: Mapping[str, Tensor], index: int) -> Row | None:
 def _cells(inputs: Mapping[str, Tensor], index: int) -> Row:
     """The first drop that breaks in some cell, or else the first."""
     totals = inputs["powers_mw_adv"][index].sum(-1).nan_to_num()
-    drop = int((totals > MAX_POWER_MW).any(1).int().argmax())
+    drop = int(infeasible(inputs["powers_mw_adv"][index].nan_to_num()).any(1).int().argmax())
     before = inputs["positions_m"][drop]
     after = inputs["positions_m_adv"][index].select(-4, drop)
     return {
@@ -45,6 +45,7 @@ def _cells(inputs: Mapping[str, Tensor], index: int) -> Row:
         "positions_m_adv": _rounded(after.expand(len(before), *before.shape)),
         "sum_power_mw": _rounded(inputs["powers_mw"][drop].sum(-1)),
         "sum_power_mw_adv": _rounded(totals[drop]),
+        "infeasible_adv": infeasible(inputs["powers_mw_adv"][index, drop]).tolist(),
     }
 
 

@@ -1,12 +1,11 @@
 """Training a task's model, from its records to a checkpoint."""
 
 import copy
-import hashlib
 import math
 import shutil
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -15,9 +14,14 @@ from torch import nn
 from advmimo.cache import cached_file
 from advmimo.defenses import Denoiser
 from advmimo.devices import resolve_device
-from advmimo.errors import InputError, check_count
+from advmimo.errors import check_choice, check_count
+from advmimo.experiments.digests import library_digest, own_code, value_digest
+from advmimo.experiments.run_fields import conform_fields
+from advmimo.experiments.withholding import private_info
+from advmimo.interrupts import interruptible, stopping, uninterrupted
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
-from advmimo.io.files import SUFFIX, PathLike, check_destination, fingerprint, partial_folder
+from advmimo.io.destinations import Destination, reserved
+from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint, partial_folder
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import global_generator_at, stream
@@ -43,6 +47,11 @@ class TrainingRun:
     seed: int = 0
     device: torch.device | str = "cpu"
 
+    def __post_init__(self) -> None:
+        conform_fields(self)
+        for name in self.recipe:
+            check_choice("part of a recipe", name, [each.name for each in fields(Recipe)])
+
 
 def train_model(
     task: Task,
@@ -52,23 +61,26 @@ def train_model(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Checkpoint:
-    """With `out`, the model is stored there, and the same call resumes after an interrupt."""
-    if out is not None:
-        out = check_destination(out, overwrite=overwrite)
-    return _Job(task, run or TrainingRun(), progress).finish(out)
+    """With `out`, the model is stored there, and the same call resumes after an interrupt.
+
+    While it runs, another training to the same `out` is refused.
+    """
+    place = nullcontext() if out is None else reserved(out, overwrite=overwrite)
+    with interruptible(), place as destination:
+        return _Job(task, run or TrainingRun(), progress).finish(destination)
 
 
 def cached_model(
     task: Task, run: TrainingRun | None = None, *, progress: Progress = silent
 ) -> Checkpoint:
     """Trains once. A second process that needs the same model waits for the first."""
-    job = _Job(task, run or TrainingRun(), progress)
-    with cached_file(f"{task.name}-{fingerprint(job.identity())}{SUFFIX}") as path:
-        try:
-            return load_checkpoint(path)
-        except InputError:
-            # Not there yet, or damaged; either way it can be made.
-            return job.finish(path)
+    with interruptible():
+        job = _Job(task, run or TrainingRun(), progress)
+        with cached_file(f"{task.name}-{fingerprint(job.identity())}{SUFFIX}") as path:
+            with suppress(DamagedFileError):
+                if path.exists():
+                    return load_checkpoint(path)
+            return job.finish(Destination(path, overwrite=True))
 
 
 def default_model(
@@ -116,7 +128,8 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     for defense in defenses:
         plan = defense.apply(plan)
     # A simulation's seed would give the whole dataset away.
-    return plan, {"source": source["source"]} if plan.privacy else source
+    public: Row = {key: source[key] for key in ("source", "split") if key in source}
+    return plan, public if plan.privacy else source
 
 
 def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
@@ -131,13 +144,14 @@ def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe
 
 class _Job:
     def __init__(self, task: Task, run: TrainingRun, progress: Progress) -> None:
-        self._task, self._run, self._progress = task, run, progress
+        self._task, self._run, self._progress = task, run, stopping(progress)
+        # Before any of it has run, and changed its own state.
+        self._code = own_code(type(task), *map(type, run.defenses))
         self._device = resolve_device(run.device)
-        plan, source = plan_for(task, run, progress)
+        plan, source = plan_for(task, run, self._progress)
         self._plan = plan
         trained = [each.network for each in run.defenses if isinstance(each, Denoiser)]
-        trained += [] if run.start_from is None else [run.start_from]
-        self._first_weights = [value for each in trained for value in each.state_dict().values()]
+        self._networks = [plan.network, *trained]
         self._info = {
             "advmimo": __version__,
             "task": task.name,
@@ -149,19 +163,23 @@ class _Job:
             "fine_tuned": run.start_from is not None,
             "seed": run.seed,
         }
+        if plan.privacy:
+            self._info = private_info(task, self._info)
 
     def identity(self) -> Row:
         """All that decides the weights: the records themselves, not where they came from."""
-        digest = hashlib.sha256()
-        for tensor in (*self._plan.records, *self._first_weights):
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        settings = {name: getattr(self._task, name) for name in binding_names(self._task)}
-        return self._info | {"settings": settings, "data": digest.hexdigest()}
+        return self._info | {
+            "settings": {name: getattr(self._task, name) for name in binding_names(self._task)},
+            "data": value_digest((self._plan.records, self._networks)),
+            "code": [library_digest(), self._code],
+        }
 
-    def finish(self, out: Path | None) -> Checkpoint:
-        if out is not None:
+    def finish(self, destination: Destination | None) -> Checkpoint:
+        folder = None
+        if destination is not None:
             check_storable(self._plan.wrap(self._plan.network))
-        folder = out and partial_folder(out, self.identity() | {"device": self._device.type})
+            settings = self.identity() | {"device": self._device.type}
+            folder = partial_folder(destination.path, settings)
         model = train(
             self._plan,
             seed=self._run.seed,
@@ -169,7 +187,8 @@ class _Job:
             state_file=folder and folder / f"state{SUFFIX}",
             progress=self._progress,
         )
-        if out is not None and folder is not None:
-            save_checkpoint(out, model, self._info)
-            shutil.rmtree(folder, ignore_errors=True)
+        if destination is not None and folder is not None:
+            with uninterrupted():
+                destination.store(lambda draft: save_checkpoint(draft, model, self._info))
+                shutil.rmtree(folder, ignore_errors=True)
         return Checkpoint(model, self._info)

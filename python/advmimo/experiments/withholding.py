@@ -24,7 +24,7 @@ def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> list[
     ]
 
 
-def without_paths(task: Task, settings: Mapping[str, Any]) -> Row:
+def without_paths(task: Task | type[Task], settings: Mapping[str, Any]) -> Row:
     """A task's settings, with or without others among them, and `WITHHELD` for each path."""
     return dict(settings) | dict.fromkeys(path_settings(task, settings), WITHHELD)
 

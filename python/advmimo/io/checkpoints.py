@@ -10,6 +10,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import Format, PathLike
 from advmimo.io.layers import build_layer, build_network, check_size, describe_layer
 from advmimo.joint import Joint
+from advmimo.origin import keep_origin
 
 FORMAT = Format("checkpoint", 1)
 
@@ -20,6 +21,10 @@ class Checkpoint:
     """An `nn.Sequential`, or a `Joint` of them, in eval mode."""
     info: dict[str, Any]
     """What the writer recorded, such as the task, its settings, the data and the recipe."""
+
+    def __post_init__(self) -> None:
+        if self.info:
+            keep_origin(self.model, self.info)
 
 
 def check_storable(model: nn.Module) -> None:

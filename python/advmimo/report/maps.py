@@ -33,6 +33,8 @@ def maps(results: Row) -> Iterator[Picture]:
 
 def _cells(name: str, data: Row, setting: str) -> Picture:
     stations, before = np.array(data["base_stations_m"]), np.array(data["positions_m"])
+    # The sums are rounded, so they decide only where the results hold no verdict.
+    broken = data.get("infeasible_adv") or np.array(data["sum_power_mw_adv"]) > MAX_POWER_MW
     shown = min(len(stations), _MOST_CELLS)
     figure, axes = drawing.panels(shown, 2, 3.2, sharex=True, sharey=True)
     for cell, panel in enumerate(axes):
@@ -49,7 +51,7 @@ def _cells(name: str, data: Row, setting: str) -> Picture:
         _stations(panel, stations)
         panel.plot(*true.T, "o", color=drawing.BLUE, gid="true position")
         panel.plot(*after.T, "x", color=drawing.VERMILION, ms=4.5, gid="what the network is told")
-        verdict = "infeasible" if attacked > MAX_POWER_MW else "feasible"
+        verdict = "infeasible" if broken[cell] else "feasible"
         panel.set_title(f"Cell {cell + 1}: {clean:.1f} → {attacked:.1f} mW, {verdict}")
         panel.set(xlabel="x (m)", ylabel="y (m)", aspect="equal")
         panel.grid(False)

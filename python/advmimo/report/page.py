@@ -3,7 +3,8 @@
 import base64
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from advmimo.errors import InputError
@@ -15,6 +16,8 @@ from advmimo.experiments.results import (
     load_results,
     save_results,
 )
+from advmimo.interrupts import interruptible, uninterrupted
+from advmimo.io.destinations import sole_writer
 from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.protocols import Row
 from advmimo.report import tables
@@ -36,11 +39,58 @@ def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]
     return page, folder
 
 
+@contextmanager
+def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Callable[[Row], Path]]:
+    """Keeps other writers from `out` while the results are made, and gives what writes them."""
+
+    def write(results: Row) -> Path:
+        page, folder = check_report(out, overwrite=overwrite)
+        with interruptible():
+            text, files = _rendered(results)
+        # As one, or a page would stand beside the figures of other results.
+        with uninterrupted():
+            save_results(folder / RESULTS_NAME, results)
+            for name, content in files.items():
+                write_atomically(folder / name, content)
+            write_atomically(page, text.encode())
+            _retire_others(folder, list(files))
+        return page
+
+    page, folder = check_report(out, overwrite=True)
+    with sole_writer(page), sole_writer(folder / RESULTS_NAME):
+        check_report(out, overwrite=overwrite)
+        yield write
+
+
 def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Path:
     """Of a sweep's results, or an evaluation's `as_json()`. It gives the page's path."""
+    with reserved_report(out, overwrite=overwrite) as write:
+        return write(results)
+
+
+def report_file(results: PathLike, out: PathLike | None = None, *, overwrite: bool = False) -> Path:
+    """`write_report` from stored results: in their own folder, or beside their file."""
+    source = Path(results)
+    if out is None and source.is_dir():
+        # An earlier report follows from these results, so making it again loses nothing.
+        if not overwrite and not (source / _LIST_NAME).exists():
+            _check_free(source, set(REPORT_FILES) - {RESULTS_NAME})
+        out, overwrite = source, True
+    # Read under the lock, since what is read is written back.
+    with reserved_report(out or source.with_suffix(".report"), overwrite=overwrite) as write:
+        loaded = load_results(source)
+        try:
+            return write(loaded)
+        except InputError:
+            raise
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"{source}: not results as advmimo writes them ({error!r})") from error
+
+
+def _rendered(results: Row) -> tuple[str, dict[str, bytes]]:
+    """The page, and the other files by name."""
     import jinja2
 
-    page, folder = check_report(out, overwrite=overwrite)
     settings, claims, table = results["settings"], claims_of(results), tables.results_table(results)
     files = {
         "results.csv": tables.as_csv(results["rows"]).encode(),
@@ -70,28 +120,7 @@ def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Pat
         study=settings.get("study"),
         settings=json.dumps({k: v for k, v in settings.items() if k != "study"}, indent=2),
     )
-    save_results(folder / RESULTS_NAME, results)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    write_atomically(page, text.encode())
-    _retire_others(folder, list(files))
-    return page
-
-
-def report_file(results: PathLike, out: PathLike | None = None, *, overwrite: bool = False) -> Path:
-    """`write_report` from stored results: in their own folder, or beside their file."""
-    loaded, source = load_results(results), Path(results)
-    if out is None and source.is_dir():
-        # An earlier report follows from these results, so making it again loses nothing.
-        if not overwrite and not (source / _LIST_NAME).exists():
-            _check_free(source, set(REPORT_FILES) - {RESULTS_NAME})
-        out, overwrite = source, True
-    out = out or source.with_suffix(".report")
-    check_report(out, overwrite=overwrite)
-    try:
-        return write_report(loaded, out, overwrite=overwrite)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{source}: not results as advmimo writes them ({error!r})") from error
+    return text, files
 
 
 def _check_free(folder: Path, names: Iterable[str]) -> None:

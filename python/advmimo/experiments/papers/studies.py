@@ -46,7 +46,8 @@ def paper_study(paper: str, *, quick: bool = False, deepmimo: PathLike | None = 
         raise InputError(f"{deepmimo} holds no folder with one of these names: {names}")
     for shipped, folder in found.items():
         text = text.replace(f'"{shipped}"', json.dumps(str(folder), ensure_ascii=False))
-    return parse_study(text)
+    # DeepMIMO is public, and its folders' names label the figures.
+    return parse_study(f"disclose = true\n{text}")
 
 
 def reproduce(

@@ -1,28 +1,37 @@
 """What a worker does for a sweep. Everything comes in its arguments, and goes in its result."""
 
 import functools
+import os
 import pickle
+import platform
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from torch import nn
 
 from advmimo.cache import cached_file
 from advmimo.devices import resolve_device
+from advmimo.errors import BackendError
 from advmimo.experiments.attack_run import AttackRun, check_black_box, plan_attacks
 from advmimo.experiments.certify_run import CertifyRun, certify_subject
 from advmimo.experiments.defense_run import train_defended
+from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.maps import map_of
 from advmimo.experiments.naming import Subject, parse_amount
 from advmimo.experiments.results import as_results
 from advmimo.experiments.sweeps.point import CERTIFY, ModelSpec, Point
+from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
 from advmimo.io.files import SUFFIX
 from advmimo.progress import silent
 from advmimo.protocols import Row, Task
-from advmimo.workers import one_thread
+from advmimo.workers import Job, UnfitWorkerError, one_thread
+
+# A process imports a module once, so what counts is what its first job found.
+_imported_source, _imported_code = functools.cache(source_digest), functools.cache(code_named)
 
 
 @functools.lru_cache(maxsize=2)
@@ -33,6 +42,37 @@ def unpack_task(packed: bytes) -> Task:
 
 
 @dataclass(frozen=True)
+class WithSameCode:
+    """A worker imports the user's code for itself, and may find other code than the sweep has."""
+
+    job: Job
+    code: Mapping[str, OwnCode]
+    on_cluster: bool
+    sender: tuple[str, int] = field(default_factory=lambda: _this_process())
+
+    def __call__(self) -> object:
+        if self.sender != _this_process():
+            for name, code in self.code.items():
+                self._check(name, code)
+        return self.job()
+
+    def _check(self, name: str, code: OwnCode) -> None:
+        # What a script or a notebook defines travels with the job.
+        for module in code.sources.keys() - {"__main__"}:
+            if _imported_source(module) not in (None, code.sources[module]):
+                if self.on_cluster:
+                    raise BackendError(f"a worker has another {module}; update and restart it")
+                raise UnfitWorkerError(f"{module} was edited after the sweep began")
+        imported = not self.on_cluster and not name.startswith("__main__:")
+        if imported and _imported_code(name).loaded != code.loaded:
+            raise UnfitWorkerError(f"a new import of {name} differs from the one in memory")
+
+
+def _this_process() -> tuple[str, int]:
+    return platform.node(), os.getpid()
+
+
+@dataclass(frozen=True)
 class TrainingJob:
     key: str
     task: bytes
@@ -40,11 +80,23 @@ class TrainingJob:
     base_info: Row
     spec: ModelSpec
     device: str
+    out: Path | None
+    """Where the checkpoint belongs, if the worker sees that disk."""
 
-    def __call__(self) -> bytes:
-        """The checkpoint's file. Until it is done, its state is in the worker's own cache."""
+    def __call__(self) -> bytes | None:
+        """Without `out`, the checkpoint's file, which is made in the worker's own cache."""
+        if self.out is not None:
+            self._train(self.out, overwrite=False)
+            return None
+        with cached_file(f"sweep-{self.key}{SUFFIX}") as out:
+            self._train(out, overwrite=True)
+            content = out.read_bytes()
+            out.unlink()
+        return content
+
+    def _train(self, out: Path, overwrite: bool) -> None:
         spec = self.spec
-        with one_thread(), cached_file(f"sweep-{self.key}{SUFFIX}") as out:
+        with one_thread():
             task, count = unpack_task(self.task), spec.training_size
             if spec.share is not None:
                 records, _ = task.records(None, resolve_device(self.device), silent)
@@ -53,11 +105,8 @@ class TrainingJob:
             run = TrainingRun(samples=count, recipe=spec.recipe, seed=spec.seed, device=self.device)
             subject = Subject(task, self.base, self.base_info)
             train_defended(
-                subject, run, spec.defenses(), out, fine_tune=spec.fine_tune, overwrite=True
+                subject, run, spec.defenses(), out, fine_tune=spec.fine_tune, overwrite=overwrite
             )
-            content = out.read_bytes()
-            out.unlink()
-        return content
 
 
 @dataclass(frozen=True)

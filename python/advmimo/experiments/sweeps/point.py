@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
 from advmimo.defense_settings import USED_BY, DefenseSettings
-from advmimo.errors import InputError, check_choice, check_count, check_non_negative, check_positive
+from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.experiments.evaluation import MAX_SAMPLES
 from advmimo.experiments.naming import ATTACKS, option_names
 from advmimo.protocols import Row
@@ -116,9 +116,8 @@ class AttackSpec:
 
     def applicable(self) -> Self:
         """Checked, and without the options that its attack does not have."""
-        name = self.attack.strip().lower().replace("-", "_")
-        check_choice("attack", name, [*ATTACKS, CERTIFY])
-        check_choice("norm", self.norm, ("linf",) if name == CERTIFY else ("linf", "l2"))
+        name = choose("attack", self.attack, [*ATTACKS, CERTIFY])
+        norm = choose("norm", self.norm, ("linf",) if name == CERTIFY else ("linf", "l2"))
         if self.samples is not None:
             check_count("samples", self.samples, most=MAX_SAMPLES)
         check_non_negative("time_limit", self.time_limit or 0)
@@ -127,7 +126,7 @@ class AttackSpec:
         else:
             unused = [key for key in _ATTACK_OPTIONS if key not in option_names(name)]
             unused += ["time_limit"] + ["feasible_for"] * bool(self.surrogate)
-        return replace(_without(self, unused), attack=name)
+        return replace(_without(self, unused), attack=name, norm=norm)
 
     @property
     def shares_work_between_budgets(self) -> bool:

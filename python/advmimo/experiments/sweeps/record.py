@@ -1,6 +1,6 @@
 """What a sweep records of its runs: a row for each, with what it was and where it came from."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 from advmimo.experiments.naming import Subject
 from advmimo.experiments.results import as_results
 from advmimo.experiments.sweeps.point import Point
-from advmimo.protocols import Row
+from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
+from advmimo.protocols import Row, Task
 
 
 @dataclass(eq=False)
@@ -52,6 +53,29 @@ def results_of(runs: Sequence[Run], settings: Row) -> Row:
     failures = [run.failure(settings["keys"]) for run in runs if run.error is not None]
     more = {"maps": maps, "task_settings": tasks, "worker_environments": environments}
     return as_results(settings, rows, failures=failures, **more)
+
+
+def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
+    """Without the data's `paths`. Each is numbered as it comes, so that rows can be told apart."""
+    seen: dict[str, list[Any]] = {}
+
+    def numbered(row: Row) -> Row:
+        keys = path_settings(task, row) + ["training_data"] * bool(row.get("training_data"))
+        places = {key: _place_in(seen.setdefault(key, []), row[key]) for key in keys}
+        return row | {key: f"({key} {place + 1})" for key, place in places.items()}
+
+    def failure(row: Row) -> Row:
+        error = row["error"]
+        for path in sorted(paths, key=len, reverse=True):
+            error = error.replace(path, WITHHELD)
+        return numbered(row) | {"error": error}
+
+    return results | {
+        "settings": results["settings"] | {"study": ""},
+        "rows": list(map(numbered, results["rows"])),
+        "failures": list(map(failure, results["failures"])),
+        "task_settings": [without_paths(task, each) for each in results["task_settings"]],
+    }
 
 
 def _settings_of(subject: Subject) -> Row:

@@ -1,9 +1,9 @@
 """Running a study: each model once, then the runs that need it, keeping all that finishes."""
 
-import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from advmimo.backends.dispatch import BACKENDS
 from advmimo.devices import resolve_device
-from advmimo.errors import AdvmimoError, InputError, check_choice
+from advmimo.errors import AdvmimoError, InputError, choose
 from advmimo.experiments.commands import command_line
 from advmimo.experiments.results import (
     REPORT_FILES,
@@ -20,15 +20,33 @@ from advmimo.experiments.results import (
     load_results,
     save_results,
 )
-from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, check_run, unpack_task
+from advmimo.experiments.sweeps.jobs import (
+    AttackJob,
+    TrainingJob,
+    WithSameCode,
+    check_run,
+    unpack_task,
+)
 from advmimo.experiments.sweeps.point import Point
-from advmimo.experiments.sweeps.record import Run, results_of
+from advmimo.experiments.sweeps.record import Run, results_of, withheld
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
+from advmimo.experiments.withholding import path_settings
+from advmimo.interrupts import interruptible, stopping, uninterrupted
 from advmimo.io.checkpoints import load_checkpoint
-from advmimo.io.files import SUFFIX, PathLike, claim_folder, fingerprint, write_atomically
+from advmimo.io.destinations import sole_writer, spare_name
+from advmimo.io.files import (
+    SUFFIX,
+    DamagedFileError,
+    PathLike,
+    claim_folder,
+    fingerprint,
+    write_atomically,
+)
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Row
+from advmimo.settings import as_paths
+from advmimo.tasks import task_class
 from advmimo.workers import Cluster, Job, Workers, open_workers
 
 _STUDY_NAME = "study.used.toml"
@@ -53,22 +71,14 @@ def run_sweep(
     A run that fails is listed under `failures`, and is tried again by the next call. `settings`
     are added to those that the results record.
     """
-    check_choice("backend", backend, BACKENDS)
+    backend, device = choose("backend", backend, BACKENDS), str(device).lower()
     if cluster is None:
         resolve_device(device)
-    out, began = (
-        claim_folder(out, "sweep", ["models", "runs", _STUDY_NAME, *REPORT_FILES]),
-        time.monotonic(),
-    )
-    lock = FileLock(out / ".lock", blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"another sweep is running in {out}") from None
-    try:
-        sweep = _Sweep(study, out, device, backend, on_failure)
+    out, began = Path(out), time.monotonic()
+    with interruptible(), _holding(out):
+        sweep = _Sweep(study, out, device, backend, cluster is not None, on_failure)
         with open_workers(sweep.jobs, device, workers, cluster) as pool:
-            sweep.run(pool, progress)
+            sweep.run(pool, stopping(progress))
         described = {
             "task": study.task,
             "title": study.title,
@@ -80,13 +90,28 @@ def run_sweep(
             "seconds": time.monotonic() - began,
         }
         results = results_of(sweep.runs, described | (settings or {}))
+        if sweep.is_private and not study.disclose and (paths := sweep.data_paths()):
+            results = withheld(results, task_class(study.task), paths)
         text = study.text_in(out) if sweep.sources.has_paths else study.text
-        write_atomically(out / _STUDY_NAME, text.encode())
-        save_results(out / RESULTS_NAME, results)
+        with uninterrupted():
+            write_atomically(out / _STUDY_NAME, text.encode())
+            save_results(out / RESULTS_NAME, results)
         return results
-    finally:
-        unpack_task.cache_clear()
-        lock.release()
+
+
+@contextmanager
+def _holding(out: Path) -> Iterator[None]:
+    """Keeps other sweeps from the folder, and reports from its results."""
+    with ExitStack() as held:
+        with uninterrupted():
+            claim_folder(out, "sweep", ["models", "runs", _STUDY_NAME, *REPORT_FILES])
+            try:
+                held.enter_context(FileLock(out / ".lock", blocking=False))
+            except Timeout:
+                raise InputError(f"another sweep is running in {out}") from None
+            held.enter_context(sole_writer(out / RESULTS_NAME))
+            held.callback(unpack_task.cache_clear)
+        yield
 
 
 def _command(study: Study, out: Path, device: str, backend: str) -> str:
@@ -116,12 +141,22 @@ class _Work(NamedTuple):
 
 class _Sweep:
     def __init__(
-        self, study: Study, out: Path, device: str, backend: str, on_failure: OnFailure | None
+        self,
+        study: Study,
+        out: Path,
+        device: str,
+        backend: str,
+        on_cluster: bool,
+        on_failure: OnFailure | None,
     ) -> None:
-        self._out, self._device, self._backend = out, device, backend
+        self._out, self._device, self._backend = out.absolute(), device, backend
+        self._on_cluster = on_cluster
         self.sources, self._on_failure = Sources(study), on_failure
         self.columns = list(dict.fromkeys([*study.keys, "attack", "eps", "seed"]))
-        self.runs = [Run(point) for point in _with_a_map(study.points)]
+        self.is_private = any(map(self.sources.is_private, study.points))
+        # A map shows where users are.
+        points = study.points if self.is_private else _with_a_map(study.points)
+        self.runs = [Run(point) for point in points]
         self._told: set[str | None] = set()
         self._models: dict[str, _Model] = {}
         for run in self.runs:
@@ -134,6 +169,14 @@ class _Sweep:
         for model in self._models.values():
             self._plan(model)
 
+    def data_paths(self) -> set[str]:
+        """Those that the study names, and those that its checkpoints do."""
+        paths = set(self.sources.data_paths)
+        for task in (run.subject.task for run in self.runs if run.subject is not None):
+            for name in path_settings(task, vars(task)):
+                paths.update(as_paths(getattr(task, name)) or ())
+        return paths
+
     def run(self, workers: Workers, progress: Progress) -> None:
         done = 0
         progress("Models and attacks", done, self.jobs)
@@ -141,11 +184,13 @@ class _Sweep:
             model, runs = finished.tag
             done += 1
             if finished.error is None and runs:
-                for run, result in zip(runs, finished.value, strict=True):
-                    self._keep(run, result)
+                with uninterrupted():
+                    for run, result in zip(runs, finished.value, strict=True):
+                        self._keep(run, result)
             elif finished.error is None:
-                assert model.file is not None
-                write_atomically(model.file, finished.value)
+                if finished.value is not None:
+                    assert model.file is not None
+                    write_atomically(model.file, finished.value)
                 self._waiting += self._attacks(model)
             elif not runs:
                 done += len(model.groups)
@@ -169,9 +214,7 @@ class _Sweep:
             sources.other_model(point, other)
         if key not in self._models:
             sources.packed(sources.training_task(point))
-            trained = point.model.asks_for_training or (
-                subject.model is None and subject.task.shipped_model(None) is None
-            )
+            trained = sources.is_trained(point)
             file = self._out / "models" / f"{key}{SUFFIX}" if trained else None
             self._models[key] = _Model(key, point, file)
         model = self._models[key]
@@ -187,14 +230,23 @@ class _Sweep:
             for run in runs:
                 name = fingerprint({"run": key, "eps": run.point.eps, "with": others} | where)
                 run.file = folder / f"{name}.json"
-                run.result = _finished(run)
+                try:
+                    run.result = _finished(run)
+                except (AdvmimoError, OSError) as error:
+                    self._fail([run], error)
         attacks = self._attacks(model)
-        if attacks and model.file is not None and not _opens(model.file):
+        try:
+            untrained = bool(attacks) and _needs_training(model)
+        except (AdvmimoError, OSError) as error:
+            left = [run for work in attacks for run in work.runs if run.result is None]
+            self._fail(left, error)
+            return
+        if untrained:
             # A private model never comes out the same twice, so its runs go with it.
-            shutil.rmtree(folder, ignore_errors=True)
+            _set_aside(folder)
             for runs in model.groups.values():
                 for run in runs:
-                    run.result = None
+                    run.result = run.error = None
             self._waiting.append(_Work(model))
             self.jobs += 1 + len(model.groups)
         else:
@@ -204,18 +256,24 @@ class _Sweep:
     def _attacks(self, model: _Model) -> list[_Work]:
         work = []
         for runs in model.groups.values():
-            if left := [run for run in runs if run.result is None]:
+            sound = [run for run in runs if run.error is None]
+            if left := [run for run in sound if run.result is None]:
                 whole = runs[0].point.attack.shares_work_between_budgets
-                work.append(_Work(model, runs if whole else left))
+                work.append(_Work(model, sound if whole else left))
         return work
 
     def _job(self, work: _Work) -> Job:
+        code = self.sources.code(work.model.point)
+        return WithSameCode(self._bare_job(work), code, self._on_cluster)
+
+    def _bare_job(self, work: _Work) -> Job:
         model, sources = work.model, self.sources
         point = work.runs[0].point if work.runs else model.point
         task, network, info = sources.subject(point)
         if not work.runs:
             packed = sources.packed(sources.training_task(point))
-            return TrainingJob(model.key, packed, network, info, point.model, self._device)
+            out = None if self._on_cluster else model.file
+            return TrainingJob(model.key, packed, network, info, point.model, self._device, out)
         if model.file is not None:
             checkpoint = load_checkpoint(model.file)
             network, info = checkpoint.model, checkpoint.info
@@ -250,10 +308,9 @@ class _Sweep:
 
 
 def _with_a_map(points: Sequence[Point]) -> list[Point]:
-    """Unasked, the first model's last run has one; but not in a study of privacy, since a map
-    shows where users are."""
+    """Unasked, the first model's last run has one."""
     points, first = list(points), points[0]
-    if all(point.map is None and point.model.privacy_eps is None for point in points):
+    if all(point.map is None for point in points):
         same = (first.settings, first.model)
         last = max(i for i, each in enumerate(points) if (each.settings, each.model) == same)
         points[last] = replace(points[last], map=True)
@@ -261,17 +318,33 @@ def _with_a_map(points: Sequence[Point]) -> list[Point]:
 
 
 def _finished(run: Run) -> Row | None:
+    """A damaged result is made again. One that only cannot be read now raises, and stays."""
     assert run.file is not None
     try:
-        result = load_results(run.file)
-    except InputError:
+        result = load_results(run.file) if run.file.exists() else None
+    except DamagedFileError:
         return None
-    return result if "map" in result or not run.point.map else None
+    return result if result and ("map" in result or not run.point.map) else None
 
 
-def _opens(checkpoint: Path) -> bool:
-    try:
-        load_checkpoint(checkpoint)
-    except InputError:
+def _needs_training(model: _Model) -> bool:
+    """Raises where there is a checkpoint that cannot be read now, or must not be made again."""
+    if model.file is None:
         return False
-    return True
+    if not model.file.exists():
+        return True
+    try:
+        load_checkpoint(model.file)
+    except DamagedFileError as error:
+        if model.point.model.privacy_eps is not None:
+            raise InputError(
+                f"{error}; restore it, or delete it to spend its privacy budget again"
+            ) from error
+        _set_aside(model.file)
+        return True
+    return False
+
+
+def _set_aside(path: Path) -> None:
+    if path.exists():
+        path.rename(spare_name(path, "superseded"))

@@ -1,31 +1,32 @@
 """A study's files: where they are, and keys that change when their content does."""
 
 import functools
-import hashlib
-import inspect
 import os
-import sysconfig
-from collections.abc import Sequence
-from dataclasses import asdict, fields, replace
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
-from advmimo.errors import InputError
+from advmimo.errors import InputError, match_choice
+from advmimo.experiments.digests import OwnCode, library_digest, own_code, value_digest
 from advmimo.experiments.naming import Subject, named_model, open_subject
 from advmimo.experiments.sweeps.point import Point
+from advmimo.experiments.sweeps.probes import training_digest, trial_digest
 from advmimo.experiments.sweeps.study import Study
+from advmimo.experiments.withholding import any_private
 from advmimo.importing import import_named
-from advmimo.io.files import fingerprint
+from advmimo.io.files import file_digest, fingerprint
 from advmimo.protocols import Row, Task
 from advmimo.settings import stored_names
 from advmimo.tasks import task_class
-from advmimo.version import __version__
 from advmimo.workers import pack
 
 # They change how a model is scored, and not its weights.
 _SCORING_ONLY = {"speed_mph": None}
+T = TypeVar("T")
 
 
 class Sources:
@@ -38,19 +39,41 @@ class Sources:
             for each in fields(self._kind)
             if each.metadata.get("path")
         }
-        self._digest, self._source_files = functools.cache(_digest), functools.cache(_source_files)
-        self._others: dict[str, nn.Module | None] = {}
+        self._digest, self._any_private = functools.cache(_digest), functools.cache(any_private)
+        self._known: dict[str, Any] = {}
+        self._this_sweep = uuid.uuid4().bytes  # pickle ignores what follows its end
         self.has_paths = False
-        self._subjects: dict[str, Subject] = {}
-        self._packed: dict[str, bytes] = {}
+        self.data_paths: set[str] = set()
 
     def subject(self, point: Point) -> Subject:
         settings = {key: self._placed(key, value) for key, value in point.settings.items()}
+        self.code(point)
         files, model_class = self._paths(point.model.model), point.model.model_class
-        key = repr((settings, files, model_class))
-        if key not in self._subjects:
-            self._subjects[key] = open_subject(self._study.task, settings, files, model_class)
-        return self._subjects[key]
+        return self._once(open_subject, self._study.task, settings, files, model_class)
+
+    def is_trained(self, point: Point) -> bool:
+        """Whether the sweep makes the model."""
+        task, model, _ = self.subject(point)
+        return point.model.asks_for_training or (
+            model is None and not self._once(_ships_a_model, task)
+        )
+
+    def is_private(self, point: Point) -> bool:
+        """Whether any model of this run is."""
+        others = (point.attack.surrogate, point.attack.feasible_for)
+        files = self._paths(point.model.model) + [
+            f for each in others for f in self._model_paths(each)
+        ]
+        # A file that cannot be read fails its own runs, and may be private for all we know.
+        try:
+            return point.model.privacy_eps is not None or self._any_private(tuple(files))
+        except InputError:
+            return True
+
+    def code(self, point: Point) -> dict[str, OwnCode]:
+        """The user's, by the names that the study gives, as it was before any of it ran."""
+        names = [name for name in (self._study.task, point.model.model_class or "") if ":" in name]
+        return {name: self._once(code_named, name) for name in names}
 
     def training_task(self, point: Point) -> Task:
         """Without what only describes the test, such as the power task's `data`."""
@@ -60,45 +83,54 @@ class Sources:
         if point.model.training_data:
             if "data" not in changes:
                 raise InputError(f"the {task.name} task has no use for training_data; give data")
-            changes["data"] = self._paths(point.model.training_data)
+            changes["data"] = self._data_paths(point.model.training_data)
         return replace(task, **changes)
 
     def other_model(self, point: Point, sources: Sequence[str] | None) -> nn.Module | None:
         task, model_class = self.subject(point).task, point.model.model_class
-        key = repr((task, sources, model_class))
-        if key not in self._others:
-            self._others[key] = named_model(task, "model", self._model_paths(sources), model_class)
-        return self._others[key]
+        return self._once(named_model, task, "model", self._model_paths(sources), model_class)
 
     def packed(self, task: Task) -> bytes:
         """The same bytes for the same settings, so that a worker knows a task that it has."""
-        if repr(task) not in self._packed:
-            self._packed[repr(task)] = pack(task)
-        return self._packed[repr(task)]
+        # A cluster's worker outlives a sweep, and must not keep a task with the last one's data.
+        return self._once(pack, task) + self._this_sweep
 
     def model_key(self, point: Point) -> str:
-        spec, task = point.model, self.training_task(point)
+        spec, code = point.model, self.code(point)
+        subject, task = self.subject(point), self.training_task(point)
         files = [self._digest(path) for path in self._paths(spec.model)]
-        named = [name for name in (self._study.task, spec.model_class or "") if ":" in name]
         # How foreign networks take their input is part of the model.
-        tasks = [task, self.subject(point).task] if files else [task]
-        return fingerprint(
-            {
-                "advmimo": __version__,
-                "task": self._study.task,
-                "code": [list(map(self._digest, self._source_files(name))) for name in named],
-                "spec": asdict(spec) | {"model": files, "training_data": None},
-                "settings": [self._contents(each) | _SCORING_ONLY for each in tasks],
-            }
-        )
+        tasks = [task, subject.task] if files else [task]
+        facts: Row = {
+            "advmimo": library_digest(),
+            "task": self._study.task,
+            "code": code,
+            "spec": asdict(spec) | {"model": files, "training_data": None},
+            "settings": [self._contents(each) | _SCORING_ONLY for each in tasks],
+            # Its weights can lie in further files, as ONNX's do.
+            "loaded": self._once(value_digest, subject.model),
+        }
+        if self._study.task in code:
+            count = spec.training_size if isinstance(spec.training_size, int) else None
+            facts["made"] = self._once(training_digest, task, self.is_trained(point), count)
+        return fingerprint(facts)
 
     def run_key(self, point: Point) -> str:
         """Of all but the model and the budget."""
-        spec = asdict(point.attack)
+        spec, (task, model, _) = asdict(point.attack), self.subject(point)
         for name in ("surrogate", "feasible_for"):
-            paths = self._model_paths(spec[name])
-            spec[name] = [self._digest(path) if Path(path).suffix else path for path in paths]
-        return fingerprint({"spec": spec, "of": self._contents(self.subject(point).task)})
+            spec[name] = self._once(value_digest, self.other_model(point, spec[name]))
+        facts: Row = {"spec": spec, "of": self._contents(task)}
+        if ":" in self._study.task:
+            facts["made"] = self._once(trial_digest, task, model, spec["samples"], point.model.seed)
+        return fingerprint(facts)
+
+    def _once(self, make: Callable[..., T], *arguments: Any) -> T:
+        key = repr((make, list(map(_known_by, arguments))))
+        if key not in self._known:
+            self._known[key] = make(*arguments)
+        made: T = self._known[key]
+        return made
 
     def _contents(self, task: Task) -> Row:
         settings = asdict(task)
@@ -111,7 +143,15 @@ class Sources:
     def _placed(self, key: str, value: Any) -> Any:
         if key not in self._built_in or not value or value in self._built_in[key]:
             return value
-        return self._paths(value) if isinstance(value, list) else self._paths([value])[0]
+        name = match_choice(value, self._built_in[key])
+        if name and not (self._study.folder / value).exists():
+            return name
+        return self._data_paths(value) if isinstance(value, list) else self._data_paths([value])[0]
+
+    def _data_paths(self, names: Sequence[str]) -> list[str]:
+        paths = self._paths(names)
+        self.data_paths.update(paths)
+        return paths
 
     def _paths(self, names: Sequence[str] | None) -> list[str]:
         self.has_paths |= bool(names)
@@ -125,26 +165,21 @@ class Sources:
         return self._paths(sources)
 
 
-def _source_files(name: str) -> list[str]:
-    """Of the module of `package.module:name`, and of all the user's own that it reaches."""
-    libraries = [sysconfig.get_path(each) for each in ("stdlib", "purelib", "platlib")]
-    first = inspect.getmodule(import_named(name))
-    files: set[str] = set()
-    waiting = [first]
-    while waiting:
-        module = waiting.pop()
-        file = getattr(module, "__file__", None)
-        if (
-            module is None
-            or not file
-            or file in files
-            or module.__name__.split(".")[0] == "advmimo"
-        ):
-            continue
-        if module is first or not any(map(Path(file).is_relative_to, libraries)):
-            files.add(file)
-            waiting += map(inspect.getmodule, vars(module).values())
-    return sorted(files)
+def code_named(name: str) -> OwnCode:
+    return own_code(import_named(name))
+
+
+def _ships_a_model(task: Task) -> bool:
+    return task.shipped_model(None) is not None
+
+
+def _known_by(argument: Any) -> object:
+    """A `repr` leaves out a model's weights, and may leave out a task's settings."""
+    if isinstance(argument, nn.Module):
+        return id(argument)
+    if is_dataclass(argument):
+        return [getattr(argument, each.name) for each in fields(argument)]
+    return argument
 
 
 def _digest(name: str) -> str:
@@ -152,9 +187,8 @@ def _digest(name: str) -> str:
     path = Path(name)
     if path.is_dir():
         files = sorted(each for each in path.rglob("*") if each.is_file())
-        facts = {str(f.relative_to(path)): (f.stat().st_size, f.stat().st_mtime) for f in files}
+        facts = {str(f.relative_to(path)): (f.stat().st_size, f.stat().st_mtime_ns) for f in files}
         return fingerprint({"name": path.resolve().name, "files": facts})
     if not path.is_file():
         raise InputError(f"{path}: no such file or folder")
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return file_digest(path)

@@ -13,11 +13,12 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from advmimo.errors import InputError
+from advmimo.errors import InputError, match_choice
 from advmimo.experiments.naming import parse_number
 from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point, split_names
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.protocols import Row, Task
+from advmimo.settings import spelled_out
 from advmimo.tasks import task_class
 
 MAX_STUDY_BYTES = 2**20
@@ -36,6 +37,8 @@ class Study:
     folder: Path
     """What its paths are relative to."""
     path: Path | None = None
+    disclose: bool = False
+    """Keeps the data's paths in the results, though a model is private."""
 
     def text_in(self, other: Path) -> str:
         """As a file in another folder, from which its paths still lead to the same files."""
@@ -61,6 +64,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"not valid TOML: {error}") from error
     title, name, way = (_typed(k, shared.pop(k, ""), str) for k in ("title", "task", "folder"))
+    disclose = _typed("disclose", shared.pop("disclose", False), bool)
     if not name:
         raise InputError('a study needs a task, such as task = "power"')
     name = name if ":" in name else name.lower()
@@ -88,7 +92,9 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     if unused := sorted(given - used - {"defense", "training_size"}):
         raise InputError(f"{unused[0]} applies to none of the study's defences or attacks")
     keys = [key for key in dict.fromkeys(itertools.chain(*axes)) if key != "map"]
-    return Study(title, name, list(points.values()), keys, text, Path(folder) / way)
+    return Study(
+        title, name, list(points.values()), keys, text, Path(folder) / way, disclose=disclose
+    )
 
 
 def _table(table: object) -> Row:
@@ -160,5 +166,10 @@ def _point(kind: type[Task], values: Row) -> Point:
         raise InputError(f"eps must be finite and not negative, not {eps}")
     if model.model_class and not (model.model or attack.surrogate or attack.feasible_for):
         model = replace(model, model_class=None)
+    for role in ("surrogate", "feasible_for"):
+        if names := getattr(attack, role):
+            spelled: Row = {role: [match_choice(n, kind.shipped_models) or n for n in names]}
+            attack = replace(attack, **spelled)
+    left = spelled_out(kind, left)
     kind(**left)  # checks the settings, and reads no file
     return Point(dict(sorted(left.items())), model, attack, eps if unit else number, wants_map)

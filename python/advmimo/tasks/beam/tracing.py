@@ -6,12 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from xml.etree import ElementTree
 
 import torch
 from torch import Tensor
 
 from advmimo.errors import BackendError, InputError, choose
-from advmimo.io.files import SUFFIX, PathLike, check_destination, check_readable, partial_folder
+from advmimo.interrupts import interruptible, stopping
+from advmimo.io.destinations import Destination, reserved
+from advmimo.io.files import SUFFIX, PathLike, check_readable, file_digest, parsing, partial_folder
 from advmimo.io.rays import (
     Paths,
     Rays,
@@ -37,8 +40,12 @@ def trace(
     recipe: TraceRecipe, out: PathLike, *, overwrite: bool = False, progress: Progress = silent
 ) -> Rays:
     """Writes the scenario to `out`, and returns it as stored. It resumes after an interrupt."""
-    out = check_destination(out, overwrite=overwrite)
-    sionna = _import_sionna()
+    with interruptible(), reserved(out, overwrite=overwrite) as destination:
+        return _trace(recipe, destination, stopping(progress))
+
+
+def _trace(recipe: TraceRecipe, destination: Destination, progress: Progress) -> Rays:
+    out, sionna = destination.path, _import_sionna()
     scene = _build_scene(sionna, recipe)
     grid = recipe.users
     rows, length = grid.shape
@@ -46,7 +53,9 @@ def trace(
     users = torch.stack([x + grid.x[0], y + grid.y[0], torch.full_like(x, grid.height)], 1).float()
     stations = torch.tensor(recipe.base_stations, dtype=torch.float32)
     info = {"recipe": asdict(recipe), "sionna_rt": sionna.__version__}
-    folder, everything = partial_folder(out, info), Selection(paths=recipe.paths)
+    own_scene = recipe.scene is not None and recipe.scene.lower().endswith(".xml")
+    files = _scene_digests(Path(str(recipe.scene)), set()) if own_scene else []
+    folder, everything = partial_folder(out, info | {"files": files}), Selection(paths=recipe.paths)
     if recipe.scene:
         info["recipe"]["scene"] = Path(recipe.scene).name
 
@@ -71,9 +80,24 @@ def trace(
         raise InputError(
             "no user has a path to a base station; check that neither is inside a wall or a box"
         )
-    store(out, paths, users, length)
+    destination.store(lambda draft: store(draft, paths, users, length))
     shutil.rmtree(folder, ignore_errors=True)
     return load_rays(out, everything)
+
+
+def _scene_digests(file: Path, seen: set[Path]) -> list[str]:
+    """Of a scene and the meshes and scenes that it names, so that an edit starts a trace anew."""
+    if file.resolve() in seen or not file.is_file():
+        return []
+    seen.add(file.resolve())
+    digests = [file_digest(file)]
+    if file.suffix.lower() == ".xml":
+        with parsing(file, "Mitsuba scene"):
+            tags = list(ElementTree.parse(file).iter())
+        for tag in tags:
+            name = tag.get("value") if tag.get("name") == "filename" else tag.get("filename")
+            digests += _scene_digests(file.parent / name, seen) if name else []
+    return digests
 
 
 def _import_sionna() -> ModuleType:

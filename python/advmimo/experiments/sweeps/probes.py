@@ -1,0 +1,76 @@
+"""What a user's task makes, as a digest: no source shows the data that its code reads."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from advmimo.backends.isolation import evaluating
+from advmimo.experiments.digests import value_digest
+from advmimo.interrupts import interruptible
+from advmimo.progress import silent
+from advmimo.protocols import Task
+from advmimo.seeding import global_generator_at, stream
+from advmimo.training import Records
+from advmimo.workers import one_thread
+
+_CPU = torch.device("cpu")
+_ROWS_FOR_THE_LOSS = 8
+
+
+def training_digest(task: Task, is_trained: bool, count: int | None) -> list[str | None]:
+    """Of its shipped model; and for one that is trained, of the records, recipe and loss."""
+
+    def parts(task: Task) -> list[Callable[[], object]]:
+        records = functools.cache(lambda: task.records(count, _CPU, silent)[0])
+
+        def loss() -> object:
+            first = Records(*(each[:_ROWS_FOR_THE_LOSS] for each in records()))
+            batch = task.augment(first, stream(0, "probe"))
+            return task.loss(_new_network(task)(batch.inputs), batch.targets)
+
+        training: list[Callable[[], object]] = [
+            records,
+            lambda: task.training_recipe(len(records().inputs), False),
+            lambda: _new_network(task),
+            loss,
+        ]
+        return [lambda: task.shipped_model(None), *(training if is_trained else [])]
+
+    return _repeatable(task, parts)
+
+
+def trial_digest(
+    task: Task, model: nn.Module | None, samples: int | None, seed: int
+) -> list[str | None]:
+    """Of its test inputs, objectives and scores; on an untrained network if there is no other."""
+
+    def made(task: Task) -> object:
+        tested = model or task.shipped_model(None) or task.deploy(_new_network(task))
+        with evaluating(tested):
+            trial = task.trial(tested, None, samples, seed, _CPU, silent)
+            return trial.x, trial.objectives, trial.movable, trial.bounds, trial.utility(tested)
+
+    return _repeatable(task, lambda task: [lambda: made(task)])
+
+
+def _repeatable(
+    task: Task, parts: Callable[[Task], list[Callable[[], object]]]
+) -> list[str | None]:
+    """A part that is drawn without a seed would never match, and the sweep would never resume."""
+    first, second = ([_digest(part) for part in parts(replace(task))] for _ in range(2))
+    return [one if one == other else None for one, other in zip(first, second, strict=True)]
+
+
+def _digest(make: Callable[[], object]) -> str | None:
+    with interruptible(), one_thread(), global_generator_at(0, _CPU):
+        try:
+            return value_digest(make())
+        except Exception:
+            return None  # The job that needs this part reports the error, if there is one.
+
+
+def _new_network(task: Task) -> nn.Module:
+    return task.new_network(stream(0, "weights"), False).eval()
