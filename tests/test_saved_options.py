@@ -150,8 +150,8 @@ def test_a_file_that_is_open_in_h5py_loads(tmp_path, mode, name):
 def test_edits_in_an_open_file_are_read(tmp_path):
     with h5py.File(write_keras(tmp_path / "m.h5"), "r+") as file:
         del file["model_weights/b/b/kernel:0"]
-        file["model_weights/b/b/kernel:0"] = np.zeros((6, 3))
-        assert_same(load_model(tmp_path / "m.h5"), torch.zeros(9, 3))
+        file["model_weights/b/b/kernel:0"] = np.zeros((6, 2))
+        assert_same(load_model(tmp_path / "m.h5"), torch.zeros(9, 2))
 
 
 def save_graph(onnx, path, nodes, constants, shape=("n", 4), dtype=1):
