@@ -21,7 +21,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from advmimo import InputError, attacks, certify
+from advmimo import InputError, Joint, attacks, certify
 from advmimo.objectives import SumAbove
 from support import mlp, share_close
 
@@ -292,6 +292,18 @@ def test_standard_layer_with_a_patched_class_is_followed(monkeypatch):
     monkeypatch.setattr(nn.ELU, "forward", lambda self, z: 100 * z.tanh())
     bound = certify.upper_bound(model, x, SUM, eps=0.0)
     assert share_close(bound.float(), SUM(model(x)), 1e-3) == 1
+
+
+@pytest.mark.parametrize(
+    "writer", [Receiver(lambda m, x: x.mul_(3)), nn.Sequential(nn.ReLU(True), nn.Linear(6, 2))]
+)
+def test_joint_whose_network_writes_over_the_shared_input_is_not_lowered(writer):
+    reader, x = mlp(6, 4, 2), torch.randn(4, 6)
+    with pytest.raises(InputError, match="changes x in place"):
+        certify.upper_bound(Joint([writer, reader]), x, SUM, eps=0.1)
+    model = Joint([reader, writer])
+    bound = certify.upper_bound(model, x, SUM, eps=0.0)
+    assert share_close(bound.float(), SUM(model(x.clone()))) == 1
 
 
 def test_hook_is_refused():

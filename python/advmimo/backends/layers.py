@@ -88,6 +88,7 @@ class Folder:
 
     def __init__(self, row_shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         self.row_shape, self.device, self.dtype = tuple(row_shape), device, dtype
+        self.changes_input = False
         self._layers: list[Layer] = []
         self._input_shift: Tensor | None = None
         # Waiting for a layer: values * scale + shift, in float64 [width], and its steps.
@@ -97,6 +98,10 @@ class Folder:
     @property
     def width(self) -> int:
         return math.prod(self.row_shape)
+
+    def note_in_place(self) -> None:
+        """The next operation writes over its operand, which may still be the caller's x."""
+        self.changes_input = self.changes_input or self._is_at_input
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> None:
         self._check_weight(weight)
@@ -116,7 +121,7 @@ class Folder:
             exact = weight.detach().double()
             moved = exact @ shift if bias is None else exact @ shift + bias.detach()
             weight, bias = (exact * scale).to(self.dtype), moved.to(self.dtype)
-        self._layers.append(Layer(weight, bias, unfolded=unfolded))
+        self._layers.append(Layer(weight, bias, Activation.NONE, 0.0, unfolded))
         self._pending, self._before = None, ()
         self.row_shape = (outputs,)
 
@@ -214,8 +219,13 @@ class Folder:
         return values.detach().double().expand(shape).reshape(-1)
 
     def _check_weight(self, tensor: Tensor) -> None:
-        self._check_plain(tensor)
-        if tensor.dtype is not self.dtype:
+        if not (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.dtype is self.dtype
+            and tensor.layout is torch.strided
+            and tensor.device == self.device
+        ):
+            self._check_plain(tensor)
             raise NotDense(f"it computes in {tensor.dtype}")
 
     def _check_plain(self, tensor: Tensor) -> None:

@@ -119,11 +119,14 @@ def _lower_model(
         raise NotDense(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
     if _has_global_hooks() or torch.is_autocast_enabled(device.type):
         raise NotDense("a global hook or autocast is active")
+    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
     networks = []
-    for member in model if type(model) is Joint and _is_untouched(model) else [model]:
+    for member in members:
         folder = Folder(shape[1:], device, dtype)
         _fold(member, folder, shape[0])
         networks.append(folder.finish())
+        if folder.changes_input and len(networks) < len(members):
+            raise NotDense("a network of its Joint changes x in place before the next one reads it")
     if len(networks) > 1 and len({network.layers[-1].weight.shape[0] for network in networks}) > 1:
         raise NotDense("the networks of its Joint differ in their outputs")
     return networks
@@ -162,6 +165,12 @@ def _linear(layer: nn.Linear, folder: Folder) -> None:
         folder.linear(layer.weight, layer.bias)
 
 
+def _rectifier(layer: nn.Module, folder: Folder, kind: Activation, parameter: float) -> None:
+    if layer.inplace:
+        folder.note_in_place()
+    folder.activation(kind, parameter)
+
+
 def _affine(layer: Affine, folder: Folder) -> None:
     folder.shift(layer.centre, -1)
     folder.scale(layer.scale)
@@ -171,9 +180,9 @@ def _affine(layer: Affine, folder: Folder) -> None:
 # Exact types only: a subclass may do anything, so it is traced like any other module.
 _STANDARD: dict[type[nn.Module], Callable[[Any, Folder], None]] = {
     nn.Linear: _linear,
-    nn.ELU: lambda m, folder: folder.activation(Activation.ELU, m.alpha),
-    nn.ReLU: lambda m, folder: folder.activation(Activation.RELU),
-    nn.LeakyReLU: lambda m, folder: folder.activation(Activation.LEAKY_RELU, m.negative_slope),
+    nn.ELU: lambda m, folder: _rectifier(m, folder, Activation.ELU, m.alpha),
+    nn.ReLU: lambda m, folder: _rectifier(m, folder, Activation.RELU, 0.0),
+    nn.LeakyReLU: lambda m, folder: _rectifier(m, folder, Activation.LEAKY_RELU, m.negative_slope),
     nn.Tanh: lambda m, folder: folder.activation(Activation.TANH),
     nn.Sigmoid: lambda m, folder: folder.activation(Activation.SIGMOID),
     nn.BatchNorm1d: lambda m, folder: folder.batch_norm(

@@ -78,15 +78,8 @@ class _Watch:
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         if self._is_silent:
             return None
-        module = frame.f_globals.get("__name__")
-        package = inert.package_of(module)
-        is_own = not inert.is_library(module) and package not in ("advmimo", "advmimo_cli")
-        if (
-            package in inert.SILENT_PACKAGES
-            or package in ("importlib", "frozen_importlib")
-            or module == "advmimo.backends.tracing"
-            or (is_own and _is_signal_handler(frame))
-        ):
+        is_own, is_silent = _standing(frame.f_globals.get("__name__"))
+        if is_silent or (is_own and _is_signal_handler(frame)):
             self._is_silent, frame.f_trace_lines = True, False
             return self._in_silent_call
         if not is_own:
@@ -162,6 +155,15 @@ class _Watch:
                 self._texts.add(value)
             values += [(path, part) for part in inert.parts(value)]
             values += [(f"{path}.{n}", each) for n, each in inert.attributes(value, self._names)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _standing(module: str | None) -> tuple[bool, bool]:
+    """Whether a module's code is the user's own; and whether nothing that it calls matters."""
+    package = inert.package_of(module)
+    is_own = not inert.is_library(module) and package not in ("advmimo", "advmimo_cli")
+    is_silent = package in (*inert.SILENT_PACKAGES, "importlib", "frozen_importlib")
+    return is_own, is_silent or module == "advmimo.backends.tracing"
 
 
 def _is_signal_handler(frame: FrameType) -> bool:

@@ -99,6 +99,9 @@ class _Tracer(TorchFunctionMode):
             args.reverse()
         if not args or args[0] is not self.current:
             raise NotDense
+        is_in_place = name.endswith("_") or kwargs.get("inplace")
+        if is_in_place and name != "dropout":
+            self._folder.note_in_place()
         if name in ("flatten", "view", "reshape"):
             shape = func(*args, **kwargs).shape
             if (
@@ -113,7 +116,7 @@ class _Tracer(TorchFunctionMode):
         else:
             _OPERATIONS[name.removesuffix("_")](self._folder, *args[1:], **kwargs)
         # An operation in place gives back the tensor that the module already holds.
-        if not (name.endswith("_") or kwargs.get("inplace")):
+        if not is_in_place:
             self.current = self._new_stand_in()
         return self.current
 

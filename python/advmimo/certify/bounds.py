@@ -83,12 +83,19 @@ def _lowered(model: Model, problem: Problem) -> tuple[list[Network], Box]:
     check_weights(model)
     if isinstance(model, nn.Module):
         _check_dropout(model)
-    # An attack gives the model its rows in this type too.
-    dtype = weight_dtype(model) or problem.x.dtype
-    if dtype not in (torch.float32, torch.float64):
-        raise InputError(f"the model computes in {dtype}; bounds hold for float32 and float64")
+    dtype = _precision(model, problem.x)
     shape = (len(problem.x), *problem.row_shape)
     return dense_networks(model, shape, problem.x.device, dtype), _box(problem, dtype)
+
+
+def _precision(model: Model, x: Tensor) -> torch.dtype:
+    # An attack gives the model its rows in this type too.
+    given = weight_dtype(model) or x.dtype
+    if given not in (torch.float32, torch.float64):
+        raise InputError(f"the model computes in {given}; bounds hold for float32 and float64")
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    matrices = (each.dtype for each in tensors if each.ndim == 2 and each.is_floating_point())
+    return torch.float64 if next(matrices, given) == torch.float64 else torch.float32
 
 
 def _check_dropout(model: nn.Module) -> None:
@@ -100,7 +107,7 @@ def _check_dropout(model: nn.Module) -> None:
             if not all(parent.training for parent in parents):
                 raise InputError(
                     f"the model is in eval mode but its dropout {name} is on, so it is random; "
-                    "model.eval() turns that off"
+                    "if that is not meant, call model.eval()"
                 )
 
 

@@ -132,7 +132,7 @@ class _Trial:
     def _scores(self, model: nn.Module, x: Tensor) -> Row:
         (objective,) = self.objectives
         value = objective(model(x))
-        row = {"value": float(value.mean())}
+        row = {"value": float(value.double().mean())}
         if objective.threshold is not None:
             row["success_rate"] = float(is_broken(value, objective.threshold).double().mean())
         return row
