@@ -1,6 +1,7 @@
 """No order of summation, no backend and no attack passes a bound."""
 
 import copy
+import operator
 from contextlib import contextmanager
 from enum import IntEnum
 
@@ -145,6 +146,45 @@ class Scaled(nn.Module):
 def test_each_folded_scale_is_allowed_for(place, factors):
     model, x = Scaled(**{place: factors}), torch.linspace(-1.9, 1.9, 50)[:, None]
     assert (model(x)[:, 0] <= bound_of(model, x)).all()
+
+
+class Chain(nn.Module):
+    """Layers, scales and shifts in any order, whose sizes differ by orders of magnitude."""
+
+    def __init__(self, rng, width):
+        super().__init__()
+        self.layers, self.steps = nn.ModuleList(), []
+        for kind in rng.choice(["linear", "norm", "curve", "mul", "truediv", "add", "sub"], 8):
+            size = float(rng.normal() * 10 ** rng.uniform(-3, 4))
+            if kind == "linear":
+                self.layers.append(nn.Linear(width, width))
+            elif kind == "norm":
+                self.layers.append(batch_norm(width))
+                self.layers[-1].running_mean.fill_(size)
+            else:
+                curve = ACTIVATIONS[rng.choice(list(ACTIVATIONS))]
+                self.layers.append(curve() if kind == "curve" else nn.Identity())
+            self.steps.append((getattr(operator, kind, None), size))
+        self.last = nn.Linear(width, 2)
+
+    def forward(self, x):
+        for layer, (operation, size) in zip(self.layers, self.steps, strict=True):
+            x = layer(x) if operation is None else operation(x, size)
+        return self.last(x)
+
+
+@pytest.mark.parametrize("count", [15, pytest.param(400, marks=pytest.mark.slow)])
+def test_random_chains_stay_below_their_bounds_as_written_folded_and_exact(count):
+    rng = np.random.default_rng(0)
+    for _ in range(count):
+        model = Chain(rng, 3).eval()
+        x, eps = torch.randn(40, 3) * 10 ** rng.uniform(-3, 4), rng.choice([0, 1e-6, 1e-2])
+        found = attacks.pgd(model, x, NEVER, eps=eps, steps=2)
+        exact = copy.deepcopy(model).double()(found.x_adv.double())
+        bound = bound_of(model, x, eps=eps)
+        assert bound.isfinite().all()
+        for value in (found.value, NEVER(model(found.x_adv)), NEVER(exact)):
+            assert (value <= bound).all()
 
 
 def test_overflow_inside_a_network_proves_nothing():
