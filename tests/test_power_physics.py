@@ -12,6 +12,7 @@ from advmimo.tasks import power
 from advmimo.tasks.power import channels, geometry
 from advmimo.tasks.power.gains import average_gains
 from advmimo.tasks.power.settings import NOISE_DBM, PRECODERS, System
+from advmimo.tasks.power.simulation import seeded_gains
 from advmimo.tasks.power.symmetry import Symmetries
 from support import seeded
 
@@ -101,7 +102,8 @@ def test_statistics_match_the_book(book):
 
 @every_precoder
 def test_gains_match_the_book_within_monte_carlo_error(book, precoder):
-    gains = power.channel_gains(book["positions_m"], precoder, int(book["n_realisations"]))
+    positions, count = book["positions_m"], int(book["n_realisations"])
+    gains = seeded_gains(positions, System(), [precoder], count, 0, range(len(positions)))[precoder]
     for name, ours in zip("ab", gains, strict=True):
         scores = (ours - book[f"{name}_{precoder}"]) / book[f"{name}_stderr_{precoder}"]
         scores /= math.sqrt(2)

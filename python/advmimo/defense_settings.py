@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, choose
 from advmimo.settings import setting
 
 DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser")
@@ -33,19 +33,23 @@ class DefenseSettings:
     back_off: float | None = setting(None, "The factor on every output, such as 0.97.")
 
     def __post_init__(self) -> None:
-        for name in self.names:
-            check_choice("defense", name, DEFENSES)
+        for key in ("defense", "attack"):
+            if isinstance(getattr(self, key), str):
+                object.__setattr__(self, key, [getattr(self, key)])
+        if self.eps is not None:
+            object.__setattr__(self, "eps", str(self.eps))
+        names = self.names
         # An option that is ignored would leave the user believing in a defence that is not there.
         for key, defenses in USED_BY.items():
             value = getattr(self, key)
-            if value is not None and value is not False and not set(defenses) & set(self.names):
+            if value is not None and value is not False and not set(defenses) & set(names):
                 raise InputError(
                     f"--{key.replace('_', '-')} needs --defense {' or '.join(defenses)}"
                 )
         for name, key in (("dp", "privacy_eps"), ("back_off", "back_off")):
-            if name in self.names and getattr(self, key) is None:
+            if name in names and getattr(self, key) is None:
                 raise InputError(f"--defense {name} needs --{key.replace('_', '-')}")
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(name.lower().replace("-", "_") for name in self.defense or ()))
+        return list(dict.fromkeys(choose("defense", name, DEFENSES) for name in self.defense or ()))

@@ -38,7 +38,8 @@ def audit(
     members, outsiders = plan.records.select(order[held:]), plan.records.select(order[:held])
     plan, canaries = replace(plan, records=members), None
     if isinstance(plan.privacy, GaussianMechanism):
-        canaries = _WithCanaries(plan.privacy, torch.rand(CANARIES, generator=generator) < 0.5)
+        coins = torch.rand(CANARIES, generator=generator, dtype=torch.float32)
+        canaries = _WithCanaries(plan.privacy, coins < 0.5)
         plan = replace(plan, privacy=canaries)
     train(plan, seed=seed, device=device, progress=progress)
     scored = slice(min(held, _MOST_SCORED))

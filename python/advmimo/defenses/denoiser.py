@@ -58,6 +58,6 @@ class Denoiser:
     def _autoencoder(self, width: int) -> nn.Module:
         generator, layers = stream(0, "denoiser"), []
         for before, after in pairwise((width, *self.hidden_widths, width)):
-            weight = torch.randn(after, before, generator=generator) / math.sqrt(before)
-            layers += [linear_layer(weight), nn.ELU()]
+            weight = torch.randn(after, before, generator=generator, dtype=torch.float32)
+            layers += [linear_layer(weight / math.sqrt(before)), nn.ELU()]
         return build_network(layers[:-1])

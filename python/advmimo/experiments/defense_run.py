@@ -12,7 +12,9 @@ from advmimo.experiments.commands import command_line
 from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
 from advmimo.experiments.results import as_results
 from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
+from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
+from advmimo.io.destinations import reserved
 from advmimo.io.files import PathLike, check_destination
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
@@ -96,7 +98,10 @@ def train_defended(
         return train_model(
             task, replace(run, defenses=chosen), out, overwrite=overwrite, progress=progress
         )
-    return _add_layers(subject, make_defenses(task, settings), _base(subject, run, progress), out)
+    with reserved(out, overwrite=overwrite) as destination:
+        added = _add_layers(subject, make_defenses(task, settings), _base(subject, run, progress))
+        destination.store(lambda draft: save_checkpoint(draft, added.model, added.info))
+    return added
 
 
 def audit_training(
@@ -117,6 +122,8 @@ def audit_training(
     options = {"task": task_name(task), **changed, **asdict(settings), "samples": run.samples}
     options |= {**run.recipe, "seed": run.seed, "device": run.device}
     described |= {"training": asdict(plan.recipe), "seed": run.seed}
+    if plan.privacy is not None:
+        described, options = without_paths(task, described), without_paths(task, options)
     return as_results(described | {"command": command_line("audit", options)}, [row])
 
 
@@ -124,9 +131,7 @@ def _base(subject: Subject, run: TrainingRun, progress: Progress) -> nn.Module:
     return subject.model or default_model(subject.task, device=run.device, progress=progress)
 
 
-def _add_layers(
-    subject: Subject, added: Sequence[Defense], model: nn.Module, out: PathLike
-) -> Checkpoint:
+def _add_layers(subject: Subject, added: Sequence[Defense], model: nn.Module) -> Checkpoint:
     for defense in added:
         assert isinstance(defense, defenses.OutputDefense)
         model = defense.wrap(model)
@@ -138,5 +143,4 @@ def _add_layers(
     if not info.get("defenses") or "added_layers" in info:
         info["added_layers"] = info.get("added_layers", 0) + len(added)
     info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
-    save_checkpoint(out, model, info)
-    return Checkpoint(model, info)
+    return Checkpoint(model, private_info(subject.task, info) if info.get("privacy") else info)

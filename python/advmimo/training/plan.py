@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from advmimo.errors import (
     InputError,
-    check_choice,
     check_count,
     check_non_negative,
     check_positive,
+    choose,
 )
 from advmimo.objectives import SquaredError
 from advmimo.protocols import Objective, Row
@@ -70,7 +70,7 @@ class Recipe:
         check_count("warm_up_steps", self.warm_up_steps, least=0)
         check_count("cycles", self.cycles)
         check_positive("clip_norm", self.clip_norm)
-        check_choice("optimiser", self.optimiser, OPTIMISERS)
+        object.__setattr__(self, "optimiser", choose("optimiser", self.optimiser, OPTIMISERS))
         check_positive("learning_rate", self.learning_rate)
         check_non_negative("final_share", self.final_share)
         check_non_negative("weight_decay", self.weight_decay)

@@ -109,7 +109,8 @@ def _station_gains(
             mean[index] += own_sum
             power[index] += power_sum
     signal = (mean / realisations).abs() ** 2
-    return signal, power / realisations - is_own * signal[..., None]
+    # A user's own b is a variance, which rounding can take below 0 with very few realisations.
+    return signal, (power / realisations - is_own * signal[..., None]).clamp_min(0)
 
 
 def _draw(factor: Tensor, count: int, generators: Sequence[torch.Generator]) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 
 from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
-from advmimo.io.files import SUFFIX, PathLike, check_destination, partial_folder
+from advmimo.io.destinations import reserved
+from advmimo.io.files import SUFFIX, PathLike, partial_folder
 from advmimo.progress import Progress, silent
 from advmimo.seeding import stream
 from advmimo.tasks.power.dataset import Dataset, concatenate, load_dataset
@@ -20,6 +21,7 @@ from advmimo.tasks.power.settings import PRECODERS, System
 from advmimo.tasks.power.simulation import seeded_gains
 from advmimo.tasks.power.solver import max_product_powers
 from advmimo.tasks.power.user_data import write_published
+from advmimo.version import __version__
 from advmimo.workers import Cluster, open_workers
 
 MAX_DROPS = 10_000_000
@@ -59,18 +61,21 @@ def simulate(
     for_matlab = Path(out).suffix.lower() == ".mat"
     if for_matlab:
         check_count("the drops of a .mat file", drops, least=2, most=MAX_DROPS // 4)
-    out = check_destination(
-        out, overwrite=overwrite or not for_matlab, suffix=".mat" if for_matlab else SUFFIX
-    )
-    stored = [_extensible(out, blank, drops, keep_gains)] if out.exists() and not overwrite else []
-    missing = range(sum(map(len, stored)), drops)
-    folder = partial_folder(out, blank.header() | {"keep_gains": keep_gains})
-    dataset = concatenate([*stored, *make(missing, folder)])
-    if for_matlab:
-        write_published(out, dataset)
-    elif missing:
-        dataset.save(out)
-    shutil.rmtree(folder, ignore_errors=True)
+    suffix = ".mat" if for_matlab else SUFFIX
+    with reserved(out, overwrite=overwrite, extend=not for_matlab, suffix=suffix) as destination:
+        out = destination.path
+        extends = out.exists() and not overwrite
+        stored = [_extensible(out, blank, drops, keep_gains)] if extends else []
+        missing = range(sum(map(len, stored)), drops)
+        # Another version or kind of device draws other numbers, so its shards are not mixed in.
+        maker = {"advmimo": __version__, "device": str(device).partition(":")[0]}
+        folder = partial_folder(out, blank.header() | {"keep_gains": keep_gains} | maker)
+        dataset = concatenate([*stored, *make(missing, folder)])
+        if for_matlab:
+            destination.store(lambda draft: write_published(draft, dataset))
+        elif missing:
+            destination.store(dataset.save)
+        shutil.rmtree(folder, ignore_errors=True)
     return dataset
 
 

@@ -1,12 +1,13 @@
 """From positions to gains and optimal powers."""
 
+import hashlib
 from collections.abc import Sequence
 
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.errors import InputError, check_choice, check_count
+from advmimo.errors import InputError, check_count, choose
 from advmimo.progress import Progress, silent
 from advmimo.seeding import stream
 from advmimo.tasks.power.gains import Gains, average_gains
@@ -27,10 +28,14 @@ def channel_gains(
     antennas: int = 100,
     seed: int = 0,
 ) -> Gains:
-    """The average gains of users at `positions_m` `[n, cell, ue, xy]`, on that tensor's device."""
+    """The average gains of users at `positions_m` `[n, cell, ue, xy]`, on that tensor's device.
+
+    A drop's fading follows from `seed` and its own positions, whatever the other drops are.
+    """
+    precoder = choose("precoder", precoder, PRECODERS)
     positions, system = _checked_positions(positions_m, antennas)
     check_count("the number of drops", len(positions))
-    drops = range(len(positions))
+    drops = _names(positions)
     return seeded_gains(positions, system, [precoder], realisations, seed, drops)[precoder]
 
 
@@ -43,13 +48,16 @@ def optimal_powers(
     seed: int = 0,
     progress: Progress = silent,
 ) -> Tensor:
-    """Max-product powers: `[n, cell, ue, xy]` in metres to float64 `[n, cell, ue]` in mW."""
-    check_choice("precoder", precoder, PRECODERS)
+    """Max-product powers: `[n, cell, ue, xy]` in metres to float64 `[n, cell, ue]` in mW.
+
+    A drop's powers follow from `seed` and its own positions, whatever the other drops are.
+    """
+    precoder = choose("precoder", precoder, PRECODERS)
     positions, system = _checked_positions(positions_m, antennas)
     powers = positions.new_empty(positions.shape[:3])
     for first in range(0, len(positions), _DROPS_AT_ONCE):
-        drops = range(first, min(first + _DROPS_AT_ONCE, len(positions)))
-        part = slice(drops.start, drops.stop)
+        part = slice(first, first + _DROPS_AT_ONCE)
+        drops = _names(positions[part])
         progress("Solving", first, len(positions))
         gains = seeded_gains(positions[part], system, [precoder], realisations, seed, drops)
         powers[part] = max_product_powers(gains[precoder].interference)
@@ -62,10 +70,17 @@ def seeded_gains(
     precoders: Sequence[str],
     realisations: int,
     seed: int,
-    drops: range,
+    drops: Sequence[int],
 ) -> dict[str, Gains]:
+    """Each of `drops` is the number of that drop's stream of fading."""
     generators = [stream(seed, "fading", drop, device=positions_m.device) for drop in drops]
     return average_gains(positions_m, system, precoders, realisations, generators)
+
+
+def _names(positions_m: Tensor) -> list[int]:
+    """A number for each drop. Its row's would change whenever an earlier drop was removed."""
+    drops = positions_m.cpu().numpy().astype("<f8")
+    return [int.from_bytes(hashlib.sha256(drop.tobytes()).digest()[:8]) for drop in drops]
 
 
 def _checked_positions(positions_m: Tensor | ArrayLike, antennas: int) -> tuple[Tensor, System]:

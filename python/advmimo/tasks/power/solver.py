@@ -8,8 +8,13 @@ from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import COHERENCE_SAMPLES, MAX_POWER_MW
 
 _TOLERANCE = 1e-10
-_MAX_ITERATIONS = 10_000
+_MAX_ITERATIONS = 500
 _NEWTON_STEPS = 8
+# Users 35 m or more from their base station seldom need more.
+_PLAIN_ITERATIONS = 300
+_LONGEST_LOG_STEP = 2.0
+_HALVINGS = 10
+_ROUNDING = 1e-14
 
 
 def sinr(powers_mw: Tensor, gains: Gains) -> Tensor:
@@ -27,20 +32,57 @@ def max_product_powers(interference: Tensor) -> Tensor:
 
     `interference` is b `[n, l, i, j, k]`; a only scales the product. The problem is concave in
     log ρ, and each iteration maximises a minorant: ρ_li = 1 / (c_li + λ_l), where
-    c_li = Σ_jk b_lijk / (1 + Σ ρ b) and λ_l ≥ 0 meets the cell's budget.
+    c_li = Σ_jk b_lijk / (1 + Σ ρ b) and λ_l ≥ 0 meets the cell's budget. That crawls where a
+    user's own stream is nearly all of its disturbance, as beside a base station, so Newton's steps
+    join in. Each drop stops by itself.
     """
     interference = interference.double()
     powers = interference.new_full(interference.shape[:3], MAX_POWER_MW / interference.shape[2])
-    for _ in range(_MAX_ITERATIONS):
+    solved, drops = powers.clone(), torch.arange(len(powers), device=powers.device)
+    for iteration in range(_MAX_ITERATIONS):
+        if iteration >= _PLAIN_ITERATIONS:
+            powers = _newton_step(powers, interference)
         harm = torch.einsum("nlijk,njk->nli", interference, 1 / _disturbance(powers, interference))
         previous, powers = powers, _spend_budget(harm)
-        if ((powers - previous).abs() <= _TOLERANCE * powers).all():
-            return powers
+        settled = ((powers - previous).abs() <= _TOLERANCE * powers).flatten(1).all(1)
+        if settled.any():
+            solved[drops[settled]] = powers[settled]
+            drops, powers, interference = drops[~settled], powers[~settled], interference[~settled]
+        if not len(drops):
+            return solved
     raise InputError("the power solver did not converge: gains must be finite and not negative")
 
 
 def _disturbance(powers_mw: Tensor, interference: Tensor) -> Tensor:
     return 1 + torch.einsum("nli,nlijk->njk", powers_mw, interference)
+
+
+def _newton_step(powers_mw: Tensor, interference: Tensor) -> Tensor:
+    """In log ρ, along the budgets that are spent. It is shortened so that Π γ never falls."""
+    _, cells, users = powers_mw.shape
+    disturbance = _disturbance(powers_mw, interference)
+    shares = powers_mw[..., None, None] * interference / disturbance[:, None, None]
+    shares = shares.flatten(3).flatten(1, 2)
+    # Σ_jk share + λρ, the Hessian's first term, is 1 at the optimum.
+    hessian = torch.diag_embed(shares.sum(-1).clamp_min(1)) - shares @ shares.mT
+    spent = powers_mw.sum(-1) > MAX_POWER_MW * (1 - _TOLERANCE)
+    of_cell = torch.eye(cells).to(powers_mw).repeat_interleave(users, 1)
+    budgets = of_cell * (powers_mw * spent[..., None]).flatten(1)[:, None] / MAX_POWER_MW
+    free = torch.diag_embed((~spent).to(powers_mw))
+    system = torch.cat([torch.cat([hessian, budgets.mT], 2), torch.cat([budgets, free], 2)], 1)
+    gradient = torch.nn.functional.pad(1 - shares.sum(-1), (0, cells))
+    step = torch.linalg.solve_ex(system, gradient).result[:, : cells * users]
+    step = step * (_LONGEST_LOG_STEP / step.abs().amax(1, keepdim=True)).clamp_max(1)
+
+    def log_product(powers: Tensor) -> Tensor:
+        return (powers / _disturbance(powers, interference)).log().sum((1, 2))
+
+    best, least = powers_mw, log_product(powers_mw) - _ROUNDING * cells * users
+    for halvings in range(_HALVINGS, -1, -1):
+        tried = powers_mw * (step / 2**halvings).exp().view_as(powers_mw)
+        tried = tried * (MAX_POWER_MW / tried.sum(-1, keepdim=True)).clamp_max(1)
+        best = torch.where((log_product(tried) >= least)[:, None, None], tried, best)
+    return best
 
 
 def _spend_budget(harm: Tensor) -> Tensor:
