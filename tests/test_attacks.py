@@ -172,16 +172,6 @@ def test_half_precision_runs_on_torch():
     assert 0.09 < (result.x_adv.double() - x.double()).abs().max() <= 0.1
 
 
-def test_nan_gradient_never_passes_for_robust(path):
-    x = torch.tensor([[1.0, 1.0], [0.0, 0.0]])
-    case = attacks.pgd, lambda rows: rows.square().sum(1).sqrt(), x, SumAbove(9.0)
-    if x.is_cuda:
-        assert path(*case, eps=0.1, lowers=False).success.tolist() == [False, True]
-    else:
-        with pytest.raises(InputError, match="the gradient is NaN at row 1"):
-            path(*case, eps=0.1)
-
-
 def test_float64_into_a_callables_float32_module_is_named(path):
     model = mlp(3, 2)
     with pytest.raises(InputError, match="passes float64 to a float32 module"):

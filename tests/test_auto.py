@@ -12,7 +12,7 @@ from advmimo.backends.search import Schedule, Search
 from advmimo.objectives import SquaredError, SumAbove
 from support import linear, mlp, share_close
 
-QUICK = {"restarts": 2, "steps": 6}
+QUICK = {"restarts": 2, "steps": 6, "samples": 0}
 
 
 def rugged():
@@ -48,10 +48,12 @@ def test_keeps_the_best_point_and_matches_torch(path):
 
 
 def test_a_restart_leaves_a_flat_start(path):
-    model = nn.Sequential(linear([[1.0], [-1.0]], -0.1), nn.ReLU(), linear([[1.0, 1.0]]))
-    case = model, torch.zeros(3, 1), SumAbove(0.8)
+    model = nn.Sequential(linear([[1.0], [-1.0]], -0.7), nn.ReLU(), linear([[1.0, 1.0]]))
+    case = model, torch.zeros(3, 1), SumAbove(0.2)
     assert path(attacks.pgd, *case, eps=1.0).broken == 0
-    assert path(attacks.auto, *case, eps=1.0, **QUICK).broken == 3
+    result = path(attacks.auto, *case, eps=1.0, steps=6, samples=0)
+    assert result.broken == 3
+    assert not result.stuck.any()
 
 
 def test_a_row_does_not_depend_on_the_others(loop):

@@ -66,7 +66,8 @@ class LoopArguments {
     Fields(search).read(s.x, s.start, s.rows, s.width, s.steps, s.eps, s.low, s.high, s.step_size,
                         s.decay, s.momentum, s.early_stop, s.coarse_restarts, s.schedule,
                         s.restarts);
-    Fields(outcome).read(outcome_.x_adv, outcome_.value, outcome_.success, outcome_.broken);
+    Outcome& o = outcome_;
+    Fields(outcome).read(o.x_adv, o.value, o.success, o.broken, o.stuck);
   }
 
   LoopJob job() const {

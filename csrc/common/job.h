@@ -70,6 +70,7 @@ struct Outcome {
   float* value;      // [groups, rows]
   uint8_t* success;  // [groups, rows]
   int64_t* broken;   // [groups], zero on entry
+  uint8_t* stuck;    // [groups, rows]: unbroken, with no direction at its start or the spare one
 };
 
 // The whole attack on dense networks.

@@ -34,10 +34,40 @@ ADVMIMO_INLINE T project(T x, T low, T high) {
   return at_most(at_least(x, low), high);
 }
 
+// A step of few floats is rounded up to a whole number of them, or rounding would eat into it.
+ADVMIMO_INLINE float usable_step(float size, Interval box) {
+  const float largest = at_least(-box.low, box.high);
+  const float power_of_two = bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000u);
+  const float spacing = power_of_two * 0x1p-23f, nearest = (size + power_of_two) - power_of_two;
+  return size < 4096.0f * spacing ? nearest + (nearest < size ? spacing : 0.0f) : size;
+}
+
+ADVMIMO_INLINE float point_at(float share, Interval box) {
+  return project(box.low + share * (box.high - box.low), box.low, box.high);
+}
+
 // Where a negative entry of the schedule puts one feature.
 ADVMIMO_INLINE float restart_point(const Search& search, float entry, int feature, Interval box) {
-  const float share = search.restarts[static_cast<int64_t>(-1.0f - entry) * search.width + feature];
-  return project(box.low + share * (box.high - box.low), box.low, box.high);
+  const int64_t restart = static_cast<int64_t>(-1.0f - entry);
+  return point_at(search.restarts[restart * search.width + feature], box);
+}
+
+// Whether the move after `taken` others is a step along the gradient, and not a restart.
+ADVMIMO_INLINE bool needs_gradient(const Search& search, int64_t taken) {
+  return taken < search.steps && !(search.schedule && search.schedule[taken] < 0);
+}
+
+// An unbroken row with no such feature at its start begins at the spare start instead. If it has
+// none there either, it goes back and is stuck.
+ADVMIMO_INLINE bool has_direction(float gradient, Interval box) {
+  return magnitude(gradient) > 0.0f && box.low < box.high;
+}
+
+// A hash of the feature's number, so the same for every row. Its twin is in backends/search.py.
+ADVMIMO_INLINE float spare_start(int feature, Interval box) {
+  uint32_t bits = static_cast<uint32_t>(feature) + 1;
+  for (int round = 0; round < 2; ++round) bits = (bits ^ bits >> 16) * 0x45d9f3bu;
+  return point_at(static_cast<float>(bits >> 8) * 0x1p-24f, box);
 }
 
 // A direction of 0 or NaN leaves the feature where it is.

@@ -76,9 +76,18 @@ class Tile {
     return sweep_.first_step > 0 && work_.job->outcome.success[result_index(row)];
   }
 
+  const float* start_of(int64_t row) const {
+    return search_.start ? search_.start + result_index(row) * search_.width
+                         : search_.x + row * search_.width;
+  }
+
+  Interval box(int feature, int lane) const {
+    return {cell(scratch_.low, feature, lane), cell(scratch_.high, feature, lane)};
+  }
+
   void load(int64_t row, int lane) {
     const float* x = search_.x + row * search_.width;
-    const float* start = search_.start ? search_.start + result_index(row) * search_.width : x;
+    const float* start = start_of(row);
     for (int first = 0; first < search_.width; first += kChunk) {
       // Side by side first, so that the compiler can round a vector of boxes at once.
       const int count = at_most(search_.width - first, int{kChunk});
@@ -92,6 +101,7 @@ class Tile {
         const Interval allowed = allowed_interval(x[first + i], eps[i], low[i], high[i]);
         low[i] = allowed.low;
         high[i] = allowed.high;
+        size[i] = usable_step(size[i], allowed);
       }
       for (int i = 0; i < count; ++i) {
         cell(scratch_.x, first + i, lane) = project(start[first + i], low[i], high[i]);
@@ -103,7 +113,12 @@ class Tile {
     for (int i = 0; search_.momentum && i < search_.width; ++i)
       cell(scratch_.momentum, i, lane) = 0;
     for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, lane) = group_.data.at(row, j);
-    if (sweep_.first_step > 0) restart(lane, search_.schedule[sweep_.first_step - 1]);
+    if (sweep_.first_step > 0) {
+      restart(lane, search_.schedule[sweep_.first_step - 1]);
+    } else {
+      work_.job->outcome.stuck[result_index(row)] = false;
+      starts_to_try_ = needs_gradient(search_, 0) ? 2 : 0;
+    }
     broken_ -= was_broken(row);
     row_[lane] = row;
     began_[lane] = clock_;
@@ -123,9 +138,36 @@ class Tile {
 
   void restart(int lane, float entry) {
     for (int i = 0; i < search_.width; ++i) {
-      const Interval box{cell(scratch_.low, i, lane), cell(scratch_.high, i, lane)};
-      cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box);
+      cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box(i, lane));
     }
+  }
+
+  bool can_step(int lane) const {
+    for (int i = 0; i < search_.width; ++i) {
+      if (has_direction(cell(scratch_.gradient, i, lane), box(i, lane))) return true;
+    }
+    return false;
+  }
+
+  // Moves each new row that cannot step to the spare start, or the second time back to its own.
+  // True if any was moved, and the tile must be scored again.
+  bool change_starts(const Vector* values) {
+    const bool back = --starts_to_try_ == 0;
+    bool moved = false;
+    for (int lane = 0; lane < occupied_; ++lane) {
+      const bool broken = is_broken(values[lane / kLanes][lane % kLanes], group_.threshold);
+      if (began_[lane] != clock_ || broken || can_step(lane)) continue;
+      const float* start = start_of(row_[lane]);
+      for (int i = 0; i < search_.width; ++i) {
+        const Interval allowed = box(i, lane);
+        cell(scratch_.x, i, lane) =
+            back ? project(start[i], allowed.low, allowed.high) : spare_start(i, allowed);
+      }
+      work_.job->outcome.stuck[result_index(row_[lane])] = back;
+      moved = true;
+    }
+    if (!moved) starts_to_try_ = 0;
+    return moved;
   }
 
   void move(int from, int to) {
@@ -154,6 +196,7 @@ class Tile {
   void retire(int lane) {
     const bool broken = is_broken(kept_value(lane), group_.threshold);
     work_.job->outcome.success[result_index(row_[lane])] = broken;
+    work_.job->outcome.stuck[result_index(row_[lane])] &= !broken;
     broken_ += broken;
     row_[lane] = kVacant;
     --occupied_;
@@ -169,8 +212,10 @@ class Tile {
   void advance() {
     const int rows = occupied_;
     bool stepping = false;
-    for (int lane = 0; lane < rows && !stepping; ++lane)
-      stepping = steps_taken(lane) < sweep_.last_step;
+    for (int lane = 0; lane < rows && !stepping; ++lane) {
+      const int64_t taken = steps_taken(lane);
+      stepping = taken < sweep_.last_step && needs_gradient(search_, taken);
+    }
 
     Vector values[kUsed] = {};
     for (int n = 0; n < group_.networks; ++n) {
@@ -184,6 +229,7 @@ class Tile {
       }
       if (stepping) pass.backward(n > 0);
     }
+    if (starts_to_try_ > 0 && change_starts(values)) return;
 
     Vector scales[kUsed];
     for (Vector& scale : scales) scale = splat<Vector>(1.0f);
@@ -247,6 +293,7 @@ class Tile {
   int64_t began_[kTileRows] = {};  // on the clock, which counts the tile's steps
   int64_t clock_ = 0;
   int occupied_ = 0;
+  int starts_to_try_ = 0;  // by the rows that the last refill brought
   bool has_vacancy_ = true, exhausted_ = false;
   int64_t broken_ = 0;
 };

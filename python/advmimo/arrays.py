@@ -1,6 +1,7 @@
 """Taking arrays from users: tensors, NumPy arrays and nested lists."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -22,6 +23,21 @@ def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
     if values.is_complex():
         raise InputError(f"{name} is complex; pass its real and imaginary parts as features")
     return values.detach() if values.requires_grad or type(values) is not Tensor else values
+
+
+def check_outputs(outputs: object) -> Tensor:
+    """A model's outputs, if they are one tensor."""
+    if isinstance(outputs, Tensor):
+        return outputs
+    if isinstance(outputs, Mapping) and outputs:
+        remedy = f"return one of them, as in model(x)[{next(iter(outputs))!r}]"
+    elif isinstance(outputs, (tuple, list)):
+        remedy = "return one of them, as in model(x)[0]"
+    else:
+        remedy = "return a torch.Tensor"
+    raise InputError(
+        f"the model's output is of type {type(outputs).__name__}, not a tensor; make it {remedy}"
+    )
 
 
 def can_read(values: Tensor) -> bool:

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 
 
@@ -23,7 +24,7 @@ class Joint(nn.ModuleList):
         self.training = any(model.training for model in self)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = [model(x) for model in self]
+        outputs = [check_outputs(model(x)) for model in self]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [list(output.shape) for output in outputs]
             raise InputError(f"the models of a Joint must give outputs of one shape, not {shapes}")

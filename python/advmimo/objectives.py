@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from advmimo.arrays import as_tensor, check_finite
+from advmimo.arrays import as_tensor, check_finite, check_outputs
 from advmimo.errors import InputError
 
 if TYPE_CHECKING:
@@ -176,4 +176,4 @@ def _is_index(index: object, width: int) -> bool:
 
 
 def _with_feature_axis(outputs: Tensor) -> Tensor:
-    return outputs.reshape(-1, 1) if outputs.ndim < 2 else outputs
+    return outputs.reshape(-1, 1) if check_outputs(outputs).ndim < 2 else outputs

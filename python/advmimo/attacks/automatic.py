@@ -8,28 +8,42 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
+from advmimo.attacks.base import (
+    Amount,
+    BudgetedAttack,
+    Models,
+    Objectives,
+    Problem,
+    SharedOptions,
+    draw_shares,
+)
+from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
 from advmimo.backends.dispatch import Run, run_search
-from advmimo.backends.search import Outcome, Schedule
+from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
 
 _SHRINKING_STEPS = 20
+# The climb's first step, as a share of the budget: a longer one would leave its start behind.
+_CLIMB_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
 class Auto(BudgetedAttack):
-    """PGD as the papers run it, then restarts whose step decays from eps; the best point is kept.
+    """PGD as the papers run it, restarts whose step decays from eps, and a climb from the best of
+    many sampled points. Where gradients are missing or may mislead, it goes on to queries.
 
-    A row stops once it is broken, so it breaks every row that `PGD` does. With no threshold,
-    every row's value is at least PGD's.
+    The best point is kept. A row stops once it is broken, so it breaks every row that `PGD` does.
+    With no threshold, every row's value is at least PGD's.
     """
 
     restarts: int = 7
     steps: int = 40
-    """Of each restart."""
+    """Of each restart, and of the climb."""
+    samples: int = 512
+    """Random points that are scored, with no gradient; 0 leaves out the climb."""
     coarse_restarts: bool = True
     """Lets the restarts use 16-bit gradients where a kernel has them. Values stay in float32."""
 
@@ -37,8 +51,29 @@ class Auto(BudgetedAttack):
         super().__post_init__()
         check_count("restarts", self.restarts, least=0, most=1000)
         check_count("steps", self.steps, most=100_000)
+        check_count("samples", self.samples, least=0, most=100_000)
+
+    def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
+        return super()._problem(model, x, objective)._replace(can_query=True)
 
     def _run(self, problem: Problem) -> Run:
+        run = self._with_restarts(problem)
+        outcome = run.outcome
+        if self.samples:
+            outcome = better_of(outcome, self._climb_from_samples(problem, outcome))
+        # The whole-loop kernel's networks have exact gradients, which queries could only estimate.
+        if run.kernel != "loop":
+            unguided = ~outcome.success & (outcome.stuck | run.discrete)
+            if unguided.any():
+                outcome = self._query(problem, outcome, unguided)
+        return run._replace(outcome=outcome)
+
+    def _search(self, problem: Problem, search: Search) -> Run:
+        return run_search(
+            problem.models, problem.objectives, search, problem.row_shape, self.backend
+        )
+
+    def _with_restarts(self, problem: Problem) -> Run:
         x = problem.x
         # In units of PGD's own step, so that its run is the same to the bit.
         scales = [x.new_ones(PGD.steps, dtype=torch.float32)]
@@ -49,17 +84,34 @@ class Auto(BudgetedAttack):
             ]
         schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
         search = scheduled_search(problem, schedule, 2.0 * problem.eps / PGD.steps, self.norm)
-        return run_search(
-            problem.models, problem.objectives, search, problem.row_shape, self.backend
-        )
+        return self._search(problem, search)
+
+    def _climb_from_samples(self, problem: Problem, so_far: Outcome) -> Outcome:
+        x = problem.x
+        if self.generator is None:
+            points = fixed_shares(self.samples, x.shape[1], x.device)
+        else:
+            points = draw_shares((self.samples, x.shape[1]), self.generator).to(x.device)
+        visits = -1 - torch.arange(self.samples, dtype=torch.float32, device=x.device)
+        sampling = scheduled_search(problem, Schedule(visits, points), 0.0, self.norm)
+        # A row that starts broken stops at once.
+        start = torch.where(so_far.success[..., None], so_far.x_adv, x)
+        best = self._search(problem, sampling._replace(start=start)).outcome.x_adv
+        climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE, self.norm)
+        return self._search(problem, climb).outcome
+
+    def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
+        found, _ = FixedSPSA(eps=self.eps, norm=self.norm)._search(problem, so_far.x_adv, rows)
+        # The other rows were only scored again, which may round differently.
+        value = torch.where(rows, found.value, so_far.value)
+        success = torch.where(rows, found.success, so_far.success)
+        return better_of(so_far, found._replace(value=value, success=success))
 
     def _restart_points(self, x: Tensor) -> Tensor:
         """The same for every row, so that a row's result does not depend on its place."""
         shape = (self.restarts, x.shape[1])
         if self.generator is not None:
-            return torch.rand(shape, generator=self.generator, device=self.generator.device).to(
-                x.device
-            )
+            return draw_shares(shape, self.generator).to(x.device)
         # A quadratic Weyl sequence: as good as random here, and the same at every call.
         index = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=x.device)
         return (index.square() * (math.sqrt(5) - 1) / 2).frac().float().view(shape)
@@ -99,10 +151,8 @@ class MinEps(Auto):
             self._shrink(problem, group, Outcome(*(part[group] for part in outcome)))
         largest = problem.eps.amax(1) if isinstance(problem.eps, Tensor) else problem.eps
         sizes = self._share_used(problem, outcome.x_adv) * largest
-        fields = self._result_fields(
-            model, x, problem, run, torch.where(outcome.success, sizes, math.inf)
-        )
-        return MinEpsResult(*fields)
+        smallest = torch.where(outcome.success, sizes, math.inf)
+        return self._result(MinEpsResult, model, x, problem, run, smallest)
 
     def _shrink(self, problem: Problem, group: int, outcome: Outcome) -> None:
         """In place. Each try starts from the last success, scaled into the smaller budget."""
@@ -116,10 +166,7 @@ class MinEps(Auto):
             middle = (low + high) / 2
             start = part.x + (best - part.x) * (middle / high).nan_to_num(0)[:, None].to(best)
             smaller = part._replace(eps=part.eps * middle[:, None])
-            search = warm_search(smaller, start, scales, self.norm)
-            found = run_search(
-                part.models, part.objectives, search, part.row_shape, self.backend
-            ).outcome
+            found = self._search(part, warm_search(smaller, start[None], scales, self.norm)).outcome
             broken = found.success[0]
             best, value = (
                 torch.where(broken[:, None], found.x_adv[0], best),
@@ -144,12 +191,18 @@ def auto(
     eps: Amount,
     restarts: int = Auto.restarts,
     steps: int = Auto.steps,
+    samples: int = Auto.samples,
     coarse_restarts: bool = Auto.coarse_restarts,
     **shared: Unpack[SharedOptions],
 ) -> Result[Array]:
     """The strongest attack here; see `Auto`."""
     attack = Auto(
-        eps=eps, restarts=restarts, steps=steps, coarse_restarts=coarse_restarts, **shared
+        eps=eps,
+        restarts=restarts,
+        steps=steps,
+        samples=samples,
+        coarse_restarts=coarse_restarts,
+        **shared,
     )
     return attack(model, x, objective)
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, cast
+from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 import torch
 from numpy.typing import ArrayLike
@@ -15,16 +15,18 @@ from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.isolation import Model
 from advmimo.backends.search import Operand, Search
-from advmimo.errors import InputError, check_choice, check_non_negative
+from advmimo.errors import InputError, check_non_negative, choose
 from advmimo.objectives import as_objective, can_select
 from advmimo.protocols import Objective
 
 Amount = Tensor | ArrayLike
 """A number, or an array that broadcasts to x."""
 Norm = Literal["linf", "l2"]
+NORMS = ("linf", "l2")
 Bounds = tuple[Amount | None, Amount | None]
 Models = Model | Sequence[Model]
 Objectives = Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]]
+AnyResult = TypeVar("AnyResult", bound=Result[Any])
 
 
 class SharedOptions(TypedDict, total=False):
@@ -47,6 +49,8 @@ class Problem(NamedTuple):
     eps: Operand
     low: Operand
     high: Operand
+    can_query: bool = False
+    """See `Search`."""
 
     def search(
         self, norm: str = "linf", step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False
@@ -64,6 +68,7 @@ class Problem(NamedTuple):
             early_stop,
             None,
             norm,
+            self.can_query,
         )
 
     def check_can_bisect(self, attack: str) -> None:
@@ -79,7 +84,8 @@ class Problem(NamedTuple):
             for each in (self.eps, self.low, self.high)
         )
         chosen = objective.select(rows) if can_select(objective) else objective
-        return Problem([self.models[group]], [chosen], self.x[rows], self.row_shape, eps, low, high)
+        models, x = [self.models[group]], self.x[rows]
+        return self._replace(models=models, objectives=[chosen], x=x, eps=eps, low=low, high=high)
 
     def operand(self, amount: Amount, name: str) -> Operand:
         """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
@@ -104,8 +110,9 @@ class BudgetedAttack:
 
     def __post_init__(self) -> None:
         check_amount("eps", self.eps)
-        check_choice("norm", self.norm, ("linf", "l2"))
-        check_choice("backend", self.backend, BACKENDS)
+        if self.norm not in NORMS or self.backend not in BACKENDS:
+            object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
+            object.__setattr__(self, "backend", choose("backend", self.backend, BACKENDS))
         bounds = self.bounds
         if bounds is not None and not (isinstance(bounds, (tuple, list)) and len(bounds) == 2):
             raise InputError(f"bounds must be a pair (low, high), not {self.bounds!r}")
@@ -116,15 +123,21 @@ class BudgetedAttack:
         Each model of a list gets its own perturbation, and may have its own objective.
         """
         problem = self._problem(model, x, objective)
-        return Result(*self._result_fields(model, x, problem, self._run(problem)))
+        return self._result(Result, model, x, problem, self._run(problem))
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
         return make_problem(model, x, objective, self.eps, self.bounds)
 
-    def _result_fields(
-        self, model: Models, x: Amount, problem: Problem, run: Run, *extras: Tensor
-    ) -> list[Any]:
-        """A `Result`'s fields and then `extras`, shaped and typed as the caller's arguments."""
+    def _result(
+        self,
+        kind: type[AnyResult],
+        model: Models,
+        x: Amount,
+        problem: Problem,
+        run: Run,
+        *extras: Tensor,
+    ) -> AnyResult:
+        """`extras` are the further fields of `kind`. All are shaped and typed as the arguments."""
         fields: list[Any] = [*run.outcome, *extras]
         if len(problem.row_shape) > 1:
             fields[0] = fields[0].unflatten(2, problem.row_shape)
@@ -134,7 +147,7 @@ class BudgetedAttack:
             fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:
             fields[2:4] = None, None
-        return [*fields[:4], run.backend, run.kernel, *fields[4:]]
+        return kind(*fields[:4], run.backend, run.kernel, *fields[5:], stuck=fields[4])
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
@@ -148,12 +161,17 @@ class BudgetedAttack:
             generator = torch.Generator(x.device)
             generator.seed()
         shape = (len(problem.models), *x.shape)
-        return torch.rand(shape, generator=generator, device=generator.device).to(x)
+        return draw_shares(shape, generator).to(x)
 
 
 # Up to torch 2.11, `torch.compile` hashes an attack before its fields are set. `eps`, which stays
 # required, is the only one with no default to fall back on.
 BudgetedAttack.eps = math.nan
+
+
+def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    """Uniform in [0, 1), on the generator's device."""
+    return torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
 
 
 def make_problem(

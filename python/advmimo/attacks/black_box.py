@@ -1,6 +1,7 @@
 """An attack that needs only the model's outputs."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Unpack
 
@@ -9,11 +10,11 @@ from torch import Tensor
 
 from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
 from advmimo.attacks.result import Array, Result
-from advmimo.backends.autograd_loop import Scorer
-from advmimo.backends.dispatch import Run
+from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.isolation import check_weights, evaluating
 from advmimo.backends.reference import Region
-from advmimo.backends.search import Outcome, check_values
+from advmimo.backends.scoring import Scorer
+from advmimo.backends.search import Outcome, check_values, fixed_shares, usable_step
 from advmimo.errors import BackendError, check_count
 from advmimo.objectives import can_select, is_broken
 
@@ -33,6 +34,7 @@ class SPSA(BudgetedAttack):
     """Momentum steps along a gradient that is estimated from pairs of random probes.
 
     Every probe is within the budget. The best iterate is kept, and a broken row asks no more.
+    Until some probes differ, each step tries a new random point.
     """
 
     steps: int = 30
@@ -49,52 +51,86 @@ class SPSA(BudgetedAttack):
     def __call__(self, model: Models, x: Array, objective: Objectives) -> SPSAResult[Array]:
         problem = self._problem(model, x, objective)
         check_values(problem.search())
-        found = [self._attack(problem, group) for group in range(len(problem.models))]
-        x_adv, value, success, queries = map(torch.stack, zip(*found, strict=True))
-        run = Run(Outcome(x_adv, value, success, success.sum(1)), "torch", None)
-        return SPSAResult(*self._result_fields(model, x, problem, run, queries))
+        start = problem.x.expand(len(problem.models), -1, -1)
+        everywhere = start.new_ones(start.shape[:2], dtype=torch.bool)
+        outcome, queries = self._search(problem, start, everywhere)
+        run = Run(not_stuck_if_frozen(outcome, problem.eps), "torch", None)
+        return self._result(SPSAResult, model, x, problem, run, queries)
+
+    def _search(self, problem: Problem, start: Tensor, wanted: Tensor) -> tuple[Outcome, Tensor]:
+        """From `start` `[models, n, d]`, on the `wanted` rows. Also gives each row's queries."""
+        found = [
+            self._attack(problem, group, start[group], wanted[group]) for group in range(len(start))
+        ]
+        x_adv, value, success, stuck, queries = map(torch.stack, zip(*found, strict=True))
+        return Outcome(x_adv, value, success, success.sum(1), stuck), queries
 
     @torch.no_grad()
-    def _attack(self, problem: Problem, group: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _attack(
+        self, problem: Problem, group: int, start: Tensor, wanted: Tensor
+    ) -> tuple[Tensor, ...]:
         model, objective = problem.models[group], problem.objectives[group]
         check_weights(model)
         threshold = math.inf if objective.threshold is None else objective.threshold
-        x, scorer = problem.x, Scorer(model, problem.row_shape)
-        current, best, momentum = x.clone(), x.clone(), torch.zeros_like(x)
-        queries = torch.ones(len(x), dtype=torch.int64, device=x.device)
+        scorer, best = Scorer(model, problem.row_shape), start.clone()
+        current = start.to(torch.float64, copy=True)
+        momentum = torch.zeros_like(current)
+        queries = torch.ones_like(wanted, dtype=torch.int64)
+        stuck = wanted & (self.steps > 0)
         with evaluating(model):
-            value = scorer.value(x, objective) if len(x) else x.new_empty(0)
+            value = scorer.value(best, objective) if len(best) else best.new_empty(0)
             for step in range(self.steps):
-                unbroken = ~is_broken(value, threshold)
-                if not unbroken.any():
+                active = wanted & ~is_broken(value, threshold)
+                if not active.any():
                     break
-                rows = (unbroken | (not can_select(objective))).nonzero()[:, 0]
+                rows = (active | (not can_select(objective))).nonzero()[:, 0]
                 part = problem.select(group, rows)
                 region, point = Region(part.search(self.norm)), current[rows]
-                momentum[rows] = _DECAY * momentum[rows] + self._estimate(
-                    part, scorer, region, point
-                )
+                draws = self._draws(part, step)
+                estimate, shares = _estimate(part, scorer, region, point, draws, self.norm)
+                momentum[rows] = direction = _DECAY * momentum[rows] + estimate
+                is_flat = ~direction.any(1, keepdim=True)
+                stuck[rows] &= is_flat[:, 0]
                 size = part.eps * (1 + math.cos(math.pi * step / self.steps)) / 6
-                current[rows] = point = region.project(
-                    point + region.direction(momentum[rows]) * size
-                )
+                elsewhere = region.low + shares * (region.high - region.low)
+                onward = point + region.direction(direction) * size
+                current[rows] = point = region.confine(torch.where(is_flat, elsewhere, onward))
+                point = region.project(point)
                 reached = scorer.value(point, part.objectives[0])
-                better = is_broken(reached, value[rows]) & unbroken[rows]
+                better = is_broken(reached, value[rows]) & active[rows]
                 best[rows[better]], value[rows[better]] = point[better], reached[better]
                 queries[rows] += 2 * self.pairs + 1
-        return best, value, is_broken(value, threshold), queries
+        success = is_broken(value, threshold)
+        return best, value, success, stuck & ~success, queries
 
-    def _estimate(self, part: Problem, scorer: Scorer, region: Region, point: Tensor) -> Tensor:
-        """The gradient's direction, with an L1 norm of 1."""
-        estimate = torch.zeros_like(point)
-        for _ in range(self.pairs):
-            signs = torch.where(self._uniform(part)[0] < 0.5, -1.0, 1.0).to(point)
-            reach = region.direction(signs) * part.eps * _PROBE_SHARE
-            ahead, behind = (
-                scorer.value(region.project(point + s * reach), part.objectives[0]) for s in (1, -1)
-            )
-            estimate += (ahead - behind).nan_to_num(0, 0, 0)[:, None].to(point) * signs
-        return (estimate / estimate.abs().sum(1, keepdim=True)).nan_to_num(0)
+    def _draws(self, part: Problem, step: int) -> Iterable[Tensor]:
+        """For each pair of probes, uniform numbers that broadcast to the rows."""
+        return (self._uniform(part)[0] for _ in range(self.pairs))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FixedSPSA(SPSA):
+    """With the same probes for every row and call, so that no row depends on another."""
+
+    def _draws(self, part: Problem, step: int) -> Iterable[Tensor]:
+        return fixed_shares(self.pairs, part.x.shape[1], part.x.device, first=step * self.pairs)
+
+
+def _estimate(
+    part: Problem, scorer: Scorer, region: Region, point: Tensor, draws: Iterable[Tensor], norm: str
+) -> tuple[Tensor, Tensor]:
+    """The gradient's direction with an L1 norm of 1, or 0 if no probe told; and the last draw."""
+    estimate, reach = torch.zeros_like(point), part.eps * _PROBE_SHARE
+    if norm == "linf":
+        reach = usable_step(reach, region.low, region.high)
+    for shares in draws:
+        signs = torch.where(shares < 0.5, -1, 1).to(point).expand_as(point)
+        offset = region.direction(signs) * reach
+        ahead, behind = (
+            scorer.value(region.project(point + s * offset), part.objectives[0]) for s in (1, -1)
+        )
+        estimate += (ahead.double() - behind).nan_to_num(0, 0, 0)[:, None] * signs
+    return (estimate / estimate.abs().sum(1, keepdim=True)).nan_to_num(0), shares
 
 
 def spsa(

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
+from advmimo.attacks.automatic import Auto
 from advmimo.attacks.base import (
     Amount,
     Models,
@@ -28,7 +29,10 @@ _PROBE_STEPS = 6
 
 @dataclass(frozen=True, eq=False)
 class CurveResult(Result[Array], Generic[Array]):
-    """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget."""
+    """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget.
+
+    A row is `stuck` if it could not be moved at the largest budget that did not break it.
+    """
 
     eps: Array
     """`[n]` float64: the smallest of the budgets that broke the row, or infinity."""
@@ -49,11 +53,11 @@ def success_curve(
 
     A row that one budget breaks counts as broken at all larger ones. Short attacks bisect the
     budgets for each row, and it counts as unbroken only once it has withstood the default `pgd`
-    at that budget or at a larger one.
+    at that budget or at a larger one, and `auto` too where gradients are missing or may mislead.
     """
     check_amount("unit", unit)
     attack = PGD(eps=unit, early_stop=True, **shared)
-    problem = attack._problem(model, x, objective)
+    problem = attack._problem(model, x, objective)._replace(can_query=True)
     problem.check_can_bisect("success_curve")
     given = as_tensor(budgets, "budgets").to(problem.x.device, torch.float64)
     if given.ndim != 1 or not len(given) or not (given.isfinite() & (given >= 0)).all():
@@ -68,7 +72,7 @@ def success_curve(
     rates = (smallest[:, None] <= given[:, None]).double().mean(-1)
     slowest = next((run for run in runs if run.kernel != "loop"), runs[0])
     run = slowest._replace(outcome=outcome)
-    return CurveResult(*attack._result_fields(model, x, problem, run, smallest, rates))
+    return attack._result(CurveResult, model, x, problem, run, smallest, rates)
 
 
 class _Ladder:
@@ -77,8 +81,10 @@ class _Ladder:
     def __init__(self, problem: Problem, group: int, budgets: Tensor, pgd: PGD) -> None:
         self._problem, self._group, self._budgets = problem, group, budgets
         self._pgd = pgd
+        self._auto = Auto(eps=pgd.eps, norm=pgd.norm, generator=pgd.generator, backend=pgd.backend)
         self._all_rows = torch.arange(len(problem.x), device=problem.x.device)
         self._rungs = torch.full_like(self._all_rows, len(budgets))
+        self._stuck = torch.zeros_like(self._all_rows, dtype=torch.bool)
         self._best: Run | None = None
 
     def climb(self) -> Run:
@@ -87,7 +93,8 @@ class _Ladder:
         assert self._best is not None
         x_adv, value = self._best.outcome.x_adv[0], self._best.outcome.value[0]
         success = self._rungs < len(self._budgets)
-        return self._best._replace(outcome=Outcome(x_adv, value, success, success.sum()))
+        outcome = Outcome(x_adv, value, success, success.sum(), self._stuck)
+        return self._best._replace(outcome=outcome)
 
     def smallest_budgets(self) -> Tensor:
         return torch.cat([self._budgets, self._budgets.new_full((1,), math.inf)])[self._rungs]
@@ -100,29 +107,38 @@ class _Ladder:
         while len(rows) or self._best is None:
             rungs = (floors + self._rungs[rows]) // 2
             part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
-            search = warm_search(part, part.x + direction * sizes, scales, self._pgd.norm)
-            found = self._attack(part, search, rows, rungs)
+            search = warm_search(part, (part.x + direction * sizes)[None], scales, self._pgd.norm)
+            found = self._record(self._run(part, search), rows, rungs)
             floors = torch.where(found.success[0], floors, rungs + 1)
             direction = ((found.x_adv[0] - part.x) / sizes).nan_to_num(0)
             undecided = floors < self._rungs[rows]
             rows, floors, direction = rows[undecided], floors[undecided], direction[undecided]
 
     def _confirm(self) -> None:
-        """PGD on the rung below, until it fails."""
+        """PGD on the rung below, and `auto` where gradients are no guide, until they fail."""
         rows = self._all_rows[self._rungs > 0]
         while len(rows):
             rungs = self._rungs[rows] - 1
             part = self._part(rows, rungs)
-            search = self._pgd._search(part)
-            rows = rows[self._attack(part, search, rows, rungs).success[0] & (rungs > 0)]
+            run = self._run(part, self._pgd._search(part))
+            found = self._record(run, rows, rungs)
+            self._stuck[rows] = found.stuck[0]
+            unguided = (~found.success[0] & (found.stuck[0] | run.discrete)).nonzero()[:, 0]
+            if len(unguided):
+                run = self._auto._run(part.select(0, unguided))
+                found = self._record(run, rows[unguided], rungs[unguided])
+                self._stuck[rows[unguided]] = found.stuck[0]
+            rows = rows[(self._rungs[rows] == rungs) & (rungs > 0)]
 
     def _part(self, rows: Tensor, rungs: Tensor) -> Problem:
         part = self._problem.select(self._group, rows)
         return part._replace(eps=part.eps * self._budgets[rungs, None])
 
-    def _attack(self, part: Problem, search: Search, rows: Tensor, rungs: Tensor) -> Outcome:
-        """Runs the search, and keeps its points unless they fail on a row that is broken."""
-        run = run_search(part.models, part.objectives, search, part.row_shape, self._pgd.backend)
+    def _run(self, part: Problem, search: Search) -> Run:
+        return run_search(part.models, part.objectives, search, part.row_shape, self._pgd.backend)
+
+    def _record(self, run: Run, rows: Tensor, rungs: Tensor) -> Outcome:
+        """Keeps the run's points, unless they fail on a row that is broken."""
         found, broken = run.outcome, run.outcome.success[0]
         if self._best is None:
             self._best = run

@@ -50,7 +50,9 @@ class FGSM(_SignAttack):
     """One step: x + eps · sign(∇ objective)."""
 
     def _search(self, problem: Problem) -> Search:
-        return problem.search(self.norm, step_size=problem.eps, steps=1)
+        # In a box a longer step ends at the same corner, and gets there from the spare start too.
+        reach = 2.0 if self.norm == "linf" else 1.0
+        return problem.search(self.norm, step_size=reach * problem.eps, steps=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +66,13 @@ class RandomSign(_SignAttack):
 def _random_corner(search: Search, uniform: Tensor) -> Tensor:
     x, reach = search.x, search.eps
     if search.norm == "l2":
-        moving = torch.as_tensor(reach > 0, device=x.device).expand(x.shape).sum(1, keepdim=True)
-        reach = reach / moving.clamp_min(1).double().sqrt()
+        reach = reach / _movable(search).sum(1, keepdim=True).clamp_min(1).double().sqrt()
     return x + torch.where(uniform < 0.5, -1.0, 1.0).to(x) * reach
+
+
+def _movable(search: Search) -> Tensor:
+    """Bool `[n, d]`."""
+    return torch.ones_like(search.x, dtype=torch.bool) & (search.eps > 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +101,7 @@ class PGD(_Iterative):
 
     steps: int = 40
     random_start: bool = False
-    """Starts at a uniform point of the box, not at x."""
+    """Starts at a uniform point of the box or the ball, not at x."""
 
     def _search(self, problem: Problem) -> Search:
         search = self._stepping(problem, travel=2.0)
@@ -105,8 +111,16 @@ class PGD(_Iterative):
 
 
 def _random_point(search: Search, uniform: Tensor) -> Tensor:
-    low, high = box(search, search.x.dtype)
-    return torch.lerp(low, high, uniform)
+    if search.norm == "linf":
+        low, high = box(search, search.x.dtype)
+        return torch.lerp(low, high, uniform)
+    movable = _movable(search)
+    normal = torch.special.ndtri(uniform.double().clamp(2**-25, 1 - 2**-25)) * movable
+    length, dimensions = normal.norm(dim=-1, keepdim=True), movable.sum(1, keepdim=True).double()
+    # The length is independent of the direction, and its own distribution function is uniform.
+    radius = torch.special.gammainc(dimensions / 2, length.square() / 2) ** (1 / dimensions)
+    point: Tensor = search.x + (normal * radius / length).nan_to_num(0) * search.eps
+    return point
 
 
 @dataclass(frozen=True, kw_only=True)

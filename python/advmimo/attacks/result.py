@@ -1,6 +1,6 @@
 """What an attack returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
 from numpy.typing import NDArray
@@ -24,3 +24,6 @@ class Result(Generic[Array]):
     backend: str
     """"cpu" or "cuda" where a kernel ran, else "torch"."""
     kernel: Literal["loop", "step"] | None
+    stuck: Array | None = field(default=None, kw_only=True)
+    """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
+    robustness. Every built-in attack gives it."""

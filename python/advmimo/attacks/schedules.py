@@ -24,6 +24,6 @@ def scheduled_search(problem: Problem, schedule: Schedule, step_size: Operand, n
 
 
 def warm_search(problem: Problem, start: Tensor, scales: Tensor, norm: str) -> Search:
-    """For one model, from `start` `[n, d]`, with steps of `scales` times eps."""
+    """From `start` `[models, n, d]`, with steps of `scales` times eps."""
     schedule = Schedule(scales, problem.x.new_empty(0, problem.x.shape[1]))
-    return scheduled_search(problem, schedule, problem.eps, norm)._replace(start=start[None])
+    return scheduled_search(problem, schedule, problem.eps, norm)._replace(start=start)

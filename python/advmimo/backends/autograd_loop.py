@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,11 +15,17 @@ from advmimo.backends.isolation import (
     differentiable,
     evaluating,
     named_weights,
-    weight_dtype,
 )
 from advmimo.backends.reference import Iterate, Region
-from advmimo.backends.search import Outcome, Search, check_values
-from advmimo.errors import InputError
+from advmimo.backends.scoring import Scorer, may_look
+from advmimo.backends.search import (
+    Outcome,
+    Search,
+    better_of,
+    check_values,
+    fixed_shares,
+    usable_step,
+)
 from advmimo.objectives import can_select, is_broken
 from advmimo.protocols import Objective
 
@@ -34,57 +41,41 @@ def attack_loop(
     search: Search,
     row_shape: Sequence[int],
     step: Step,
-) -> Outcome:
+) -> tuple[Outcome, bool]:
+    """The outcome, and whether a discrete step of a model was met."""
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
-    outcomes = []
+    outcomes, discrete = [], False
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
+        new_scorer = partial(Scorer, model, row_shape, can_query=search.can_query)
         with evaluating(model), differentiable(model):
-            outcomes.append(_search(Scorer(model, row_shape), objective, search, group, step))
-    return Outcome(*(torch.stack(parts) for parts in zip(*outcomes, strict=True)))
-
-
-class Scorer:
-    """The objective of the model's outputs, for flat rows."""
-
-    def __init__(self, model: Model, row_shape: Sequence[int]) -> None:
-        self._model, self._row_shape = model, row_shape
-        self._dtype = weight_dtype(model)
-
-    def value(self, x: Tensor, objective: Objective) -> Tensor:
-        # A copy, in case the model writes to its input.
-        inputs = x.view(len(x), *self._row_shape).to(self._dtype or x.dtype, copy=True)
-        value = objective(self._model(inputs))
-        if not isinstance(value, Tensor) or value.shape not in ((len(x),), (len(x), 1)):
-            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
-            raise InputError(f"the objective must give one score a row, [{len(x)}], not {found}")
-        return value.reshape(len(x))
-
-    def value_and_gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
-        x = x.detach().requires_grad_()
-        value, gradient = self.value(x, objective), None
-        if value.requires_grad:
-            (gradient,) = torch.autograd.grad(value.sum(), x, allow_unused=True)
-        if gradient is None:
-            raise InputError(
-                "the objective has no gradient with respect to x: the model or the objective "
-                "detaches, uses no_grad, or leaves torch"
-            )
-        return value.detach(), gradient
+            scorer = new_scorer(rounding_slope=1)
+            outcome = _search(scorer, objective, search, group, step)
+            if scorer.rounding.rounded:
+                # Where rounding wraps a phase, as in x - round(x), the true gradient is the guide.
+                true = _search(new_scorer(rounding_slope=0), objective, search, group, step)
+                outcome = better_of(outcome, true)
+        outcomes.append(outcome)
+        discrete |= scorer.rounding.discrete
+    return Outcome(*(torch.stack(parts) for parts in zip(*outcomes, strict=True))), discrete
 
 
 def _first_iterate(search: Search, region: Region, group: int, objective: Objective) -> Iterate:
-    x, size = search.x, search.step_size
+    x = region.project(search.x if search.start is None else search.start[group])
+    is_ball = search.norm == "l2"
     return Iterate(
-        x=region.project(x if search.start is None else search.start[group]),
+        x=x,
         low=region.low,
         high=region.high,
-        step_size=size.to(x.dtype) if isinstance(size, Tensor) else size,
+        step_size=(
+            search.step_size if is_ball else usable_step(search.step_size, region.low, region.high)
+        ),
         momentum=None if search.decay is None else torch.zeros_like(x),
         decay=search.decay or 0.0,
         threshold=math.inf if objective.threshold is None else objective.threshold,
         early_stop=search.early_stop,
+        unrounded=x.to(torch.float64, copy=True) if is_ball else None,
     )
 
 
@@ -96,96 +87,130 @@ def _search(
     if not len(iterate.x):
         # Many models cannot take an empty batch, and there is nothing to ask them.
         value = iterate.x.new_empty(0)
-        return Outcome(iterate.x, value, value.bool(), step(iterate, value, None))
-    rows = _LiveRows(iterate, region, objective, search, step)
-    blind = None
-    for scale in (
-        [1.0] * search.steps if search.schedule is None else search.schedule.scales.tolist()
-    ):
-        value, gradient = scorer.value_and_gradient(rows.iterate.x, rows.objective)
-        blind = _blind_rows(value, gradient) if blind is None else blind
-        if not rows.advance(value, gradient, scale):
+        return Outcome(iterate.x, value, value.bool(), step(iterate, value, None), value.bool())
+    rows = _LiveRows(iterate, region, objective, search, step, scorer)
+    scales = [1.0] * search.steps if search.schedule is None else search.schedule.scales.tolist()
+    for taken, scale in enumerate(scales):
+        if not (rows.restart(int(-1 - scale)) if scale < 0 else rows.step(scale, taken == 0)):
             break
+    x_adv = rows.finish()
     with torch.no_grad():
-        x_adv = rows.finish(scorer)
         value = scorer.value(x_adv, objective)
-    value = value if blind is None else value.masked_fill(blind, math.nan)
-    return Outcome(x_adv, value, is_broken(value, iterate.threshold), step(iterate, value, None))
+    success = is_broken(value, iterate.threshold)
+    return Outcome(x_adv, value, success, step(iterate, value, None), rows.stuck & ~success)
 
 
 class _LiveRows:
-    """The rows that are still being attacked, and the result so far of every row."""
+    """The rows that are still being attacked, and the result so far of every row.
+
+    `step` and `restart` return False once there is nothing left to do.
+    """
 
     def __init__(
-        self, iterate: Iterate, region: Region, objective: Objective, search: Search, step: Step
+        self,
+        iterate: Iterate,
+        region: Region,
+        objective: Objective,
+        search: Search,
+        step: Step,
+        scorer: Scorer,
     ) -> None:
-        self.iterate, self.objective = iterate, objective
+        self._iterate, self._objective, self._scorer = iterate, objective, scorer
         self._whole_objective, self._search, self._step = objective, search, step
         self._ball = region if search.norm == "l2" else None
         self._rows = torch.arange(len(iterate.x), device=iterate.x.device)
         self._result = iterate.x.clone()
         self._best_value: Tensor | None = None
+        self.stuck = torch.zeros_like(self._rows, dtype=torch.bool)
 
-    def advance(self, value: Tensor, gradient: Tensor, scale: float) -> bool:
-        """Takes a step or a restart; False once every row has stopped."""
-        live, schedule = self.iterate, self._search.schedule
-        if schedule is not None:
-            self._keep(value)
-        if schedule is not None and scale < 0:
-            point = live.low + schedule.restarts[int(-1 - scale)].to(live.x) * (
-                live.high - live.low
-            )
-            point = self._ball.project(point) if self._ball else point.clamp(live.low, live.high)
-            frozen = is_broken(value, live.threshold) & live.early_stop
-            live.x.copy_(torch.where(frozen[:, None], live.x, point))
-            return True
+    def step(self, scale: float, is_first: bool) -> bool:
+        live = self._iterate
+        value, gradient = self._scorer.value_and_gradient(live.x, self._objective)
+        if is_first:
+            value, gradient = self._leave_flat_starts(value, gradient)
+            if self._search.schedule is None and may_look(value) and self.stuck.all():
+                return False
+        if not may_look(gradient):
+            self.stuck |= ~gradient.isfinite().all(1)  # It could not be mended.
+        self._keep(value)
         scaled = live if scale == 1 else replace(live, step_size=live.step_size * scale)
         if self._ball is not None:
-            broken = reference.sign_step(scaled, value, gradient, self._ball)
+            return self._goes_on(value, reference.sign_step(scaled, value, gradient, self._ball))
+        return self._goes_on(value, self._step(scaled, value, gradient))
+
+    @torch.no_grad()
+    def restart(self, index: int) -> bool:
+        live, schedule = self._iterate, self._search.schedule
+        assert schedule is not None
+        value = self._scorer.value(live.x, self._objective)
+        self._keep(value)
+        broken = is_broken(value, live.threshold)
+        self._move(~(broken & live.early_stop), self._point_at(schedule.restarts[index]))
+        return self._goes_on(value, broken.sum())
+
+    @torch.no_grad()
+    def finish(self) -> Tensor:
+        if self._search.schedule is None:
+            self._result[self._rows] = self._iterate.x
         else:
-            broken = self._step(scaled, value, gradient)
-        # On a GPU, reading the count would make the host wait at every step.
-        if not live.early_stop or not live.x.is_cpu:
+            self._keep(self._scorer.value(self._iterate.x, self._objective))
+        return self._result
+
+    def _leave_flat_starts(self, value: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """Moves a row with no direction to the spare start, if it has one there."""
+        live = self._iterate
+        flat = self._is_flat(value, gradient)
+        if may_look(flat) and not flat.any():
+            return value, gradient
+        spare = self._point_at(fixed_shares(1, live.x.shape[1], live.x.device))
+        tried = torch.where(flat[:, None], spare, live.x)
+        there, its_gradient = self._scorer.value_and_gradient(tried, self._objective)
+        self.stuck = flat & self._is_flat(there, its_gradient)
+        moves = flat & ~self.stuck
+        self._move(moves, spare)
+        return torch.where(moves, there, value), torch.where(moves[:, None], its_gradient, gradient)
+
+    def _is_flat(self, value: Tensor, gradient: Tensor) -> Tensor:
+        live = self._iterate
+        has_direction = ((gradient.abs() > 0) & (live.low < live.high)).any(1)
+        return ~has_direction & ~is_broken(value, live.threshold)
+
+    def _point_at(self, shares: Tensor) -> Tensor:
+        low, high = self._iterate.low, self._iterate.high
+        point = low + shares.to(low) * (high - low)
+        return self._ball.project(point) if self._ball else point.clamp(low, high)
+
+    def _move(self, rows: Tensor, points: Tensor) -> None:
+        for iterate in (self._iterate.x, self._iterate.unrounded):
+            if iterate is not None:
+                iterate.copy_(torch.where(rows[:, None], points, iterate))
+
+    def _goes_on(self, value: Tensor, broken: Tensor) -> bool:
+        live = self._iterate
+        if not live.early_stop or not may_look(broken):
             return True
         if broken == len(live.x):
             return False
-        if broken >= len(live.x) * _DROP_AT_SHARE and can_select(self.objective) and not self._ball:
+        can_drop = can_select(self._objective) and not self._ball
+        if can_drop and broken >= len(live.x) * _DROP_AT_SHARE:
             self._drop_broken(value)
         return True
 
-    def finish(self, scorer: Scorer) -> Tensor:
-        if self._search.schedule is None:
-            self._result[self._rows] = self.iterate.x
-        else:
-            self._keep(scorer.value(self.iterate.x, self.objective))
-        return self._result
-
     def _keep(self, value: Tensor) -> None:
+        """A search with a schedule returns its best point."""
+        if self._search.schedule is None:
+            return
         best = value if self._best_value is None else self._best_value
-        better = is_broken(value, best) & ~best.isnan()
+        better = (is_broken(value, best) & ~best.isnan()) | (self._best_value is None)
         self._best_value = torch.where(better, value, best)
         self._result[self._rows] = torch.where(
-            better[:, None], self.iterate.x, self._result[self._rows]
+            better[:, None], self._iterate.x, self._result[self._rows]
         )
 
     def _drop_broken(self, value: Tensor) -> None:
         if self._search.schedule is None:
-            self._result[self._rows] = self.iterate.x
-        unbroken = is_broken(value, self.iterate.threshold).logical_not().nonzero()[:, 0]
-        self.iterate, self._rows = self.iterate.select(unbroken), self._rows[unbroken]
+            self._result[self._rows] = self._iterate.x
+        unbroken = is_broken(value, self._iterate.threshold).logical_not().nonzero()[:, 0]
+        self._iterate, self._rows = self._iterate.select(unbroken), self._rows[unbroken]
         self._best_value = None if self._best_value is None else self._best_value[unbroken]
-        self.objective = self._whole_objective.select(self._rows)
-
-
-def _blind_rows(value: Tensor, gradient: Tensor) -> Tensor:
-    """Rows that could not move for a NaN gradient, and so would pass for robust.
-
-    On a GPU, where asking would make the host wait, they get a NaN value and count as broken.
-    """
-    blind = gradient.isnan().any(1) & value.isfinite()
-    if blind.is_cpu and blind.any():
-        raise InputError(
-            f"the gradient is NaN at row {int(blind.nonzero()[0])} of x, as that of a square root "
-            "or a norm is at 0; add a small constant there, or start off x with random_start"
-        )
-    return blind
+        self._objective = self._whole_objective.select(self._rows)

@@ -10,7 +10,7 @@ from torch import Tensor
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
 from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
-from advmimo.backends.search import Outcome, Search, box, check_values, row_chunks
+from advmimo.backends.search import Operand, Outcome, Search, box, check_values, row_chunks
 from advmimo.errors import BackendError
 from advmimo.protocols import Objective
 
@@ -23,6 +23,8 @@ class Run(NamedTuple):
     outcome: Outcome
     backend: str
     kernel: Kernel | None
+    discrete: bool = False
+    """A model rounds or compares, so that its gradient may mislead."""
 
 
 def run_search(
@@ -47,14 +49,23 @@ def run_search(
         groups = [group for group in lowered if group is not None]
         if len(groups) == len(models):
             try:
-                return Run(_whole_loop(groups, search), x.device.type, "loop")
+                outcome = _whole_loop(groups, search)
+                return Run(not_stuck_if_frozen(outcome, search.eps), x.device.type, "loop")
             except native.LoopRefusedError:
                 pass  # The loop below names a bad weight, and runs any model that has none.
     loop = autograd_loop.attack_loop
     loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
     step = native.sign_step if fused else reference.sign_step
-    outcome = loop(models, objectives, search, row_shape, step)
-    return Run(outcome, x.device.type, "step") if fused else Run(outcome, "torch", None)
+    outcome, discrete = loop(models, objectives, search, row_shape, step)
+    outcome = not_stuck_if_frozen(outcome, search.eps)
+    return Run(outcome, x.device.type if fused else "torch", "step" if fused else None, discrete)
+
+
+def not_stuck_if_frozen(outcome: Outcome, eps: Operand) -> Outcome:
+    """A row with no budget has nowhere to go, which is no failure of the attack."""
+    if isinstance(eps, Tensor):
+        return outcome._replace(stuck=outcome.stuck & eps.any(1))
+    return outcome if eps else outcome._replace(stuck=torch.zeros_like(outcome.stuck))
 
 
 def _has_kernels(device: torch.device, dtype: torch.dtype, required: bool) -> bool:
@@ -82,6 +93,7 @@ def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
         own = [g._replace(data=g.data[rows]) if len(g.data) > 1 else g for g in groups]
         found = _launch_rounded(own, part)
         whole.x_adv[:, rows], whole.value[:, rows], whole.success[:, rows] = found[:3]
+        whole.stuck[:, rows] = found.stuck
         whole.broken.add_(found.broken)
     return whole
 

@@ -117,7 +117,7 @@ _LIBRARY.define(
     "float? decay, bool early_stop, bool coarse_restarts, Tensor? scales, Tensor? restarts, "
     "Tensor[] weights, Tensor?[] biases, int[] activations, "
     "float[] parameters, Tensor?[] input_shifts, int[] depths, int[] sizes, int[] objectives, "
-    "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor)"
+    "Tensor[] data, float[] thresholds) -> (Tensor, Tensor, Tensor, Tensor, Tensor)"
 )
 _LIBRARY.impl("attack_loop", _run, "CompositeExplicitAutograd")
 _LIBRARY.impl("attack_loop", _shapes, "Meta")

@@ -109,6 +109,7 @@ def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
         x.new_empty(groups, rows),
         x.new_empty(groups, rows, dtype=torch.bool),
         x.new_zeros(groups, dtype=torch.int64),
+        x.new_empty(groups, rows, dtype=torch.bool),
     )
 
 

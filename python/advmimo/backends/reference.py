@@ -17,24 +17,35 @@ class Region:
         self.low, self.high = box(search, search.x.dtype)
 
     def direction(self, gradient: Tensor) -> Tensor:
-        """Of steepest ascent, with norm 1; 0 where the gradient is 0 or not finite."""
+        """Float64: of steepest ascent, with norm 1; 0 where the gradient is 0 or NaN."""
         if not self._is_ball:
-            return gradient.sign().nan_to_num(0)
+            return gradient.sign().nan_to_num(0).double()
         scaled: Tensor = gradient.double() * self._eps
+        # First to a size whose squares neither vanish nor overflow.
+        scaled = scaled / scaled.abs().amax(-1, keepdim=True)
         norm: Tensor = scaled.norm(dim=-1, keepdim=True)
-        return (scaled / norm).nan_to_num(0).to(gradient)
+        return (scaled / norm).nan_to_num(0)
+
+    def confine(self, points: Tensor) -> Tensor:
+        """Within the region, in float64, where steps too short for the dtype of x can add up."""
+        if not self._is_ball:
+            return points.double().clamp(self.low, self.high)
+        return self._x + self._offset_in_ball(points)
 
     def project(self, points: Tensor) -> Tensor:
-        points = points.to(self._x).clamp(self.low, self.high)
+        """Within the region, in the dtype of x."""
         if not self._is_ball:
-            return points
-        moved = points.double() - self._x
-        size = (moved / self._eps).nan_to_num(0).norm(dim=-1, keepdim=True)
-        moved = torch.where(size > 1, moved / size * (1 - 1e-12), moved)
+            return points.to(self._x).clamp(self.low, self.high)
+        moved = self._offset_in_ball(points)
         # Rounded toward x, so that the norm holds when it is computed in float64.
         rounded = (self._x + moved).to(self._x)
         too_far = (rounded.double() - self._x).abs() > moved.abs()
         return torch.where(too_far, rounded.nextafter(self._x), rounded)
+
+    def _offset_in_ball(self, points: Tensor) -> Tensor:
+        moved = points.double().clamp(self.low, self.high) - self._x
+        size = (moved / self._eps).nan_to_num(0).norm(dim=-1, keepdim=True)
+        return torch.where(size > 1, moved / size * (1 - 1e-12), moved)
 
 
 @dataclass
@@ -49,6 +60,8 @@ class Iterate:
     decay: float
     threshold: float
     early_stop: bool
+    unrounded: Tensor | None = None
+    """Under L2, x in float64."""
 
     def select(self, rows: Tensor) -> "Iterate":
         fields = {
@@ -76,8 +89,10 @@ def sign_step(
         direction = iterate.decay * iterate.momentum + unit
         torch.where(frozen, iterate.momentum, direction, out=iterate.momentum)
     if ball is not None:
-        moved = ball.project(iterate.x + ball.direction(direction) * iterate.step_size)
-        iterate.x.copy_(torch.where(frozen, iterate.x, moved))
+        assert iterate.unrounded is not None
+        moved = ball.confine(iterate.unrounded + ball.direction(direction) * iterate.step_size)
+        iterate.unrounded.copy_(torch.where(frozen, iterate.unrounded, moved))
+        iterate.x.copy_(torch.where(frozen, iterate.x, ball.project(moved)))
         return broken.sum()
     direction = direction.sign().nan_to_num_(0).masked_fill_(frozen, 0)
     iterate.x.add_(direction * iterate.step_size).clamp_(iterate.low, iterate.high)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import all_finite, can_read, check_finite
 from advmimo.errors import InputError
+from advmimo.objectives import is_broken
 
 Operand = float | Tensor
 """A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
@@ -47,6 +48,8 @@ class Search(NamedTuple):
     schedule: Schedule | None = None
     norm: str = "linf"
     """With "l2" the box is cut down to the ball ‖(x_adv - x) / eps‖₂ ≤ 1."""
+    can_query: bool = False
+    """The caller goes on to queries, so a discrete model with no gradient at all is no error."""
 
 
 class Outcome(NamedTuple):
@@ -56,6 +59,49 @@ class Outcome(NamedTuple):
     value: Tensor
     success: Tensor
     broken: Tensor
+    stuck: Tensor
+    """Unbroken rows that had no direction to step in, at their start or at the spare one."""
+
+
+def better_of(first: Outcome, second: Outcome) -> Outcome:
+    """Each row's higher value, by default the first's. It is stuck if it is in both."""
+    better = is_broken(second.value, first.value) & ~first.value.isnan()
+    success = first.success | second.success
+    return Outcome(
+        torch.where(better[..., None], second.x_adv, first.x_adv),
+        torch.where(better, second.value, first.value),
+        success,
+        success.sum(-1),
+        first.stuck & second.stuck,
+    )
+
+
+def fixed_shares(count: int, width: int, device: torch.device, first: int = 0) -> Tensor:
+    """Float32 `[count, width]` in [0, 1): rows of an endless table that is as good as random.
+
+    Its row 0 is the spare start, as `spare_start` in the kernels has it.
+    """
+    shares = torch.empty(count * width, dtype=torch.float32, device=device)
+    for begin in range(0, len(shares), _CHUNK_ELEMENTS):
+        end = min(begin + _CHUNK_ELEMENTS, len(shares))
+        bits = torch.arange(begin, end, device=device) + (first * width + 1)
+        for _ in range(2):
+            bits = ((bits ^ (bits >> 16)) * 0x45D9F3B) & 0xFFFFFFFF
+        shares[begin:end] = (bits >> 8).float() * 2.0**-24
+    return shares.view(count, width)
+
+
+def usable_step(size: Operand, low: Tensor, high: Tensor) -> Tensor:
+    """A step of few floats is rounded up to a whole number of them, or rounding would eat into it.
+
+    `low` and `high` are the box's; the result has their shape and dtype.
+    """
+    largest = torch.maximum(-low, high)
+    precise = torch.promote_types(low.dtype, torch.float32)
+    spacing = (largest.nextafter(largest.new_full((), math.inf)) - largest).to(precise)
+    size = size.to(precise) if isinstance(size, Tensor) else spacing.new_full((), size)
+    is_short = (size < 4096 * spacing) & spacing.isfinite()
+    return torch.where(is_short, (size / spacing).ceil() * spacing, size).to(low.dtype)
 
 
 def row_chunks(search: Search) -> list[tuple[slice, Search]]:

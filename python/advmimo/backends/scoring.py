@@ -1,0 +1,109 @@
+"""An objective's value and input gradient on any model, by autograd."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from advmimo.arrays import all_finite, check_outputs
+from advmimo.backends.isolation import Model, weight_dtype
+from advmimo.backends.rounding import ThroughRounding
+from advmimo.errors import InputError
+from advmimo.protocols import Objective
+
+
+def may_look(values: Tensor) -> bool:
+    """Whether to branch on them at each step: on a GPU that would make the host wait."""
+    return values.is_cpu
+
+
+class Scorer:
+    """The objective of the model's outputs, for flat rows.
+
+    Gradients take `rounding_slope` for the derivative of rounding. With `can_query`, the caller
+    has another way to go where a discrete step leaves no gradient at all, and gets zeros.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        row_shape: Sequence[int],
+        rounding_slope: float = 1.0,
+        can_query: bool = False,
+    ) -> None:
+        self._model, self._row_shape, self._can_query = model, row_shape, can_query
+        self._dtype = weight_dtype(model)
+        self.rounding = ThroughRounding(rounding_slope)
+        self._is_smooth = False
+
+    def value(self, x: Tensor, objective: Objective) -> Tensor:
+        # A copy, in case the model writes to its input.
+        inputs = x.view(len(x), *self._row_shape).to(self._dtype or x.dtype, copy=True)
+        outputs = self._model(inputs)
+        try:
+            value = objective(outputs)
+        except (AttributeError, TypeError):
+            # The user's own objective may take a tuple or a dict, so they are not refused before.
+            check_outputs(outputs)
+            raise
+        if not isinstance(value, Tensor) or value.shape not in ((len(x),), (len(x), 1)):
+            found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(f"the objective must give one score a row, [{len(x)}], not {found}")
+        return value.reshape(len(x))
+
+    def value_and_gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+        """Where `may_look`, the gradient is finite in every row whose value is not NaN."""
+        value, gradient = self._differentiate(x, objective, mend=False)
+        if may_look(gradient) and not all_finite(gradient):
+            spoilt = ~gradient.isfinite().all(1) & ~value.isnan()
+            mended = self._differentiate(x, objective, mend=True)[1]
+            gradient = torch.where(spoilt[:, None], mended, gradient)
+        return value, gradient
+
+    def _differentiate(self, x: Tensor, objective: Objective, mend: bool) -> tuple[Tensor, Tensor]:
+        x = x.detach().requires_grad_()
+        # Watching slows every operation, so it stops once the model has shown no discrete step.
+        with nullcontext() if self._is_smooth else self.rounding:
+            value, gradient = self.value(x, objective), None
+        self._is_smooth = not self.rounding.discrete
+        if value.requires_grad:
+            for node in _nodes_behind(value) if mend else ():
+                node.register_hook(_made_finite)
+            (gradient,) = torch.autograd.grad(value.sum(), x, allow_unused=True)
+        if gradient is not None:
+            return value.detach(), _finite(gradient) if mend else gradient
+        if self.rounding.discrete and self._can_query:
+            return value.detach(), torch.zeros_like(x)
+        raise InputError(
+            "the objective has no gradient with respect to x: the model or the objective "
+            + (
+                "has a discrete step, such as a comparison or argmax; attack it with auto or spsa"
+                if self.rounding.discrete
+                else "detaches, uses no_grad, or leaves torch; spsa needs no gradient"
+            )
+        )
+
+
+def _nodes_behind(value: Tensor) -> set[Node]:
+    seen: set[Node] = set()
+    waiting = [value.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [before for before, _ in node.next_functions]
+    return seen
+
+
+def _made_finite(gradients: Sequence[Tensor | None], _: object) -> tuple[Tensor | None, ...]:
+    """At each node, so that 0 times a root's slope in a branch not taken spoils no other branch."""
+    return tuple(None if each is None else _finite(each) for each in gradients)
+
+
+def _finite(gradient: Tensor) -> Tensor:
+    # Large enough to outweigh the rest, and small enough to be added up and squared.
+    large = math.pow(torch.finfo(gradient.dtype).max, 1 / 3)
+    return gradient.nan_to_num(0, large, -large)
