@@ -47,6 +47,14 @@ def test_gradients_pass_straight_through_rounding(name, backend):
     assert not result.stuck.any()
 
 
+@pytest.mark.filterwarnings("ignore:.*jit.*:DeprecationWarning")
+def test_rounding_is_found_in_torchscript():
+    model, x = weighted(QUANTISERS["round"]), torch.randn(20, 6)
+    traced = torch.jit.trace(QUANTISERS["round"], x)
+    result = attacks.pgd(weighted(traced), x, SumAbove(1e9), eps=0.4, steps=6)
+    assert torch.equal(result.value, model(best_corner(x, 0.4)))
+
+
 @pytest.mark.parametrize("attack", [*GRADIENT_ATTACKS, attacks.universal])
 def test_rounding_that_wraps_a_phase_keeps_its_true_gradient(attack):
     model, x = weighted(lambda phase: phase - phase.round()), torch.rand(9, 6) / 4 + 3

@@ -34,12 +34,19 @@ ADVMIMO_INLINE T project(T x, T low, T high) {
   return at_most(at_least(x, low), high);
 }
 
+// The distance between neighbouring floats at the box's coarser end.
+ADVMIMO_INLINE float spacing_in(Interval box) {
+  const float largest = at_least(-box.low, box.high);
+  return bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000u) * 0x1p-23f;
+}
+
+ADVMIMO_INLINE bool is_short_step(float size, Interval box) {
+  return size < 4096.0f * spacing_in(box);
+}
+
 // A step of few floats is rounded up to a whole number of them, or rounding would eat into it.
 ADVMIMO_INLINE float usable_step(float size, Interval box) {
-  const float largest = at_least(-box.low, box.high);
-  const float power_of_two = bit_cast<float>(bit_cast<uint32_t>(largest) & 0x7f800000u);
-  const float spacing = power_of_two * 0x1p-23f, nearest = (size + power_of_two) - power_of_two;
-  return size < 4096.0f * spacing ? nearest + (nearest < size ? spacing : 0.0f) : size;
+  return is_short_step(size, box) ? ceilf(size / spacing_in(box)) * spacing_in(box) : size;
 }
 
 ADVMIMO_INLINE float point_at(float share, Interval box) {

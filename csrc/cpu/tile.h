@@ -101,8 +101,11 @@ class Tile {
         const Interval allowed = allowed_interval(x[first + i], eps[i], low[i], high[i]);
         low[i] = allowed.low;
         high[i] = allowed.high;
-        size[i] = usable_step(size[i], allowed);
       }
+      int short_steps = 0;
+      for (int i = 0; i < count; ++i) short_steps += is_short_step(size[i], {low[i], high[i]});
+      for (int i = 0; short_steps && i < count; ++i)
+        size[i] = usable_step(size[i], {low[i], high[i]});
       for (int i = 0; i < count; ++i) {
         cell(scratch_.x, first + i, lane) = project(start[first + i], low[i], high[i]);
         cell(scratch_.low, first + i, lane) = low[i];

@@ -147,7 +147,9 @@ class BudgetedAttack:
             fields = [field.cpu().numpy() for field in fields]
         if problem.objectives[0].threshold is None:
             fields[2:4] = None, None
-        return kind(*fields[:4], run.backend, run.kernel, *fields[5:], stuck=fields[4])
+        stuck = fields.pop(4)
+        fields[4:4] = run.backend, run.kernel
+        return kind(*fields, stuck=stuck)
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError

@@ -1,10 +1,11 @@
 """Gradients through the steps of a model that rounds, which autograd would give as 0."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
@@ -40,6 +41,13 @@ class ThroughRounding(TorchFunctionMode):
         self._unrounded.clear()
         super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
+    def follow_up(self, nodes: Iterable[Node]) -> None:
+        """Gives the slope to rounding that ran unseen, as in TorchScript, among a graph's nodes."""
+        for node in nodes:
+            if node.name().partition("Backward")[0].lower() in _ROUNDINGS - {"sgn"}:
+                self.rounded = self.discrete = True
+                node.register_hook(lambda _, behind: (self._slope * behind[0],))
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -47,8 +55,10 @@ class ThroughRounding(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        source = args[0] if args else None
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        name, source = getattr(func, "__name__", ""), args[0] if args else None
         if not isinstance(source, Tensor) or not source.is_floating_point() or "out" in kwargs:
             return self._on_integers(name, func(*args, **kwargs), func, args, kwargs)
         in_place = name == "__ifloordiv__" or (name.endswith("_") and not name.endswith("__"))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -40,9 +39,12 @@ class Scorer:
         self._is_smooth = False
 
     def value(self, x: Tensor, objective: Objective) -> Tensor:
+        return self._value(self._model, x, objective)
+
+    def _value(self, model: Model, x: Tensor, objective: Objective) -> Tensor:
         # A copy, in case the model writes to its input.
         inputs = x.view(len(x), *self._row_shape).to(self._dtype or x.dtype, copy=True)
-        outputs = self._model(inputs)
+        outputs = model(inputs)
         try:
             value = objective(outputs)
         except (AttributeError, TypeError):
@@ -66,9 +68,15 @@ class Scorer:
     def _differentiate(self, x: Tensor, objective: Objective, mend: bool) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
         # Watching slows every operation, so it stops once the model has shown no discrete step.
-        with nullcontext() if self._is_smooth else self.rounding:
-            value, gradient = self.value(x, objective), None
-        self._is_smooth = not self.rounding.discrete
+        if self._is_smooth:
+            value = self.value(x, objective)
+        else:
+            # TorchScript's optimiser and `torch.compile` would hide the operations.
+            with self.rounding, torch.jit.optimized_execution(False):
+                value = self._value(getattr(self._model, "_orig_mod", self._model), x, objective)
+            self.rounding.follow_up(_nodes_behind(value))
+            self._is_smooth = not self.rounding.discrete
+        gradient = None
         if value.requires_grad:
             for node in _nodes_behind(value) if mend else ():
                 node.register_hook(_made_finite)
