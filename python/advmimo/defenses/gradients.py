@@ -24,7 +24,9 @@ class WrittenOut:
         return _squared_norms(self.gradients.reshape(len(self.gradients), -1))
 
     def weighted_sum(self, factors: Tensor, rows: Tensor | slice) -> Tensor:
-        return torch.tensordot(factors[rows].to(self.gradients), self.gradients[rows], 1)
+        gradients = self.gradients[rows]
+        total: Tensor = torch.tensordot(factors[rows].to(gradients), gradients, 1)
+        return total
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Ghost:
 def _squared_norms(vectors: Tensor) -> Tensor:
     """Along the last axis, with room for the squares that underflow."""
     lost = vectors.shape[-1] * torch.finfo(vectors.dtype).tiny
-    return torch.linalg.vector_norm(vectors, dim=-1).square() + lost
+    return torch.square(torch.linalg.vector_norm(vectors, dim=-1)) + lost
 
 
 @dataclass(frozen=True)

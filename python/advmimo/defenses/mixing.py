@@ -161,7 +161,8 @@ def _check_forgets(network: nn.Module, stage: Stage, trials: Trials) -> None:
     def after(first: Records) -> tuple[dict[str, Tensor], list[Tensor]]:
         trials.run(stage, first)
         state = {k: v.clone() for k, v in network.state_dict().items() if isinstance(v, Tensor)}
-        mode, later = network.training, []
+        mode = network.training
+        later: list[Tensor] = []
         for training in (False, True):
             network.train(training)
             later += trials.run(lambda batch, _: [network(batch.inputs)], trials.batch)

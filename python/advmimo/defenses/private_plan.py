@@ -81,7 +81,8 @@ def _augment(plan: Plan, batch: Records, generator: torch.Generator) -> Records:
 
 def _attacks(plan: Plan) -> tuple[list[Attack], bool]:
     """Those that can be seen in the plan's views, and whether these are all advmimo's own."""
-    views, attacks = plan.views, []
+    views = plan.views
+    attacks: list[Attack] = []
     while isinstance(views, AttackedViews):
         attacks += views.attacks
         views = views.earlier

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
-from advmimo.backends.lowering import dense_networks
+from advmimo.backends.lowering import lower_group
 from advmimo.defenses.alone import RowByRow, each_alone, in_turn
-from advmimo.errors import InputError
+from advmimo.objectives import SumAbove
 from advmimo.protocols import Attack, Objective
 from advmimo.training.plan import Records
 
@@ -47,11 +47,8 @@ def privately_attacked(
 
 def rows_apart(network: nn.Module, inputs: Tensor) -> nn.Module:
     """A chain of dense layers is left as it is, since it cannot mix rows and has a kernel."""
-    try:
-        dense_networks(network, inputs.shape, inputs.device)
-    except InputError:
-        return RowByRow(network)
-    return network
+    lowered = lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:])
+    return RowByRow(network) if lowered is None else network
 
 
 def is_built_in(part: object) -> bool:
