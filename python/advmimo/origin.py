@@ -1,5 +1,7 @@
 """What a model's checkpoint says of it, kept with the model wherever that is passed."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -17,6 +19,15 @@ def origin_of(model: nn.Module) -> dict[str, Any]:
     return getattr(model, _ATTRIBUTE, {})
 
 
-def was_trained_here(info: dict[str, Any]) -> bool:
+def network_names(files: Sequence[tuple[Path, nn.Module]]) -> list[str]:
+    """For messages: one for each network of some files, which may hold several."""
+    return [
+        f"{path}" + f" (network {index + 1})" * isinstance(model, nn.ModuleList)
+        for path, model in files
+        for index in range(len(model) if isinstance(model, nn.ModuleList) else 1)
+    ]
+
+
+def was_trained_here(info: Mapping[str, Any]) -> bool:
     """Whether advmimo trained the weights, and did not only add a layer to someone's networks."""
     return "recipe" in info

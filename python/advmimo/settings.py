@@ -19,6 +19,7 @@ def setting(
     path: bool = False,
     names: Collection[str] = (),
     choices: Collection[str] = (),
+    fitted: bool = False,
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
@@ -26,6 +27,7 @@ def setting(
     `stored` is neither written to a checkpoint nor taken from one. A `threat` is not stored, and
     training refuses it. A `path` names files, unless its value is one of the built-in `names`.
     One with `choices` takes them in any letter case, if `__post_init__` calls `settle_choices`.
+    For a `fitted` one a checkpoint only gives the default, and the task's `fitted_to` decides.
     """
     stored = stored and not threat
     metadata = {
@@ -36,6 +38,7 @@ def setting(
         "path": path,
         "names": names,
         "choices": choices,
+        "fitted": fitted,
     }
     return field(default=default, metadata=metadata)
 
@@ -59,6 +62,10 @@ def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def binding_names(task: Any) -> list[str]:
     return [each.name for each in fields(task) if each.metadata.get("binding", True)]
+
+
+def fitted_names(task: Any) -> list[str]:
+    return [each.name for each in fields(task) if each.metadata.get("fitted")]
 
 
 def threat_defaults(task: Any) -> dict[str, Any]:

@@ -11,10 +11,13 @@ from torch import nn
 from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, check_non_negative, choose
+from advmimo.experiments.withholding import WITHHELD
+from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
+from advmimo.origin import was_trained_here
 from advmimo.protocols import Row, Task
-from advmimo.settings import binding_names, spelled_out, stored_names
+from advmimo.settings import as_paths, binding_names, fitted_names, spelled_out, stored_names
 from advmimo.tasks import task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -27,6 +30,7 @@ ATTACKS: dict[str, type[BudgetedAttack]] = {
     "universal": attacks.Universal,
     "spsa": attacks.SPSA,
 }
+_SOURCES = ("data", "scenario")
 _AMOUNT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*)\s*")
 
 
@@ -42,42 +46,71 @@ class Subject(NamedTuple):
 def open_subject(
     task: str,
     settings: Mapping[str, Any],
-    paths: Sequence[PathLike],
+    paths: PathLike | Sequence[PathLike],
     model_class: str | None = None,
 ) -> Subject:
-    """Settings that are not given are those that the files were trained under."""
+    """Settings that are not given are those that the files were trained under.
+
+    A task with a method `fitted_to(model, given)` may find more of them from the networks.
+    """
     kind = task_class(task)
-    agreed = spelled_out(kind, settings)
-    files = [(Path(path), read_model(path, model_class)) for path in paths]
-    for path, file in files:
-        if file.info.get("task", kind.name) != kind.name:
-            raise InputError(f"{path} was trained for the task {file.info['task']!r}, not {task!r}")
-        for key, value in file.info.get("settings", {}).items():
-            # Data that the user names replaces the checkpoint's, whichever kind that was.
-            if key not in stored_names(kind) or (key == "data" and "scenario" in settings):
-                continue
-            if agreed.setdefault(key, value) != value and key in binding_names(kind):
-                raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
-    for key in agreed:
+    for key in settings:
         check_choice("setting", key, [each.name for each in fields(kind)])
-    made = kind(**agreed)
+    files = _read(as_paths(paths) or (), model_class)
+    made = kind(**_agreed(kind, spelled_out(kind, settings), files))
     if not files:
         return Subject(made, None, {})
+    model = made.assemble(files)
+    if hasattr(made, "fitted_to"):
+        made = made.fitted_to(model, settings)
     # One file's privacy account says nothing of the other files.
-    info = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
-    return Subject(made, made.assemble(files), info)
+    info: Row = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
+    if "settings" in info and not was_trained_here(info):
+        info["settings"] = info["settings"] | {
+            key: getattr(made, key) for key in fitted_names(kind)
+        }
+    return Subject(made, model, info)
 
 
 def named_model(
-    task: Task, role: str, sources: Sequence[PathLike], model_class: str | None = None
+    task: Task, role: str, sources: PathLike | Sequence[PathLike], model_class: str | None = None
 ) -> nn.Module | None:
     """From files, or from the name of a shipped model."""
-    if not sources:
+    names = as_paths(sources)
+    if not names:
         return None
-    if len(sources) == 1 and not Path(sources[0]).suffix:
-        name = choose(role, str(sources[0]), [*task.shipped_models, "a model file"])
-        return task.shipped_model(name)
-    return task.assemble([(Path(path), read_model(path, model_class)) for path in sources])
+    if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
+        return task.shipped_model(choose(role, names[0], [*task.shipped_models, "a model file"]))
+    return task.assemble(_read(names, model_class))
+
+
+def _read(paths: Sequence[str], model_class: str | None) -> list[tuple[Path, Checkpoint]]:
+    return [(Path(path), read_model(path, model_class)) for path in paths]
+
+
+def _agreed(kind: type[Task], given: Row, files: Sequence[tuple[Path, Checkpoint]]) -> Row:
+    agreed = dict(given)
+    for path, file in files:
+        # What the user saved with a model is taken at its word.
+        left_to_task = fitted_names(kind) if "advmimo" in file.info else []
+        binding = set(binding_names(kind)) - set(left_to_task)
+        if file.info.get("task", kind.name) != kind.name:
+            raise InputError(
+                f"{path} was trained for the task {file.info['task']!r}, not {kind.name!r}"
+            )
+        for key, value in file.info.get("settings", {}).items():
+            # Data that the user names replaces the checkpoint's, whichever kind that was.
+            replaced = key in _SOURCES and any(name in given for name in _SOURCES)
+            if key not in stored_names(kind) or (replaced and (key == "data" or value == WITHHELD)):
+                continue
+            if value == WITHHELD and key not in given:
+                raise InputError(
+                    f"{path} is private, so it does not record where its data is; "
+                    f"give --{key.replace('_', '-')}"
+                )
+            if agreed.setdefault(key, value) != value and key in binding and value != WITHHELD:
+                raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
+    return agreed
 
 
 def attack_names(typed: Sequence[str]) -> list[str]:

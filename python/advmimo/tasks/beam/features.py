@@ -18,22 +18,20 @@ _CHUNK_ELEMENTS = 2**20
 _DELAY_OVERSAMPLING = 4
 
 
-def pilots(paths: Paths, radio: Radio, scale: float, generator: torch.Generator | None) -> Tensor:
+def pilots(
+    paths: Paths, radio: Radio, scale: float, generator: torch.Generator | Tensor | None
+) -> Tensor:
     """`[user, bs * 2 * subcarrier]`: antenna 0's pilots over `scale`, real parts then imaginary.
 
-    The receiver's noise is drawn from `generator`; None leaves it out.
+    The receiver's noise is drawn from `generator`; None leaves it out. In its place, a seed for
+    each user `[user]` makes a user's noise independent of who else is there.
     """
 
     def chunk(part: Paths, users: slice) -> Tensor:
         received = path_gains(part, radio).sum(-2).transpose(0, 1) / scale
         if generator is not None:
-            noise = torch.randn(
-                *received.shape,
-                2,
-                generator=generator,
-                device=generator.device,
-                dtype=torch.float32,
-            )
+            source = generator[users] if isinstance(generator, Tensor) else generator
+            noise = _noise((*received.shape, 2), source)
             received += torch.view_as_complex(noise.to(received.device)) * (
                 radio.pilot_noise / scale
             )
@@ -41,6 +39,15 @@ def pilots(paths: Paths, radio: Radio, scale: float, generator: torch.Generator 
         return torch.cat([received.real, received.imag], -1).flatten(1)
 
     return _in_chunks(chunk, paths, paths.amplitude.shape[-1] * radio.used_subcarriers)
+
+
+def _noise(shape: tuple[int, ...], source: torch.Generator | Tensor) -> Tensor:
+    if not isinstance(source, Tensor):
+        return torch.randn(shape, generator=source, device=source.device, dtype=torch.float32)
+    noise, generator = torch.empty(shape, dtype=torch.float32), torch.Generator()
+    for own, seed in zip(noise, source.tolist(), strict=True):
+        own.normal_(generator=generator.manual_seed(seed))
+    return noise
 
 
 def without_common_phase(received: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import Tensor
 
@@ -26,6 +27,8 @@ _DOWNLOADED = (".zip", ".json", ".mat", ".npz")
 class Scenario:
     name: str
     rays: Rays
+    is_fixed: bool = False
+    """Whether the file is a shipped one, or a copy of one, whose users never change."""
 
     def paths(self, radio: Radio) -> Paths:
         """`[bs, user, path]`: the strongest `radio.paths`, or as many as there are."""
@@ -94,7 +97,20 @@ def load_scenario(
     paper_stations, paper_rows = PRESETS.get(chosen, (None, None))
     stations = paper_stations if base_stations is None else base_stations
     selection = Selection(stations, rows or paper_rows, paths)
-    return Scenario(name, (read_deepmimo if place.is_dir() else load_rays)(place, selection))
+    rays = (read_deepmimo if place.is_dir() else load_rays)(place, selection)
+    return Scenario(name, rays, bool(shipped) or (place.is_file() and _is_copy(place)))
+
+
+def _is_copy(place: Path) -> bool:
+    """Of a shipped scenario. Every path's power tells that, even if the file was saved anew."""
+
+    def powers(file: Path) -> Tensor:
+        with safetensors.safe_open(file, "pt") as tensors:
+            stored: Tensor = tensors.get_tensor("power")
+            return stored
+
+    own = powers(place)
+    return any(torch.equal(own, powers(FOLDER / f"{name}.safetensors")) for name in SHIPPED)
 
 
 def _places(name: str, numbers: Sequence[int] | Tensor, valid: Sequence[int]) -> Tensor:

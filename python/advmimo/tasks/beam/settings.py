@@ -108,8 +108,9 @@ class Settings(Radio):
     )
     split: str = setting(
         "random",
-        "Test users: random, area (two held-out strips), or all (for arrays).",
-        choices=("random", "area", "all"),
+        "Test users: random, area (two strips), all (a test set), or numbered (as in 0.1.0).",
+        choices=("random", "area", "all", "numbered"),
+        fitted=True,
     )
     recipe: str = setting(
         "default", "How to train: default, or paper for its Table II.", choices=("default", "paper")
@@ -134,6 +135,10 @@ class Settings(Radio):
             raise InputError(f"write base stations like 1,2, not {self.base_stations!r}")
         if not re.fullmatch(r"(\d+\s*-\s*\d+)?", self.rows.strip()):
             raise InputError(f"write rows like 100-300, not {self.rows!r}")
+
+    @property
+    def is_shipped(self) -> bool:
+        return not self.data and self.scenario in SHIPPED
 
     @property
     def radio(self) -> Radio:

@@ -1,8 +1,8 @@
 """Beam prediction as a `Task`."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -15,8 +15,12 @@ from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks
 from advmimo.objectives import SquaredError
+from advmimo.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
+from advmimo.tasks.beam import held_out
+from advmimo.tasks.beam.array_data import check_learnable
+from advmimo.tasks.beam.fit import check_fit
 from advmimo.tasks.beam.networks import new_networks
 from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import SHIPPED, Settings
@@ -26,6 +30,7 @@ from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
 
+_NO_TRAINING_USERS = "--split all leaves no users to train on; give --model"
 _PAPER_BATCH = 100
 _RECIPE = Recipe(steps=1200, batch_size=512, learning_rate=3e-3, warm_up_steps=20)
 _PRIVATE_RECIPE = Recipe(steps=250, batch_size=2048, learning_rate=3e-3, clip_norm=1e-3)
@@ -54,22 +59,23 @@ class BeamTask(Settings):
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's files, since a worker may not see this disk."""
-        own = self.data or self.scenario not in SHIPPED
-        return asdict(self) | ({"_source": self._source} if own else {})
+        return asdict(self) | ({} if self.is_shipped else {"_source": self._source})
 
     def records(
         self, count: int | None, device: torch.device, progress: Progress
     ) -> tuple[Records, Row]:
         """A record is a user's location: inputs `[n, d]` and targets `[n, bs, beam]`."""
         if self.split == "all":
-            raise InputError("--split all leaves no users to train on; give --model")
+            raise InputError(_NO_TRAINING_USERS)
         users = self.users
         if count is not None and count > len(users.train):
             raise InputError(f"the scenario has {len(users.train):,} training users, not {count:,}")
         records = Records(users.inputs[users.train[:count]], users.train_targets[:count])
         if isinstance(users, ArrayUsers):
-            return records, {"source": "arrays"}
-        return records, {"source": users.scenario.name, "input_scale": users.scale}
+            check_learnable(records.inputs)
+            return records, {"source": "arrays", **held_out.record_of(users)}
+        source = {"source": users.scenario.name, "input_scale": users.scale}
+        return records, source | held_out.record_of(users)
 
     def training_recipe(self, records: int, private: bool = False) -> Recipe:
         if self.recipe == "default":
@@ -83,6 +89,10 @@ class BeamTask(Settings):
         )
 
     def new_network(self, generator: torch.Generator, private: bool = False) -> Joint:
+        if private and self.split == "numbered" and not self.is_shipped:
+            raise InputError(
+                "with --split numbered one user moves all the others, which voids privacy"
+            )
         stations, width = self.users.stations, self.users.inputs.shape[1]
         batch_norm = self.recipe == "paper" and not private
         return new_networks(stations, width, self.beams, batch_norm, generator)
@@ -104,7 +114,8 @@ class BeamTask(Settings):
     undeploy = deploy
 
     def shipped_model(self, name: str | None = None) -> None:
-        return None
+        if self.split == "all":
+            raise InputError(_NO_TRAINING_USERS)
 
     def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> Joint:
         def prepare(network: nn.Module, path: Path) -> nn.Module:
@@ -116,7 +127,30 @@ class BeamTask(Settings):
             return network
 
         models = [(path, file.model) for path, file in files]
-        return gather_networks(models, self.users.stations, "base stations", prepare)
+        joint = gather_networks(models, self.users.stations, "base stations", prepare)
+        path, first = files[0]
+        if all(was_trained_here(file.info) for _, file in files):
+            keep_origin(joint, first.info | {"written": path.stat().st_mtime})
+        else:
+            check_fit(self.users, joint, network_names(models))
+        return joint
+
+    def fitted_to(self, model: nn.Module, given: Collection[str]) -> "BeamTask":
+        """With the split that `model` was trained under, if that can be known."""
+        info = origin_of(model)
+        if not was_trained_here(info):
+            return self
+        trained = info["settings"].get("split", "random")
+        if self.split != "all" and (self.split == "area") != (trained == "area"):
+            raise InputError(f"the model was trained with split {trained}, not {self.split}")
+        if "split" in info["data"] or self._shares_no_users(info) or self.split == "numbered":
+            return self
+        task = self
+        if self.split == "random":
+            task = replace(self, split="numbered")
+            vars(task)["_source"] = self._source
+        held_out.check_numbered_split(task.users, model, info)
+        return task
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
         """dB are the perturbation's power over the inputs' mean power."""
@@ -142,12 +176,22 @@ class BeamTask(Settings):
         device: torch.device,
         progress: Progress,
     ) -> BeamTrial:
-        return BeamTrial(self.users, model, samples, seed, device)
+        info, users = origin_of(model), self.fitted_to(model, ()).users
+        if "split" in info.get("data", ()) and not self._shares_no_users(info):
+            users = held_out.unseen(users, info["data"])
+        return BeamTrial(users, model, samples, seed, device)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return (
             summarise(self.users, rows) if isinstance(self.users, Users) else summarise_arrays(rows)
         )
+
+    def _shares_no_users(self, info: Row) -> bool:
+        """Of the test, with the training that `info` describes. Shipped scenarios never change."""
+        trained = info["settings"]
+        was_shipped = not trained.get("data") and trained.get("scenario") in SHIPPED
+        same = trained.get("scenario") == self.scenario
+        return was_shipped and self.is_shipped and not (same and self.split == "all")
 
     def _gain(self, norm: str) -> float:
         """A perturbation's norm over its RMS."""

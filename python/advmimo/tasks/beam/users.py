@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
@@ -14,10 +13,9 @@ from advmimo.tasks.beam import features
 from advmimo.tasks.beam.array_data import read_pairs
 from advmimo.tasks.beam.scenario import Scenario, load_scenario
 from advmimo.tasks.beam.settings import Settings
+from advmimo.tasks.beam.splits import split_users
+from advmimo.tasks.fingerprints import fingerprints
 
-TEST_SHARE = 0.2
-# Held-out strips, as shares of the users' extent along its longer side.
-_STRIPS = ((0.25, 0.35), (0.65, 0.75))
 _FEWEST_USERS = 10
 MAX_TARGET_BYTES = 2**33
 
@@ -36,6 +34,8 @@ class Users:
     train: Tensor
     test: Tensor
     """Both are places among the served, in a random order."""
+    keys: Tensor
+    """A fingerprint of each served user's position, to the millimetre."""
 
     @property
     def stations(self) -> int:
@@ -71,6 +71,8 @@ class ArrayUsers:
     all_targets: Tensor
     train: Tensor
     test: Tensor
+    keys: Tensor
+    """A fingerprint of each row of `inputs`."""
 
     @property
     def stations(self) -> int:
@@ -94,8 +96,6 @@ def read_source(settings: Settings) -> Scenario | tuple[Tensor, Tensor]:
         if settings.split == "area":
             raise InputError("arrays hold no positions, so their split must be random or all")
         return read_pairs(settings.data, settings)
-    if settings.split == "all":
-        raise InputError("--split all is for a test set that is given with --data")
     return load_scenario(
         settings.scenario,
         base_stations=settings.station_numbers,
@@ -106,16 +106,14 @@ def read_source(settings: Settings) -> Scenario | tuple[Tensor, Tensor]:
 
 
 def array_users(settings: Settings, inputs: Tensor, targets: Tensor) -> ArrayUsers:
-    served = targets.amax((1, 2)) > 0
-    order = served.nonzero()[torch.randperm(int(served.sum()), generator=stream(0, "split")), 0]
-    if len(order) < _FEWEST_USERS:
+    served = (targets.amax((1, 2)) > 0).nonzero()[:, 0]
+    if len(served) < _FEWEST_USERS:
         raise InputError(
-            f"the arrays hold {len(order)} users with a beam; {_FEWEST_USERS} are needed"
+            f"the arrays hold {len(served)} users with a beam; {_FEWEST_USERS} are needed"
         )
-    if settings.split == "all":
-        return ArrayUsers(settings, inputs, targets, order, order)
-    tested = math.ceil(TEST_SHARE * len(order))
-    return ArrayUsers(settings, inputs, targets, order[tested:], order[:tested])
+    keys = fingerprints(inputs)
+    train, test = split_users(settings.split, keys[served], None, settings.split == "numbered")
+    return ArrayUsers(settings, inputs, targets, served[train], served[test], keys)
 
 
 def _rms(inputs: Tensor) -> float:
@@ -131,21 +129,10 @@ def scenario_users(settings: Settings, scenario: Scenario) -> Users:
         )
     paths = scenario.paths(settings).of_users(served)
     scale = settings.input_scale or scenario.input_scale(settings)
-    inputs = features.pilots(paths, settings, scale, stream(0, "receiver noise"))
-    order = torch.randperm(len(served), generator=stream(0, "split"))
-    if settings.split == "random":
-        held_out = torch.arange(len(order)) < TEST_SHARE * len(order)
-    else:
-        held_out = _in_strips(scenario.rays.user_positions_m[served[order]])
-    if held_out.all() or not held_out.any():
-        raise InputError("the held-out strips leave no users to train or to test on")
-    return Users(
-        settings, scenario, served, paths, scale, inputs, order[~held_out], order[held_out]
-    )
-
-
-def _in_strips(positions_m: Tensor) -> Tensor:
-    offsets = positions_m[:, :2] - positions_m[:, :2].amin(0)
-    along = offsets[:, offsets.amax(0).argmax()]
-    share = along / along.max()
-    return torch.stack([(low <= share) & (share < high) for low, high in _STRIPS]).any(0)
+    positions_m = scenario.rays.user_positions_m[served]
+    keys = fingerprints((1000 * positions_m.double()).round())
+    numbered = settings.split == "numbered" or scenario.is_fixed
+    noise = stream(0, "receiver noise") if numbered else keys
+    inputs = features.pilots(paths, settings, scale, noise)
+    train, test = split_users(settings.split, keys, positions_m, numbered)
+    return Users(settings, scenario, served, paths, scale, inputs, train, test, keys)

@@ -1,5 +1,8 @@
 """Fitting someone else's networks to the task: their input scaling, and their units."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -7,14 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.io.files import parsing
 from advmimo.io.layers import affine_layer
 from advmimo.io.tables import read_arrays
 from advmimo.seeding import stream
-from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs
-from advmimo.tasks.power.settings import INPUT_UNIT_M, MAX_POWER_MW, Settings
+from advmimo.tasks.power import fit
+from advmimo.tasks.power.geometry import base_stations, draw_positions, to_positions
+from advmimo.tasks.power.settings import (
+    CELL_WIDTH_M,
+    INPUT_UNIT_M,
+    MAX_POWER_MW,
+    SCALINGS,
+    Settings,
+    System,
+)
 from advmimo.tasks.power.user_data import flat_positions, read_drops
 
-_PROBE_DROPS = 200
 # The published statistics are of 329,000 drops; this many come within a fifth of a percent.
 _STATISTICS_DROPS = 200_000
 
@@ -43,11 +54,63 @@ def input_adapter(settings: Settings) -> list[nn.Module]:
     ]
 
 
-@torch.no_grad()
-def check_units(network: nn.Module, settings: Settings) -> None:
-    """Refuses outputs that would give a quiet 0% or 100%."""
-    positions = draw_positions(settings, _PROBE_DROPS, stream(0, "probe"))
-    powers = network(to_inputs(positions, settings))[:, : settings.users]
+def with_adapter(network: nn.Module, adapter: Sequence[nn.Module]) -> nn.Module:
+    layers = list(network) if type(network) is nn.Sequential else [network]
+    return nn.Sequential(*adapter, *layers).eval() if adapter else network
+
+
+def check_networks(
+    networks: Sequence[nn.Module],
+    bare: Sequence[nn.Module],
+    names: Sequence[str],
+    settings: Settings,
+) -> None:
+    """Stops at a wrong order, scaling or unit. `bare` are the networks with no `input_adapter`."""
+    probe = fit.probe_of(settings.system)
+    powers = fit.powers_of(networks, probe.inputs, settings)
+    if fit.correlation(powers, probe) < fit.GOOD_FIT:
+        readings = _other_readings(networks, bare, probe.inputs, settings)
+        others = {cause: fit.powers_of(*reading, settings) for cause, reading in readings}
+        if cause := fit.better_reading(powers, others, probe):
+            raise InputError(
+                f"the networks' powers correlate {fit.correlation(powers, probe):.2f} with the "
+                f"optimum, but {fit.correlation(others[cause], probe):.2f} {cause}"
+            )
+    for name, own in zip(names, powers.unbind(1), strict=True):
+        with parsing(name, "network"):
+            _check_units(own, settings)
+    fit.check_order(powers, probe, names)
+    if cells := fit.unrelated_cells(powers, probe):
+        raise InputError(
+            f"{names[cells[0]]}: its powers have nothing to do with the optimum in any cell; check "
+            "--scaling and --statistics, and that it takes every x and then every y, cell by cell"
+        )
+
+
+def _other_readings(
+    networks: Sequence[nn.Module], bare: Sequence[nn.Module], inputs: Tensor, settings: Settings
+) -> Iterator[tuple[str, tuple[Sequence[nn.Module], Tensor]]]:
+    """Other ways in which the networks may take their input, each with what to tell the user."""
+    for scaling in SCALINGS:
+        if scaling != settings.scaling or settings.statistics:
+            other = Settings(**asdict(settings.system), scaling=scaling)
+            cause = f"with --scaling {scaling}" + " and no --statistics" * bool(settings.statistics)
+            yield cause, (bare, nn.Sequential(*input_adapter(other))(inputs))
+    metres = flat_positions(to_positions(inputs, settings)).float()
+    side = CELL_WIDTH_M * max(settings.grid)
+    for mean, std in ((0, 1000), (0, side), (side / 2, side / 2), (side / 2, side / 12**0.5)):
+        cause = f"with a --statistics file whose mean is {mean:g} and std {std:.4g}"
+        yield cause, (bare, (metres - mean) / std)
+    for unit in (1, 50, 100, CELL_WIDTH_M / 2, CELL_WIDTH_M, 1000):
+        cause = f"on offsets from the base station over {unit:g} m; give --statistics"
+        yield cause, (bare, inputs * (INPUT_UNIT_M / unit))
+    parts, must = inputs.unflatten(1, (2, settings.cells, -1)), "; they must take every x first"
+    yield f"with x and y in turn{must}", (networks, parts.movedim(1, -1).flatten(1))
+    yield f"with every y first{must}", (networks, parts.flip(1).flatten(1))
+
+
+def _check_units(powers: Tensor, settings: Settings) -> None:
+    """Refuses outputs `[n, ue]` that would give a quiet 0% or 100%."""
     typical = float(powers.sum(1).nanmedian())
     if not 0.7 * MAX_POWER_MW < typical < 1.1 * MAX_POWER_MW:
         guesses = {
@@ -67,22 +130,26 @@ def check_units(network: nn.Module, settings: Settings) -> None:
 def _statistics(settings: Settings) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of each input, in metres or in dB."""
     if not settings.statistics:
-        positions = draw_positions(
-            settings, _STATISTICS_DROPS // settings.cells * 4, stream(0, "statistics")
+        return _simulated_statistics(settings.system, settings.scaling)
+    path = Path(settings.statistics)
+    given = read_arrays(path, ("mean", "std", "Input_tr", "positions_m")).arrays
+    if not given.keys() >= {"mean", "std"}:
+        return _statistics_of(read_drops(path, settings).positions_m, settings.scaling)
+    mean, std = (torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std"))
+    if not {len(mean), len(std)} <= {1, settings.input_width} or not (std > 0).all():
+        raise InputError(
+            f"{path}: mean and std need {settings.input_width} values, and std above 0"
         )
-    else:
-        path = Path(settings.statistics)
-        given = read_arrays(path, ("mean", "std", "Input_tr", "positions_m")).arrays
-        if given.keys() >= {"mean", "std"}:
-            mean, std = (
-                torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std")
-            )
-            if not {len(mean), len(std)} <= {1, settings.input_width} or not (std > 0).all():
-                raise InputError(
-                    f"{path}: mean and std need {settings.input_width} values, and std above 0"
-                )
-            return mean, std
-        positions = read_drops(path, settings).positions_m
-    values = flat_positions(positions)
-    values = Decibels()(values) if settings.scaling == "zscore_db" else values
+    return mean, std
+
+
+@lru_cache(maxsize=4)
+def _simulated_statistics(system: System, scaling: str) -> tuple[Tensor, Tensor]:
+    drops = _STATISTICS_DROPS // system.cells * 4
+    return _statistics_of(draw_positions(system, drops, stream(0, "statistics")), scaling)
+
+
+def _statistics_of(positions_m: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
+    values = flat_positions(positions_m)
+    values = Decibels()(values) if scaling == "zscore_db" else values
     return values.mean(0), values.std(0)

@@ -56,7 +56,12 @@ class System:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(System):
-    precoder: str = setting("mr", "The precoder: mr or mmmse.", choices=PRECODERS)
+    precoder: str = setting(
+        "mr",
+        "mr or mmmse; by default what your networks were trained for.",
+        choices=PRECODERS,
+        fitted=True,
+    )
     arch: str = setting(
         "model2", "The built-in architecture: model1 or model2.", choices=HIDDEN_WIDTHS
     )

@@ -1,6 +1,6 @@
 """Power allocation as a `Task`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,20 +9,23 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from advmimo.backends.isolation import evaluating
 from advmimo.cache import cached_file
 from advmimo.errors import InputError, choose
 from advmimo.io.checkpoints import Checkpoint
-from advmimo.io.files import SUFFIX, parsing
+from advmimo.io.files import SUFFIX
 from advmimo.io.layers import output_width
 from advmimo.joint import Joint, gather_networks, members
 from advmimo.objectives import SumAbove
+from advmimo.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.progress import Progress
 from advmimo.protocols import Row, Summary
-from advmimo.tasks.power import networks
+from advmimo.tasks.power import fit, networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
-from advmimo.tasks.power.foreign import check_units, input_adapter
+from advmimo.tasks.power.foreign import check_networks, input_adapter, with_adapter
 from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.geometry import to_inputs
+from advmimo.tasks.power.held_out import record_of, without_training_drops
 from advmimo.tasks.power.metrics import over_budget
 from advmimo.tasks.power.settings import (
     HIDDEN_WIDTHS,
@@ -82,15 +85,16 @@ class PowerTask(Settings):
         if count is not None and count > len(drops.positions_m):
             raise InputError(f"the data holds {len(drops.positions_m):,} drops, not {count:,}")
         positions = drops.positions_m[:count]
+        source = drops.source | (record_of(positions, self) if self.data else {})
         if drops.powers_mw is not None:
-            return Records(
-                to_inputs(positions, self), drops.powers_mw[:count].float()
-            ), drops.source
+            if not drops.names_precoder:
+                self._check_precoder_of(drops)
+            return Records(to_inputs(positions, self), drops.powers_mw[:count].float()), source
         # Positions alone, as a test set has them, get their optimum from the simulator.
         powers = optimal_powers(
             positions.to(device), self.precoder, antennas=self.antennas, progress=progress
         )
-        return Records(to_inputs(positions, self), powers.float().cpu()), drops.source
+        return Records(to_inputs(positions, self), powers.float().cpu()), source
 
     def training_recipe(self, records: int, private: bool = False) -> Recipe:
         return _PRIVATE_RECIPE if private else _RECIPES[self.arch]
@@ -137,7 +141,7 @@ class PowerTask(Settings):
 
     def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> Joint:
         adapter, foreign = input_adapter(self), {path for path, file in files if not file.info}
-        to_check: list[tuple[Path, nn.Module]] = []
+        bare: list[nn.Module] = []
 
         def prepare(network: nn.Module, path: Path) -> nn.Module:
             source = f"{self.cells} cells of {self.users} users"
@@ -147,19 +151,40 @@ class PowerTask(Settings):
                     f"the network's output width is {outputs}, but a cell has {self.users} "
                     "powers, with or without their sum"
                 )
-            if path not in foreign:
-                return network
-            layers = list(network) if type(network) is nn.Sequential else [network]
-            network = nn.Sequential(*adapter, *layers).eval() if adapter else network
-            to_check.append((path, network))
-            return network
+            bare.append(network)
+            return with_adapter(network, adapter) if path in foreign else network
 
         models = [(path, file.model) for path, file in files]
-        joint = gather_networks(models, self.cells, "cells", prepare)
-        for path, network in to_check:
-            with parsing(path, "network"):
-                check_units(network, self)
+        joint, info = gather_networks(models, self.cells, "cells", prepare), files[0][1].info
+        with evaluating(joint):
+            if foreign:
+                check_networks(members(joint), bare, network_names(models), self)
+            elif was_trained_here(info):
+                keep_origin(joint, info)
         return joint
+
+    def fitted_to(self, model: nn.Module, given: Collection[str]) -> "PowerTask":
+        """With the precoder that `model` was trained for, unless another is among those `given`."""
+        info, figures = origin_of(model), ""
+        if was_trained_here(info):
+            precoder = info["settings"]["precoder"]
+        else:
+            probe = fit.probe_of(self.system)
+            inputs = probe.inputs.to(next(model.parameters(), probe.inputs).device)
+            with evaluating(model):
+                powers = fit.powers_of(members(model), inputs, self)
+            fit.check_order(powers, probe, [f"network {cell + 1}" for cell in range(self.cells)])
+            verdict = fit.precoder_of(powers, probe)
+            precoder, figures = verdict.likelier or self.precoder, f": {verdict.figures}"
+            if precoder != self.precoder and not verdict.is_sure:
+                if "precoder" in given:
+                    return self
+                raise InputError(f"give --precoder, which these networks do not settle{figures}")
+        if precoder != self.precoder and "precoder" in given:
+            raise InputError(
+                f"the networks were trained with precoder {precoder}, not {self.precoder}{figures}"
+            )
+        return self if precoder == self.precoder else replace(self, precoder=precoder)
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
         if not unit and self.scaling == "zscore" and not self.statistics:
@@ -183,7 +208,9 @@ class PowerTask(Settings):
         device: torch.device,
         progress: Progress,
     ) -> PowerTrial:
-        return new_trial(self, self._own_drops, model, surrogate, samples, seed, device, progress)
+        self.fitted_to(model, ["precoder"])
+        drops = self._own_drops and without_training_drops(self._own_drops, origin_of(model), self)
+        return new_trial(self, drops, model, surrogate, samples, seed, device, progress)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self, rows)
@@ -199,6 +226,15 @@ class PowerTask(Settings):
     @cached_property
     def _symmetries(self) -> Symmetries:
         return Symmetries(self.system)
+
+    def _check_precoder_of(self, drops: Drops) -> None:
+        assert drops.powers_mw is not None
+        first = slice(fit.SIMULATED_DROPS)
+        probe = fit.probe_at(drops.positions_m[first], self.system)
+        fit.check_order(drops.powers_mw[first], probe, ["a part of powers_mw"] * self.cells)
+        verdict = fit.precoder_of(drops.powers_mw[first], probe)
+        if verdict.is_sure and verdict.likelier != self.precoder:
+            raise InputError(f"in the data {verdict.figures}; give --precoder {verdict.likelier}")
 
     def _check_own_scaling(self) -> None:
         if self.scaling != "zscore" or self.statistics:

@@ -1,6 +1,7 @@
 """Drops from a user's files, and the published MATLAB layout."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,12 @@ from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations
 from advmimo.tasks.power.networks import with_sum
 from advmimo.tasks.power.settings import CELL_WIDTH_M, MAX_POWER_MW, PRECODERS, Settings, System
+from advmimo.tasks.samples import Samples
 
 _POSITIONS = ("positions_m", "Input_tr")
 _COLUMN = re.compile(r"(.*?)(?<![a-z])([xy])(?![a-z])(.*)")
+# For positions that were rounded.
+_EDGE_SLACK_M = 0.5
 
 
 class Drops(NamedTuple):
@@ -29,6 +33,8 @@ class Drops(NamedTuple):
     powers_mw: Tensor | None
     gains: Gains | None
     source: Row
+    names_precoder: bool = True
+    """Whether the file says which precoder its powers are for."""
 
 
 def from_dataset(dataset: Dataset, precoder: str) -> Drops:
@@ -46,10 +52,9 @@ def read_drops(path: Path, settings: Settings) -> Drops:
     outputs = _output_names(settings.precoder, settings.cells)
     contents = read_arrays(path, [*_POSITIONS, *outputs, "powers_mw"])
     with parsing(path, "file of positions"):
-        positions = _positions(contents, settings)
-        _check_positions(positions, settings)
+        positions = _positions(_table(contents, settings), settings)
         powers = _powers(contents.arrays, outputs, len(positions), settings)
-    return Drops(positions, powers, None, {"source": path.name})
+    return Drops(positions, powers, None, {"source": path.name}, outputs[0] in contents.arrays)
 
 
 def flat_positions(positions_m: Tensor) -> Tensor:
@@ -77,7 +82,8 @@ def _output_names(precoder: str, cells: int) -> list[str]:
     return [f"Output_tr_{precoder.upper()}_maxprod_cell_{cell + 1}" for cell in range(cells)]
 
 
-def _positions(contents: Contents, settings: Settings) -> Tensor:
+def _table(contents: Contents, settings: Settings) -> Samples:
+    """`[n, 2 L K]`, in the published order."""
     shape, width = (settings.cells, settings.users, 2), settings.input_width
     arrays = contents.arrays
     names = [name for name in _POSITIONS if name in arrays][:1] or list(arrays)
@@ -91,15 +97,16 @@ def _positions(contents: Contents, settings: Settings) -> Tensor:
     if array.dtype.kind == "c":
         raise InputError("the positions are complex; give every x, then every y")
     if array.shape[1:] == shape:
-        array, way = np.moveaxis(array, -1, 1).reshape(len(array), width), "rows"
-    elif contents.header is not None:
-        array, way = _by_header(array, contents.header, width, way)
-    rows = torch.from_numpy(as_rows(array, names[0], width, way).astype(np.float64))
-    return rows.reshape(-1, 2, *shape[:2]).movedim(1, -1).contiguous()
+        table, way = Samples(np.moveaxis(array, -1, 1).reshape(len(array), width)), "rows"
+    else:
+        table = Samples(array, contents.header, contents.lines).without_numbering(width)
+        if order := _order_by_header(table.header or (), width):
+            table, way = table.of_columns(order), "rows"
+    return table.as_rows(names[0], width, way)
 
 
-def _by_header(array: Numbers, header: list[str], width: int, way: str) -> tuple[Numbers, str]:
-    """Columns that are named for x or y, and numbered, go into the published order."""
+def _order_by_header(header: Sequence[str], width: int) -> list[int]:
+    """The columns that are named for x or y, and numbered, in the published order."""
     matches = [_COLUMN.fullmatch(name.lower()) for name in header]
     keys = {
         at: (m[2], *map(int, re.findall(r"\d+", m[1] + " " + m[3])))
@@ -107,32 +114,58 @@ def _by_header(array: Numbers, header: list[str], width: int, way: str) -> tuple
         if m
     }
     if not keys:
-        return array, way
+        return []
     users = [sorted(key[1:] for key in keys.values() if key[0] == axis) for axis in "xy"]
     if len(set(keys.values())) != width or len(keys) != width or users[0] != users[1]:
         raise InputError(
             f"its header must name an x and a y for each of {width // 2} users, as x1 and y1 do"
         )
-    return array[:, sorted(keys, key=keys.__getitem__)], "rows"
+    return sorted(keys, key=keys.__getitem__)
 
 
-def _check_positions(positions: Tensor, system: System) -> None:
-    def share_at_home(candidate: Tensor) -> float:
-        offsets = candidate - base_stations(system)[:, None]
-        return float((offsets.abs().amax(-1) <= 0.6 * CELL_WIDTH_M).double().mean())
-
+def _positions(table: Samples, system: System) -> Tensor:
+    """`[n, cell, ue, xy]`, if every user is in its own cell."""
+    table.check_no_summary()
+    rows = torch.from_numpy(table.values.astype(np.float64))
+    positions = rows.reshape(-1, 2, system.cells, system.users).movedim(1, -1).contiguous()
+    strays = _strays(positions, system)
     spread = float(positions.max() - positions.min())
-    if share_at_home(positions) >= 0.95 and (spread > 60 or positions.numel() <= 8):
-        return
-    if spread <= 60:
+    looks_scaled = spread <= 60 and positions.numel() > 8
+    if not strays.any() and not looks_scaled:
+        return positions
+    if strays.double().mean() < 0.25 and not looks_scaled:
+        cause = None
+    elif spread <= 60:
         cause = "they look z-scored, or in kilometres or dB"
-    elif share_at_home(flat_positions(positions).reshape(positions.shape)) >= 0.95:
+    elif _strays(rows.reshape(positions.shape), system).double().mean() < 0.05:
         cause = "x and y seem to alternate; give every x first, or a header such as x1, y1"
     elif positions.abs().max() <= 0.6 * CELL_WIDTH_M:
         cause = "they look relative to each base station"
-    else:
+    elif strays.flatten(1).any(1).all():
         cause = f"cells are {CELL_WIDTH_M:g} m wide, and run along y first"
-    raise InputError(f"the positions are not absolute metres within each user's own cell: {cause}")
+    else:
+        cause = None
+    if cause is not None:
+        raise InputError(
+            f"the positions are not absolute metres within each user's own cell: {cause}"
+        )
+    drop, cell, user = strays.nonzero()[0].tolist()
+    (x, y), centre = positions[drop, cell, user].tolist(), base_stations(system)[cell]
+    (left, low), (right, high) = ((centre + side * CELL_WIDTH_M / 2).tolist() for side in (-1, 1))
+    more = int(strays.flatten(1).any(1).sum()) - 1
+    raise InputError(
+        f"in {table.row_name(drop)}, user {user + 1} of cell {cell + 1} is at ({x:g}, {y:g}), "
+        f"outside its cell, which spans x from {left:g} to {right:g} m and y from {low:g} to "
+        f"{high:g}"
+        + f"; {more:,} more of the {len(positions):,} drops have such a user"
+        * (more > 0)
+    )
+
+
+def _strays(positions: Tensor, system: System) -> Tensor:
+    """Bool `[n, cell, ue]`."""
+    offsets = positions - base_stations(system)[:, None]
+    return offsets.abs().amax(-1) > CELL_WIDTH_M / 2 + _EDGE_SLACK_M
 
 
 def _powers(
@@ -150,11 +183,18 @@ def _powers(
         return None
     table = as_rows(table, "the powers", system.cells * system.users, "rows")
     powers = torch.from_numpy(table.astype(np.float32)).reshape(-1, system.cells, system.users)
-    if len(powers) != count or (powers <= 0).any():
-        raise InputError("the powers must be above 0, with one set for each drop")
+    if len(powers) != count:
+        raise InputError(f"there are {len(powers):,} sets of powers for {count:,} drops")
     typical = float(powers.sum(-1).median())
     if not 0.5 * MAX_POWER_MW < typical < 1.01 * MAX_POWER_MW:
         raise InputError(
             f"a cell's powers sum to about {typical:.3g}; they must be in mW, near {MAX_POWER_MW:g}"
+        )
+    wrong = (powers.amin(-1) <= 0) | (powers.sum(-1) > 1.01 * MAX_POWER_MW)
+    if wrong.any():
+        drop, cell = wrong.nonzero()[0].tolist()
+        raise InputError(
+            f"in drop {drop + 1:,} (counting from 1), the powers of cell {cell + 1} must be "
+            f"above 0 and sum to at most {MAX_POWER_MW:g} mW"
         )
     return powers

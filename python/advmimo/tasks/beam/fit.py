@@ -1,0 +1,112 @@
+"""Whether someone else's networks suit the data: their order, and how they take their input."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.backends.isolation import evaluating
+from advmimo.errors import InputError
+from advmimo.tasks.beam.users import ArrayUsers, Users
+from advmimo.tasks.evidence import is_clearly_above
+
+_USERS_PROBED = 1000
+_FACTORS = (1e-3, 1e-2, 0.1, 1 / 3, 3, 10, 100, 1e3)
+# In shares of the best beam's gain.
+_MARGIN = 0.05
+_NEARLY_BEST = 0.9
+
+
+@torch.no_grad()
+def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
+    """`[n, bs, beam]`, on the CPU."""
+    with evaluating(model):
+        outputs: Tensor = model(inputs.to(next(model.parameters(), inputs).device))
+    return outputs.cpu()
+
+
+def beats_constant_beam(users: Users | ArrayUsers, model: nn.Module, rows: Tensor) -> bool:
+    rows = rows[:_USERS_PROBED]
+    targets = users.targets(rows)
+    gains = _gains(outputs_of(model, users.inputs[rows]), targets)
+    return is_clearly_above((gains - _gains(targets.mean(0), targets)).mean(1))
+
+
+def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str]) -> None:
+    """Stops where the results would be those of a misuse: a low rate that no attack lowers.
+
+    `names` has one for each base station's network.
+    """
+    rows = users.test[:_USERS_PROBED]
+    inputs, targets = users.inputs[rows], users.targets(rows)
+    outputs = outputs_of(model, inputs)
+    if not outputs.isfinite().all():
+        raise InputError("the model's outputs hold NaN or infinity")
+    gains, best = _gains(outputs, targets), targets.amax(-1)
+    constant = _gains(users.targets(users.train[: 4 * _USERS_PROBED]).mean(0), targets)
+    for station, name in enumerate(names):
+        own, lead = gains[:, station], (gains - constant)[:, station]
+        room = float((best - constant)[:, station].mean())
+        # Where one beam is always the best, no network can be better.
+        is_useless = room > 0.01 and lead.mean() < _MARGIN * room and not is_clearly_above(lead)
+        if not is_useless and own.mean() >= _NEARLY_BEST * best[:, station].mean():
+            continue
+        others = dict(_other_readings(users, model, inputs, targets, station))
+        cause = max(others, key=lambda key: float(others[key].mean()))
+        # A sound network may gain a little from another reading, but does not halve its loss.
+        needed = _MARGIN if is_useless else max(float((best[:, station] - own).mean()) / 2, _MARGIN)
+        bar = constant[:, station] if is_useless else own
+        is_found = is_clearly_above(others[cause] - bar, needed)
+        if not (is_useless or is_found):
+            continue
+        verdict = f"no better than one constant beam's {constant[:, station].mean():.0%}"
+        likely = (
+            f"it reaches {others[cause].mean():.0%} {cause}"
+            if is_found
+            else "check the order of the base stations, the inputs' scale and layout, and the "
+            "array's size and rotation"
+        )
+        raise InputError(
+            f"{name}: its beams have {own.mean():.0%} of the best one's gain"
+            f"{f', {verdict}' * is_useless}; {likely}"
+        )
+
+
+def _other_readings(
+    users: Users | ArrayUsers, model: nn.Module, inputs: Tensor, targets: Tensor, station: int
+) -> Iterator[tuple[str, Tensor]]:
+    """Each with the gains `[n]` of one network's beams."""
+    own, outputs = targets[:, station], outputs_of(model, inputs)[:, station]
+    for other in range(users.stations):
+        if other != station:
+            # Less what a constant beam gains by the change, since some base stations are easier.
+            theirs = targets[:, other]
+            easier = (theirs.mean(0).max() - own.mean(0).max()).clamp_min(0)
+            cause = (
+                f"for base station {other + 1} of {users.stations}, so check the networks' order"
+            )
+            yield cause, _gains(outputs, theirs) - easier
+    by_axes = outputs.unflatten(1, (-1, users.settings.antennas_z)).transpose(1, 2).flatten(1)
+    yield "with the beams counted along z first; here they run along y first", _gains(by_axes, own)
+    for cause, changed in _other_inputs(users, inputs):
+        yield cause, _gains(outputs_of(model, changed)[:, station], own)
+
+
+def _other_inputs(users: Users | ArrayUsers, inputs: Tensor) -> Iterator[tuple[str, Tensor]]:
+    for factor in _FACTORS:
+        remedy = "check their scale"
+        if isinstance(users, Users):
+            remedy = f"try --input-scale {users.scale / factor:.2g}"
+        yield f"on inputs {factor:.3g} times as large, so {remedy}", factor * inputs
+    blocks = users.stations if isinstance(users, Users) else 1
+    if inputs.shape[1] % (2 * blocks) == 0:
+        parts = inputs.unflatten(1, (blocks, 2, -1))
+        here = "here the real ones come first"
+        yield f"with real and imaginary parts in turn; {here}", parts.transpose(2, 3).flatten(1)
+        yield f"with the imaginary parts first; {here}", parts.flip(2).flatten(1)
+
+
+def _gains(scores: Tensor, targets: Tensor) -> Tensor:
+    """The targets `[..., beam]` of the beams with the highest scores."""
+    chosen = scores.argmax(-1, keepdim=True).expand(*targets.shape[:-1], 1)
+    return targets.gather(-1, chosen)[..., 0]

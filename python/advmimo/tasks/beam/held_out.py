@@ -1,0 +1,164 @@
+"""The users that a model may be tested on: those that it is known not to have been trained on."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+from advmimo.protocols import Row
+from advmimo.tasks.beam.fit import beats_constant_beam, outputs_of
+from advmimo.tasks.beam.splits import TEST_SHARE, in_test_share, numbered_order
+from advmimo.tasks.beam.users import ArrayUsers, Users
+from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
+
+Either = TypeVar("Either", bound=Users | ArrayUsers)
+
+_IF_NEW = "if no row of this data was trained on, give --split all"
+_NOTHING = torch.zeros(0, dtype=torch.int64)
+_MOST_SCALE_CHANGE = 3.0
+_ROWS_OF_ANY_ORDER = 16
+_ROWS_COMPARED = 4000
+_STANDARD_ERRORS = 4.0
+
+
+def record_of(users: Users | ArrayUsers) -> Row:
+    """For a checkpoint. `split` holds counts alone, and is all that a private one keeps."""
+    alike = likenesses(users.inputs[users.train]) if isinstance(users, ArrayUsers) else _NOTHING
+    seen = SeenRows(users.keys[users.train], alike, users.keys[users.test])
+    counts = {"users": len(users.train) + len(users.test), "training": len(users.train)}
+    some = _whatever_the_order(users.inputs[users.train[:_ROWS_OF_ANY_ORDER]]).tolist()
+    stored = seen.stored() | {"of_any_order": some}
+    return {"split": counts, "fingerprints": stored, "input_rms": users.input_rms}
+
+
+def unseen(users: Either, record: Row) -> Either:
+    """`users`, with a test set that is clear of the training that `record_of` described."""
+    if "fingerprints" not in record:
+        _check_counts(users, record["split"])
+        return users
+    seen, is_array = SeenRows.restore(record["fingerprints"]), isinstance(users, ArrayUsers)
+    # Under `all` the user vouches for the rows, and with few features new rows resemble old ones.
+    if is_array and users.settings.split != "all":
+        suspect = seen.may_be_training(users.keys, likenesses(users.inputs))[users.test]
+    else:
+        suspect = torch.isin(users.keys[users.test], seen.training)
+    if suspect.all() and torch.isin(users.keys[users.test], seen.training).all():
+        raise InputError("the model was trained on every test user of this data")
+    if suspect.all():
+        raise InputError(
+            "the data resembles the model's training data, but its values have changed, as by "
+            "rounding or scaling, so the rows that were held out cannot be told; give the data as "
+            f"it was or, {_IF_NEW}"
+        )
+    if is_array and not torch.isin(users.keys, torch.cat([seen.training, seen.held_out])).any():
+        _check_new_inputs(users, record)
+    if not suspect.any():
+        return users
+    train = torch.cat([users.train, users.test[suspect]]).unique()
+    return replace(users, train=train, test=users.test[~suspect])
+
+
+def _check_new_inputs(users: Users | ArrayUsers, record: Row) -> None:
+    """Of data that shares no row with the model's own."""
+    known = torch.tensor(record["fingerprints"]["of_any_order"])
+    if torch.isin(_whatever_the_order(users.inputs), known).any():
+        raise InputError("the inputs' columns are in another order than the model was trained on")
+    if not 1 / _MOST_SCALE_CHANGE < users.input_rms / record["input_rms"] < _MOST_SCALE_CHANGE:
+        raise InputError(
+            f"the inputs' RMS is {users.input_rms:.2g}, but the model was trained on inputs of "
+            f"{record['input_rms']:.2g}; divide them by the same scale"
+        )
+
+
+def _whatever_the_order(inputs: Tensor) -> Tensor:
+    return fingerprints(inputs.sort(1).values)
+
+
+def _check_counts(users: Users | ArrayUsers, counts: Row) -> None:
+    """A row's values decide its side, so changed values show as another count on that side."""
+    served = torch.cat([users.train, users.test]).unique()
+    keys = users.keys[served]
+    training = (
+        ~in_test_share(keys) if users.settings.split == "all" else torch.isin(served, users.train)
+    )
+    first = training[: counts["users"]]
+    as_it_was = (len(first), int(first.sum()))
+    without_copies = (len(keys.unique()), len(keys[training].unique()))
+    is_same = (counts["users"], counts["training"]) in (as_it_was, without_copies)
+    if users.settings.split == "all" and is_same:
+        raise InputError("this is the data that the model was trained on; leave out --split all")
+    if users.settings.split != "all" and not is_same:
+        raise InputError(
+            "the data has changed since the model was trained, by more than rows added at its end, "
+            "and a private model keeps no record of its rows, so those that were held out cannot "
+            f"be told; give the data as it was or, {_IF_NEW}"
+        )
+
+
+def check_numbered_split(users: Users | ArrayUsers, model: nn.Module, info: Row) -> None:
+    """For a checkpoint of 0.1.0, whose split went by row numbers and which recorded only a count.
+
+    The model itself is the witness: it has a lower error on the rows that it was trained on.
+    """
+    served = torch.cat([users.train, users.test]).unique()
+    records = info["data"]["records"]
+
+    def remembers(train: Tensor, test: Tensor) -> bool:
+        return _has_lower_error(users, model, train[:records], test)
+
+    def remembers_split_of(count: int) -> bool:
+        sides = numbered_order(count).tensor_split([math.ceil(TEST_SHARE * count)])
+        test, train = (served[side[side < len(served)]] for side in sides)
+        return remembers(train, test)
+
+    if users.settings.split == "all":
+        if remembers_split_of(len(served)):
+            raise InputError("the model was trained on this data; leave out --split all")
+        return
+    if remembers(users.train, users.test) or not beats_constant_beam(users, model, users.train):
+        return
+    sizes = [
+        count
+        for count in range(max(len(served) - 3, 1), len(served) + 4)
+        if _records_of(count - math.ceil(TEST_SHARE * count), info) == records
+    ]
+    if _records_of(len(users.train), info) != records or any(map(remembers_split_of, sizes)):
+        cause = f"the data no longer seems to have the {records:,} training rows that it had"
+    elif _last_change(users) > info.get("written", math.inf):
+        cause = "the data was written after the checkpoint"
+    else:
+        return
+    raise InputError(
+        f"the model is from advmimo 0.1.0, which held rows out by their numbers, and {cause}, so "
+        "the test could be on training rows. Train it again; or, if no row was added, removed or "
+        f"moved, give --split numbered; or, {_IF_NEW}"
+    )
+
+
+def _records_of(training: int, info: Row) -> int:
+    """What 0.1.0 recorded for that many training rows: its iterative training set some aside."""
+    iterative = any(name.startswith("IterativeTraining") for name in info.get("defenses", ()))
+    return training - min(training // 10, 2000) * (iterative and not info.get("privacy"))
+
+
+def _last_change(users: Users | ArrayUsers) -> float:
+    places = [Path(name) for name in users.settings.data or [users.settings.scenario]]
+    files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
+    return max((file.stat().st_mtime for file in files), default=-math.inf)
+
+
+def _has_lower_error(
+    users: Users | ArrayUsers, model: nn.Module, train: Tensor, test: Tensor
+) -> bool:
+    """By the Mann-Whitney test."""
+    ones, others = (
+        (outputs_of(model, users.inputs[rows]) - users.targets(rows)).square().mean((1, 2))
+        for rows in (train[:_ROWS_COMPARED], test[:_ROWS_COMPARED])
+    )
+    pairs = len(ones) * len(others)
+    wins = float(torch.searchsorted(ones.sort().values, others).sum()) - pairs / 2
+    return wins > _STANDARD_ERRORS * math.sqrt(pairs * (len(ones) + len(others) + 1) / 12)

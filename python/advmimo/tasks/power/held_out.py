@@ -1,0 +1,45 @@
+"""Keeping the drops that a model was trained on out of its test."""
+
+import torch
+from torch import Tensor
+
+from advmimo.errors import InputError
+from advmimo.protocols import Row
+from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
+from advmimo.tasks.power.gains import Gains
+from advmimo.tasks.power.geometry import to_inputs
+from advmimo.tasks.power.settings import System
+from advmimo.tasks.power.user_data import Drops
+
+# With fewer inputs, unrelated drops can share a likeness.
+_LEAST_WIDTH = 12
+
+
+def record_of(positions_m: Tensor, system: System) -> Row:
+    """For the checkpoint of a model that is trained on these drops."""
+    keys = _keys(positions_m, system)
+    return {"fingerprints": SeenRows(keys[:0], keys, keys[:0]).stored()}
+
+
+def without_training_drops(drops: Drops, info: Row, system: System) -> Drops:
+    """`info` is the checkpoint's of the model to test."""
+    stored = info.get("data", {}).get("fingerprints")
+    if stored is None:
+        return drops
+    seen = SeenRows.restore(stored).training_likenesses
+    new = ~torch.isin(_keys(drops.positions_m, system), seen)
+    if not new.any():
+        raise InputError(
+            "the model was trained on every drop of this data; give other drops, or leave out "
+            "--data to test on fresh ones"
+        )
+    return drops._replace(
+        positions_m=drops.positions_m[new],
+        powers_mw=None if drops.powers_mw is None else drops.powers_mw[new],
+        gains=drops.gains and Gains(*(part[new] for part in drops.gains)),
+    )
+
+
+def _keys(positions_m: Tensor, system: System) -> Tensor:
+    known_by = likenesses if system.input_width >= _LEAST_WIDTH else fingerprints
+    return known_by(to_inputs(positions_m, system))
