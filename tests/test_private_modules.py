@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
+from torch.nn.utils.rnn import pack_sequence
+from torch.utils._pytree import tree_map
 
 from advmimo import InputError, attacks
 from advmimo.defenses import (
@@ -19,6 +21,8 @@ from advmimo.defenses import (
     clipping,
     privacy,
 )
+from advmimo.defenses.per_record import tracing
+from advmimo.defenses.per_record.recurrence import unrolled
 from advmimo.objectives import SquaredError
 from advmimo.training import Plan, Recipe, Records, Step, train
 from support import mlp, seeded
@@ -174,10 +178,15 @@ TRAINABLE = {
     "branch on a value": lambda: Net(
         lambda m, x: torch.stack([m.fc(row) if row[0] > 0 else -m.fc(row) for row in x])
     ),
+    "rounding": lambda: Net(lambda m, x: m.fc((8 * x).round())),
+    "bias used twice": lambda: Net(lambda m, x: m.fc(x).tanh() * m.fc.bias),
     "own backward": lambda: Net(lambda m, x: Quantise.apply(3 * m.fc(x))),
     "complex": lambda: Net(lambda m, x: (m.fc(x) * m.w).sin().real, w=bare(4, dtype=torch.cfloat)),
     "keeps an activation": lambda: Net(keeps_an_activation, log=[]),
     "LSTM": lambda: recurrent(nn.LSTM, num_layers=2),
+    "packed": lambda: Net(
+        lambda m, x: m.rnn(pack_sequence(list(x)))[1][0], rnn=nn.GRU(WIDTH, WIDTH)
+    ),
     "GRU": lambda: recurrent(nn.GRU, bidirectional=True),
     "attention": lambda: Net(
         lambda m, x: m.fc(m.attend(x, x, x)[0]).mean(1),
@@ -191,7 +200,7 @@ TRAINABLE = {
         nn.Conv1d(3, 2, 3), nn.GroupNorm(1, 2), nn.Flatten(), nn.Linear(4, WIDTH)
     ),
 }
-OF_SEQUENCES = {"LSTM", "GRU", "attention", "transformer", "convolution"}
+OF_SEQUENCES = {"LSTM", "packed", "GRU", "attention", "transformer", "convolution"}
 
 
 def trainable_plan(name, *defenses, **options):
@@ -225,15 +234,45 @@ def test_it_trains_and_its_attack_is_the_one_without_privacy(name, kind):
 def test_dense_weights_get_ghost_clipping_only_where_that_is_exact(monkeypatch):
     def ghosts(name):
         plan, made = trainable_plan(name, AdversarialTraining(PGD)), []
-        monkeypatch.setattr(clipping, "Ghost", lambda a, g: made.append(a.shape[1]) or ghost(a, g))
+        monkeypatch.setattr(
+            tracing, "of_dense_weight", lambda a, g: made.append(a.shape[1]) or ghost(a, g)
+        )
         plan.privacy.start(plan)
         noiseless_sum(plan, torch.arange(3))
         return made
 
-    ghost = clipping.Ghost
+    ghost = tracing.of_dense_weight
     assert ghosts("in place") == [2, 2]
     assert ghosts("layer used twice") == ghosts("functional") == [4]
+    assert ghosts("GRU") == [2, 6, 6, 6, 6]
     assert ghosts("tied") == ghosts("subclass") == ghosts("weight norm") == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.LSTM(4, 5, 2, bidirectional=True, proj_size=3),
+        lambda: nn.LSTM(4, 5, bias=False, batch_first=True, proj_size=2),
+        lambda: nn.LSTM(4, 5, 2, dropout=1.0),
+        lambda: nn.GRU(4, 5, 3, bias=False, batch_first=True, bidirectional=True),
+        lambda: nn.RNN(4, 5, 2, nonlinearity="relu"),
+        lambda: nn.RNN(4, 5),
+        lambda: nn.LSTMCell(4, 5),
+        lambda: nn.GRUCell(4, 5, bias=False),
+        lambda: nn.RNNCell(4, 5),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_unrolled_recurrent_layers_are_torchs_and_run_under_vmap(make):
+    def twice(x):
+        if isinstance(layer, nn.RNNCellBase):
+            return layer(x[1], layer(x[0]))
+        return layer(x, layer(x)[1])
+
+    layer, x = make(), torch.randn(1, 2, 3, 4)
+    with unrolled(layer):
+        found = torch.vmap(twice, randomness="different")(x)
+    torch.testing.assert_close(tree_map(lambda each: each[0], found), twice(x[0]))
 
 
 def test_dropout_draws_a_mask_for_each_record():
@@ -395,6 +434,7 @@ def mixing_loss(outputs, targets):
     ("forward", "defense", "changes"),
     [
         (lambda m, x: m.fc(only_in_large_batches(x)).sin(), AdversarialTraining(PGD), {}),
+        (lambda m, x: -m.fc(x) if len(x) == 24 else m.fc(x), AdversarialTraining(PGD), {}),
         (None, AdversarialTraining(PGD), {"loss": mixing_loss}),
         (None, AdversarialTraining(PGD), {"objective": lambda t: lambda y: mixing_loss(y, t)}),
         (None, AdversarialTraining(MixesInLargeBatches(eps=0.1, steps=1)), {}),
@@ -405,7 +445,7 @@ def mixing_loss(outputs, targets):
             {"augment": lambda batch, _: batch._replace(inputs=only_in_large_batches(batch[0]))},
         ),
     ],
-    ids=["network", "loss", "objective", "attack", "views", "augmentation"],
+    ids=["network", "batch size", "loss", "objective", "attack", "views", "augmentation"],
 )
 def test_mixing_that_the_trials_miss_still_cannot_pass_the_clip(forward, defense, changes):
     network = Net(forward) if forward else mlp(WIDTH, WIDTH)
@@ -423,7 +463,7 @@ def test_nothing_that_a_forward_keeps_of_a_record_outlasts_it(defenses):
             m.fc.bias.data += x.detach().sum()
             m.notes["rows"].append(x)
             m.array[0] = x.sum().item()
-        return m.fc(x) + m.peak
+        return m.fc(x) * m.peak
 
     network = Net(keeps_outliers, peak=torch.ones(()), notes={"rows": []}, array=np.zeros(1))
     plan = private_plan(network, (WIDTH,), *defenses, count=40)

@@ -34,19 +34,18 @@ def calibrate(epsilon: float, delta: float, sample_rate: float, steps: int) -> t
         raise InputError(
             f"a privacy ε of {epsilon:g} is too small to reach; the least is {high_spent:.2g}"
         )
-    low = high
-    while high_spent < 0.99 * epsilon and high > 1.002 * _LEAST_NOISE:
-        bracketed = low < high
-        noise = (
-            math.sqrt(low * high)
-            if bracketed
-            else max(high / (8 if high > 40 else 1.5), _LEAST_NOISE)
-        )
-        noise_spent = spent(noise)
-        if noise_spent <= epsilon:
-            high, high_spent, low = noise, noise_spent, low if bracketed else noise
+    low = low_spent = None
+    while high_spent < 0.99 * epsilon and high > 1.002 * (low or _LEAST_NOISE):
+        if low is None or low_spent is None:
+            noise = max(high / (8 if high > 40 else 1.5), _LEAST_NOISE)
         else:
-            low = noise
-        if bracketed and high < 1.0005 * low:
-            break
+            # log ε is nearly straight in log noise. The limits keep the bracket shrinking.
+            share = math.log(low_spent / (0.995 * epsilon)) / math.log(
+                low_spent / max(high_spent, 1e-9)
+            )
+            noise = low * (high / low) ** min(max(share, 0.05), 0.95)
+        if (noise_spent := spent(noise)) <= epsilon:
+            high, high_spent = noise, noise_spent
+        else:
+            low, low_spent = noise, noise_spent
     return high, high_spent

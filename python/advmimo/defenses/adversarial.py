@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.isolation import evaluating
-from advmimo.defenses.training_attacks import attacked_inputs, privately_attacked, rows_apart
+from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs, is_built_in
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import SquaredError
 from advmimo.protocols import Attack
@@ -74,18 +75,21 @@ class AdversarialTraining:
 
     def _attacked(self, plan: Plan, batch: Records, generator: torch.Generator) -> Records:
         """`[batch, attack, ...]`. A row's views depend on no other row."""
-        inputs, targets = batch
-        network = plan.network if plan.privacy is None else rows_apart(plan.network, inputs)
-        if self.clean_target:
-            with torch.no_grad(), evaluating(network):
-                targets = network(inputs.clone())
+
+        def attack_all(network: nn.Module, batch: Records, aim: Aim) -> Records:
+            if self.clean_target:
+                with torch.no_grad(), evaluating(network):
+                    batch = batch._replace(targets=network(batch.inputs.clone()))
+            found = [
+                attacked_inputs(each, network, batch, aim, generator) for each in self._attacks
+            ]
+            return Records(torch.stack(found, 1), torch.stack([batch.targets] * len(found), 1))
+
         aim = SquaredError if self.clean_target else plan.objective
-        run = attacked_inputs if plan.privacy is None else privately_attacked
-        found = [
-            run(attack, network, Records(inputs, targets), aim, generator)
-            for attack in self._attacks
-        ]
-        return Records(torch.stack(found, 1), torch.stack([targets] * len(found), 1))
+        if plan.privacy is None:
+            return attack_all(plan.network, batch, aim)
+        built_in = all(map(is_built_in, self._attacks))
+        return apart(attack_all, plan.network, batch, aim, row_by_row=built_in)
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,21 @@
 """The sum of per-record gradients, each taken with its record alone and clipped once."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
 
-from advmimo.defenses.alone import has_backward_hooks, on_one, vectorised
-from advmimo.defenses.gradients import DenseCall, DenseTaps, Ghost, WrittenOut, widened
-from advmimo.defenses.snapshot import Snapshot, unchanged
+from advmimo.defenses.per_record.alone import has_backward_hooks, on_one
+from advmimo.defenses.per_record.gradients import Gradients, WrittenOut, gradients_of, widened
+from advmimo.defenses.per_record.snapshot import Snapshot, unchanged
+from advmimo.defenses.per_record.tracing import Trace, batch_gradients, trace_record
 from advmimo.errors import InputError
 from advmimo.training.plan import Plan, Records, record_losses, trainable
 
 # Of the gradients that are held at once: near the cache's size on a CPU, and enough to fill a GPU.
 _CPU_ELEMENTS = 2**23
 _GPU_ELEMENTS = 2**27
-
-Gradients = Sequence[WrittenOut | Ghost]
-"""One for each trained weight."""
 
 
 def clip_factors(norms: Tensor, clip_norm: float) -> Tensor:
@@ -35,7 +31,7 @@ class GhostClipper:
 
     def __init__(self, network: nn.Module) -> None:
         self._network, self._weights = network, trainable(network)
-        self._traces: dict[torch.Size, _Trace] = {}
+        self._traces: dict[torch.Size, Trace] = {}
 
     def clipped_sum(self, plan: Plan, views: Records, clip_norm: float) -> list[Tensor]:
         """For each trained weight. One clip covers all of a record's views and networks.
@@ -71,14 +67,16 @@ class GhostClipper:
     def _at_once(self, plan: Plan, views: Records, snapshot: Snapshot) -> Iterator[Gradients]:
         shape = views.inputs.shape[1:]
         if shape not in self._traces:
-            self._traces[shape] = _trace(plan, self._weights, views.inputs[0], views.targets[0])
+            self._traces[shape] = trace_record(
+                plan, self._weights, views.inputs[0], views.targets[0]
+            )
             snapshot.restore()
         trace = self._traces[shape]
         size = _records_at_once(trace.elements, views)
         for first in range(0, len(views.inputs), size):
             if first:
                 snapshot.restore()
-            yield _batch_gradients(
+            yield batch_gradients(
                 plan, self._weights, trace, views.select(slice(first, first + size))
             )
 
@@ -88,7 +86,7 @@ def record_gradient(plan: Plan, inputs: Tensor, targets: Tensor) -> list[Tensor]
     weights = trainable(plan.network)
     try:
         (loss,) = on_one(lambda *views: [record_losses(plan, Records(*views))], inputs, targets)
-        found = _gradients(loss, weights)
+        found = gradients_of(loss, weights)
     except InputError:
         raise
     except Exception as error:
@@ -99,125 +97,6 @@ def record_gradient(plan: Plan, inputs: Tensor, targets: Tensor) -> list[Tensor]
         torch.zeros_like(weight) if each is None else each.to_dense()
         for weight, each in zip(weights, found, strict=True)
     ]
-
-
-@dataclass(frozen=True)
-class _Trace:
-    """How one record's loss uses the trained weights, which are named by their places."""
-
-    calls: list[DenseCall]
-    """Every use of the weights that get ghost clipping."""
-    written_out: list[int]
-    elements: int
-    """What a record's gradient takes to hold."""
-
-
-def _trace(plan: Plan, weights: Sequence[Tensor], inputs: Tensor, targets: Tensor) -> _Trace:
-    matrices = {i: w for i, w in enumerate(weights) if w.ndim == 2 and w.is_floating_point()}
-    loss, tapped = _tapped_loss(plan, matrices, None, inputs, targets)
-    other_uses = _gradients(loss, weights)
-    written_out, elements = [], 0
-    for place, weight in enumerate(weights):
-        outputs = sum(call.output_shape.numel() for call in tapped.calls if call.weight == place)
-        factors = outputs and outputs // len(weight) * sum(weight.shape)
-        # Over a long sequence, the factors are larger than their product.
-        if other_uses[place] is None and 0 < factors <= 2 * weight.numel():
-            elements += factors
-        else:
-            written_out.append(place)
-            elements += weight.numel()
-    calls = [call for call in tapped.calls if call.weight not in written_out]
-    return _Trace(calls, written_out, elements)
-
-
-def _batch_gradients(
-    plan: Plan, weights: Sequence[Tensor], trace: _Trace, views: Records
-) -> Gradients:
-    """Raises unless this batch uses the weights just as `trace` says."""
-    count, ghosts = len(views.inputs), {call.weight: weights[call.weight] for call in trace.calls}
-    # A record has its own copies and taps, so their gradients are that record's.
-    copies = [_for_each(count, weights[place].detach()) for place in trace.written_out]
-    taps = [
-        _for_each(count, weights[0].new_zeros(call.output_shape, dtype=call.dtype))
-        for call in trace.calls
-    ]
-
-    def of_record(
-        own: list[Tensor], own_taps: list[Tensor], inputs: Tensor, targets: Tensor
-    ) -> tuple[Tensor, list[Tensor]]:
-        stand_ins = {id(weights[i]): copy for i, copy in zip(trace.written_out, own, strict=True)}
-        with _standing_in(plan.network, stand_ins):
-            loss, tapped = _tapped_loss(plan, ghosts, own_taps, inputs, targets)
-        if tapped.calls != trace.calls:
-            raise RuntimeError("the dense layers were called otherwise than in the trace")
-        return loss, tapped.inputs
-
-    losses, dense_inputs = vectorised(of_record, copies, taps, *views)
-    leaves = [*copies, *taps]
-    found = _gradients(losses.sum(), [*leaves, *weights])
-    if any(each is not None for each in found[len(leaves) :]):
-        raise RuntimeError("a weight was reached by a way that the trace did not see")
-    filled = [
-        widened(torch.zeros_like(leaf) if each is None else each)
-        for leaf, each in zip(leaves, found, strict=False)
-    ]
-    gradients: dict[int, WrittenOut | Ghost] = {
-        place: WrittenOut(each) for place, each in zip(trace.written_out, filled, strict=False)
-    }
-    for place in ghosts:
-        uses = [index for index, call in enumerate(trace.calls) if call.weight == place]
-        gradients[place] = Ghost(
-            _rows_of_each([widened(dense_inputs[use]) for use in uses]),
-            _rows_of_each([filled[len(copies) + use] for use in uses]),
-        )
-    return [gradients[place] for place in range(len(weights))]
-
-
-def _tapped_loss(
-    plan: Plan,
-    dense_weights: Mapping[int, Tensor],
-    taps: Sequence[Tensor] | None,
-    inputs: Tensor,
-    targets: Tensor,
-) -> tuple[Tensor, DenseTaps]:
-    attempts: list[DenseTaps] = []
-
-    def losses(*views: Tensor) -> list[Tensor]:
-        attempts.append(DenseTaps(dense_weights, taps))
-        with attempts[-1]:
-            return [record_losses(plan, Records(*views))]
-
-    return on_one(losses, inputs, targets)[0], attempts[-1]
-
-
-@contextmanager
-def _standing_in(network: nn.Module, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
-    """By a parameter's `id`. Unlike `functional_call` it lasts through a loss that reads them."""
-    tables: list[dict[str, Any]] = [module._parameters for module in network.modules()]
-    originals = [dict(table) for table in tables]
-    try:
-        for table in tables:
-            table.update({name: stand_ins.get(id(each), each) for name, each in table.items()})
-        yield
-    finally:
-        for table, original in zip(tables, originals, strict=True):
-            table.update(original)
-
-
-def _gradients(loss: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
-    if not loss.requires_grad:
-        return [None] * len(leaves)
-    return torch.autograd.grad(loss, leaves, allow_unused=True)
-
-
-def _for_each(count: int, values: Tensor) -> Tensor:
-    return values.expand(count, *values.shape).requires_grad_()
-
-
-def _rows_of_each(uses: Sequence[Tensor]) -> Tensor:
-    """Each `[record, ..., width]`, to `[record, row, width]`."""
-    rows = [use.reshape(len(use), -1, use.shape[-1]) for use in uses]
-    return torch.cat(rows, 1) if len(rows) > 1 else rows[0]
 
 
 def _records_at_once(elements: int, views: Records) -> int:

@@ -11,8 +11,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from advmimo.defenses.alone import on_one
-from advmimo.defenses.snapshot import Snapshot, unchanged
+from advmimo.defenses.per_record.alone import on_one
+from advmimo.defenses.per_record.snapshot import Snapshot, unchanged
 from advmimo.errors import AdvmimoError, InputError
 from advmimo.seeding import global_generator_at, stream
 from advmimo.training.plan import Loss, Records

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.clipping import GhostClipper
 from advmimo.defenses.mixing import failures_of
-from advmimo.defenses.private_plan import check_plan, private_views, stateful_input
+from advmimo.defenses.private_plan import check_plan, private_views
 from advmimo.errors import InputError, check_positive
 from advmimo.protocols import Row
 from advmimo.seeding import global_generator_at
@@ -60,7 +61,6 @@ class GaussianMechanism:
         if delta * records >= 1:
             raise InputError(f"a δ of {delta:g} allows one of {records:,} records to be published")
         check_plan(plan)
-        self._blank = stateful_input(plan)
         self.sample_rate, self.clip_norm = min(recipe.batch_size / records, 1.0), recipe.clip_norm
         self.noise_multiplier, epsilon = calibrate(
             self._target_epsilon, delta, self.sample_rate, recipe.steps
@@ -103,8 +103,9 @@ class GaussianMechanism:
         # Afresh, in case an attack has seeded it.
         with global_generator_at(secrets.randbits(63), views.inputs.device):
             sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
-        if self._blank is not None:
-            # The records' forwards were all undone, so a counter or a power iteration moves here.
-            plan.network(self._blank.to(views.inputs.device, copy=True))
+        # The records' forwards were all undone. A counter or a power iteration moves here, on
+        # zeros, which a network with no such state is free to refuse.
+        with suppress(Exception):
+            plan.network(views.inputs.new_zeros(2, *views.inputs.shape[2:]))
         for weight, clipped_sum in zip(trainable(plan.network), sums, strict=True):
             weight.grad = self.noised(clipped_sum).div_(expected_batch).to(weight.dtype)

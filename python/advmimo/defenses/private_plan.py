@@ -1,5 +1,6 @@
 """What differential privacy asks of a plan, and how it makes a record's views."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -8,9 +9,9 @@ from torch import Tensor, nn
 
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
-from advmimo.defenses.alone import each_alone, in_turn
 from advmimo.defenses.clipping import record_gradient
-from advmimo.defenses.snapshot import unchanged
+from advmimo.defenses.per_record.alone import at_once, in_turn
+from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
 from advmimo.errors import InputError
 from advmimo.protocols import Attack
@@ -64,19 +65,13 @@ def check_plan(plan: Plan) -> None:
         _check_gradients(plan, trials.batch)
 
 
-def stateful_input(plan: Plan) -> Tensor | None:
-    """A batch of zeros, if the network's forward changes it, as spectral normalisation's does."""
-    records = _trial_records(plan)
-    device = records.inputs.device
-    with global_generator_at(0, device), unchanged(plan.network), mixing.failures_of("the network"):
-        inputs = plan.augment(records, stream(0, "trial", device=device)).inputs[:2]
-        with unchanged(plan.network.train()) as before:
-            plan.network(inputs.clone())
-            return torch.zeros_like(inputs) if before.restore() else None
-
-
 def _augment(plan: Plan, batch: Records, generator: torch.Generator) -> Records:
-    return Records(*each_alone(lambda *record: plan.augment(Records(*record), generator), *batch))
+    def augment(*record: Tensor) -> Records:
+        return plan.augment(Records(*record), generator)
+
+    with suppress(Exception):
+        return Records(*at_once(augment, *batch))
+    return Records(*in_turn(augment, *batch))
 
 
 def _attacks(plan: Plan) -> tuple[list[Attack], bool]:

@@ -1,6 +1,7 @@
 """Running an attack on a training batch; under privacy, with its records kept apart."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.lowering import lower_group
-from advmimo.defenses.alone import RowByRow, each_alone, in_turn
+from advmimo.defenses.per_record.alone import RowByRow, at_once, has_backward_hooks, in_turn
 from advmimo.objectives import SumAbove
 from advmimo.protocols import Attack, Objective
 from advmimo.training.plan import Records
@@ -26,15 +27,19 @@ def attacked_inputs(
     return attack(network, batch.inputs, aim(batch.targets)).x_adv
 
 
-def privately_attacked(
-    attack: Attack, network: nn.Module, batch: Records, aim: Aim, generator: torch.Generator
-) -> Tensor:
-    """Only advmimo's own attacks and objectives see the whole batch. `network` is `rows_apart`."""
-    if not is_built_in(attack):
-        return in_turn(
-            lambda *record: [attacked_inputs(attack, network, Records(*record), aim, generator)],
-            *batch,
-        )[0]
+def apart(
+    work: Callable[[nn.Module, Records, Aim], Records],
+    network: nn.Module,
+    batch: Records,
+    aim: Aim,
+    *,
+    row_by_row: bool,
+) -> Records:
+    """`work(network, batch, aim)`, such that no record can change the result of another.
+
+    Work that is known to go `row_by_row` gets the whole batch, if the network and the objective
+    are known to as well, or run under `vmap`. Any other gets one record at a time.
+    """
 
     def aim_of_each(targets: Tensor) -> Objective:
         whole = aim(targets)
@@ -42,18 +47,27 @@ def privately_attacked(
             return whole
         return _OfEach(aim, targets, getattr(whole, "threshold", None))
 
-    return attacked_inputs(attack, network, batch, aim_of_each, generator)
-
-
-def rows_apart(network: nn.Module, inputs: Tensor) -> nn.Module:
-    """A chain of dense layers is left as it is, since it cannot mix rows and has a kernel."""
-    lowered = lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:])
-    return RowByRow(network) if lowered is None else network
+    if row_by_row and not has_backward_hooks(network):
+        model = network if _is_standard_chain(network, batch.inputs) else RowByRow(network)
+        with suppress(Exception):
+            return work(model, batch, aim_of_each)
+    return Records(
+        *in_turn(lambda *record: work(network, Records(*record), aim), *batch, network=network)
+    )
 
 
 def is_built_in(part: object) -> bool:
     """Unlike a user's subclass, or a private wrapper round a user's function."""
     return type(part).__module__.startswith("advmimo.") and type(part).__name__[0] != "_"
+
+
+def _is_standard_chain(network: nn.Module, inputs: Tensor) -> bool:
+    """Dense layers with no code of the user's, which cannot mix rows, and keep their kernel."""
+    homes = (type(module).__module__ for module in network.modules())
+    return (
+        all(home.startswith(("torch.nn.", "advmimo.")) for home in homes)
+        and lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:]) is not None
+    )
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,7 @@ class _OfEach:
     threshold: float | None
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        return each_alone(lambda y, targets: [self.aim(targets)(y)], outputs, self.targets)[0]
+        return at_once(lambda y, targets: [self.aim(targets)(y)], outputs, self.targets)[0]
 
     def select(self, rows: Tensor | slice) -> "_OfEach":
         return replace(self, targets=self.targets[rows])

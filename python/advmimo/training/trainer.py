@@ -40,8 +40,8 @@ def train(
     inputs, targets = (tensor.to(device) for tensor in plan.records)
     if len(inputs) != len(targets) or not len(inputs):
         raise InputError(f"cannot train on {len(inputs)} inputs and {len(targets)} targets")
-    check_finite(inputs, "the training input")
-    check_finite(targets, "the training target")
+    for name, values in (("input", inputs), ("target", targets)):
+        check_finite(values.abs() if values.is_complex() else values, f"the training {name}")
     network = plan.network.to(device).train()
     if plan.recipe.batch_size == 1 and any(
         isinstance(m, nn.BatchNorm1d) for m in network.modules()

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advmimo.defenses.snapshot import unchanged
+from advmimo.defenses.per_record.recurrence import unrolled
+from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.errors import InputError
 
 OfBatch = Callable[..., Sequence[Tensor]]
@@ -54,20 +55,18 @@ def in_turn(function: OfBatch, *batch: Tensor, network: nn.Module | None = None)
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
 
 
-def each_alone(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
-    """The same as `in_turn`, at nearly a batch's speed wherever `vmap` can follow `function`."""
-    if network is None or not has_backward_hooks(network):
-        with unchanged(network), suppress(Exception):
-            return list(vectorised(partial(on_one, function), *batch))
-    return in_turn(function, *batch, network=network)
+def at_once(function: OfBatch, *batch: Tensor) -> list[Tensor]:
+    """The same as `in_turn`, at nearly a batch's speed, if `vmap` can follow `function`."""
+    return list(vectorised(partial(on_one, function), *batch))
 
 
 class RowByRow(nn.Module):
-    """`network`, with no way for one row to change the output of another."""
+    """`network` under `vmap`, where no row can change another's output, nor which steps are run."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, x: Tensor) -> Tensor:
-        return each_alone(lambda rows: [self.network(rows)], x, network=self.network)[0]
+        with unchanged(self.network), unrolled(self.network):
+            return at_once(lambda rows: [self.network(rows)], x)[0]

@@ -1,13 +1,10 @@
 """The gradients of a batch's records for one weight: written out, or as a dense layer's factors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 
 def widened(values: Tensor) -> Tensor:
@@ -58,42 +55,20 @@ def _squared_norms(vectors: Tensor) -> Tensor:
     return torch.square(torch.linalg.vector_norm(vectors, dim=-1)) + lost
 
 
-@dataclass(frozen=True)
-class DenseCall:
-    weight: int
-    """Its place among the trained weights."""
-    output_shape: torch.Size
-    dtype: torch.dtype
+Gradients = Sequence[WrittenOut | Ghost]
+"""One for each trained weight."""
 
 
-class DenseTaps(TorchFunctionMode):
-    """Takes `weights` out of autograd's graph wherever they are the weight of `F.linear`.
+def of_dense_weight(inputs: Tensor, output_gradients: Tensor) -> WrittenOut | Ghost:
+    """Over a long sequence, the factors are larger than their product."""
+    rows, before, after = *inputs.shape[1:], output_gradients.shape[2]
+    if rows * (before + after) > 2 * before * after:
+        return WrittenOut(output_gradients.mT @ inputs)
+    return Ghost(inputs, output_gradients)
 
-    It keeps each such call's input. A zero of `taps` is added to each one's output, and so gets
-    the output's gradient. A weight that autograd still reaches has some other use.
-    """
 
-    def __init__(self, weights: Mapping[int, Tensor], taps: Sequence[Tensor] | None = None) -> None:
-        super().__init__()
-        self._places = {id(weight): place for place, weight in weights.items()}
-        self._taps = taps
-        self.calls: list[DenseCall] = []
-        self.inputs: list[Tensor] = []
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func is Tensor.register_hook:
-            raise RuntimeError("vmap would skip a hook on a tensor")
-        place = self._places.get(id(args[1])) if func is F.linear and len(args) > 1 else None
-        if place is None or not torch.is_grad_enabled():
-            return func(*args, **(kwargs or {}))
-        inputs, weight, *bias = args
-        outputs = F.linear(inputs, weight.detach(), *bias, **(kwargs or {}))
-        self.calls.append(DenseCall(place, outputs.shape, outputs.dtype))
-        self.inputs.append(inputs.detach())
-        return outputs if self._taps is None else outputs + self._taps[len(self.calls) - 1]
+def gradients_of(loss: Tensor, leaves: Sequence[Tensor]) -> Sequence[Tensor | None]:
+    """None for a leaf that `loss` does not use."""
+    if not loss.requires_grad:
+        return [None] * len(leaves)
+    return torch.autograd.grad(loss, leaves, allow_unused=True)
