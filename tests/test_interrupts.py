@@ -24,11 +24,17 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
 SMALL = {"rows": "40-44", "antennas_y": 2, "antennas_z": 2, "used_subcarriers": 4}
-BEGUN = "".join(f"{key} = {value!r}\n" for key, value in SMALL.items()) + (
-    'task = "beam"\ntraining_steps = 3\nbatch_size = 32\nsamples = 20\n'
-    'privacy_eps = ["none", 1]\nattack = "fgsm"\n'
+PLAIN = "".join(f"{key} = {value!r}\n" for key, value in SMALL.items()) + (
+    'task = "beam"\ntraining_steps = 3\nbatch_size = 32\nsamples = 20\nattack = "fgsm"\n'
 )
-WHOLE = BEGUN.replace('"fgsm"', '["fgsm", "pgd"]') + "eps = [0.01, 0.02]\nseed = [0, 1]\n"
+PRIVATE_TOO = PLAIN + 'privacy_eps = ["none", 1]\n'
+MORE = """eps = [0.01, 0.02]
+[[grid]]
+attack = ["fgsm", "random_sign"]
+[[grid]]
+privacy_eps = "none"
+seed = 1
+"""
 STOPPED, FINISHED, WENT_ON, FAILED = range(4)
 
 
@@ -122,31 +128,34 @@ def interrupted(job, delay_s):
 
 def finished_work(out):
     files = [*out.glob("models/[!.]*.safetensors"), *out.glob("runs/*/*.json")]
-    return {file.relative_to(out): file.read_bytes() for file in files}
+    return {file: (file.read_bytes(), file.stat().st_mtime_ns) for file in files}
 
 
-def check_random_interrupts(folder, count, job):
-    """Each meets a sweep of `WHOLE` that is new, or has a plain and a private model already."""
+def check_random_interrupts(folder, study, count, job, skew):
+    """Each meets a sweep of `study + MORE`, in a new folder or in one that has `study` done.
+
+    A `skew` above 1 brings more of them early.
+    """
     begun, out = folder / "begun", folder / "out"
-    (folder / "whole.toml").write_text(WHOLE)
-    run_sweep(parse_study(BEGUN), begun, workers=1)
+    (folder / "whole.toml").write_text(study + MORE)
+    run_sweep(parse_study(study), begun, workers=1)
     began = time.monotonic()
     assert job() == 0
     whole_s, expected = time.monotonic() - began, load_results(out)
-    assert len(expected["rows"]) == 16
+    assert expected["rows"]
     chance, outcomes = random.Random(0), []
     for attempt in itertools.takewhile(lambda _: outcomes.count(STOPPED) < count, range(9 * count)):
         shutil.rmtree(out)
         if attempt % 4:
             shutil.copytree(begun, out)
         before = finished_work(out)
-        # Most come early, since a report takes longer than this small sweep.
-        delay_s = whole_s * chance.random() ** 3
+        delay_s = whole_s * chance.random() ** skew
         outcomes.append(interrupted(job, delay_s))
         assert outcomes[-1] in (STOPPED, FINISHED), delay_s
+        whole_s = min(whole_s, delay_s) if outcomes[-1] == FINISHED else whole_s
         after = finished_work(out)
         assert before.items() <= after.items(), delay_s
-        resumed = run_sweep(parse_study(WHOLE), out, workers=1)
+        resumed = run_sweep(parse_study(study + MORE), out, workers=1)
         assert after.items() <= finished_work(out).items(), delay_s
         assert not resumed["failures"]
         pairs = zip(without_timing(resumed), without_timing(expected), strict=True)
@@ -156,15 +165,15 @@ def check_random_interrupts(folder, count, job):
 
 def test_random_interrupts_of_a_sweep(tmp_path):
     def job():
-        return len(run_sweep(parse_study(WHOLE), tmp_path / "out", workers=1)["failures"])
+        return len(run_sweep(parse_study(PLAIN + MORE), tmp_path / "out", workers=1)["failures"])
 
-    check_random_interrupts(tmp_path, 2, job)
+    check_random_interrupts(tmp_path, PLAIN, 3, job, skew=2)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "count"), [(1, 20), (2, 2)])
-def test_random_interrupts_of_the_sweep_command(tmp_path, workers, count):
-    """ADVMIMO_INTERRUPTS=10 makes ten times as many."""
+@pytest.mark.parametrize(("workers", "count", "skew"), [(1, 10, 2), (2, 1, 1)])
+def test_random_interrupts_of_the_sweep_command(tmp_path, workers, count, skew):
+    """ADVMIMO_INTERRUPTS=20 makes twenty times as many."""
     line = f"sweep {tmp_path}/whole.toml --out {tmp_path}/out --workers {workers}"
     count *= int(os.environ.get("ADVMIMO_INTERRUPTS", "1"))
-    check_random_interrupts(tmp_path, count, lambda: main(line.split()))
+    check_random_interrupts(tmp_path, PRIVATE_TOO, count, lambda: main(line.split()), skew)

@@ -21,21 +21,22 @@ _ROWS_FOR_THE_LOSS = 8
 
 
 def training_digest(task: Task, is_trained: bool, count: int | None) -> list[str | None]:
-    """Of its shipped model; and for one that is trained, of the records, recipe and loss."""
+    """Of its shipped model; and for one that is trained, of the records, recipe and losses."""
 
     def parts(task: Task) -> list[Callable[[], object]]:
         records = functools.cache(lambda: task.records(count, _CPU, silent)[0])
 
-        def loss() -> object:
+        def losses() -> object:
             first = Records(*(each[:_ROWS_FOR_THE_LOSS] for each in records()))
             batch = task.augment(first, stream(0, "probe"))
-            return task.loss(_new_network(task)(batch.inputs), batch.targets)
+            pair = _new_network(task)(batch.inputs), batch.targets
+            return task.loss(*pair), task.attacked_loss(*pair), task.training_objective(pair[1])
 
         training: list[Callable[[], object]] = [
             records,
-            lambda: task.training_recipe(len(records().inputs), False),
+            lambda: [task.training_recipe(len(records().inputs), dp) for dp in (False, True)],
             lambda: _new_network(task),
-            loss,
+            losses,
         ]
         return [lambda: task.shipped_model(None), *(training if is_trained else [])]
 
