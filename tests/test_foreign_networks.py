@@ -46,6 +46,7 @@ def test_precoder_is_found_and_stored(run, precoder, other):
             evaluate(power.PowerTask(precoder=other), model, FGSM, samples=5)
 
 
+@pytest.mark.slow
 def test_precoder_that_0_1_0_stored_wrongly_is_put_right(run):
     info = {"advmimo": "0.1.0", "settings": {"precoder": "mr"}, "defenses": ["BackOff(1.0)"]}
     save_checkpoint("old.safetensors", Joint(shipped("mmmse")), info)
@@ -88,6 +89,7 @@ def test_cells_out_of_order_are_named(run, order, message):
     assert message in run(f"attack {as_files(shipped('mr', order))}", 1)
 
 
+@pytest.mark.slow
 def test_networks_of_two_precoders_are_refused(run):
     models = as_files(shipped("mr")[:2] + shipped("mmmse")[2:])
     assert "not all for one precoder" in run(f"attack {models}", 1)
@@ -177,3 +179,19 @@ def test_weak_beam_network_that_was_trained_here_runs(run, beam_networks):
     run(f"train {options} --steps 1 --learning-rate 1e-9 --out m.safetensors")
     (row,) = run(f"attack {options} --model m.safetensors --attack fgsm --json")["rows"]
     assert row["clean_gain_ratio"] < row["constant_gain_ratio"]
+
+
+def test_beam_network_that_does_not_fit_can_be_fine_tuned(run, beam_networks):
+    options = f"--task beam --antennas-y 2 --antennas-z 2 {as_files(beam_networks[::-1])}"
+    run(f"train {options} --data d.npz --fine-tune --steps 1 --out m.safetensors")
+    assert load_checkpoint("m.safetensors").info["fine_tuned"]
+
+
+@pytest.mark.slow
+def test_beam_model_for_another_scenario_is_named(run):
+    radio = "--antennas-y 4 --antennas-z 2 --used-subcarriers 4 --rows 1-8 --scenario room"
+    run(f"train --task beam {radio} --steps 1 --learning-rate 1e-9 --out m.safetensors")
+    attack = "attack --task beam --model m.safetensors --attack fgsm"
+    assert "constant beam" in run(attack)
+    assert "no better than one constant beam" in run(f"{attack} --scenario room_blocked", 1)
+    assert "leave out --split all" in run(f"{attack} --split all", 1)

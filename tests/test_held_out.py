@@ -208,6 +208,7 @@ def test_own_scenario_can_grow_and_a_user_depends_on_no_other(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_power_model_is_not_tested_on_its_training_drops(run):
     drops = power.load_test_drops()
     drops.select(slice(30)).save("train.safetensors")

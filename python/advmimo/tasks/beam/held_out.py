@@ -54,12 +54,20 @@ def unseen(users: Either, record: Row) -> Either:
             "rounding or scaling, so the rows that were held out cannot be told; give the data as "
             f"it was or, {_IF_NEW}"
         )
-    if is_array and not torch.isin(users.keys, torch.cat([seen.training, seen.held_out])).any():
+    if is_array and not may_share_rows(users, record):
         _check_new_inputs(users, record)
     if not suspect.any():
         return users
     train = torch.cat([users.train, users.test[suspect]]).unique()
     return replace(users, train=train, test=users.test[~suspect])
+
+
+def may_share_rows(users: Users | ArrayUsers, record: Row) -> bool:
+    """With the data that `record_of` described."""
+    if "fingerprints" not in record:
+        return True
+    seen = SeenRows.restore(record["fingerprints"])
+    return bool(torch.isin(users.keys, torch.cat([seen.training, seen.held_out])).any())
 
 
 def _check_new_inputs(users: Users | ArrayUsers, record: Row) -> None:

@@ -129,10 +129,8 @@ class BeamTask(Settings):
         models = [(path, file.model) for path, file in files]
         joint = gather_networks(models, self.users.stations, "base stations", prepare)
         path, first = files[0]
-        if all(was_trained_here(file.info) for _, file in files):
-            keep_origin(joint, first.info | {"written": path.stat().st_mtime})
-        else:
-            check_fit(self.users, joint, network_names(models))
+        info = first.info if all(was_trained_here(file.info) for _, file in files) else {}
+        keep_origin(joint, info | {"files": network_names(models), "written": path.stat().st_mtime})
         return joint
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> "BeamTask":
@@ -143,7 +141,9 @@ class BeamTask(Settings):
         trained = info["settings"].get("split", "random")
         if self.split != "all" and (self.split == "area") != (trained == "area"):
             raise InputError(f"the model was trained with split {trained}, not {self.split}")
-        if "split" in info["data"] or self._shares_no_users(info) or self.split == "numbered":
+        if self.split == "all" and self._is_own_shipped(info):
+            raise InputError("the model was trained on this scenario; leave out --split all")
+        if "split" in info["data"] or self._both_shipped(info) or self.split == "numbered":
             return self
         task = self
         if self.split == "random":
@@ -177,8 +177,11 @@ class BeamTask(Settings):
         progress: Progress,
     ) -> BeamTrial:
         info, users = origin_of(model), self.fitted_to(model, ()).users
-        if "split" in info.get("data", ()) and not self._shares_no_users(info):
+        if "split" in info.get("data", ()) and not self._both_shipped(info):
             users = held_out.unseen(users, info["data"])
+        # A weak model is an honest result on its own data; on other data, it is a mistake.
+        if "files" in info and not (was_trained_here(info) and self._suits(info)):
+            check_fit(users, model, info["files"])
         return BeamTrial(users, model, samples, seed, device)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
@@ -186,12 +189,21 @@ class BeamTask(Settings):
             summarise(self.users, rows) if isinstance(self.users, Users) else summarise_arrays(rows)
         )
 
-    def _shares_no_users(self, info: Row) -> bool:
-        """Of the test, with the training that `info` describes. Shipped scenarios never change."""
+    def _both_shipped(self, info: Row) -> bool:
+        """This scenario, and the one that `info` describes training on. Those never change."""
         trained = info["settings"]
-        was_shipped = not trained.get("data") and trained.get("scenario") in SHIPPED
-        same = trained.get("scenario") == self.scenario
-        return was_shipped and self.is_shipped and not (same and self.split == "all")
+        return self.is_shipped and not trained.get("data") and trained.get("scenario") in SHIPPED
+
+    def _is_own_shipped(self, info: Row) -> bool:
+        return self._both_shipped(info) and info["settings"]["scenario"] == self.scenario
+
+    def _suits(self, info: Row) -> bool:
+        """False where the model is known to be for another scenario."""
+        if self._both_shipped(info):
+            return self._is_own_shipped(info)
+        return isinstance(self.users, ArrayUsers) or held_out.may_share_rows(
+            self.users, info["data"]
+        )
 
     def _gain(self, norm: str) -> float:
         """A perturbation's norm over its RMS."""
