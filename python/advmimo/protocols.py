@@ -57,6 +57,21 @@ class Summary(NamedTuple):
     below: Sequence[str] = ()
 
 
+class AimedModel(NamedTuple):
+    """What one run of an attack meets, and what it maximises."""
+
+    target: Models
+    objective: Objective | Sequence[Objective]
+
+
+@runtime_checkable
+class ChoosesAims(Protocol):
+    """A trial that fits its attacks to the model that they meet."""
+
+    def aims(self, model: nn.Module, /) -> Sequence[AimedModel]:
+        """Attacked in turn, in place of each of the `objectives` on `target(model)`."""
+
+
 class Trial(Protocol):
     """A model with the test inputs chosen for it."""
 

@@ -31,10 +31,12 @@ RATE = Metric("rate_ratio", "Rate", "% of the genie's", 100)
 GAIN = Metric("gain_ratio", "Gain", "% of the best", 100)
 MSE = Metric("mse", "MSE", "× 10⁻³", 1000, 2)
 EFFECTIVE_RATE = Metric("effective_rate", "Effective rate", "bit/s/Hz", 1, 2)
+STUCK = Metric("stuck_rate", "Stuck", "% never moved", 100)
 METRICS = (
     Metric("eps_metres", "eps", "m", 1, 2),
     Metric("eps_db", "eps", "dB to signal"),
     BROKEN,
+    STUCK,
     Metric("certified_rate", "Proven safe", "%", 100),
     Metric("excess_mw", "Excess", "mW"),
     Metric("sum_se", "Sum SE", "bit/s/Hz", 1, 2),
@@ -55,9 +57,10 @@ METRICS = (
 def metrics_of(rows: Sequence[Row]) -> list[Metric]:
     """Those worth a column. A user's own task shows every number that it gives."""
     known = [m for m in METRICS if any(row.get(m.key) is not None for row in rows)]
+    known = [m for m in known if m is not STUCK or any(row.get(m.key) for row in rows)]
     if not rows or {"sum_se", "top1"} & rows[0].keys():
         return known
-    taken = {"eps", "seconds", *(metric.key for metric in known)}
+    taken = {"eps", "seconds", STUCK.key, *(metric.key for metric in known)}
     own = (key for key, value in rows[0].items() if isinstance(value, float) and key not in taken)
     return known + [Metric(key, heading(key).capitalize(), "", 1, 4) for key in own]
 
@@ -65,6 +68,7 @@ def metrics_of(rows: Sequence[Row]) -> list[Metric]:
 def headline(rows: Sequence[Row]) -> list[Metric]:
     """Those worth a figure."""
     shared = [m for m in metrics_of(rows) if all(row.get(m.key) is not None for row in rows)]
+    shared = [metric for metric in shared if metric is not STUCK]
     return [metric for metric in shared if metric in (BROKEN, RATE, GAIN, MSE)] or shared[:1]
 
 

@@ -9,7 +9,7 @@ from advmimo.protocols import Row
 from advmimo.report.labels import Metric, coordinates_of, heading, headline, metrics_of, value_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_BRIEF = ("eps_metres", "eps_db", "certified_rate")
+_BRIEF = ("eps_metres", "eps_db", "certified_rate", "stuck_rate")
 _ROWS_ON_A_PAGE = 40
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}

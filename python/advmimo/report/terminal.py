@@ -29,6 +29,7 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
         Text("\n".join([*defense_lines(evaluation.settings), *summary.above])), end="\n\n"
     )
     console.print(table)
+    _note_stuck(evaluation.rows, console)
     paths = dict.fromkeys(map(_path_taken, evaluation.rows))
     l2 = evaluation.settings.get("norm") == "l2"
     notes = [f"eps limits {'the L2 norm of a whole input' if l2 else 'each input feature'}."]
@@ -61,6 +62,16 @@ def print_sweep(results: Row, console: Console | None = None) -> None:
         console.print(_table(headers, [lines[:_MOST_ROWS]], words))
         if len(lines) > _MOST_ROWS:
             console.print(Text(f"These are the first {_MOST_ROWS} of {len(lines):,} runs.", "dim"))
+    _note_stuck(results["rows"], console)
+
+
+def _note_stuck(rows: Sequence[Row], console: Console) -> None:
+    if most := max((row.get("stuck_rate", 0) for row in rows), default=0):
+        console.print(
+            f"\nUp to {most:.1%} of inputs are stuck: the attack found no direction to move them "
+            "in. They count as unharmed, but are no evidence of robustness.",
+            highlight=False,
+        )
 
 
 def _table(

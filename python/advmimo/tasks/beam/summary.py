@@ -5,13 +5,15 @@ from itertools import groupby
 
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.beam.users import Users
+from advmimo.tasks.stuck import with_stuck_column
 
+_MSE_HEADER = "MSE\n× 1000"
 _HEADERS = (
     "attack",
     "eps",
     "dB to\nsignal",
     "dB to\nnoise",
-    "MSE\n× 1000",
+    _MSE_HEADER,
     "top-1\n%",
     "top-3\n%",
     "rate",
@@ -26,11 +28,12 @@ _FLOOR_HEADERS = (
     "beams proven\nfixed, %",
     "beams left,\nmedian",
 )
+_SPLITS = {"area": "two held-out strips", "all": "all users"}
 
 
 def summarise(users: Users, rows: Sequence[Row]) -> Summary:
     facts, settings, rays = rows[0], users.settings, users.scenario.rays
-    split = "a random fifth" if settings.split == "random" else "two held-out strips"
+    split = _SPLITS.get(settings.split, "a random fifth")
     above = [
         f"{users.scenario.name}: {rays.carrier_hz / 1e9:g} GHz, {settings.beams} beams, base "
         f"station{'s' * (users.stations > 1)} {', '.join(map(str, rays.base_stations))}.",
@@ -39,14 +42,15 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
     ]
     if "rate_floor" in facts:
         note = "Rates are in % of the genie's. The worst case lies between floor and attacked."
-        return Summary(above, _FLOOR_HEADERS, [list(map(_floor, rows))], [note])
+        floors = Summary(above, _FLOOR_HEADERS, [list(map(_floor, rows))], [note])
+        return with_stuck_column(floors, rows)
     sections = [
         [[row["attack"], *_budget(row), *_figures(row, "")] for row in same]
         for _, same in groupby(rows, lambda row: row["eps"])
     ]
     genie = f"{facts['genie_rate']:.2f}"
     constant = [
-        f"{1000 * facts['constant_mse']:.2f}",
+        _mse(facts["constant_mse"]),
         f"{100 * facts['constant_top1']:.1f}",
         "",
         f"{facts['constant_rate']:.2f}",
@@ -63,9 +67,9 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
     sections.append([[name, "", "", "", *figures] for name, figures in baselines.items()])
     below = [
         f"Rates are in bit/s/Hz; effective ones allow for pilots at {settings.speed_mph:g} mph.",
-        "Each attack aims at the MSE and at the rate; a user is scored by the worse.",
+        "Each attack has several aims; a user is scored by the worst.",
     ]
-    return Summary(above, _HEADERS, sections, below)
+    return _finished(Summary(above, _HEADERS, sections, below), rows)
 
 
 def summarise_arrays(rows: Sequence[Row]) -> Summary:
@@ -76,7 +80,7 @@ def summarise_arrays(rows: Sequence[Row]) -> Summary:
             row.get(prefix + key) for key in ("top1", "top3", "gain_ratio", "gain_floor_ratio")
         ]
         texts = ["" if share is None else f"{100 * share:.1f}" for share in shares]
-        return [f"{1000 * row[prefix + 'mse']:.2f}", *texts[: 3 + ("gain_floor_ratio" in facts)]]
+        return [_mse(row[prefix + "mse"]), *texts[: 3 + ("gain_floor_ratio" in facts)]]
 
     named = {"no attack": "clean_", "undefended": "undefended_", "constant beam": "constant_"}
     sections = [
@@ -90,7 +94,29 @@ def summarise_arrays(rows: Sequence[Row]) -> Summary:
     headers = [*_HEADERS[:3], *_HEADERS[4:7], "gain, %\nof best", "proven\nfloor"]
     above = [f"The attacks are on {facts['samples']:,} test users."]
     below = ["Arrays hold no channels, so the chosen beams' targets stand in for the rate."]
-    return Summary(above, headers[: len(sections[0][0])], sections, below)
+    return _finished(Summary(above, headers[: len(sections[0][0])], sections, below), rows)
+
+
+def _finished(summary: Summary, rows: Sequence[Row]) -> Summary:
+    if rows[0]["mse"] is None:
+        place = summary.headers.index(_MSE_HEADER)
+
+        def without_mse(cells: Sequence[str]) -> list[str]:
+            return [*cells[:place], *cells[place + 1 :]]
+
+        summary = Summary(
+            summary.above,
+            without_mse(summary.headers),
+            [list(map(without_mse, section)) for section in summary.sections],
+            [*summary.below, "The outputs only rank the beams, so they have no MSE."],
+        )
+    return with_stuck_column(summary, rows)
+
+
+def _mse(value: float | None) -> str:
+    if value is None:
+        return ""
+    return f"{1000 * value:.2f}" if value < 1 else f"{1000 * value:.2g}"
 
 
 def _floor(row: Row) -> list[str]:
@@ -112,7 +138,7 @@ def _figures(row: Row, prefix: str) -> list[str]:
         return float(row[prefix + key])
 
     return [
-        f"{1000 * of('mse'):.2f}" if of("mse") < 1 else f"{1000 * of('mse'):.2g}",
+        _mse(row[prefix + "mse"]),
         f"{100 * of('top1'):.1f}",
         f"{100 * of('top3'):.1f}",
         f"{of('rate'):.2f}",

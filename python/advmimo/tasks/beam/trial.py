@@ -1,22 +1,28 @@
 """Scoring the beams that a model picks for test users, beside the baselines."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.joint import members
+from advmimo.joint import Joint, members
 from advmimo.objectives import ChoiceCost, SquaredError
-from advmimo.protocols import Objective, Row
+from advmimo.origin import origin_of, was_trained_here
+from advmimo.protocols import AimedModel, Objective, Row
 from advmimo.seeding import stream
 from advmimo.statistics import fold_means, mean_interval
 from advmimo.tasks.beam import features
+from advmimo.tasks.beam.outputs import OutputFit, outputs_of, scaled
 from advmimo.tasks.beam.users import ArrayUsers, Users
 
 DEFAULT_SAMPLES = 1000
-_USERS_AT_ONCE = 4096
+_REFERENCE_USERS = 512
+# On scores whose spread is 1. A soft choice can reach a far beam, and a sharp one a near rival.
+_SCORE_FACTORS = (0.3, 1.0, 3.0)
 
 
 class Scores(NamedTuple):
@@ -47,6 +53,10 @@ class BeamTrial:
         self._separate = users.settings.perturbation == "separate"
         self.x = users.inputs[chosen].to(device)
         self._targets = self._gains = users.targets(chosen).to(device)
+        # The same whichever users are attacked, so that none's result depends on the others.
+        reference = users.test[:: math.ceil(len(users.test) / _REFERENCE_USERS)]
+        self._reference = users.inputs[reference].to(device), users.targets(reference).to(device)
+        self._fitted: dict[nn.Module, list[OutputFit]] = {}
         self._paths, self._where = None, {}
         if isinstance(users, Users):
             self._paths = users.paths.of_users(chosen).to(device)
@@ -66,13 +76,35 @@ class BeamTrial:
     def objectives(self) -> list[Objective | list[Objective]]:
         """The paper's MSE, and the share of the genie's received power that is lost."""
         best_total = self._gains.amax(-1, keepdim=True).sum(1, keepdim=True)
-        aims = ((SquaredError, self._targets), (ChoiceCost, -self._gains / best_total))
-        if self._separate:
-            return [[kind(own) for own in data.unbind(1)] for kind, data in aims]
-        return [kind(data) for kind, data in aims]
+        return [
+            self._objective(SquaredError, self._targets),
+            self._objective(ChoiceCost, -self._gains / best_total),
+        ]
 
     def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
         return members(model) if self._separate else model
+
+    def aims(self, model: nn.Module) -> list[AimedModel]:
+        """The `objectives`, on outputs brought to a scale that suits them.
+
+        Outputs that are no estimates of the targets, such as logits, have no one such scale.
+        """
+        fits, (error, lost_power) = self._fits(model), self.objectives
+        lines = [fit.to_targets for fit in fits if fit.to_targets is not None]
+        on_target = len(lines) == len(fits) and all(fit.is_on_target for fit in fits)
+        if on_target and was_trained_here(origin_of(model)):
+            return [AimedModel(self.target(model), each) for each in (error, lost_power)]
+        needs_own_aim = self._has_mse(model) and not on_target
+        aims = [AimedModel(self.target(model), error)] if needs_own_aim else []
+        if len(lines) < len(fits):
+            for factor in _SCORE_FACTORS:
+                scores = Joint(scaled(fit.scores, factor / fit.spread, self.x) for fit in fits)
+                aims.append(AimedModel(self.target(scores), lost_power))
+            return aims
+        slopes, offsets = zip(*lines, strict=True)
+        gains = self.target(Joint(map(partial(scaled, like=self.x), members(model), slopes)))
+        error = self._objective(SquaredError, self._targets - self.x.new_tensor(offsets)[:, None])
+        return [*aims, AimedModel(gains, error), AimedModel(gains, lost_power)]
 
     def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
@@ -87,7 +119,7 @@ class BeamTrial:
         lowest = rates.argmin(0)
         scores = Scores(worst(errors, 1), worst(top1, -1), worst(top3, -1), rates[lowest, users])
         x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
-        return self._averages(scores) | self._baselines, x_adv
+        return self._averages(scores, self._has_mse(self._model)) | self._baselines, x_adv
 
     def certified(self, evidence: Tensor) -> Row:
         if self._paths is None:
@@ -101,13 +133,29 @@ class BeamTrial:
         }
 
     def utility(self, model: nn.Module) -> Row:
-        return self._averages(self._scores(model, self.x))
+        return self._averages(self._scores(model, self.x), self._has_mse(model))
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {"gain" if self._paths is None else "rate": self._scores(self._model, x_adv).rate}
         return extras | (self._where if x_adv is self.x else {})
 
-    @torch.no_grad()
+    def _objective(
+        self, kind: type[SquaredError | ChoiceCost], data: Tensor
+    ) -> Objective | list[Objective]:
+        return [kind(own) for own in data.unbind(1)] if self._separate else kind(data)
+
+    def _fits(self, model: nn.Module) -> list[OutputFit]:
+        if model not in self._fitted:
+            x, targets = self._reference
+            self._fitted[model] = [
+                OutputFit(network, x, own)
+                for network, own in zip(members(model), targets.unbind(1), strict=True)
+            ]
+        return self._fitted[model]
+
+    def _has_mse(self, model: nn.Module) -> bool:
+        return was_trained_here(origin_of(model)) or all(fit.has_mse for fit in self._fits(model))
+
     def _scores(self, model: nn.Module, x: Tensor) -> Scores:
         """`x` is `[user, d]`, or `[bs, user, d]` with an input for each base station."""
         inputs = x.expand(len(self._heard.T), *self.x.shape)
@@ -115,9 +163,7 @@ class BeamTrial:
         for network, rows, targets in zip(
             members(model), inputs, self._targets.unbind(1), strict=True
         ):
-            outputs = torch.cat([network(part) for part in rows.split(_USERS_AT_ONCE)])
-            if not outputs.isfinite().all():
-                raise InputError("the model's outputs hold NaN or infinity")
+            outputs = outputs_of(network, rows)
             errors.append((outputs - targets).square().mean(-1))
             ranked.append(outputs.topk(min(3, outputs.shape[-1])).indices)
         beams = torch.stack(ranked, 1)
@@ -137,7 +183,7 @@ class BeamTrial:
             return self._gains.gather(-1, beams[..., None]).sum((1, 2))
         return features.coordinated_rate(self._paths, self._settings, beams)
 
-    def _averages(self, scores: Scores) -> Row:
+    def _averages(self, scores: Scores, has_mse: bool) -> Row:
         """Top-k is among the users that a base station reaches."""
         heard, rate = self._heard.sum(0), float(scores.rate.double().mean())
         row: Row = {
@@ -150,6 +196,8 @@ class BeamTrial:
         errors = scores.squared_error.mean(1)
         row["mse_low"], row["mse_high"] = mean_interval(errors)
         row["mse_by_fold"] = fold_means(errors)
+        if not has_mse:
+            row |= {key: None for key in row if key.startswith("mse")}
         ratios = self._ratios(scores.rate.double())
         low, high = mean_interval(ratios)
         return row | self._named(
@@ -193,12 +241,13 @@ class BeamTrial:
             }
         )
         loaded = len(users.scenario.rays.users) if isinstance(users, Users) else len(users.inputs)
+        constant_mse = float((self._targets - mean_target).square().mean())
         return facts | {
-            "constant_mse": float((self._targets - mean_target).square().mean()),
+            "constant_mse": constant_mse if self._has_mse(self._model) else None,
             "constant_top1": float(hits.sum() / self._heard.sum()),
             "samples": len(self.x),
             "users": loaded,
-            "users_without_path": loaded - len(users.train) - len(users.test),
+            "users_without_path": loaded - len(torch.cat([users.train, users.test]).unique()),
             "input_scale": users.scale if isinstance(users, Users) else None,
             "input_rms": users.input_rms,
         }

@@ -5,6 +5,7 @@ from itertools import groupby
 
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
+from advmimo.tasks.stuck import with_stuck_column
 
 _PRECODER_NAMES = {"mr": "MR", "mmmse": "M-MMSE"}
 _HEADERS = (
@@ -63,7 +64,7 @@ def summarise(settings: Settings, rows: Sequence[Row]) -> Summary:
         "An output is broken if it is made infeasible; excess is the mean over those.",
         f"Sum SE is over {facts['se_samples']:,} of the drops, with infeasible cells scaled back.",
     ]
-    return Summary(above, _HEADERS, sections, below)
+    return with_stuck_column(Summary(above, _HEADERS, sections, below), rows)
 
 
 def _verdict(row: Row) -> list[str]:

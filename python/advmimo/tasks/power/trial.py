@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.joint import members
 from advmimo.layers import SumLimit
@@ -189,10 +190,10 @@ def _draw_until_enough(
 def _powers(model: nn.Module, inputs: Tensor | Sequence[Tensor], system: System) -> Tensor:
     """`[n, cell, ue]` in mW, from an input `[n, 2 L K]` for each cell."""
     cells = [
-        torch.cat([network(part)[:, : system.users] for part in x.split(_DROPS_AT_ONCE)])
+        torch.cat([check_outputs(network(part)) for part in x.split(_DROPS_AT_ONCE)])
         for network, x in zip(members(model), inputs, strict=True)
     ]
-    return torch.stack(cells, 1)
+    return torch.stack([outputs[:, : system.users] for outputs in cells], 1)
 
 
 def _is_projected(model: nn.Module) -> bool:

@@ -1,0 +1,14 @@
+"""Showing the inputs that an attack could not move apart from those that withstood it."""
+
+from collections.abc import Sequence
+
+from advmimo.protocols import Row, Summary
+
+
+def with_stuck_column(summary: Summary, rows: Sequence[Row]) -> Summary:
+    """Where any are stuck. The summary's table has a line for each of `rows`, and then others."""
+    if not any(row.get("stuck_rate") for row in rows):
+        return summary
+    cells = (f"{100 * row['stuck_rate']:.1f}" if "stuck_rate" in row else "" for row in rows)
+    sections = [[[*line, next(cells, "")] for line in section] for section in summary.sections]
+    return summary._replace(headers=[*summary.headers, "stuck\n%"], sections=sections)
