@@ -72,7 +72,7 @@ class Scorer:
             value = self.value(x, objective)
         else:
             # TorchScript's optimiser and `torch.compile` would hide the operations.
-            with self.rounding, torch.jit.optimized_execution(False):
+            with self.rounding, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 value = self._value(getattr(self._model, "_orig_mod", self._model), x, objective)
             self.rounding.follow_up(_nodes_behind(value))
             self._is_smooth = not self.rounding.discrete
