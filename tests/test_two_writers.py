@@ -84,7 +84,8 @@ def test_every_command_leaves_a_reserved_file_alone(run, tmp_path, line):
 def test_every_command_leaves_a_reserved_report_alone(run, tmp_path, line):
     (tmp_path / "study.toml").write_text(STUDY)
     with reserved_report(tmp_path / "out"):
-        assert "another run is writing" in run(f"{line} out", status=1)
+        assert "is writing out" in run(f"{line} out", status=1)
+    assert not (tmp_path / "out").exists()
 
 
 def test_report_cannot_put_old_results_over_a_running_sweeps(tmp_path):

@@ -55,7 +55,7 @@ def reserved(
 
 
 @contextmanager
-def sole_writer(path: Path) -> Iterator[None]:
+def sole_writer(path: Path, rival: str = "run") -> Iterator[None]:
     """Refuses every other writer of `path`. The system frees the lock of a process that dies."""
     target = path.resolve()
     lock_file = target.with_name(f".{target.name[:200]}.lock")
@@ -69,7 +69,7 @@ def sole_writer(path: Path) -> Iterator[None]:
                 held.enter_context(FileLock(lock_file, blocking=False, thread_local=False))
             except Timeout:
                 raise InputError(
-                    f"another run is writing {path}; wait for it, or choose another name"
+                    f"another {rival} is writing {path}; wait for it, or choose another name"
                 ) from None
             held.callback(_remove, lock_file.unlink)
         try:

@@ -87,8 +87,6 @@ def claim_folder(path: PathLike, purpose: str, names: Iterable[str]) -> Path:
     """Marks a folder as one in which `names` may be replaced, unless the user has some there."""
     path = Path(path)
     mark = path / f".advmimo-{purpose}"
-    if path.exists() and not path.is_dir():
-        raise InputError(f"{path} is not a folder")
     for name in () if mark.exists() else names:
         if (path / name).exists():
             raise InputError(

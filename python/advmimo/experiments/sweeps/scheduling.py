@@ -102,14 +102,17 @@ def run_sweep(
 @contextmanager
 def _holding(out: Path) -> Iterator[None]:
     """Keeps other sweeps from the folder, and reports from its results."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is not a folder")
     with ExitStack() as held:
         with uninterrupted():
+            # First, or a report that is being made there would later pass for the sweep's own.
+            held.enter_context(sole_writer(out / RESULTS_NAME, "sweep or report"))
             claim_folder(out, "sweep", ["models", "runs", _STUDY_NAME, *REPORT_FILES])
             try:
                 held.enter_context(FileLock(out / ".lock", blocking=False))
             except Timeout:
                 raise InputError(f"another sweep is running in {out}") from None
-            held.enter_context(sole_writer(out / RESULTS_NAME))
             held.callback(unpack_task.cache_clear)
         yield
 

@@ -4,6 +4,7 @@ import functools
 import os
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -151,6 +152,10 @@ class Sources:
     def _data_paths(self, names: Sequence[str]) -> list[str]:
         paths = self._paths(names)
         self.data_paths.update(paths)
+        # Before they are read, or rows appended meanwhile would be in the key and not in the run.
+        with suppress(InputError, OSError):
+            for path in paths:
+                self._digest(path)
         return paths
 
     def _paths(self, names: Sequence[str] | None) -> list[str]:
