@@ -8,7 +8,7 @@ from torch import nn
 
 from advmimo import InputError, Joint, attacks
 from advmimo.backends import autograd_loop, scoring
-from advmimo.objectives import SumAbove
+from advmimo.objectives import ChoiceCost, SumAbove
 from advmimo.tasks import power
 from support import GRADIENT_ATTACKS, linear
 
@@ -157,3 +157,15 @@ def test_several_outputs_are_named_unless_the_objective_takes_them(attack, wrap,
         with pytest.raises(InputError, match=message):
             attack(case[0], x, case[1], eps=1.0)
     assert (attack(model, x, lambda outputs: outputs[key], eps=1.0).value > 1.9).all()
+
+
+@pytest.mark.parametrize("form", [lambda m: m, lambda m: Joint([m]), lambda m: m.forward])
+@pytest.mark.parametrize("scale", [1, 1000])
+def test_auto_changes_a_choice_at_any_scale_of_the_logits(form, scale):
+    # Only the corner where all 30 features are at their highest picks the costly output.
+    model = linear(scale * torch.stack([torch.zeros(30), torch.ones(30)]))
+    model.bias.data[0] = scale * 29.0
+    objective = ChoiceCost([0.0, 1.0], threshold=0.5)
+    result = attacks.auto(form(model), torch.zeros(2, 30), objective, eps=1, restarts=0, samples=0)
+    assert result.success.all()
+    assert torch.allclose(result.value, objective(model(result.x_adv)))

@@ -19,11 +19,13 @@ from advmimo.attacks.base import (
 )
 from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
+from advmimo.attacks.output_scale import SOFTENINGS, scaled
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
 from advmimo.backends.dispatch import Run, run_search
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
+from advmimo.objectives import ChoiceCost
 
 _SHRINKING_STEPS = 20
 # The climb's first step, as a share of the budget: a longer one would leave its start behind.
@@ -34,6 +36,7 @@ _CLIMB_SHARE = 0.25
 class Auto(BudgetedAttack):
     """PGD as the papers run it, restarts whose step decays from eps, and a climb from the best of
     many sampled points. Where gradients are missing or may mislead, it goes on to queries.
+    For a `ChoiceCost` it also runs PGD on smaller outputs, in case they saturate its softmax.
 
     The best point is kept. A row stops once it is broken, so it breaks every row that `PGD` does.
     With no threshold, every row's value is at least PGD's.
@@ -61,6 +64,9 @@ class Auto(BudgetedAttack):
         outcome = run.outcome
         if self.samples:
             outcome = better_of(outcome, self._climb_from_samples(problem, outcome))
+        if all(isinstance(each, ChoiceCost) for each in problem.objectives):
+            for factor in SOFTENINGS:
+                outcome = better_of(outcome, self._softened(problem, factor))
         # The whole-loop kernel's networks have exact gradients, which queries could only estimate.
         if run.kernel != "loop":
             unguided = ~outcome.success & (outcome.stuck | run.discrete)
@@ -99,6 +105,15 @@ class Auto(BudgetedAttack):
         best = self._search(problem, sampling._replace(start=start)).outcome.x_adv
         climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE, self.norm)
         return self._search(problem, climb).outcome
+
+    def _softened(self, problem: Problem, factor: float) -> Outcome:
+        """PGD on outputs `factor` times as large, scored on the model's own."""
+        soft = problem._replace(
+            models=[scaled(model, factor, problem.x.device) for model in problem.models]
+        )
+        found = self._search(soft, PGD(eps=self.eps, norm=self.norm)._search(soft)).outcome
+        scored = self._search(problem, problem.search(self.norm)._replace(start=found.x_adv))
+        return scored.outcome._replace(stuck=found.stuck & ~scored.outcome.success)
 
     def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
         found, _ = FixedSPSA(eps=self.eps, norm=self.norm)._search(problem, so_far.x_adv, rows)

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
-from advmimo.layers import Affine
 
 _USERS_AT_ONCE = 4096
 # The rivals of the chosen beam, over which the spread of the scores is measured.
@@ -25,12 +24,6 @@ def outputs_of(network: nn.Module, x: Tensor) -> Tensor:
     if not outputs.isfinite().all():
         raise InputError("the model's outputs hold NaN or infinity")
     return outputs
-
-
-def scaled(network: nn.Module, factor: float, like: Tensor) -> nn.Module:
-    layer = Affine(1).to(like)
-    layer.scale.fill_(factor)
-    return nn.Sequential(network, layer)
 
 
 class OutputFit:

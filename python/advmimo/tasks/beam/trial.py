@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from advmimo.attacks.output_scale import scaled_module
 from advmimo.errors import InputError
 from advmimo.joint import Joint, members
 from advmimo.objectives import ChoiceCost, SquaredError
@@ -16,7 +17,7 @@ from advmimo.protocols import AimedModel, Objective, Row
 from advmimo.seeding import stream
 from advmimo.statistics import fold_means, mean_interval
 from advmimo.tasks.beam import features
-from advmimo.tasks.beam.outputs import OutputFit, outputs_of, scaled
+from advmimo.tasks.beam.outputs import OutputFit, outputs_of
 from advmimo.tasks.beam.users import ArrayUsers, Users
 
 DEFAULT_SAMPLES = 1000
@@ -96,13 +97,14 @@ class BeamTrial:
             return [AimedModel(self.target(model), each) for each in (error, lost_power)]
         needs_own_aim = self._has_mse(model) and not on_target
         aims = [AimedModel(self.target(model), error)] if needs_own_aim else []
+        scaled = partial(scaled_module, device=self.x.device)
         if len(lines) < len(fits):
             for factor in _SCORE_FACTORS:
-                scores = Joint(scaled(fit.scores, factor / fit.spread, self.x) for fit in fits)
+                scores = Joint(scaled(fit.scores, factor / fit.spread) for fit in fits)
                 aims.append(AimedModel(self.target(scores), lost_power))
             return aims
         slopes, offsets = zip(*lines, strict=True)
-        gains = self.target(Joint(map(partial(scaled, like=self.x), members(model), slopes)))
+        gains = self.target(Joint(map(scaled, members(model), slopes)))
         error = self._objective(SquaredError, self._targets - self.x.new_tensor(offsets)[:, None])
         return [*aims, AimedModel(gains, error), AimedModel(gains, lost_power)]
 
