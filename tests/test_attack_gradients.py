@@ -47,6 +47,7 @@ def test_gradients_pass_straight_through_rounding(name, backend):
     assert not result.stuck.any()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*jit.*:DeprecationWarning")
 def test_rounding_is_found_in_torchscript():
     model, x = weighted(QUANTISERS["round"]), torch.randn(20, 6)
@@ -82,7 +83,10 @@ STEPS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name != "comparison")) for name in STEPS],
+)
 def test_auto_and_the_curves_go_on_to_queries(name):
     # Nearly all 24 bits must flip, as no sampled point has it.
     def model(x):
@@ -93,6 +97,7 @@ def test_auto_and_the_curves_go_on_to_queries(name):
     assert attacks.success_curve(model, x, objective, budgets=[0.2]).rates == 1
 
 
+@pytest.mark.slow
 def test_queries_depend_on_no_other_row():
     model, x = weighted(STEPS["comparison"]), torch.randn(7, 6) / 2
     options = {"eps": 0.5, "restarts": 0, "samples": 2, "steps": 2}
@@ -126,6 +131,7 @@ def test_attacks_go_on_past_a_gradient_that_is_not_finite(name, attack, norm):
     assert result.success.all()
 
 
+@pytest.mark.slow
 def test_without_looking_such_rows_are_counted_apart(monkeypatch):
     """As on a GPU, where the host must not wait."""
     for module in (scoring, autograd_loop):

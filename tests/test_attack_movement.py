@@ -131,6 +131,7 @@ def test_auto_finds_a_corner_that_no_gradient_leads_to(path):
     assert path(attacks.auto, *case, **options).broken == 2
 
 
+@pytest.mark.slow
 def test_auto_finds_the_violations_of_acas_xu(reference_data):
     model = load_model(reference_data / "networks/acasxu/2_2.onnx")
     low = torch.tensor([0.6, -0.5, -0.5, 0.45, -0.5])
@@ -159,10 +160,10 @@ def test_every_attack_leaves_a_stationary_start_and_reports_a_constant(attack):
     assert flat.stuck.tolist() == [True] * 3
 
 
-def test_the_curve_goes_on_where_pgd_is_stuck(path):
+def test_the_curve_goes_on_where_pgd_is_stuck(loop):
     x = torch.tensor([[0.0] * 4, [-9.0] * 4])
-    result = path(attacks.success_curve, dead_below(0.9), x, SumAbove(0.05), budgets=[1])
-    assert path(attacks.pgd, dead_below(0.9), x, SumAbove(0.05), eps=1).stuck.all()
+    result = loop(attacks.success_curve, dead_below(0.9), x, SumAbove(0.05), budgets=[1])
+    assert loop(attacks.pgd, dead_below(0.9), x, SumAbove(0.05), eps=1).stuck.all()
     assert result.success.tolist() == [True, False]
     assert result.stuck.tolist() == [False, True]
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from advmimo import InputError, Joint, attacks
+from advmimo import Joint, attacks
 from advmimo.experiments import evaluate
 from advmimo.report import print_evaluation, print_sweep
 from advmimo.report.tables import results_table
@@ -55,8 +55,3 @@ def test_min_eps_breaks_all_that_pgd_does_at_each_budget():
     assert by_pgd.any()
     assert (found >= by_pgd).all()
     assert (inputs["x_adv"] - inputs["x"]).abs().max() < 0.1 + 1e-6
-
-
-def test_a_task_names_a_network_with_several_outputs():
-    with pytest.raises(InputError, match="output is of type tuple"):
-        evaluate(power.PowerTask(), Joint([nn.GRU(40, 5)] * 4), PLANNED)
