@@ -58,5 +58,5 @@ def test_users_beside_their_base_station_get_the_optimum(precoder, cells, users,
 
 
 def test_gains_that_are_no_numbers_are_named():
-    with pytest.raises(InputError, match="must be finite"):
+    with pytest.raises(InputError, match="interference holds NaN"):
         power.max_product_powers(torch.full((1, 2, 2, 2, 2), torch.nan))

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from advmimo.defenses.per_record import tracing
 from advmimo.defenses.per_record.recurrence import unrolled
 from advmimo.objectives import SquaredError
 from advmimo.training import Plan, Recipe, Records, Step, train
+from advmimo.training.plan import squared_error
 from support import mlp, seeded
 
 pytest.importorskip("randomgen")
@@ -208,7 +210,11 @@ def trainable_plan(name, *defenses, **options):
     return private_plan(TRAINABLE[name](), shape, *defenses, **options)
 
 
-@pytest.mark.parametrize("defenses", [[], [AdversarialTraining(PGD)]], ids=["clean", "attacked"])
+@pytest.mark.parametrize(
+    "defenses",
+    [pytest.param([], marks=pytest.mark.slow), [AdversarialTraining(PGD)]],
+    ids=["clean", "attacked"],
+)
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_the_sum_is_that_of_gradients_clipped_by_hand(name, defenses):
     # At this clip norm some records are clipped and some are not.
@@ -355,6 +361,20 @@ def test_a_network_that_joins_records_is_refused_and_left_as_it_was(name):
     with pytest.raises(InputError, match=message):
         train(private_plan(network))
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
+
+
+def test_torchscript_is_refused_by_name():
+    with warnings.catch_warnings(action="ignore"):
+        network = torch.jit.script(mlp(WIDTH, WIDTH))
+    with pytest.raises(InputError, match="is TorchScript"):
+        train(private_plan(network))
+
+
+def test_a_column_of_outputs_meets_its_own_targets():
+    outputs, targets = torch.tensor([[1.0], [5.0]]), torch.tensor([0.0, 2.0])
+    assert squared_error(outputs, targets).tolist() == [1, 9]
+    with pytest.raises(InputError, match=r"outputs are \[2, 2\], but the targets \[2\]"):
+        squared_error(outputs.expand(2, 2), targets)
 
 
 def test_equal_records_do_not_hide_mixing():
@@ -575,7 +595,7 @@ def random_network(choose):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(120)]
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 6)) for seed in range(120)]
 )
 def test_one_record_moves_a_random_networks_sum_by_at_most_the_clip_norm(seed):
     choose = random.Random(seed)

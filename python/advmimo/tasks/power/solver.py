@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from advmimo.arrays import check_finite
 from advmimo.errors import InputError
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import COHERENCE_SAMPLES, MAX_POWER_MW
@@ -37,6 +38,7 @@ def max_product_powers(interference: Tensor) -> Tensor:
     join in. Each drop stops by itself.
     """
     interference = interference.double()
+    check_finite(interference, "the interference")
     powers = interference.new_full(interference.shape[:3], MAX_POWER_MW / interference.shape[2])
     solved, drops = powers.clone(), torch.arange(len(powers), device=powers.device)
     for iteration in range(_MAX_ITERATIONS):
@@ -50,7 +52,7 @@ def max_product_powers(interference: Tensor) -> Tensor:
             drops, powers, interference = drops[~settled], powers[~settled], interference[~settled]
         if not len(drops):
             return solved
-    raise InputError("the power solver did not converge: gains must be finite and not negative")
+    raise InputError("the power solver did not converge: gains must not be negative")
 
 
 def _disturbance(powers_mw: Tensor, interference: Tensor) -> Tensor:
