@@ -222,3 +222,14 @@ def test_power_model_is_not_tested_on_its_training_drops(run):
     assert run(f"{attack} more.safetensors")["rows"][0]["drops_examined"] == 20
     for same in ("train.safetensors", "t.csv"):
         assert "trained on every drop" in run(f"{attack} {same}", 1)
+
+
+@pytest.mark.slow
+def test_shipped_networks_are_not_tested_on_their_training_drops(run):
+    training = power.simulate(2, realisations=2).positions_m
+    mixed = torch.cat([training, power.load_test_drops().positions_m[:3]])
+    for name, positions in (("training.csv", training), ("mixed.csv", mixed)):
+        np.savetxt(name, power.user_data.flat_positions(positions))
+    attack = "attack --attack fgsm --json --data"
+    assert run(f"{attack} mixed.csv")["rows"][0]["drops_examined"] == 3
+    assert "trained on every drop" in run(f"{attack} training.csv", 1)

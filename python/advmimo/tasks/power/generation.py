@@ -119,7 +119,7 @@ def _simulate_shard(
     blank: Dataset, drops: range, keep_gains: bool, device: torch.device | str
 ) -> Dataset:
     system, seed = blank.system, blank.seed
-    positions = torch.cat([draw_positions(system, 1, stream(seed, "positions", i)) for i in drops])
+    positions = seeded_positions(system, seed, drops)
     tensors = {"positions_m": positions}
     all_gains = seeded_gains(
         positions.to(resolve_device(device)), system, PRECODERS, blank.realisations, seed, drops
@@ -140,3 +140,8 @@ def _extensible(path: Path, blank: Dataset, drops: int, keep_gains: bool) -> Dat
             "choose another name, or overwrite it with --overwrite"
         )
     return existing
+
+
+def seeded_positions(system: System, seed: int, drops: range) -> torch.Tensor:
+    """`[drops, cell, ue, xy]` in metres: where `simulate` puts the users of these drops."""
+    return torch.cat([draw_positions(system, 1, stream(seed, "positions", i)) for i in drops])

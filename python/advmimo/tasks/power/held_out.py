@@ -7,12 +7,14 @@ from advmimo.errors import InputError
 from advmimo.protocols import Row
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
 from advmimo.tasks.power.gains import Gains
+from advmimo.tasks.power.generation import seeded_positions
 from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.settings import System
 from advmimo.tasks.power.user_data import Drops
 
 # With fewer inputs, unrelated drops can share a likeness.
 _LEAST_WIDTH = 12
+_PROBED_DROPS = 100
 
 
 def record_of(positions_m: Tensor, system: System) -> Row:
@@ -23,11 +25,17 @@ def record_of(positions_m: Tensor, system: System) -> Row:
 
 def without_training_drops(drops: Drops, info: Row, system: System) -> Drops:
     """`info` is the checkpoint's of the model to test."""
-    stored = info.get("data", {}).get("fingerprints")
-    if stored is None:
+    data, keys = info.get("data", {}), _keys(drops.positions_m, system)
+    if "fingerprints" in data:
+        seen = SeenRows.restore(data["fingerprints"]).training_likenesses
+    elif data.get("source") == "simulation" and "records" in data:
+        # Drawing them all again takes seconds, so that waits for a sign of the same seed.
+        seen = _simulated_keys(system, data["seed"], min(data["records"], _PROBED_DROPS))
+        if drops.source.get("seed") == data["seed"] or torch.isin(seen, keys).any():
+            seen = _simulated_keys(system, data["seed"], data["records"])
+    else:
         return drops
-    seen = SeenRows.restore(stored).training_likenesses
-    new = ~torch.isin(_keys(drops.positions_m, system), seen)
+    new = ~torch.isin(keys, seen)
     if not new.any():
         raise InputError(
             "the model was trained on every drop of this data; give other drops, or leave out "
@@ -38,6 +46,10 @@ def without_training_drops(drops: Drops, info: Row, system: System) -> Drops:
         powers_mw=None if drops.powers_mw is None else drops.powers_mw[new],
         gains=drops.gains and Gains(*(part[new] for part in drops.gains)),
     )
+
+
+def _simulated_keys(system: System, seed: int, count: int) -> Tensor:
+    return _keys(seeded_positions(system, seed, range(count)), system)
 
 
 def _keys(positions_m: Tensor, system: System) -> Tensor:

@@ -209,7 +209,8 @@ class PowerTask(Settings):
         progress: Progress,
     ) -> PowerTrial:
         self.fitted_to(model, ["precoder"])
-        drops = self._own_drops and without_training_drops(self._own_drops, origin_of(model), self)
+        drops = self._own_drops
+        drops = drops and without_training_drops(drops, origin_of(model), self.system)
         return new_trial(self, drops, model, surrogate, samples, seed, device, progress)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
