@@ -3,8 +3,8 @@
 # compute-sanitizer and the benchmark. Logs go to the folder $1 (default: build/gpu).
 #
 # It needs nvcc, compute-sanitizer, and a Python with torch, scikit-build-core, pybind11, cmake,
-# ninja, pytest, pytest-benchmark, hypothesis, scipy, h5py, safetensors, filelock, matplotlib,
-# jinja2, rich and typer.
+# ninja, pytest, pytest-benchmark, pytest-xdist, hypothesis, scipy, h5py, safetensors, filelock,
+# matplotlib, jinja2, rich and typer.
 # ADVMIMO_REHEARSAL=1 tries what can be tried without a GPU.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -37,7 +37,7 @@ sanitized() {
   # With torch's allocator off, each tensor is its own allocation, whose ends memcheck can guard.
   stage "$1" 120 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${tool[@]}" "${pytest[@]}" \
     tests/test_cuda_plan.py tests/test_kernel_parity.py \
-    -k "every_shape or (every_width and $target-loop)"
+    -k "every_tiling or (every_width and $target-loop)"
 }
 
 pytest=(python -m pytest -q -p no:cacheprovider)
@@ -54,12 +54,13 @@ python -m advmimo_cli info | tee "$logs/info.log"
 # The checks share the GPU; the benchmark then has it alone.
 sanitized memcheck &
 sanitized racecheck &
-stage tests 140 "${pytest[@]}" tests -k "$target and not (step and (large-tiles or less-memory))"
+stage tests 140 env OMP_NUM_THREADS=1 "${pytest[@]}" -n logical --maxprocesses 8 tests \
+  -k "$target and not (step and (large-tiles or less-memory))"
 wait
 stage benchmark 200 "${pytest[@]}" bench/test_gpu.py --benchmark-columns=median,iqr
 
 printf '\n%s\n' "${ADVMIMO_REHEARSAL:+REHEARSAL ON THE CPU: none of this is a GPU result.}"
-grep -E '^model[12], ' "$logs/benchmark.log"
+grep -E '^(model[12]|beam), ' "$logs/benchmark.log"
 cat "$work/table"
 [[ -n ${ADVMIMO_REFERENCE_DATA:-} ]] || echo "rates      SKIPPED   ADVMIMO_REFERENCE_DATA is not set"
 ! grep -qE 'FAILED|TIMED OUT' "$work/table"

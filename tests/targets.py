@@ -29,6 +29,9 @@ class _EmulatedKernels(extensions.CudaKernels):
     def _on_device(self):
         return nullcontext(0)
 
+    def _new_workspace(self, floats):
+        return torch.full((floats,), torch.nan, dtype=torch.float32)
+
 
 @dataclass(frozen=True)
 class Cpu:

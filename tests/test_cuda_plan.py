@@ -1,4 +1,4 @@
-"""Every shape of tile, resident and streamed, on a GPU or under emulation."""
+"""Every tiling of the whole-loop kernel, on a GPU or under emulation."""
 
 import re
 from dataclasses import replace
@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from advmimo import Joint, attacks
+from advmimo.backends.extensions import Tiling, use_tiling
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from support import Foreign, mlp, share_close
 from targets import EMULATION, GPUS, ORDERS
@@ -16,8 +17,15 @@ from targets import EMULATION, GPUS, ORDERS
 pytestmark = pytest.mark.skipif(not GPUS, reason="needs a GPU, or the emulation of .ci/sanitize")
 emulated_only = pytest.mark.skipif(not EMULATION, reason="needs the emulation of .ci/sanitize")
 KIB = 1024
-# With 70 rows these limits, of shared memory and multiprocessors, lead to every shape.
-LIMITS = [(kib * KIB, count) for kib in (0, 120, 80, 52) for count in (1, 3, 100)]
+TILINGS = [
+    None,
+    Tiling(rows=4, warps=2, slopes_on_chip=True, iterate_on_chip=True),
+    Tiling(rows=8, warps=8, slopes_on_chip=False, iterate_on_chip=True),
+    Tiling(rows=16, warps=3, slopes_on_chip=True, iterate_on_chip=False),
+    Tiling(rows=32, warps=1, slopes_on_chip=False, iterate_on_chip=False),
+    Tiling(rows=32, warps=8, slopes_on_chip=True, iterate_on_chip=True),
+    Tiling(rows=64, warps=4, slopes_on_chip=False, iterate_on_chip=False),
+]
 BARRIERS = [
     (path.name, number)
     for path in sorted((Path(__file__).parents[1] / "csrc/cuda").glob("*.cuh"))
@@ -46,13 +54,14 @@ def attack(model, x, objective, **options):
 WIDTHS = [(9, 40, 3), (21, 128, 70, 5), (13, 270, 38, 7)]
 
 
-def test_every_shape_and_order_gives_the_same_bits():
+def test_every_tiling_and_order_gives_the_same_bits():
     if EMULATION:
         EMULATION.emulation_kernels_run()
     for widths in WIDTHS:
         results = []
-        for index, caps in enumerate(LIMITS):
-            with gpu(caps, ORDERS[(index + index // 3) % 3]):
+        for index, tiling in enumerate(TILINGS):
+            # With one multiprocessor, a block takes several tiles.
+            with gpu((0, index % 2), ORDERS[index % 3]), use_tiling(tiling):
                 arguments = case(widths)
                 results.append(attack(*arguments))
         twin = attack(*arguments, backend="torch")
@@ -64,7 +73,8 @@ def test_every_shape_and_order_gives_the_same_bits():
             assert torch.equal(result.value, results[0].value)
             assert result.broken == result.success.sum()
     if EMULATION:
-        assert EMULATION.emulation_kernels_run() == 6
+        tile_sizes = {tiling.rows for tiling in TILINGS if tiling}
+        assert EMULATION.emulation_kernels_run() == len(tile_sizes) + 1, "with the packing kernel"
 
 
 @pytest.mark.parametrize("shared_kib", [99, 163, 227], ids=["sm_86", "sm_80", "sm_90"])
@@ -78,7 +88,7 @@ def test_the_papers_networks_fit_on_every_gpu(shared_kib, widths):
 def test_what_does_not_fit_takes_the_step_kernel():
     with gpu():
         x = torch.randn(3, 6)
-        for model in (mlp(6, 5000, 2), mlp(*[6] * 90), Joint([mlp(6, 2)] * 30)):
+        for model in (mlp(6, 9000, 2), mlp(*[6] * 90), Joint([mlp(6, 2)] * 30)):
             result = attacks.fgsm(model, x, SquaredError(1.0), eps=0.1)
             twin = attacks.fgsm(model, x, SquaredError(1.0), eps=0.1, backend="torch")
             assert result.kernel == "step"
@@ -92,11 +102,13 @@ def test_a_missing_barrier_shows(file, line):
 
     def outcomes():
         for order in ORDERS:
-            with gpu((0, 1), order):
+            with gpu((0, 1), order), use_tiling(Tiling(16, 4, True, True)):
                 model, x, cost = case((21, 40, 9))
+                flat_at_zero = nn.Sequential(nn.Linear(21, 40, bias=False), nn.ReLU())
                 wide_rows = torch.randn(2, 600)
                 results = (
                     attack(model, x, cost),
+                    attack(flat_at_zero, torch.zeros_like(x), SumAbove(1e9)),
                     attack(torch.sin, wide_rows, Foreign(SumAbove(1e9))),
                 )
             yield [field for result in results for field in (result.x_adv, result.broken)]

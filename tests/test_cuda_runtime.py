@@ -1,7 +1,6 @@
 """What only a real GPU can show: streams, graphs, waits, and the rest of the library on it."""
 
 import json
-import warnings
 
 import pytest
 import torch
@@ -70,18 +69,32 @@ def test_a_captured_graph_follows_its_input(run):
         assert_same(captured, run(x))
 
 
-def test_the_host_waits_once_and_that_finds_nan(run):
+def test_nan_is_found(run):
     x = torch.randn(500, 40, device="cuda")
-    torch.cuda.set_sync_debug_mode("warn")
+    x[499, 39] = torch.nan
+    with pytest.raises(InputError, match="x holds NaN"):
+        run(x)
+
+
+def test_the_host_does_not_wait_for_the_whole_loop():
+    model, x = mlp(40, 300, 6).cuda(), torch.randn(500, 40, device="cuda")
+    assert attacks.pgd(model, x, SumAbove(0.0), eps=0.1, steps=50_000).kernel == "loop"
+    assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+
+
+def test_the_step_kernel_waits_only_before_its_first_step():
+    model, x = mlp(40, 6).cuda(), torch.randn(500, 40, device="cuda")
+
+    def forbid_waits(inputs):
+        torch.cuda.set_sync_debug_mode("error")
+        return model(inputs)
+
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            run(x)
+        result = attacks.mi_fgsm(forbid_waits, x, SumAbove(0.0), eps=0.1, early_stop=True)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
-    with pytest.raises(InputError, match="x holds NaN"):
-        run(x * torch.nan)
+    assert result.kernel == "step"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -32,11 +32,23 @@ ADVMIMO_INLINE void store(Number* destination, const Pack<Number, kCount>& pack)
   *reinterpret_cast<Pack<Number, kCount>*>(destination) = pack;
 }
 
+// Four read-only numbers of device memory, asked for here and now. The compiler would move a plain
+// load down to its first use, where the thread has to wait for it.
+ADVMIMO_INLINE Pack<float, 4> load_early(const float* source) {
+#ifdef __CUDACC__
+  Pack<float, 4> pack;
+  asm volatile("ld.global.nc.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(pack.at[0]), "=f"(pack.at[1]), "=f"(pack.at[2]), "=f"(pack.at[3])
+               : "l"(source));
+  return pack;
+#else
+  return load<4>(source);
+#endif
+}
+
 ADVMIMO_INLINE bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
 }
-
-constexpr int kWarp = 32;
 
 // `size` neighbouring threads of a warp; see `Alone`. The whole warp must reach each reduction.
 struct WarpTeam {

@@ -1,10 +1,8 @@
 // A block's tile of rows through one dense layer, either way.
 //
-// Weights lie in shared memory as torch has them, [outputs][inputs], for both directions. A thread
-// sums kQuad features of kThreadRows rows in registers, from quads of weights. All padding is 0.
+// The warps take the layer's panels in turn. No two of them need the same weight, so weights go
+// from the cache straight to registers, and only a layer's end needs a barrier. All padding is 0.
 #pragma once
-
-#include <cuda_pipeline.h>
 
 #include "common/activations.h"
 #include "cuda/block.cuh"
@@ -12,181 +10,153 @@
 
 namespace advmimo::cuda {
 
-// Part of a layer's weights; the counts include padding.
-struct Patch {
-  int first_output, outputs, first_input, inputs;
-};
-
-// Starts to copy a patch to shared memory; `finish_copies` completes it.
-ADVMIMO_INLINE void start_copy(const Layer& layer, const Patch& patch, float* to, int stride) {
-  const int quads = patch.inputs / kQuad;
-  for (int index = threadIdx.x; index < patch.outputs * quads; index += kThreads) {
-    const int row = index / quads, column = index % quads * kQuad;
-    const int output = patch.first_output + row, input = patch.first_input + column;
-    const int present = output < layer.outputs ? layer.inputs - input : 0;
-    const float* source = layer.weight + (present > 0 ? int64_t{output} * layer.inputs + input : 0);
-    float* destination = to + row * stride + column;
-    if (present >= kQuad && is_aligned(source)) {
-      __pipeline_memcpy_async(destination, source, sizeof(float) * kQuad);
-    } else {
-      Pack<float, kQuad> quad;
-#pragma unroll
-      for (int i = 0; i < kQuad; ++i) quad.at[i] = i < present ? source[i] : 0.0f;
-      store(destination, quad);
-    }
-  }
-  __pipeline_commit();
-}
-
-ADVMIMO_INLINE void finish_copies() {
-  __pipeline_wait_prior(0);
-  __syncthreads();
-}
-
-ADVMIMO_INLINE int resident_floats(const Layer& layer) {
-  return padded(layer.outputs) * weight_stride(layer.inputs);
-}
-
-template <int kTileRows, int kThreadRows>
+template <int kRows>
 class Dense {
  public:
-  // `weights` is the layout's; with `stage_floats` of 0 the weights are resident there.
-  ADVMIMO_INLINE Dense(float* weights, int stage_floats)
-      : weights_(weights),
-        stage_floats_(stage_floats),
-        slot_(threadIdx.x / kRowSlots),
-        row_(threadIdx.x % kRowSlots * kThreadRows) {}
+  static constexpr int kPitch = value_pitch(kRows);
 
-  // out = activation(W in + bias), and its slopes. `resident` is this layer's offset, if any.
-  ADVMIMO_INLINE void forward(const Layer& layer, int resident, const float* in, float* out,
-                              float* slopes) {
-    for (int first = 0; first < layer.outputs; first += kPass) {
-      const int count = at_most(padded(layer.outputs) - first, int{kPass}), slots = count / kQuad;
-      // A thread's outputs are `slots` apart, so that neighbours read from different banks.
+  // Threads that share rows or weights are 1 or 2 lanes apart, so that their loads can merge.
+  ADVMIMO_INLINE Dense()
+      : feature_((threadIdx.x % kWarp / (2 * kRowSlots) * 2 + threadIdx.x % 2) * kQuad),
+        row_(threadIdx.x / 2 % kRowSlots * kRun) {}
+
+  // out = activation(W in + bias), and its slopes.
+  ADVMIMO_INLINE void forward(const Layer& layer, const float* packed, const float* in, float* out,
+                              float* slopes) const {
+    const int depth = padded(layer.inputs);
+    for (int panel = first_panel(); panel < panels(layer.outputs); panel += warps()) {
+      const float* biases = packed + panel * (1 + depth) * kPanel + feature_;
+      const Weights bias = load<kQuad>(biases);
       Sums sums;
+      each_run([&](int b, int run, int) {
 #pragma unroll
-      for (int b = 0; b < kQuad; ++b) {
-        const int output = first + slot_ + b * slots;
-        const float bias = layer.bias && output < layer.outputs ? layer.bias[output] : 0.0f;
-#pragma unroll
-        for (int r = 0; r < kThreadRows; ++r) sums[b].at[r] = bias;
-      }
-      multiply<true>(layer, resident, first, count, in, sums);
-      if (slot_ >= slots) continue;
+        for (int r = 0; r < kRun; ++r) sums[b][run].at[r] = bias.at[b];
+      });
+      multiply(biases + kPanel, in, depth, sums);
+      const int first = panel * kPanel + feature_;
+      if (first >= padded(layer.outputs)) continue;
       with_known(layer.activation, [&](auto known) {
         constexpr Activation kKind = decltype(known)::kind;
+        each_run([&](int b, int run, int row) {
+          Run value, slope;
 #pragma unroll
-        for (int b = 0; b < kQuad; ++b) {
-          const int output = first + slot_ + b * slots;
-          Rows value, slope;
-#pragma unroll
-          for (int r = 0; r < kThreadRows; ++r) {
-            const Activated<float> result = activate(kKind, sums[b].at[r], layer.parameter);
-            value.at[r] = output < layer.outputs ? result.value : 0.0f;
+          for (int r = 0; r < kRun; ++r) {
+            const Activated<float> result = activate(kKind, sums[b][run].at[r], layer.parameter);
+            value.at[r] = first + b < layer.outputs ? result.value : 0.0f;
             slope.at[r] = result.slope;
           }
-          store(out + output * kTileRows + row_, value);
-          if (kKind != Activation::kNone) store(slopes + output * kTileRows + row_, slope);
-        }
+          store(out + (first + b) * kPitch + row, value);
+          if (kKind != Activation::kNone) store(slopes + (first + b) * kRows + row, slope);
+        });
       });
     }
-    __syncthreads();
   }
 
-  // out = W^T in, times `slopes` unless that is null, plus what `out` held if `add`.
-  ADVMIMO_INLINE void backward(const Layer& layer, int resident, const float* in, float* out,
-                               const float* slopes, bool add) {
-    for (int first = 0; first < layer.inputs; first += kPass) {
-      const int count = at_most(padded(layer.inputs) - first, int{kPass});
-      Sums sums = {};
-      multiply<false>(layer, resident, first, count, in, sums);
-      if (slot_ >= count / kQuad) continue;
-#pragma unroll
-      for (int b = 0; b < kQuad; ++b) {
-        const int input = first + slot_ * kQuad + b, at = input * kTileRows + row_;
-        Rows result = sums[b];
-        if (slopes || add) {
-          const Rows other = load<kThreadRows>(slopes ? slopes + at : out + at);
-#pragma unroll
-          for (int r = 0; r < kThreadRows; ++r) {
-            result.at[r] = slopes ? result.at[r] * other.at[r] : result.at[r] + other.at[r];
-          }
-        }
-        store(out + at, input < layer.inputs ? result : Rows{});
-      }
-    }
-    __syncthreads();
+  // out = W^T in, times `slopes` unless that is null.
+  ADVMIMO_INLINE void backward(const Layer& layer, const float* packed, const float* in, float* out,
+                               const float* slopes) const {
+    each_backward_panel(layer, packed, in, [&](int first, Sums& sums) {
+      if (slopes) combine(sums, slopes + first * kRows, [](float a, float b) { return a * b; });
+      each_run([&](int b, int run, int row) {
+        store(out + (first + b) * kPitch + row, first + b < layer.inputs ? sums[b][run] : Run{});
+      });
+    });
+  }
+
+  // The same for the first layer: gradient = W^T in, plus what it held if `add`.
+  ADVMIMO_INLINE void backward_to_input(const Layer& layer, const float* packed, const float* in,
+                                        float* gradient, bool add) const {
+    each_backward_panel(layer, packed, in, [&](int first, Sums& sums) {
+      float* own = gradient + first * kRows;
+      if (add) combine(sums, own, [](float a, float b) { return a + b; });
+      each_run([&](int b, int run, int row) { store(own + b * kRows + row, sums[b][run]); });
+    });
   }
 
  private:
-  static constexpr int kRowSlots = kTileRows / kThreadRows;
-  static constexpr int kPass = pass_width(kTileRows, kThreadRows);
-  static constexpr int kStageDepth = stage_weights(kTileRows) / kPass;
-  using Rows = Pack<float, kThreadRows>;
-  using Sums = Rows[kQuad];
+  // A thread's rows are runs of neighbours, each of which moves in one access.
+  static constexpr int kRun = kRows / kRowSlots < kQuad ? kRows / kRowSlots : kQuad;
+  static constexpr int kRuns = kRows / kRowSlots / kRun;
+  // Weights are loaded this many features before their use, as far as the registers allow.
+  static constexpr int kAhead = kRows == 16 || kRows == 32 ? kDepthUnit / 2 : kDepthUnit;
+  using Run = Pack<float, kRun>;
+  using Weights = Pack<float, kQuad>;
+  using Sums = Run[kQuad][kRuns];
 
-  // Adds the products for `count` features from `first` on: outputs forward, inputs backward.
-  template <bool kForward>
-  ADVMIMO_INLINE void multiply(const Layer& layer, int resident, int first, int count,
-                               const float* in, Sums& sums) {
-    const int depth = padded(kForward ? layer.inputs : layer.outputs);
-    if (stage_floats_ == 0) {
-      const int stride = weight_stride(layer.inputs);
-      const float* patch = weights_ + resident + (kForward ? first * stride : first);
-      accumulate<kForward>(patch, stride, count, in, depth, sums);
-      return;
-    }
-    // While one stage is read the other fills. It was last read before the latest barrier.
-    constexpr int kStride = (kForward ? kStageDepth : kPass) + kQuad;
-    const auto fill_next_stage = [&](int from) {
-      const int part = at_most(depth - from, int{kStageDepth});
-      stage_ = stage_floats_ - stage_;
-      start_copy(layer,
-                 kForward ? Patch{first, count, from, part} : Patch{from, part, first, count},
-                 weights_ + stage_, kStride);
-    };
-    fill_next_stage(0);
-    for (int from = 0; from < depth; from += kStageDepth) {
-      finish_copies();
-      const float* patch = weights_ + stage_;
-      if (from + kStageDepth < depth) fill_next_stage(from + kStageDepth);
-      accumulate<kForward>(patch, kStride, count, in + from * kTileRows,
-                           at_most(depth - from, int{kStageDepth}), sums);
+  static ADVMIMO_INLINE int first_panel() { return threadIdx.x / kWarp; }
+  static ADVMIMO_INLINE int warps() { return blockDim.x / kWarp; }
+
+  // Calls visit(feature of the quad, run, the run's first row in the tile).
+  template <class Visit>
+  ADVMIMO_INLINE void each_run(const Visit& visit) const {
+#pragma unroll
+    for (int b = 0; b < kQuad; ++b) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) visit(b, run, row_ + run * kRowSlots * kRun);
     }
   }
 
-  template <bool kForward>
-  ADVMIMO_INLINE void accumulate(const float* patch, int stride, int count, const float* in,
-                                 int depth, Sums& sums) const {
-    const int slots = count / kQuad;
-    if (slot_ >= slots) return;
-    const float* weights = patch + slot_ * (kForward ? stride : kQuad);
-    const int between = kForward ? slots * stride : stride, ahead = kQuad * (kForward ? 1 : stride);
+  template <class Operation>
+  ADVMIMO_INLINE void combine(Sums& sums, const float* others, const Operation& operation) const {
+    each_run([&](int b, int run, int row) {
+      const Run other = load<kRun>(others + b * kRows + row);
+#pragma unroll
+      for (int r = 0; r < kRun; ++r)
+        sums[b][run].at[r] = operation(sums[b][run].at[r], other.at[r]);
+    });
+  }
+
+  // Calls finish(the thread's first input, its sums).
+  template <class Finish>
+  ADVMIMO_INLINE void each_backward_panel(const Layer& layer, const float* packed, const float* in,
+                                          const Finish& finish) const {
+    const int depth = padded(layer.outputs);
+    for (int panel = first_panel(); panel < panels(layer.inputs); panel += warps()) {
+      Sums sums = {};
+      multiply(packed + forward_floats(layer) + panel * depth * kPanel + feature_, in, depth, sums);
+      const int first = panel * kPanel + feature_;
+      if (first < padded(layer.inputs)) finish(first, sums);
+    }
+  }
+
+  // While one set of weights is used the other arrives.
+  ADVMIMO_INLINE void multiply(const float* weights, const float* in, int depth, Sums& sums) const {
+    Weights even[kAhead], odd[kAhead];
+    fetch(even, weights);
     in += row_;
-#pragma unroll 2
-    for (int k = 0; k < depth; k += kQuad, weights += ahead, in += kQuad * kTileRows) {
-      Pack<float, kQuad> quads[kQuad];
+#pragma unroll 1
+    for (; depth >= 2 * kAhead; depth -= 2 * kAhead, in += 2 * kAhead * kPitch) {
+      fetch(odd, weights += kAhead * kPanel);
+      accumulate(even, in, sums);
+      fetch(even, weights += kAhead * kPanel);
+      accumulate(odd, in + kAhead * kPitch, sums);
+    }
+    if (kAhead == kDepthUnit && depth > 0) accumulate(even, in, sums);
+  }
+
+  static ADVMIMO_INLINE void fetch(Weights (&set)[kAhead], const float* weights) {
 #pragma unroll
-      for (int q = 0; q < kQuad; ++q) quads[q] = load<kQuad>(weights + q * between);
+    for (int k = 0; k < kAhead; ++k) set[k] = load_early(weights + k * kPanel);
+  }
+
+  static ADVMIMO_INLINE void accumulate(const Weights (&set)[kAhead], const float* in, Sums& sums) {
 #pragma unroll
-      for (int j = 0; j < kQuad; ++j) {
-        const Rows values = load<kThreadRows>(in + j * kTileRows);
+    for (int k = 0; k < kAhead; ++k) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        const Run values = load<kRun>(in + k * kPitch + run * kRowSlots * kRun);
 #pragma unroll
         for (int b = 0; b < kQuad; ++b) {
-          const float weight = kForward ? quads[b].at[j] : quads[j].at[b];
 #pragma unroll
-          for (int r = 0; r < kThreadRows; ++r) {
-            sums[b].at[r] = multiply_add(weight, values.at[r], sums[b].at[r]);
+          for (int r = 0; r < kRun; ++r) {
+            sums[b][run].at[r] = multiply_add(set[k].at[b], values.at[r], sums[b][run].at[r]);
           }
         }
       }
     }
   }
 
-  float* const weights_;
-  const int stage_floats_;
-  const int slot_, row_;  // this thread's features within a pass, and its first row
-  int stage_ = 0;         // the offset of the stage that was filled last
+  const int feature_, row_;  // this thread's first, within a panel and within the tile
 };
 
 }  // namespace advmimo::cuda

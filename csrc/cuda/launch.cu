@@ -5,6 +5,7 @@
 
 #include "cuda/launch.h"
 #include "cuda/loop.cuh"
+#include "cuda/packing.cuh"
 #include "cuda/step.cuh"
 
 namespace advmimo::cuda {
@@ -30,13 +31,77 @@ unsigned blocks_for(int64_t items, int items_a_block) {
   return static_cast<unsigned>(blocks);
 }
 
+cudaStream_t stream_of(const Target& target) { return static_cast<cudaStream_t>(target.stream); }
+
+cudaLaunchConfig_t configuration(dim3 grid, int threads, size_t shared_bytes,
+                                 const Target& target) {
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid;
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = stream_of(target);
+  return config;
+}
+
 using LoopKernel = void (*)(Launch);
 
 template <size_t... kIndex>
-LoopKernel loop_kernel_for(int shape, std::index_sequence<kIndex...>) {
-  const LoopKernel kernels[] = {
-      loop_kernel<kShapes[kIndex].tile_rows, kShapes[kIndex].thread_rows>...};
-  return kernels[shape];
+LoopKernel loop_kernel_for(const Tiling& tiling, std::index_sequence<kIndex...>) {
+  const LoopKernel kernels[] = {loop_kernel<kTileRows[kIndex]>...};
+  const int* found = std::find(std::begin(kTileRows), std::end(kTileRows), tiling.rows);
+  if (found == std::end(kTileRows) || tiling.rows > tiling.warps * kWarp) {
+    throw std::invalid_argument("the kernel has no such tiling");
+  }
+  return kernels[found - kTileRows];
+}
+
+// Gives each launch its memory, all in one allocation. Returns a further word, for a flag.
+int* allocate(std::vector<PlannedLaunch>& launches, const Target& target) {
+  int64_t packed = 0, scratch = 0;
+  for (const PlannedLaunch& planned : launches) {
+    packed += planned.packed_floats;
+    scratch = std::max(scratch, int64_t{planned.blocks} * planned.launch.layout.scratch_floats);
+  }
+  float* const memory = target.allocate(scratch + packed + 1);
+  float* next = memory + scratch;
+  for (PlannedLaunch& planned : launches) {
+    planned.launch.scratch = memory;
+    planned.launch.packed = std::exchange(next, next + planned.packed_floats);
+  }
+  return reinterpret_cast<int*>(next);
+}
+
+void launch_packing(const PlannedLaunch& planned, int* not_finite, const Limits& limits,
+                    const Target& target) {
+  const Launch& launch = planned.launch;
+  const int64_t floats = planned.packed_floats + launch.search.rows * launch.search.width;
+  const unsigned blocks = std::min<unsigned>(
+      blocks_for(floats, 8 * kThreads * launch.network_count), 4 * limits.multiprocessors);
+  const auto config = configuration(dim3(blocks, launch.network_count), kThreads, 0, target);
+  check(cudaLaunchKernelEx(&config, pack_kernel, launch, not_finite), "to pack the weights");
+}
+
+// False while a graph is being captured, when the host may not wait.
+bool is_set(const int* flag, const Target& target) {
+  cudaStreamCaptureStatus capture;
+  check(cudaStreamIsCapturing(stream_of(target), &capture), "to describe the stream");
+  if (capture != cudaStreamCaptureStatusNone) return false;
+  int value = 0;
+  check(cudaMemcpyAsync(&value, flag, sizeof value, cudaMemcpyDeviceToHost, stream_of(target)),
+        "to read the check for NaN");
+  check(cudaStreamSynchronize(stream_of(target)), "to wait for the check for NaN");
+  return value != 0;
+}
+
+void launch_loop(const PlannedLaunch& planned, int most_shared, const Target& target) {
+  const LoopKernel kernel =
+      loop_kernel_for(planned.tiling, std::make_index_sequence<std::size(kTileRows)>{});
+  // Always the device's most, so that two threads cannot undo each other's setting.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
+        "to reserve shared memory");
+  const auto config = configuration(dim3(planned.blocks), planned.tiling.warps * kWarp,
+                                    planned.launch.layout.shared_floats * sizeof(float), target);
+  check(cudaLaunchKernelEx(&config, kernel, planned.launch), "to launch the whole-loop kernel");
 }
 
 template <class Number>
@@ -48,10 +113,9 @@ void launch_step(StepJob<Number> job, const Target& target) {
   int row_threads = 1;
   while (row_threads < packs && row_threads < kWarp) row_threads *= 2;
   if (packs >= kThreads / 2) row_threads = kThreads;
-  void* arguments[] = {&job, &row_threads};
-  check(cudaLaunchKernel(step_kernel<Number>, dim3(blocks_for(job.rows, kThreads / row_threads)),
-                         dim3(kThreads), arguments, kThreads / kWarp * sizeof(Number),
-                         static_cast<cudaStream_t>(target.stream)),
+  const auto config = configuration(dim3(blocks_for(job.rows, kThreads / row_threads)), kThreads,
+                                    kThreads / kWarp * sizeof(Number), target);
+  check(cudaLaunchKernelEx(&config, step_kernel<Number>, job, row_threads),
         "to launch the step kernel");
 }
 
@@ -75,23 +139,17 @@ Status run_loop(const LoopJob& job, const Target& target) {
   check(cudaSetDevice(target.device), "to select the device");
   const int most_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
   const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, target.device);
-  auto launches = plan(job, {capped(most_shared, target.caps.shared_bytes),
-                             capped(multiprocessors, target.caps.multiprocessors)});
+  const Limits limits{capped(most_shared, target.caps.shared_bytes),
+                      capped(multiprocessors, target.caps.multiprocessors)};
+  auto launches = plan(job, limits, target.tiling);
   if (!launches) return Status::kDoesNotFit;
+  int* const not_finite = allocate(*launches, target);
+  check(cudaMemsetAsync(not_finite, 0, sizeof(int), stream_of(target)), "to clear a flag");
+  for (const PlannedLaunch& planned : *launches)
+    launch_packing(planned, not_finite, limits, target);
+  if (is_set(not_finite, target)) return Status::kNotFinite;
   if (job.search.rows == 0) return Status::kDone;
-  for (auto& [launch, shape] : *launches) {
-    const LoopKernel kernel =
-        loop_kernel_for(shape, std::make_index_sequence<std::size(kShapes)>{});
-    // Always the device's most, so that two threads cannot undo each other's setting.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
-          "to reserve shared memory");
-    const dim3 grid(blocks_for(job.search.rows, kShapes[shape].tile_rows), launch.group_count);
-    void* arguments[] = {&launch};
-    check(cudaLaunchKernel(kernel, grid, dim3(kThreads), arguments,
-                           launch.layout.floats * sizeof(float),
-                           static_cast<cudaStream_t>(target.stream)),
-          "to launch the whole-loop kernel");
-  }
+  for (const PlannedLaunch& planned : *launches) launch_loop(planned, most_shared, target);
   return Status::kDone;
 }
 

@@ -9,7 +9,17 @@ namespace py = pybind11;
 
 Target target_of(const py::tuple& fields) {
   Target t{};
-  Fields(fields).read(t.device, t.stream, t.caps.shared_bytes, t.caps.multiprocessors);
+  py::object tiling, allocate;
+  Fields(fields).read(t.device, t.stream, t.caps.shared_bytes, t.caps.multiprocessors, tiling,
+                      allocate);
+  if (!tiling.is_none()) {
+    Tiling& own = t.tiling.emplace();
+    Fields(tiling).read(own.rows, own.warps, own.slopes_on_chip, own.iterate_on_chip);
+  }
+  t.allocate = [allocate](int64_t floats) {
+    py::gil_scoped_acquire acquired;
+    return reinterpret_cast<float*>(allocate(floats).cast<uintptr_t>());
+  };
   return t;
 }
 

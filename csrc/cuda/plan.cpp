@@ -6,86 +6,90 @@
 namespace advmimo::cuda {
 namespace {
 
-// The most that any group of a launch needs: features a row, and floats of weights.
+// The most that any network of a launch needs, in features a row.
 struct Needs {
   int64_t values[2] = {0, 0};
-  int64_t slopes = 0, weights = 0, widest = 0;
+  int64_t slopes = 0;
+  int most_panels = 1;  // of a layer
 };
 
 Needs survey(const Launch& launch) {
   Needs needs;
-  for (const Group* group = launch.groups; group < launch.groups + launch.group_count; ++group) {
-    int64_t weights = 0;
-    for (int n = 0; n < group->networks; ++n) {
-      const Network& network = launch.networks[group->first_network + n];
-      if (network.input_shift) {
-        needs.values[1] = std::max(needs.values[1], round_up(launch.search.width, kQuad));
-      }
-      int64_t slopes = 0;
-      for (int l = 0; l < network.layers; ++l) {
-        const Layer& layer = launch.layers[network.first_layer + l];
-        const int64_t outputs = round_up(layer.outputs, kQuad);
-        needs.values[l % 2] = std::max(needs.values[l % 2], outputs);
-        needs.widest = std::max(needs.widest, outputs);
-        slopes += layer.activation == Activation::kNone ? 0 : outputs;
-        weights += outputs * weight_stride(layer.inputs);
-      }
-      needs.slopes = std::max(needs.slopes, slopes);
+  needs.values[1] = padded(launch.search.width);
+  for (int n = 0; n < launch.network_count; ++n) {
+    const Network& network = launch.networks[n];
+    int64_t slopes = 0;
+    for (int l = 0; l < network.layers; ++l) {
+      const Layer& layer = launch.layers[network.first_layer + l];
+      const int64_t outputs = padded(layer.outputs);
+      needs.values[l % 2] = std::max(needs.values[l % 2], outputs);
+      needs.most_panels = std::max(needs.most_panels, panels(layer.outputs));
+      slopes += layer.activation == Activation::kNone ? 0 : outputs;
     }
-    needs.weights = std::max(needs.weights, weights);
+    needs.slopes = std::max(needs.slopes, slopes);
   }
   return needs;
 }
 
-std::optional<Layout> lay_out(const Search& search, const Needs& needs, Shape shape, bool resident,
+std::optional<Layout> lay_out(const Search& search, const Needs& needs, const Tiling& tiling,
                               int shared_bytes) {
-  int64_t used = 0;
-  const auto take = [&used](int64_t floats) { return static_cast<int>((used += floats) - floats); };
-  const int64_t rows = shape.tile_rows, inputs = round_up(search.width, kQuad) * rows;
+  int64_t used[2] = {0, 0};  // of the scratch, and of shared memory
+  const auto take = [&used](int64_t floats, bool on_chip = true) {
+    return Place{static_cast<int>((used[on_chip] += floats) - floats), on_chip};
+  };
+  const int64_t rows = tiling.rows, iterate_arrays = search.momentum ? 5 : 4;
   Layout layout{};
-  layout.x = take(inputs);
-  layout.gradient = take(inputs);
-  layout.low = resident ? take(inputs) : kAbsent;
-  layout.high = resident ? take(inputs) : kAbsent;
-  layout.momentum = search.momentum ? take(inputs) : kAbsent;
-  layout.values[0] = take(needs.values[0] * rows);
-  layout.values[1] = take(needs.values[1] * rows);
-  layout.slopes = take(needs.slopes * rows);
-  layout.norms = take(rows);
-  layout.frozen = take(rows);
-  layout.keeps = take(rows);
-  // A tile is a pass wide, one way round or the other, with each row padded by a quad.
-  const int pass = pass_width(shape.tile_rows, shape.thread_rows);
-  layout.stage_floats = resident ? 0 : stage_weights(shape.tile_rows) + kQuad * pass;
-  layout.weights = take(resident ? needs.weights : 2 * layout.stage_floats);
-  layout.floats = take(0);
-  if (used > shared_bytes / static_cast<int>(sizeof(float))) return std::nullopt;
+  layout.values[0] = take(needs.values[0] * value_pitch(tiling.rows)).offset;
+  layout.values[1] = take(needs.values[1] * value_pitch(tiling.rows)).offset;
+  layout.row_state = take(rows * sizeof(RowState<1>) / sizeof(float)).offset;
+  layout.iterate = take(iterate_arrays * padded(search.width) * rows, tiling.iterate_on_chip);
+  layout.slopes = take(needs.slopes * rows, tiling.slopes_on_chip);
+  if (used[true] > shared_bytes / static_cast<int>(sizeof(float))) return std::nullopt;
+  layout.shared_floats = static_cast<int>(used[true]);
+  layout.scratch_floats = static_cast<int>(round_up(used[false], kPanel));
   return layout;
 }
 
-// Prefers weights that stay on chip; then passes no wider than the layers; then the largest tile
-// that still gives most multiprocessors a block, or else the smallest.
-bool choose_shape(PlannedLaunch& planned, const Limits& limits) {
+// How many blocks one multiprocessor holds at a time.
+int resident_blocks(const Tiling& tiling, const Layout& layout, const Limits& limits) {
+  constexpr int kReservedBytes = 1024;  // by the driver, for each block
+  const int bytes = layout.shared_floats * static_cast<int>(sizeof(float)) + kReservedBytes;
+  return std::min(full_blocks(tiling.rows) * (kThreads / kWarp) / tiling.warps,
+                  (limits.shared_bytes + kReservedBytes) / bytes);
+}
+
+int64_t count_tiles(const Launch& launch, int tile_rows) {
+  return round_up(launch.search.rows, tile_rows) / tile_rows * launch.group_count;
+}
+
+bool adopt(PlannedLaunch& planned, const Tiling& tiling, const Limits& limits) {
   Launch& launch = planned.launch;
-  const Needs needs = survey(launch);
-  for (const bool resident : {true, false}) {
-    for (const bool any_pass : {false, true}) {
-      bool found = false;
-      for (int index = 0; index < static_cast<int>(std::size(kShapes)); ++index) {
-        const Shape shape = kShapes[index];
-        const int pass = pass_width(shape.tile_rows, shape.thread_rows);
-        const bool suits = needs.widest <= 128 ? pass == 64 : shape.thread_rows == 4;
-        if (!suits && !any_pass) continue;
-        const auto layout = lay_out(launch.search, needs, shape, resident, limits.shared_bytes);
-        if (!layout) continue;
-        launch.layout = *layout;
-        planned.shape = index;
-        found = true;
-        const int64_t tiles = round_up(launch.search.rows, shape.tile_rows) / shape.tile_rows;
-        if (4 * tiles * launch.group_count >= 3 * limits.multiprocessors) return true;
+  const auto layout = lay_out(launch.search, survey(launch), tiling, limits.shared_bytes);
+  if (!layout) return false;
+  launch.layout = *layout;
+  planned.tiling = tiling;
+  const int64_t places = resident_blocks(tiling, *layout, limits) * limits.multiprocessors;
+  planned.blocks = static_cast<int>(std::min(count_tiles(launch, tiling.rows), places));
+  return true;
+}
+
+// The largest tile that gives most of the device's schedulers a warp, or else the smallest; with
+// as much on chip as costs the device no block.
+bool choose_tiling(PlannedLaunch& planned, const Limits& limits) {
+  constexpr int kSchedulers = 4;  // of a multiprocessor
+  const int warps = std::min(survey(planned.launch).most_panels, kThreads / kWarp);
+  for (const int rows : {32, 16, 8, 4}) {
+    const int64_t busy = count_tiles(planned.launch, rows) * std::min(warps, kSchedulers);
+    if (rows > 4 && 4 * busy < 3 * kSchedulers * limits.multiprocessors) continue;
+    if (!adopt(planned, {rows, warps, false, false}, limits)) continue;
+    for (const Tiling& nearer : {Tiling{rows, warps, true, true}, {rows, warps, true, false}}) {
+      PlannedLaunch trial = planned;
+      if (adopt(trial, nearer, limits) && trial.blocks == planned.blocks) {
+        planned = trial;
+        break;
       }
-      if (found) return true;
     }
+    return true;
   }
   return false;
 }
@@ -110,22 +114,42 @@ Launch gather(const LoopJob& job, int first) {
       layers += members[n].layers;
     }
   }
+  launch.network_count = networks;
   const int64_t row = first * job.search.rows;
   launch.search = job.search;
   if (launch.search.start) launch.search.start += row * job.search.width;
   const Outcome& all = job.outcome;
   launch.outcome = {all.x_adv + row * job.search.width, all.value + row, all.success + row,
-                    all.broken + first};
+                    all.broken + first, all.stuck + row};
   return launch;
+}
+
+// Gives each network its place among the packed weights, unless there are too many to index.
+bool place_weights(PlannedLaunch& planned) {
+  constexpr int64_t kMostFloats = int64_t{1} << 30;
+  Launch& launch = planned.launch;
+  int64_t floats = 0;
+  for (int n = 0; n < launch.network_count; ++n) {
+    const Network& network = launch.networks[n];
+    launch.first_packed[n] = static_cast<int32_t>(floats);
+    for (int l = 0; l < network.layers; ++l) {
+      floats += packed_floats(launch.layers[network.first_layer + l]);
+    }
+  }
+  planned.packed_floats = floats + kDepthUnit * kPanel;
+  return floats <= kMostFloats;
 }
 
 }  // namespace
 
-std::optional<std::vector<PlannedLaunch>> plan(const LoopJob& job, const Limits& limits) {
+std::optional<std::vector<PlannedLaunch>> plan(const LoopJob& job, const Limits& limits,
+                                               const std::optional<Tiling>& forced) {
   std::vector<PlannedLaunch> launches;
   for (int first = 0; first < job.group_count; first += launches.back().launch.group_count) {
-    launches.push_back({gather(job, first), 0});
-    if (!launches.back().launch.group_count || !choose_shape(launches.back(), limits)) {
+    PlannedLaunch& planned = launches.emplace_back();
+    planned.launch = gather(job, first);
+    if (!planned.launch.group_count || !place_weights(planned)) return std::nullopt;
+    if (!(forced ? adopt(planned, *forced, limits) : choose_tiling(planned, limits))) {
       return std::nullopt;
     }
   }

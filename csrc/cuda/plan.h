@@ -1,4 +1,4 @@
-// How a job is cut into launches and tiles, and where everything lies in shared memory.
+// How a job is cut into launches and tiles, and where everything lies in memory.
 #pragma once
 
 #include <optional>
@@ -9,70 +9,84 @@
 
 namespace advmimo::cuda {
 
-constexpr int kThreads = 256;
-// Each thread computes this many features for its rows, and every array is padded to a multiple.
-constexpr int kQuad = 4;
+constexpr int kWarp = 32, kThreads = 256;
+// A warp computes a panel of features for all of a tile's rows: each of its threads a quad of
+// those features, for one of kRowSlots shares of the rows.
+constexpr int kPanel = 32, kQuad = 4, kRowSlots = kWarp / (kPanel / kQuad);
+constexpr int kTileRows[] = {4, 8, 16, 32, 64};
+// Sums run over a multiple of this many features, and read as many weights past their end.
+constexpr int kDepthUnit = 8;
 
-// A block's rows, and each thread's share of them. Fewer rows a thread suit narrow layers, and
-// more let a thread use each weight that it loads more often.
-struct Shape {
-  int tile_rows, thread_rows;
+#define ADVMIMO_PLAN ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE constexpr
+
+ADVMIMO_PLAN int padded(unsigned features) {
+  return (features + kDepthUnit - 1) / kDepthUnit * kDepthUnit;
+}
+
+ADVMIMO_PLAN int panels(unsigned features) { return (features + kPanel - 1) / kPanel; }
+
+// Packed weights are [panels][depth][kPanel], and 0 past the layer's edges. The forward pass's
+// come first, with each panel's biases before its weights; then those of the backward pass.
+ADVMIMO_PLAN int64_t forward_floats(const Layer& layer) {
+  return int64_t{panels(layer.outputs)} * (1 + padded(layer.inputs)) * kPanel;
+}
+
+ADVMIMO_PLAN int64_t packed_floats(const Layer& layer) {
+  return forward_floats(layer) + int64_t{panels(layer.inputs)} * padded(layer.outputs) * kPanel;
+}
+
+// The floats between a layer's features in shared memory; the extra quad spreads them over banks.
+ADVMIMO_PLAN int value_pitch(int tile_rows) { return tile_rows + kQuad; }
+
+// The most blocks of kThreads that a multiprocessor's registers hold.
+ADVMIMO_PLAN int full_blocks(int tile_rows) { return tile_rows > 32 ? 1 : 2; }
+
+// An offset in floats, into shared memory or the block's scratch.
+struct Place {
+  int offset;
+  bool on_chip;
 };
 
-constexpr Shape kShapes[] = {{64, 4}, {32, 2}, {16, 1}, {32, 4}, {16, 4}, {8, 2}};
-
-// The features that a block computes at once.
-ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE constexpr int pass_width(int tile_rows, int thread_rows) {
-  return kQuad * kThreads / (tile_rows / thread_rows);
-}
-
-// Weights in one streamed tile. The smallest shape is for GPUs with little shared memory.
-ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE constexpr int stage_weights(int tile_rows) {
-  return tile_rows > 8 ? 4096 : 2048;
-}
-
-ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE int padded(int count) {
-  return (count + kQuad - 1) / kQuad * kQuad;
-}
-
-// The floats between rows of weights: an odd number of quads, so that rows differ in their banks.
-ADVMIMO_ALSO_ON_HOST ADVMIMO_INLINE int weight_stride(int inputs) { return padded(inputs) | kQuad; }
-
-constexpr int kAbsent = -1;
-
-// Offsets in floats. Arrays of features are [features][tile rows].
 struct Layout {
-  int x, gradient;
-  int low, high;  // kAbsent where streaming, since the box is then cheap to work out again
-  int momentum;   // or kAbsent
-  int values[2];  // layers write to each in turn
-  int slopes;     // of one network's activations
-  int norms, frozen, keeps;  // [tile rows]
-  int weights;               // a whole group's if resident, else two stages
-  int stage_floats;          // 0 if resident
-  int floats;                // in all
+  int values[2];  // on chip, [features][value_pitch]: layers write to each in turn
+  int row_state;  // on chip
+  // These are [features][tile rows].
+  Place iterate;  // x, gradient, low, high, and momentum if there is any
+  Place slopes;   // of one network's activations
+  int shared_floats, scratch_floats;
 };
 
-// The kernel's one argument. It holds the job's arrays itself, so that nothing is copied to the
+// What the threads of a block tell each other about its rows.
+template <int kRows>
+struct RowState {
+  float value[kRows], gradient_norm[kRows], flat[kRows], frozen[kRows], keeps[kRows];
+};
+
+// The kernels' one argument. It holds the job's arrays itself, so that nothing is copied to the
 // device and a captured graph stays valid; CUDA allows 4 KiB.
 struct Launch {
   static constexpr int kMaxLayers = 80, kMaxNetworks = 24, kMaxGroups = 12;
   Layer layers[kMaxLayers];
   Network networks[kMaxNetworks];
   Group groups[kMaxGroups];
-  int32_t group_count;
+  int32_t first_packed[kMaxNetworks];  // each network's offset in `packed`
+  int32_t network_count, group_count;
+  float *packed, *scratch;
   Search search;
   Outcome outcome;
   Layout layout;
 };
-static_assert(sizeof(Launch) <= 4096);
+static_assert(sizeof(Launch) + sizeof(void*) <= 4096);
 
 struct PlannedLaunch {
-  Launch launch;
-  int shape;  // in kShapes
+  Launch launch;  // without `packed` and `scratch`
+  Tiling tiling;
+  int blocks;
+  int64_t packed_floats;
 };
 
 // Nothing if some group fits in no way.
-std::optional<std::vector<PlannedLaunch>> plan(const LoopJob& job, const Limits& limits);
+std::optional<std::vector<PlannedLaunch>> plan(const LoopJob& job, const Limits& limits,
+                                               const std::optional<Tiling>& forced);
 
 }  // namespace advmimo::cuda

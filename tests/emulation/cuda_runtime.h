@@ -5,7 +5,6 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <utility>
 
 #define __global__
 #define __grid_constant__
@@ -15,7 +14,7 @@ struct dim3 {
   unsigned x, y;
   dim3(unsigned x = 1, unsigned y = 1) : x(x), y(y) {}
 };
-inline dim3 threadIdx, blockIdx;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
 enum cudaDeviceAttr {
@@ -25,7 +24,14 @@ enum cudaDeviceAttr {
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
 struct cudaFuncAttributes {};
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
 using cudaStream_t = void*;
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
 
 namespace emulation {
 
@@ -33,17 +39,9 @@ void* shared_memory();
 // Returns how many threads voted yes.
 int barrier(bool vote, const char* file, int line);
 uint64_t exchange(uint64_t bits, int gap);
-void start_copy(void* destination, const void* source, size_t bytes);
-void commit_copies();
-void finish_copies(int pending);
 cudaError_t allow_shared(const void* kernel, int bytes);
 cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared_bytes,
                    const std::function<void()>& body);
-
-template <class... Argument, size_t... kIndex>
-void call(void (*kernel)(Argument...), void** arguments, std::index_sequence<kIndex...>) {
-  kernel(*static_cast<Argument*>(arguments[kIndex])...);
-}
 
 }  // namespace emulation
 
@@ -61,6 +59,7 @@ Number __shfl_xor_sync(unsigned, Number value, int gap) {
 }
 
 inline void atomicAdd(unsigned long long* total, unsigned long long more) { *total += more; }
+inline void atomicOr(int* flags, int more) { *flags |= more; }
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
@@ -84,10 +83,28 @@ cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
   return emulation::allow_shared(reinterpret_cast<const void*>(kernel), bytes);
 }
 
-template <class... Argument>
-cudaError_t cudaLaunchKernel(void (*kernel)(Argument...), dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t) {
-  return emulation::launch(reinterpret_cast<const void*>(kernel), grid, block, shared_bytes, [&] {
-    emulation::call(kernel, arguments, std::index_sequence_for<Argument...>{});
-  });
+template <class Kernel, class... Argument>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel* kernel,
+                               const Argument&... arguments) {
+  return emulation::launch(reinterpret_cast<const void*>(kernel), config->gridDim, config->blockDim,
+                           config->dynamicSmemBytes, [&] { kernel(arguments...); });
+}
+
+// A stream runs everything at once.
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemsetAsync(void* destination, int byte, size_t bytes, cudaStream_t) {
+  std::memset(destination, byte, bytes);
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaMemcpyAsync(void* destination, const void* source, size_t bytes,
+                                   cudaMemcpyKind, cudaStream_t) {
+  std::memcpy(destination, source, bytes);
+  return cudaSuccess;
 }

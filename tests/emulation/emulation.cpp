@@ -16,6 +16,7 @@
 #include <random>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "cuda_runtime.h"
@@ -35,12 +36,6 @@ struct Context {
   size_t stack_bytes = 0;
 };
 
-struct Copy {
-  void* destination;
-  const void* source;
-  size_t bytes;
-};
-
 struct Fiber {
   Context context;
   std::unique_ptr<char[]> stack;
@@ -48,8 +43,6 @@ struct Fiber {
   bool vote;
   int line, gap;
   uint64_t offered, received;
-  std::vector<Copy> copies;
-  size_t committed;
 };
 
 struct Machine {
@@ -99,7 +92,6 @@ void fiber_main() {
                                   &machine.scheduler.stack_bytes);
   for (;;) {
     (*machine.body)();
-    if (!current().copies.empty()) fail("a thread ended with a copy under way");
     wait_as(State::kFinished);
   }
 }
@@ -173,24 +165,6 @@ uint64_t exchange(uint64_t bits, int gap) {
   return current().received;
 }
 
-void start_copy(void* destination, const void* source, size_t bytes) {
-  if ((reinterpret_cast<uintptr_t>(destination) | reinterpret_cast<uintptr_t>(source)) % bytes) {
-    fail("an asynchronous copy is not aligned");
-  }
-  std::memset(destination, 0xff, bytes);
-  current().copies.push_back({destination, source, bytes});
-}
-
-void commit_copies() { current().committed = current().copies.size(); }
-
-void finish_copies(int pending) {
-  Fiber& fiber = current();
-  if (pending || fiber.committed != fiber.copies.size()) fail("only whole waits are emulated");
-  for (const Copy& copy : fiber.copies) std::memcpy(copy.destination, copy.source, copy.bytes);
-  fiber.copies.clear();
-  fiber.committed = 0;
-}
-
 cudaError_t allow_shared(const void* kernel, int bytes) {
   const std::lock_guard<std::mutex> lock(machine.busy);
   machine.allowed_shared[kernel] = bytes;
@@ -206,6 +180,8 @@ cudaError_t launch(const void* kernel, dim3 grid, dim3 block, size_t shared_byte
   }
   machine.kernels_run.insert(kernel);
   machine.body = &body;
+  gridDim = grid;
+  blockDim = block;
   std::mt19937 random(0);
   for (unsigned index = 0; index < grid.x * grid.y; ++index) {
     const unsigned at = machine.order == Order::kAscending ? index : grid.x * grid.y - 1 - index;

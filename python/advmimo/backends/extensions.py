@@ -20,6 +20,7 @@ from advmimo.errors import BackendError
 ISA_VARIABLE = "ADVMIMO_ISA"
 _chosen_isa: ContextVar[str | None] = ContextVar("instruction_set", default=None)
 _cuda_caps: ContextVar[tuple[int, int]] = ContextVar("cuda_caps", default=(0, 0))
+_cuda_tiling: ContextVar["Tiling | None"] = ContextVar("cuda_tiling", default=None)
 
 
 class Status(IntEnum):
@@ -28,6 +29,15 @@ class Status(IntEnum):
     DONE = 0
     NOT_FINITE = 1
     DOES_NOT_FIT = 2
+
+
+class Tiling(NamedTuple):
+    """How a GPU's blocks share out the whole loop. The fields are those of csrc/cuda/launch.h."""
+
+    rows: int
+    warps: int
+    slopes_on_chip: bool
+    iterate_on_chip: bool
 
 
 class BackendStatus(NamedTuple):
@@ -63,22 +73,32 @@ class CpuKernels:
 
 
 class CudaKernels:
-    checks_finiteness = False
+    checks_finiteness = True
 
     def __init__(self, module: ModuleType, index: int) -> None:
         self.module, self._index = module, index
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Enqueues on torch's current stream for the device."""
+        # torch hands freed memory only to later work on the same stream.
+        workspaces: list[torch.Tensor] = []
+
+        def allocate(floats: int) -> int:
+            workspaces.append(self._new_workspace(floats))
+            return workspaces[-1].data_ptr()
+
         with self._on_device() as stream:
             try:
-                target = (self._index, stream, *_cuda_caps.get())
+                target = (self._index, stream, *_cuda_caps.get(), _cuda_tiling.get(), allocate)
                 return getattr(self.module, function)(*arguments, target)
             except RuntimeError as error:
                 raise BackendError(str(error)) from error
 
     def describe(self) -> str:
         return f"CUDA kernels on {torch.cuda.get_device_name(self._index)}"
+
+    def _new_workspace(self, floats: int) -> torch.Tensor:
+        return torch.empty(floats, dtype=torch.float32, device=torch.device("cuda", self._index))
 
     @contextmanager
     def _on_device(self) -> Iterator[int]:
@@ -143,6 +163,16 @@ def use_smaller_gpu(shared_bytes: int = 0, multiprocessors: int = 0) -> Iterator
         yield
     finally:
         _cuda_caps.reset(token)
+
+
+@contextmanager
+def use_tiling(tiling: Tiling | None) -> Iterator[None]:
+    """For tests and tuning: takes this CUDA tiling in place of the plan's own."""
+    token = _cuda_tiling.set(tiling)
+    try:
+        yield
+    finally:
+        _cuda_tiling.reset(token)
 
 
 def available() -> list[BackendStatus]:
