@@ -172,3 +172,23 @@ def stacked_compiled(networks, x):
         return x_adv
 
     return attack
+
+
+def beam_loop(model, x, targets, compiled):
+    """PGD-40 on the squared error of a beam network, at eps = 0.01."""
+
+    def loss(rows):
+        return (model(rows) - targets).square().mean((1, 2)).sum()
+
+    def step(x_adv):
+        return (x_adv + 0.0005 * torch.func.grad(loss)(x_adv).sign()).clamp(x - 0.01, x + 0.01)
+
+    step = torch.compile(step, fullgraph=True) if compiled else step
+
+    def attack():
+        x_adv = x.clone()
+        for _ in range(40):
+            x_adv = step(x_adv)
+        return x_adv
+
+    return attack

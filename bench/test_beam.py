@@ -6,12 +6,12 @@ import sys
 import time
 
 import pytest
-import torch
 
 from advmimo import attacks
 from advmimo.experiments import default_model
 from advmimo.objectives import SquaredError
 from advmimo.tasks import beam
+from peers import beam_loop
 
 # In a process of its own, so that the peak memory is this job's.
 FEATURES = """
@@ -60,24 +60,6 @@ def test_first_and_later_run(record):
         )
 
 
-def torch_pgd(model, x, targets, compiled):
-    def loss(rows):
-        return (model(rows) - targets).square().mean((1, 2)).sum()
-
-    def step(x_adv):
-        return (x_adv + 0.0005 * torch.func.grad(loss)(x_adv).sign()).clamp(x - 0.01, x + 0.01)
-
-    step = torch.compile(step, fullgraph=True) if compiled else step
-
-    def attack():
-        x_adv = x.clone()
-        for _ in range(40):
-            x_adv = step(x_adv)
-        return x_adv
-
-    return attack
-
-
 @pytest.fixture(scope="module")
 def contest(record):
     task, times = beam.BeamTask(), {}
@@ -98,7 +80,7 @@ def test_pgd(benchmark, contest, name):
     def ours():
         return attacks.pgd(model, x, objective, eps=0.01).x_adv
 
-    attack = ours if name == "advmimo" else torch_pgd(model, x, targets, "compiled" in name)
+    attack = ours if name == "advmimo" else beam_loop(model, x, targets, "compiled" in name)
     x_adv = benchmark.pedantic(attack, warmup_rounds=1, rounds=3)
     times[name] = benchmark.stats["median"]
     reached, expected = (objective(model(rows)).mean().item() for rows in (x_adv, ours()))

@@ -9,7 +9,10 @@ import pytest
 import torch
 
 import peers
+from advmimo import attacks
+from advmimo.objectives import SquaredError
 from advmimo.tasks import power
+from advmimo.tasks.beam.networks import new_networks
 from peers import advmimo_pgd, broken_share
 
 REHEARSAL = bool(os.environ.get("ADVMIMO_REHEARSAL"))
@@ -58,14 +61,58 @@ def contest(request, record):
 def test_pgd(benchmark, contest, name):
     title, networks, x, expected, times = contest
     benchmark.group, benchmark.name = f"PGD-40 on {DEVICE}, {title}", name
-    attack = CONTENDERS[name](networks, x)
+    x_adv, times[name] = measure(benchmark, CONTENDERS[name](networks, x), len(x))
+    assert broken_share(networks, x_adv) == pytest.approx(expected, abs=0.005)
+
+
+def advmimo_beam(model, x, objective):
+    return lambda: attacks.pgd(model, x, objective, eps=0.01).x_adv
+
+
+BEAM_CONTENDERS = {
+    "advmimo": lambda model, x, targets: advmimo_beam(model, x, SquaredError(targets)),
+    "advmimo, step kernel": lambda model, x, targets: advmimo_beam(
+        model, x, SquaredError(targets).__call__
+    ),
+    EAGER: lambda *case: peers.beam_loop(*case, compiled=False),
+    "compiled, captured": lambda *case: captured(peers.beam_loop(*case, compiled=True)),
+}
+
+
+@pytest.fixture(scope="module", params=[1000, 35_000], ids="beam-{}".format)
+def beam_contest(request, record):
+    """The beam network's shape, untrained: the work does not depend on the weights."""
+    rows, times, generator = 100 if REHEARSAL else request.param, {}, torch.Generator()
+    model = new_networks(2, 256, 512, False, generator).eval().requires_grad_(False).to(DEVICE)
+    x = 0.2 * torch.randn(rows, 256, generator=generator).to(DEVICE)
+    case, title = (model, x, model(x.roll(1, 0))), f"beam, 2 x {rows:,}"
+    yield title, case, BEAM_CONTENDERS[EAGER](*case)(), times
+    if times.keys() == BEAM_CONTENDERS.keys():
+        for rival in list(BEAM_CONTENDERS)[1:]:
+            record(
+                f"{title}: against {rival}", f"{times[rival] / times['advmimo']:.2f}x", "aim: 1x"
+            )
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", BEAM_CONTENDERS)
+def test_beam_pgd(benchmark, beam_contest, name):
+    title, (model, x, targets), expected, times = beam_contest
+    benchmark.group, benchmark.name = f"PGD-40 on {DEVICE}, {title}", name
+    x_adv, times[name] = measure(benchmark, BEAM_CONTENDERS[name](model, x, targets), len(x))
+    reached, wanted = (
+        SquaredError(targets)(model(rows)).mean().item() for rows in (x_adv, expected)
+    )
+    assert reached == pytest.approx(wanted, rel=0.01)
+
+
+def measure(benchmark, attack, rows):
+    """Its x_adv, and the median seconds from the call until the device has finished."""
 
     def finished():
         x_adv = attack()
         torch.get_device_module(DEVICE).synchronize()
         return x_adv
 
-    rounds = 1 if REHEARSAL else 30 if len(x) == 500 else 3
-    x_adv = benchmark.pedantic(finished, warmup_rounds=1, rounds=rounds)
-    times[name] = benchmark.stats["median"]
-    assert broken_share(networks, x_adv) == pytest.approx(expected, abs=0.005)
+    rounds = 1 if REHEARSAL else 15 if rows <= 1000 else 3
+    return benchmark.pedantic(finished, warmup_rounds=1, rounds=rounds), benchmark.stats["median"]
