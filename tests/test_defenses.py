@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from advmimo import InputError, Joint, attacks
+from advmimo import Joint, attacks
 from advmimo.defenses import AdversarialTraining, BackOff, Denoiser, IterativeTraining, Projection
 from advmimo.io import load_checkpoint, load_model
 from advmimo.layers import SumLimit
@@ -44,6 +44,7 @@ def attacked_error(model, plan):
         AdversarialTraining([PGD, attacks.FGSM(eps=0.1)]),
         IterativeTraining(PGD, tolerance=0),
         AdversarialTraining(PGD, clean_target=True),
+        AdversarialTraining(replace(PGD, random_start=False), clean_target=True),
     ],
 )
 def test_training_on_attacks_gives_up_the_fragile_feature(defense):
@@ -89,11 +90,6 @@ def test_iterative_training_stops_once_the_loss_is_stable():
     plan = IterativeTraining(PGD, rounds=10).apply(fragile_plan(steps=2000))
     train(plan, progress=lambda label, steps, total: done.append(steps))
     assert done[-1] in range(400, 2000, 200)
-
-
-def test_clean_target_needs_a_random_start():
-    with pytest.raises(InputError, match="random start"):
-        AdversarialTraining(attacks.FGSM(eps=0.1), clean_target=True)
 
 
 @pytest.mark.parametrize("count", [1, 5, 64])
@@ -259,7 +255,6 @@ def test_private_adversarial_beam_model_and_its_audit(run):
         ("--defense back_off --back-off 1.5", "at most 1"),
         ("--task beam --defense projection", "no limit on its outputs"),
         ("--fine-tune --defense dp --privacy-eps 1 --data DROPS", "private fine-tuning"),
-        ("--defense adversarial --attack fgsm --clean-target", "random start"),
     ],
 )
 def test_bad_defence_options_are_named(tmp_path, capsys, options, message):

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.isolation import evaluating
 from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs, is_built_in
 from advmimo.errors import InputError, check_count, check_non_negative
@@ -45,12 +44,6 @@ class AdversarialTraining:
     def __post_init__(self) -> None:
         if not self._attacks:
             raise InputError("adversarial training needs an attack")
-        for attack in self._attacks if self.clean_target else ():
-            if isinstance(attack, BudgetedAttack) and not getattr(attack, "random_start", False):
-                raise InputError(
-                    "the distance from the clean prediction has no gradient at the clean input, "
-                    "so a clean target needs PGD with a random start"
-                )
 
     def apply(self, plan: Plan) -> Plan:
         def attacked(current: Plan, batch: Records, step: Step) -> Records:
