@@ -1,14 +1,18 @@
 """Rows that an attack could not move, in an evaluation's rows and tables."""
 
+from dataclasses import dataclass
+
 import pytest
 import torch
 from torch import nn
 
 from advmimo import Joint, attacks
 from advmimo.experiments import evaluate
+from advmimo.objectives import ChoiceCost
 from advmimo.report import print_evaluation, print_sweep
 from advmimo.report.tables import results_table
-from advmimo.tasks import power
+from advmimo.tasks import SimpleTask, power
+from advmimo.training import Records
 from support import linear
 
 PLANNED = [("pgd", attacks.PGD(eps=0.01, steps=2)), ("random_sign", attacks.RandomSign(eps=0.01))]
@@ -55,3 +59,23 @@ def test_min_eps_breaks_all_that_pgd_does_at_each_budget():
     assert by_pgd.any()
     assert (found >= by_pgd).all()
     assert (inputs["x_adv"] - inputs["x"]).abs().max() < 0.1 + 1e-6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sides(SimpleTask):
+    """Every input lies left of 0, and calling it right costs 1."""
+
+    name = "sides"
+
+    def draw(self, count, generator):
+        return Records(-torch.linspace(0.05, 1.95, count)[:, None], torch.zeros(count, 1))
+
+    def training_objective(self, targets):
+        return ChoiceCost([0.0, 1.0], threshold=0.5)
+
+
+@pytest.mark.parametrize("scale", [0.01, 1, 1e4])
+def test_an_own_task_breaks_the_same_choices_at_any_scale(scale):
+    planned = [("pgd", attacks.PGD(eps=1.0))]
+    (row,) = evaluate(Sides(), linear([[-scale], [scale]]), planned, samples=20).rows
+    assert (row["success_rate"], row["stuck_rate"]) == (0.5, 0)

@@ -8,12 +8,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.objectives import ChoiceCost, is_broken
 from advmimo.progress import Progress
-from advmimo.protocols import Objective, Row, Summary
+from advmimo.protocols import AimedModel, Objective, Row, Summary
 from advmimo.seeding import stream
+from advmimo.tasks.stuck import with_stuck_column
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
 
@@ -92,9 +94,11 @@ class SimpleTask:
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         keys = [key for key, value in rows[0].items() if isinstance(value, float)]
+        keys = [key for key in keys if key != "stuck_rate"]
         lines = [[row["attack"], *(f"{row[key]:.4g}" for key in keys)] for row in rows]
         headers = ["attack", *(key.replace("_", "\n") for key in keys)]
-        return Summary([f"{self.name}, on {rows[0]['samples']:,} test inputs."], headers, [lines])
+        above = [f"{self.name}, on {rows[0]['samples']:,} test inputs."]
+        return with_stuck_column(Summary(above, headers, [lines]), rows)
 
 
 class _Trial:
@@ -106,11 +110,20 @@ class _Trial:
     def target(self, model: nn.Module) -> nn.Module:
         return model
 
+    def aims(self, model: nn.Module) -> list[AimedModel]:
+        (objective,) = self.objectives
+        factors = SOFTENINGS if isinstance(objective, ChoiceCost) else ()
+        softened = (scaled_module(model, factor, self.x.device) for factor in factors)
+        return [AimedModel(each, objective) for each in (model, *softened)]
+
+    @torch.no_grad()
     def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+        """Each row is scored by its worst candidate."""
+        values = torch.stack([self.objectives[0](self._model(x)).flatten() for x in candidates])
+        rows = torch.arange(len(self.x), device=self.x.device)
+        x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
         clean = {f"clean_{key}": value for key, value in self.utility(self._model).items()}
-        return self._scores(self._model, candidates[0]) | clean | {
-            "samples": len(self.x)
-        }, candidates[0]
+        return self._scores(self._model, x_adv) | clean | {"samples": len(self.x)}, x_adv
 
     def utility(self, model: nn.Module) -> Row:
         return self._scores(model, self.x)
