@@ -48,9 +48,6 @@ class BackendStatus(NamedTuple):
 
 
 class CpuKernels:
-    checks_finiteness = True
-    """Of x and the weights, in the whole-loop kernel."""
-
     def __init__(self, module: ModuleType) -> None:
         self.module = module
         self.instruction_sets: list[str] = module.instruction_sets()
@@ -73,8 +70,6 @@ class CpuKernels:
 
 
 class CudaKernels:
-    checks_finiteness = True
-
     def __init__(self, module: ModuleType, index: int) -> None:
         self.module, self._index = module, index
 

@@ -38,10 +38,8 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     x = search.x
     device = x.device
     kernels = extensions.kernels(device)
-    if not kernels.checks_finiteness:
-        if not check_values(search, _weights(groups)):
-            raise LoopRefusedError(_REFUSALS[Status.NOT_FINITE])
-    elif has_conditions(search):
+    # The kernels check x and the weights themselves.
+    if has_conditions(search):
         check_values(search)
     pointers = _Pointers(device, torch.float32)
     shape = rows, width = x.shape
@@ -111,13 +109,6 @@ def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
         x.new_zeros(groups, dtype=torch.int64),
         x.new_empty(groups, rows, dtype=torch.bool),
     )
-
-
-def _weights(groups: Sequence[Group]) -> list[Tensor]:
-    networks = [network for group in groups for network in group.networks]
-    tensors = [tensor for network in networks for layer in network.layers for tensor in layer[:2]]
-    tensors += [network.input_shift for network in networks]
-    return [tensor for tensor in tensors if tensor is not None]
 
 
 def _tables(
