@@ -33,6 +33,7 @@ def assert_close(actual, expected, **tolerances):
     torch.testing.assert_close(actual, torch.tensor(expected, dtype=actual.dtype), **tolerances)
 
 
+@pytest.mark.skipif(".dev" in advmimo.__version__, reason="samples are stored at a release")
 def test_this_version_has_its_samples():
     assert advmimo.__version__ in [folder.name for folder in RELEASES]
 
