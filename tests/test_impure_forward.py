@@ -128,7 +128,36 @@ def under_autocast(m, x):
     return x.float()
 
 
+def stored_through_an_alias(m, x):
+    options = m.options
+    options["gain"] = options["gain"] / 2
+    return x * options["gain"]
+
+
+def stored_in_own_dict(m, x):
+    own = m.__dict__
+    own["calls"] = own["calls"] + 1
+    return x * m.calls
+
+
+def stored_inside_a_local(m, x):
+    held = [m.table]
+    held[0][0] = held[0][0] / 2
+    return x * float(m.table[0])
+
+
+def appended_to_either(m, x):
+    own, kept = [], m.history
+    (kept if x.dim() == 2 else own).append(1)
+    return x * len(kept)
+
+
 IMPURE = {
+    "alias": stored_through_an_alias,
+    "own dict": stored_in_own_dict,
+    "inside a local": stored_inside_a_local,
+    "either list": appended_to_either,
+    "through the class": lambda m, x: list.append(m.history, 1) or x / len(m.history),
     "random": lambda m, x: x * random.uniform(0.5, 1.5),
     "rare branch": lambda m, x: -x if random.random() < 1e-9 else x,
     "own Random": lambda m, x: x * m.python_rng.random(),
@@ -182,6 +211,25 @@ def test_refusal_names_the_source_and_draws_nothing():
     assert (random.getstate(), sys.gettrace()) == (state, tracer)
 
 
+def test_random_forward_is_refused_at_a_debuggers_prompt():
+    kernels, previous = [], sys.gettrace()
+
+    def prompt(frame, event, argument):
+        model, x = Receiver(IMPURE["random"]), torch.randn(4, 6)
+        kernels.append(attacks.fgsm(model, x, SUM, eps=0.1).kernel)
+        with pytest.raises(InputError, match=r"uses random\.uniform"):
+            certify.upper_bound(model, x, SUM, eps=0.1)
+
+    sys.settrace(prompt)
+    try:
+        (lambda: None)()
+        assert sys.gettrace() is prompt
+    finally:
+        sys.settrace(previous)
+    assert len(kernels) == 1
+    assert "loop" not in kernels
+
+
 def test_signal_that_arrives_during_the_trace_is_handled(monkeypatch):
     seen = []
     # torch's own code, which is not watched, stands for any instant of the trace.
@@ -213,6 +261,16 @@ def through_lists(m, x):
     return results.pop() * sum(gain for gain in [total, 2])
 
 
+def through_items(m, x):
+    shape, named, results = list(x.shape), {}, [x, None]
+    shape[-1] = -1
+    for index in range(1):
+        results[index + 1] = m.blocks[index](results[index])
+        named[f"layer {index}"] = results[index + 1].reshape(shape)
+    results.append(named["layer 0"] * len(m.channel.sources) * m.options["gain"])
+    return results.pop()
+
+
 def talkative(m, x):
     assert x.dim() == 2, f"bad shape {x.shape}"
     if x.shape[-1] != 6:
@@ -232,6 +290,8 @@ def amplitude(snr_db):
 PURE = {
     "noise in training": noise_in_training,
     "through lists": through_lists,
+    "through items": through_items,
+    "type check": lambda m, x: F.relu(x) if isinstance(x, torch.Tensor) and x.dim() == 2 else x,
     "talkative": talkative,
     "math": lambda m, x: x / math.sqrt(x.size(1)) * np.sqrt(np.pi) * float(np.prod(x.shape[1:])),
     "settings": lambda m, x: x * m.settings.amplitude / amplitude(m.channel.snr_db),

@@ -76,7 +76,7 @@ def is_inert(value: object) -> bool:
         return getattr(value, "__name__", "") in _READERS
     if hasattr(value, "cache_info"):
         return is_inert(getattr(value, "__wrapped__", None))
-    return issubclass(owner, (*_NUMBERS, str, Tensor)) or _is_known_pure(value)
+    return issubclass(owner, (*_NUMBERS, str, torch._C.TensorBase)) or _is_known_pure(value)
 
 
 def _is_known_pure(function: Any) -> bool:
@@ -113,6 +113,9 @@ def parts(value: object) -> list[object]:
 def attributes(value: object, names: Iterable[str]) -> Iterator[tuple[str, object]]:
     """All that has one of these names, on the value or its classes; no property is run."""
     if isinstance(value, _PLAIN) or package_of(type(value).__module__) in SILENT_PACKAGES:
+        return
+    # `list.append` can change only a list, and that list is checked when it is reached.
+    if id(value) in _PURE_IDS:
         return
     is_class = isinstance(value, type)
     classes = value.__mro__ if isinstance(value, type) else type(value).__mro__

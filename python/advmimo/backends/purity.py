@@ -1,23 +1,22 @@
 """Whether the Python of a `forward` can do anything else at its next call.
 
 A trace sees torch's functions, and takes each Python number and branch for a constant. So while it
-runs, each instruction of the user's own code is looked at before it executes. It may store nothing,
-and may reach only `inert` values. Anything else ends the trace: a generator, a clock, a file, a
-counter. Code that does not run, such as noise that is added in training, counts for nothing.
+runs, each instruction of the user's own code is looked at before it executes. It may store only
+in its own lists and dicts, and may reach only `inert` values. Anything else ends the trace: a
+generator, a clock, a file, a counter. Code that does not run, such as noise that is added in
+training, counts for nothing.
 """
 
 import dis
 import functools
 import gc
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
-from itertools import pairwise
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from advmimo.backends import inert
 from advmimo.backends.layers import NotDense
@@ -43,11 +42,17 @@ class _Action(Enum):
 class _Instruction(NamedTuple):
     action: _Action
     names: tuple[str, ...] = ()
+    operand: str | None = None
+    """The local variable whose item is stored, or whose attribute is loaded."""
 
 
-@contextmanager
-def watched(module: nn.Module) -> Iterator[None]:
-    """Raises `NotDense` if this thread comes to code whose effect a trace would not capture."""
+def call_watched(module: nn.Module, x: Tensor) -> object:
+    """`module(x)`; raises `NotDense` at code whose effect a trace would not capture."""
+    # A debugger's prompt runs inside a trace function, where Python would report nothing.
+    return sys.call_tracing(_call_watched, (module, x))
+
+
+def _call_watched(module: nn.Module, x: Tensor) -> object:
     watch, previous, was_collecting = _Watch(module), sys.gettrace(), gc.isenabled()
     # Python 3.12 reports instructions only if some frame has asked before the tracing starts.
     sys._getframe().f_trace_opcodes = True
@@ -55,7 +60,7 @@ def watched(module: nn.Module) -> Iterator[None]:
         # The finaliser of some other object would be taken for the module's code.
         gc.disable()
         sys.settrace(watch.on_call)
-        yield
+        result = module(x)
     finally:
         sys.settrace(previous)
         if was_collecting:
@@ -63,6 +68,7 @@ def watched(module: nn.Module) -> Iterator[None]:
     # The module caught it, and from then on Python reported nothing.
     if watch.refusal is not None:
         raise watch.refusal
+    return result
 
 
 class _Watch:
@@ -73,6 +79,7 @@ class _Watch:
         self._reached: dict[int, tuple[str, object]] = {}
         self._names, self._texts = {"forward"}, set[str]()
         self._is_silent = self._looks_up = False
+        self._looked_up_in = 0
         self._reach([("self", module)])
 
     def on_call(self, frame: FrameType, event: str, argument: object) -> Any:
@@ -104,7 +111,12 @@ class _Watch:
         return self._in_own_call
 
     def _check(self, instruction: _Instruction, frame: FrameType) -> None:
-        action, names = instruction
+        action, names, operand = instruction
+        if operand is not None and "__dict__" not in self._names:
+            value = frame.f_locals.get(operand)
+            # What outlives the call was reached by another name.
+            if type(value) in (list, dict, set) and id(value) not in self._reached:
+                return
         if action is _Action.STORE:
             raise NotDense("it keeps state between calls")
         if action is _Action.LOAD_TEXT:
@@ -119,7 +131,9 @@ class _Watch:
             for name in names:
                 self._check_local(name, frame.f_locals.get(name), action)
         self._looks_up = self._looks_up or not _LOOK_UPS.isdisjoint(names)
-        if self._looks_up:
+        known = len(self._reached) + len(self._texts)
+        if self._looks_up and known > self._looked_up_in:
+            self._looked_up_in = known
             values = (value for _, value in self._reached.values())
             holders = (value for value in values if not isinstance(value, ModuleType))
             self._name(self._texts.union(*map(inert.own_attributes, holders)))
@@ -174,38 +188,55 @@ def _is_signal_handler(frame: FrameType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _instructions(code: CodeType) -> Mapping[int, _Instruction]:
     """Those that name or change something, by their offset."""
-    offsets: list[int] = []
-    steps: list[tuple[list[int], dis.Instruction]] = []
-    for step in dis.get_instructions(code):
-        offsets.append(step.offset)
-        # Python may report a long instruction at its prefix.
-        if step.opname != "EXTENDED_ARG":
-            steps.append((offsets, step))
-            offsets = []
+    steps = list(dis.get_instructions(code))
     return {
-        offset: instruction
-        for (own_offsets, step), (_, following) in pairwise(steps)
-        if (instruction := _meaning(step, following, code)) is not None
-        for offset in own_offsets
+        step.offset: instruction
+        for index, step in enumerate(steps)
+        if (instruction := _meaning(steps, index, code)) is not None
     }
 
 
-def _meaning(
-    step: dis.Instruction, following: dis.Instruction, code: CodeType
-) -> _Instruction | None:
-    operation = step.opname
+def _meaning(steps: Sequence[dis.Instruction], index: int, code: CodeType) -> _Instruction | None:
+    # Python may report a long instruction at its prefix.
+    index = _past_prefixes(steps, index)
+    step, operation = steps[index], steps[index].opname
+    if operation == "STORE_SUBSCR":
+        return _Instruction(_Action.STORE, operand=_local_under(steps, index, 1))
     is_free = "DEREF" in operation and step.argval in code.co_freevars
     if operation in _STORES or (is_free and operation.startswith(("STORE", "DELETE"))):
         return _Instruction(_Action.STORE)
     if operation == "BINARY_OP" and step.argrepr.endswith("="):
+        following = steps[_past_prefixes(steps, index + 1)]
         return _Instruction(_Action.CHANGE_IN_PLACE, _names(following)[:1])
     if is_free or operation in ("LOAD_GLOBAL", "LOAD_NAME"):
         return _Instruction(_Action.LOAD_OUTER, _names(step))
     if "LOAD_FAST" in operation or operation == "LOAD_DEREF":
         return _Instruction(_Action.LOAD_LOCAL, _names(step))
-    if operation in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+    if operation in ("LOAD_ATTR", "LOAD_METHOD"):
+        return _Instruction(_Action.LOAD_ATTRIBUTE, _names(step), _local_under(steps, index, 0))
+    if operation in ("LOAD_SUPER_ATTR", "IMPORT_FROM"):
         return _Instruction(_Action.LOAD_ATTRIBUTE, _names(step))
     return _Instruction(_Action.LOAD_TEXT, _names(step)) if operation == "LOAD_CONST" else None
+
+
+def _past_prefixes(steps: Sequence[dis.Instruction], index: int) -> int:
+    return next(at for at in range(index, len(steps)) if steps[at].opname != "EXTENDED_ARG")
+
+
+def _local_under(steps: Sequence[dis.Instruction], index: int, above: int) -> str | None:
+    """The local variable that lies under `above` values on the stack, where that is certain."""
+    while index and not steps[index].is_jump_target:
+        index -= 1
+        step = steps[index]
+        # Python 3.13 loads two variables with one instruction.
+        if step.opname.startswith("LOAD_FAST") and above < len(_names(step)):
+            return _names(step)[-1 - above]
+        if not above or step.opname in ("COPY", "SWAP"):
+            break
+        above -= dis.stack_effect(step.opcode, step.arg)
+        if above < 0:
+            break
+    return None
 
 
 def _names(step: dis.Instruction) -> tuple[str, ...]:

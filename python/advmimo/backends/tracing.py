@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 
 from advmimo.backends.isolation import differentiable, evaluating
 from advmimo.backends.layers import Activation, Folder, NotDense
-from advmimo.backends.purity import watched
+from advmimo.backends.purity import call_watched
 from advmimo.errors import InputError
 
 # Questions whose answer is the same for the stand-in as for the real rows.
@@ -31,8 +31,8 @@ def trace(module: nn.Module, folder: Folder, rows: int) -> None:
     """Folds what `module` does in eval mode, or raises `NotDense`."""
     tracer = _Tracer(module, folder, rows)
     try:
-        with evaluating(module), differentiable(module), tracer, watched(module):
-            result = module(tracer.current)
+        with evaluating(module), differentiable(module), tracer:
+            result = call_watched(module, tracer.current)
     except Exception as error:
         # If the fault is the model's own, the autograd path will meet it with real rows.
         if isinstance(error, (InputError, NotDense)) and tracer.refusal is None:
