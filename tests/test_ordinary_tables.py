@@ -141,6 +141,29 @@ def test_what_would_spoil_the_inputs_is_named(table, header, message):
         beam_task(table, header).users  # noqa: B018
 
 
+@pytest.mark.parametrize(
+    ("name", "column"),
+    [
+        ("time_of_arrival", RANDOM.uniform(0, 0.2, 60)),
+        ("previous_beam_index", RANDOM.integers(0, 2, 60)),
+        ("line_of_sight", RANDOM.integers(0, 2, 60)),
+    ],
+)
+def test_measurement_that_resembles_an_id_stays_an_input(name, column):
+    table = np.c_[INPUTS / 4, column]
+    inputs = beam_task(table, [*FEATURES, name]).users.inputs
+    np.testing.assert_array_equal(inputs, table.astype(np.float32))
+
+
+@pytest.mark.parametrize("last", [0, 1e-4])
+def test_weak_last_user_is_no_summary_but_a_mean_is(last):
+    gains = np.logspace(0, -4, 60)[:, None]
+    table = changed(INPUTS * gains, -1, last * INPUTS[-1])
+    np.testing.assert_array_equal(beam_task(table).users.inputs, table.astype(np.float32))
+    with pytest.raises(InputError, match="no sample, but the mean"):
+        _ = beam_task(changed(table, -1, table[:-1].mean(0))).users
+
+
 def test_targets_out_of_range_or_order_are_named():
     with pytest.raises(InputError, match=r"y\.csv: .* row 5, column 2 is -9999"):
         beam_task(INPUTS, (), changed(TARGETS, (4, 1), -9999)).users  # noqa: B018

@@ -10,14 +10,15 @@ import numpy as np
 from advmimo.errors import InputError
 from advmimo.io.tables import Numbers, as_rows
 
+# A beam's index is a measurement, as a time of arrival is.
 _NUMBERING = re.compile(
     r"|#|n|unnamed(:? \d+)?|level \d+|(user|ue|row|sample|drop|record|frame|scene|seq)(s| ?id)?"
-    r"|(.* )?(id|uid|idx|index|no|nr|num|number)"
+    r"|(?!.*beam)(.* )?(id|uid|idx|index|no|nr|num|number)"
 )
-_TIMES = re.compile(r"(time|time ?stamp)( .*)?")
+_TIMES = re.compile(r"time ?stamp.*|time( ?[(\[]?(s|ms|secs?|seconds|utc|unix|step)[)\]]?)?")
 WIDE = 8
 """Among this many columns or more, one that looks unlike the rest is no coordinate."""
-_SUMMARIES: dict[str, Callable[[Numbers], Any]] = {
+_SUMMARIES: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
     "mean": np.mean,
     "median": np.median,
@@ -89,7 +90,8 @@ class Samples:
             varying = np.flatnonzero((values[: min(end, 100)] != values[0]).any(0))
             for name in _SUMMARIES if len(varying) >= WIDE else ():
                 # Column by column, because the first nearly always rules the row out.
-                if all(_is_summary(name, values[:end, at], values[end, at]) for at in varying):
+                fits = all(_is_summary(name, values[:end, at], values[end, at]) for at in varying)
+                if fits and _stands_apart(name, values[:end], values[end]):
                     raise InputError(
                         f"{self.row_name(end)} is no sample, but the {name} of those before it; "
                         "remove it"
@@ -126,6 +128,13 @@ def _is_summary(name: str, column: Numbers, value: float) -> bool:
     column = column.astype(np.float64)
     slack = (0.002 if name in ("minimum", "maximum") else 0.02) * column.std()
     return bool(np.isclose(value, _SUMMARIES[name](column), rtol=1e-4, atol=slack))
+
+
+def _stands_apart(name: str, others: Numbers, row: Numbers) -> bool:
+    """Users with a weak path, or none, are all close to the mean and the median of channels."""
+    summary = _SUMMARIES[name](others.astype(np.float64), axis=0)
+    nearest = np.linalg.norm(others - summary, axis=1).min()
+    return bool(row.any() and np.linalg.norm(row - summary) < nearest / 4)
 
 
 def _words(name: str) -> str:

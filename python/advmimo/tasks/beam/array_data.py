@@ -194,7 +194,8 @@ def _check_no_ids(inputs: Samples) -> None:
                 and not is_whole(inputs.values)
                 and values.std() > 5 * np.delete(inputs.values, column, 1).std(0).max()
             )
-        if is_id:
+        is_flag = np.isin(values, (-1, 0, 1)).all()
+        if is_id and not is_flag:
             raise InputError(
                 f"{inputs.column_name(column)} runs from {values.min():g} to {values.max():g}, "
                 "like an id or a time and unlike the other inputs; remove it or, if it is an "
