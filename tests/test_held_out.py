@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from advmimo import InputError
-from advmimo.defenses import DifferentialPrivacy
+from advmimo.attacks import FGSM
+from advmimo.defenses import Denoiser, DifferentialPrivacy
 from advmimo.experiments import TrainingRun, open_subject, train_model
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.io.rays import Paths, save_rays
@@ -179,6 +180,36 @@ def test_0_1_0_notices_a_row_that_leaves_its_count_as_it_was(models, tmp_path):
     assert len(rows_in_test(models["0.1.0"][0], data, split="numbered")) == 41
 
 
+def derived(base, data, path, denoised=False):
+    model = load_model(base)
+    way = {"defenses": [Denoiser(model, FGSM(eps=0.01))]} if denoised else {"start_from": model}
+    run = TrainingRun(recipe={"steps": 1, "batch_size": 16}, **way)
+    task = beam.BeamTask(**ARRAY, data=[data])
+    train_model(task, run, path)
+    return path, rows_of(task.records(None, CPU, silent)[0].inputs)
+
+
+@pytest.mark.parametrize("denoised", [False, True])
+def test_derived_model_is_not_tested_on_its_bases_training_rows(models, tmp_path, denoised):
+    (base, first), new = models["plain"], save(tmp_path / "new.npz", np.arange(200, 250))
+    child, second = derived(base, new, tmp_path / "child.safetensors", denoised)
+    newer = save(tmp_path / "newer.npz", np.arange(250, 300))
+    grandchild, third = derived(child, newer, tmp_path / "grandchild.safetensors")
+    tested = rows_in_test(grandchild, save(tmp_path / "all.npz", np.arange(300)), split="all")
+    assert tested == set(range(300)) - first - second - third
+
+
+def test_model_derived_from_one_without_fingerprints_keeps_clear_of_its_rows(models, tmp_path):
+    (base, first), data = models["0.1.0"], save(tmp_path / "d.npz", TRAINED)
+    child, second = derived(base, data, tmp_path / "child.safetensors")
+    assert rows_in_test(child, data) == set(TRAINED) - first - second != set()
+    new = save(tmp_path / "new.npz", np.arange(200, 300))
+    child, second = derived(models["private"][0], new, tmp_path / "other.safetensors")
+    assert rows_in_test(child, new) == set(range(200, 300)) - second
+    with pytest.raises(InputError, match="leave out --split all"):
+        rows_in_test(child, data, split="all")
+
+
 def test_own_scenario_can_grow_and_a_user_depends_on_no_other(tmp_path):
     rays, small = beam.load_scenario("room", rows=(1, 4)).rays, {**ARRAY, "used_subcarriers": 4}
 
@@ -233,3 +264,8 @@ def test_shipped_networks_are_not_tested_on_their_training_drops(run):
     attack = "attack --attack fgsm --json --data"
     assert run(f"{attack} mixed.csv")["rows"][0]["drops_examined"] == 3
     assert "trained on every drop" in run(f"{attack} training.csv", 1)
+    power.load_test_drops().select(slice(10, 40)).save("own.safetensors")
+    train = "train --arch model1 --data own.safetensors --steps 1 --overwrite --out m.safetensors"
+    for way in ("--fine-tune --learning-rate 1e-9", "--defense denoiser"):
+        run(f"{train} {way}")
+        assert "trained on every drop" in run(f"{attack} training.csv --model m.safetensors", 1)

@@ -1,6 +1,6 @@
 """What a model's checkpoint says of it, kept with the model wherever that is passed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,16 @@ def keep_origin(model: nn.Module, info: dict[str, Any]) -> None:
 def origin_of(model: nn.Module) -> dict[str, Any]:
     """The `info` of the checkpoint that `model` came from; empty if there was none."""
     return getattr(model, _ATTRIBUTE, {})
+
+
+def earlier_trainings(bases: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """What is recorded of the data of each training that went into these models' weights."""
+    known = [info for info in map(origin_of, bases) if was_trained_here(info)]
+    return [
+        {"settings": each["settings"], "data": each["data"], "defenses": each.get("defenses", [])}
+        for info in known
+        for each in (info, *info.get("earlier", ()))
+    ]
 
 
 def network_names(files: Sequence[tuple[Path, nn.Module]]) -> list[str]:

@@ -22,6 +22,7 @@ from advmimo.interrupts import interruptible, stopping, uninterrupted
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
 from advmimo.io.destinations import Destination, reserved
 from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint, partial_folder
+from advmimo.origin import earlier_trainings
 from advmimo.progress import Progress, silent
 from advmimo.protocols import Defense, Row, Task
 from advmimo.seeding import global_generator_at, stream
@@ -165,6 +166,10 @@ class _Job:
         }
         if plan.privacy:
             self._info = private_info(task, self._info)
+        elif earlier := earlier_trainings(
+            trained if run.start_from is None else [run.start_from, *trained]
+        ):
+            self._info["earlier"] = earlier
 
     def identity(self) -> Row:
         """All that decides the weights: the records themselves, not where they came from."""

@@ -40,22 +40,50 @@ def unseen(users: Either, record: Row) -> Either:
     if "fingerprints" not in record:
         _check_counts(users, record["split"])
         return users
+    clear = _without_fingerprinted(users, record)
+    if isinstance(users, ArrayUsers) and not may_share_rows(users, record):
+        _check_new_inputs(users, record)
+    return clear
+
+
+def unseen_by_base(users: Either, info: Row) -> Either:
+    """Likewise for the training of a model that this one was made from, maybe on other data."""
+    record = info["data"]
+    if "fingerprints" in record:
+        return _without_fingerprinted(users, record)
+    if "split" in record:
+        # Under any other split its training rows are still on the training side.
+        if users.settings.split == "all":
+            _check_counts(users, record["split"])
+        return users
+    served = torch.cat([users.train, users.test]).unique()
+    train = served[numbered_order(len(served))[math.ceil(TEST_SHARE * len(served)) :]]
+    is_its_data = _records_of(len(train), info) == record["records"]
+    if is_its_data and info["settings"].get("split") != "area":
+        return _without(users, torch.isin(users.test, train))
+    return users
+
+
+def _without_fingerprinted(users: Either, record: Row) -> Either:
     seen, is_array = SeenRows.restore(record["fingerprints"]), isinstance(users, ArrayUsers)
     # Under `all` the user vouches for the rows, and with few features new rows resemble old ones.
     if is_array and users.settings.split != "all":
         suspect = seen.may_be_training(users.keys, likenesses(users.inputs))[users.test]
     else:
         suspect = torch.isin(users.keys[users.test], seen.training)
-    if suspect.all() and torch.isin(users.keys[users.test], seen.training).all():
-        raise InputError("the model was trained on every test user of this data")
-    if suspect.all():
+    if suspect.all() and not torch.isin(users.keys[users.test], seen.training).all():
         raise InputError(
             "the data resembles the model's training data, but its values have changed, as by "
             "rounding or scaling, so the rows that were held out cannot be told; give the data as "
             f"it was or, {_IF_NEW}"
         )
-    if is_array and not may_share_rows(users, record):
-        _check_new_inputs(users, record)
+    return _without(users, suspect)
+
+
+def _without(users: Either, suspect: Tensor) -> Either:
+    """`suspect` is bool, for each test user."""
+    if suspect.all():
+        raise InputError("the model was trained on every test user of this data")
     if not suspect.any():
         return users
     train = torch.cat([users.train, users.test[suspect]]).unique()

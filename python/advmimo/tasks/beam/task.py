@@ -141,7 +141,8 @@ class BeamTask(Settings):
         trained = info["settings"].get("split", "random")
         if self.split != "all" and (self.split == "area") != (trained == "area"):
             raise InputError(f"the model was trained with split {trained}, not {self.split}")
-        if self.split == "all" and self._is_own_shipped(info):
+        trainings = [info, *info.get("earlier", ())]
+        if self.split == "all" and any(map(self._is_own_shipped, trainings)):
             raise InputError("the model was trained on this scenario; leave out --split all")
         if "split" in info["data"] or self._both_shipped(info) or self.split == "numbered":
             return self
@@ -179,6 +180,9 @@ class BeamTask(Settings):
         info, users = origin_of(model), self.fitted_to(model, ()).users
         if "split" in info.get("data", ()) and not self._both_shipped(info):
             users = held_out.unseen(users, info["data"])
+        for base in info.get("earlier", ()):
+            if not self._both_shipped(base):
+                users = held_out.unseen_by_base(users, base)
         # A weak model is an honest result on its own data; on other data, it is a mistake.
         if "files" in info and not (was_trained_here(info) and self._suits(info)):
             check_fit(users, model, info["files"])

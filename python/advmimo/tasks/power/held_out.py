@@ -1,5 +1,7 @@
 """Keeping the drops that a model was trained on out of its test."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -25,21 +27,14 @@ def record_of(positions_m: Tensor, system: System) -> Row:
 
 def without_training_drops(drops: Drops, info: Row, system: System) -> Drops:
     """`info` is the checkpoint's of the model to test."""
-    data, keys = info.get("data", {}), _keys(drops.positions_m, system)
-    if "fingerprints" in data:
-        seen = SeenRows.restore(data["fingerprints"]).training_likenesses
-    elif data.get("source") == "simulation" and "records" in data:
-        # Drawing them all again takes seconds, so that waits for a sign of the same seed.
-        seen = _simulated_keys(system, data["seed"], min(data["records"], _PROBED_DROPS))
-        if drops.source.get("seed") == data["seed"] or torch.isin(seen, keys).any():
-            seen = _simulated_keys(system, data["seed"], data["records"])
-    else:
-        return drops
+    keys = _keys(drops.positions_m, system)
+    trainings = (each.get("data", {}) for each in (info, *info.get("earlier", ())))
+    seen = torch.cat([_training_keys(data, drops, keys, system) for data in trainings])
     new = ~torch.isin(keys, seen)
     if not new.any():
         raise InputError(
-            "the model was trained on every drop of this data; give other drops, or leave out "
-            "--data to test on fresh ones"
+            "the model was trained on every drop of this data; give other drops, as from "
+            "`simulate` with another --seed, or leave out --data to test on fresh ones"
         )
     return drops._replace(
         positions_m=drops.positions_m[new],
@@ -48,6 +43,20 @@ def without_training_drops(drops: Drops, info: Row, system: System) -> Drops:
     )
 
 
+def _training_keys(data: Row, drops: Drops, keys: Tensor, system: System) -> Tensor:
+    """Of the training that `data` describes: at least those that are among `keys`."""
+    if "fingerprints" in data:
+        return SeenRows.restore(data["fingerprints"]).training_likenesses
+    if data.get("source") != "simulation" or not data.keys() >= {"records", "seed"}:
+        return keys[:0]
+    # Drawing them all again takes seconds, so that waits for a sign of the same seed.
+    first = _simulated_keys(system, data["seed"], min(data["records"], _PROBED_DROPS))
+    if drops.source.get("seed") == data["seed"] or torch.isin(first, keys).any():
+        return _simulated_keys(system, data["seed"], data["records"])
+    return first
+
+
+@lru_cache(maxsize=4)
 def _simulated_keys(system: System, seed: int, count: int) -> Tensor:
     return _keys(seeded_positions(system, seed, range(count)), system)
 

@@ -128,6 +128,7 @@ class PowerTask(Settings):
             raise InputError(
                 "the cells' networks must be one network moved to each cell, as advmimo trains"
             )
+        keep_origin(first, origin_of(model))
         return first
 
     def shipped_model(self, name: str | None = None) -> Joint:
