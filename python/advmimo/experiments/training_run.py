@@ -153,7 +153,7 @@ class _Job:
         self._plan = plan
         trained = [each.network for each in run.defenses if isinstance(each, Denoiser)]
         self._networks = [plan.network, *trained]
-        self._info = {
+        self._info: Row = {
             "advmimo": __version__,
             "task": task.name,
             "settings": stored_settings(task),
