@@ -195,3 +195,8 @@ def test_beam_model_for_another_scenario_is_named(run):
     assert "constant beam" in run(attack)
     assert "no better than one constant beam" in run(f"{attack} --scenario room_blocked", 1)
     assert "leave out --split all" in run(f"{attack} --split all", 1)
+
+
+def test_network_that_returns_a_tuple_is_named():
+    with pytest.raises(InputError, match="output is of type tuple"):
+        evaluate(power.PowerTask(), Joint([nn.GRU(40, 5)] * 4), FGSM)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import check_outputs
 from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
 from advmimo.tasks.beam.users import ArrayUsers, Users
@@ -21,8 +22,7 @@ _NEARLY_BEST = 0.9
 def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
     """`[n, bs, beam]`, on the CPU."""
     with evaluating(model):
-        outputs: Tensor = model(inputs.to(next(model.parameters(), inputs).device))
-    return outputs.cpu()
+        return check_outputs(model(inputs.to(next(model.parameters(), inputs).device))).cpu()
 
 
 def beats_constant_beam(users: Users | ArrayUsers, model: nn.Module, rows: Tensor) -> bool:

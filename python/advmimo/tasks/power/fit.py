@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.seeding import stream
 from advmimo.tasks.evidence import is_clearly_above
@@ -69,7 +70,8 @@ def probe_at(positions_m: Tensor, system: System) -> Probe:
 @torch.no_grad()
 def powers_of(networks: Sequence[nn.Module], inputs: Tensor, system: System) -> Tensor:
     """`[n, cell, ue]` in mW, on the CPU."""
-    return torch.stack([network(inputs)[:, : system.users].cpu() for network in networks], 1)
+    outputs = (check_outputs(network(inputs)) for network in networks)
+    return torch.stack([each[:, : system.users].cpu() for each in outputs], 1)
 
 
 def check_order(powers: Tensor, probe: Probe, names: Sequence[str]) -> None:
