@@ -180,6 +180,17 @@ def test_0_1_0_notices_a_row_that_leaves_its_count_as_it_was(models, tmp_path):
     assert len(rows_in_test(models["0.1.0"][0], data, split="numbered")) == 41
 
 
+@pytest.mark.parametrize("split", ["area", "numbered"])
+def test_private_training_refuses_a_split_in_which_users_depend_on_each_other(tmp_path, split):
+    save_rays(tmp_path / "own.safetensors", beam.load_scenario("room", rows=(1, 4)).rays, 1)
+    own = beam.BeamTask(**ARRAY, scenario=str(tmp_path / "own.safetensors"), split=split)
+    run = TrainingRun(recipe={"steps": 1}, defenses=[DifferentialPrivacy(1.0)])
+    with pytest.raises(InputError, match=f"--split {split} .* voids privacy"):
+        train_model(own, run)
+    shipped = replace(own, scenario="room", rows="1-4", used_subcarriers=4)
+    assert len(shipped.new_network(stream(0, "weights"), private=True)) == shipped.users.stations
+
+
 def derived(base, data, path, denoised=False):
     model = load_model(base)
     way = {"defenses": [Denoiser(model, FGSM(eps=0.01))]} if denoised else {"start_from": model}

@@ -89,9 +89,10 @@ class BeamTask(Settings):
         )
 
     def new_network(self, generator: torch.Generator, private: bool = False) -> Joint:
-        if private and self.split == "numbered" and not self.is_shipped:
+        if private and self.split in ("numbered", "area") and not self.is_shipped:
             raise InputError(
-                "with --split numbered one user moves all the others, which voids privacy"
+                f"with --split {self.split} one user can move others in or out of the training, "
+                "which voids privacy; leave it out"
             )
         stations, width = self.users.stations, self.users.inputs.shape[1]
         batch_norm = self.recipe == "paper" and not private
