@@ -48,12 +48,17 @@ class _Instruction(NamedTuple):
 
 def call_watched(module: nn.Module, x: Tensor) -> object:
     """`module(x)`; raises `NotDense` at code whose effect a trace would not capture."""
-    # A debugger's prompt runs inside a trace function, where Python would report nothing.
-    return sys.call_tracing(_call_watched, (module, x))
+    previous = sys.gettrace()
+    try:
+        sys.settrace(None)
+        # A debugger's prompt runs inside a trace function, where Python would report nothing.
+        return sys.call_tracing(_call_watched, (module, x))
+    finally:
+        sys.settrace(previous)
 
 
 def _call_watched(module: nn.Module, x: Tensor) -> object:
-    watch, previous, was_collecting = _Watch(module), sys.gettrace(), gc.isenabled()
+    watch, was_collecting = _Watch(module), gc.isenabled()
     # Python 3.12 reports instructions only if some frame has asked before the tracing starts.
     sys._getframe().f_trace_opcodes = True
     try:
@@ -62,7 +67,7 @@ def _call_watched(module: nn.Module, x: Tensor) -> object:
         sys.settrace(watch.on_call)
         result = module(x)
     finally:
-        sys.settrace(previous)
+        sys.settrace(None)
         if was_collecting:
             gc.enable()
     # The module caught it, and from then on Python reported nothing.
