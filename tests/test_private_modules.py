@@ -346,7 +346,7 @@ REFUSED = {
     "own generator": (
         lambda m, x: m.fc(x + torch.tensor(m.noise.normal(size=x.shape)).to(x)),
         {"noise": np.random.default_rng(0)},
-        "random numbers of its own",
+        "a generator of its own",
     ),
     "tuple": (lambda m, x: (m.fc(x), x), {}, "one tensor, not a tuple"),
     "no finite gradient": (lambda m, x: (0 * m.fc(x)).sqrt(), {}, "NaN or infinite for every"),
@@ -493,6 +493,82 @@ def test_nothing_that_a_forward_keeps_of_a_record_outlasts_it(defenses):
     assert moved_by_each(plan, [1]) == pytest.approx(1, abs=1e-3)
     torch.testing.assert_close(network.state_dict(), before, rtol=0, atol=0)
     assert (network.notes, network.array[0]) == ({"rows": []}, 0)
+
+
+class Peak:
+    """The largest value above `floor` that it has met, as a scale; and a count of its calls."""
+
+    row_by_row = True
+
+    def __init__(self, floor):
+        self.floor, self.peak, self.calls = floor, 1.0, 0
+
+    def scaled(self, values):
+        scaled, largest = values / self.peak, float(values.detach().abs().max())
+        self.peak, self.calls = largest if largest > self.floor else self.peak, self.calls + 1
+        return scaled
+
+
+class PeakLoss(Peak):
+    def __call__(self, outputs, targets):
+        return self.scaled(outputs - targets).square().mean(1)
+
+
+class PeakAugment(Peak):
+    def __call__(self, batch, generator):
+        return batch._replace(inputs=self.scaled(batch.inputs))
+
+
+class PeakAttack(Peak):
+    def __call__(self, model, x, objective):
+        return replace(PGD(model, x, objective), x_adv=self.scaled(x))
+
+
+def plan_with(part, **options):
+    defenses = [AdversarialTraining(part)] if isinstance(part, PeakAttack) else []
+    changes = {PeakLoss: {"loss": part}, PeakAugment: {"augment": part}}.get(type(part), {})
+    return private_plan(mlp(WIDTH, WIDTH), (WIDTH,), *defenses, **changes, **options)
+
+
+@pytest.mark.parametrize("kind", [PeakLoss, PeakAugment, PeakAttack])
+def test_a_loss_an_augmentation_or_an_attack_keeps_nothing_of_a_record(kind):
+    with pytest.raises(InputError, match="remembers earlier batches"):
+        train(plan_with(kind(floor=0), count=20))
+    part = kind(floor=50)
+    plan = plan_with(part, count=32)
+    plan.records.inputs[1] *= 1000
+    plan.privacy.start(plan)
+    assert moved_by_each(plan, [1]) == pytest.approx(1, abs=1e-3)
+    assert (part.peak, part.calls) == (1, 2)
+
+
+@pytest.mark.parametrize("draw", [np.random.rand, random.random])
+def test_a_known_seed_of_numpy_or_python_does_not_reach_a_private_step(draw):
+    def seed():
+        np.random.seed(0)
+        random.seed(0)
+
+    def twice(plan, measure):
+        plan.privacy.start(plan)
+        for _ in range(2):
+            seed()
+            yield measure(plan, torch.arange(10))
+
+    plan = private_plan(mlp(WIDTH, WIDTH), (WIDTH,), AnotherView(lambda x: x + draw()))
+    assert not torch.equal(*(views.inputs for views in twice(plan, views_of)))
+    plan = private_plan(Net(lambda m, x: m.fc(x + draw())))
+    assert not torch.equal(*twice(plan, noiseless_sum))
+    afterwards = draw()
+    seed()
+    assert afterwards == draw()
+
+
+@pytest.mark.parametrize("noise", [nn.RReLU(), lambda x: x + torch.poisson(x.detach().abs())])
+def test_draws_that_follow_the_values_are_no_mixing(noise):
+    network = Net(lambda m, x: m.noise(m.fc(x)), noise=noise)
+    before = network.fc.weight.clone()
+    train(private_plan(network))
+    assert not torch.equal(network.fc.weight, before)
 
 
 def test_state_that_needs_no_data_moves_once_a_step():

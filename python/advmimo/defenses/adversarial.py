@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from advmimo.backends.isolation import evaluating
-from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs, is_built_in
+from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import SquaredError
 from advmimo.protocols import Attack
@@ -81,8 +81,7 @@ class AdversarialTraining:
         aim = SquaredError if self.clean_target else plan.objective
         if plan.privacy is None:
             return attack_all(plan.network, batch, aim)
-        built_in = all(map(is_built_in, self._attacks))
-        return apart(attack_all, plan.network, batch, aim, row_by_row=built_in)
+        return apart(attack_all, plan.network, batch, aim, self._attacks)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,10 @@ class GhostClipper:
 
         A record whose gradient has no finite norm adds nothing.
         """
-        with torch.enable_grad(), unchanged(self._network) as snapshot:
+        with (
+            torch.enable_grad(),
+            unchanged(self._network, plan.loss, plan.attacked_loss) as snapshot,
+        ):
             if len(views.inputs) and not has_backward_hooks(self._network):
                 with suppress(Exception):
                     return self._sum(self._at_once(plan, views, snapshot), clip_norm)

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.defenses.per_record.alone import on_one
+from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.per_record.snapshot import Snapshot, unchanged
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.seeding import global_generator_at, stream
+from advmimo.seeding import stream
 from advmimo.training.plan import Loss, Records
 
 TRIAL_RECORDS = 8
@@ -40,7 +41,7 @@ class Trials:
     def run(self, stage: Stage, batch: Records, seed: int = 0) -> Sequence[Tensor]:
         """With the same random numbers each time."""
         device = batch.inputs.device
-        with global_generator_at(seed, device):
+        with global_generators_at(seed, device):
             copy = Records(batch.inputs.clone(), batch.targets.clone())
             return [each.detach() for each in stage(copy, stream(seed, "trial", device=device))]
 
@@ -60,9 +61,23 @@ class Trials:
                 with suppress(Exception):
                     after = self.run(stage, changed, seed)
                     if differ([each[kept] for each in before], [each[kept] for each in after]):
-                        return kept, changed
+                        return None if self._draws_by_value(stage) else (kept, changed)
                     break
         return None
+
+    def _draws_by_value(self, stage: Stage) -> bool:
+        """As RReLU and `torch.poisson` do: other rows then shift a row's draws, but do not mix."""
+
+        def next_draws(batch: Records, generator: torch.Generator) -> list[Tensor]:
+            with suppress(Exception):
+                stage(batch, generator)
+            return [torch.rand(1), torch.rand(1, generator=generator, device=generator.device)]
+
+        places = torch.arange(TRIAL_RECORDS, device=self.batch.inputs.device)
+        first, *rest = (
+            self.run(next_draws, self.batch.select(row.expand(TRIAL_RECORDS))) for row in places
+        )
+        return any(differ(first, each, 0) for each in rest)
 
     def minds_the_batch(self, stage: Stage) -> bool:
         """Whether a record gives something else alone, as under a division by the batch's size."""
@@ -90,12 +105,32 @@ def differ(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float =
     return False
 
 
-def check_stage(name: str, stage: Stage, trials: Trials) -> None:
-    """For a stage that draws its random numbers from the generator that it is given."""
+def check_stage(name: str, stage: Stage, trials: Trials, holder: object) -> None:
+    """`holder` is the user's object in which `stage` could keep something."""
+    afresh = partial(_undone, holder, stage)
     with failures_of(name):
-        _check_rows(name, trials.run(stage, trials.batch))
-        if trials.is_repeatable(stage) and trials.mixed_by(stage):
-            raise _mixes(name)
+        _check_rows(name, trials.run(afresh, trials.batch))
+        if trials.is_repeatable(afresh):
+            if trials.mixed_by(afresh):
+                raise _mixes(name)
+            _check_no_memory(name, stage, trials, holder)
+
+
+def _check_no_memory(name: str, stage: Stage, trials: Trials, holder: object) -> None:
+    def after(first: Records) -> Sequence[Tensor]:
+        with unchanged(holder):
+            trials.run(stage, first)
+            return trials.run(stage, trials.batch)
+
+    if differ(after(trials.batch), after(trials.unshrunk)):
+        raise InputError(f"{name} remembers earlier batches, which voids differential privacy")
+
+
+def _undone(
+    holder: object, stage: Stage, batch: Records, generator: torch.Generator
+) -> Sequence[Tensor]:
+    with unchanged(holder):
+        return stage(batch, generator)
 
 
 def check_loss(name: str, loss: Loss, trials: Trials) -> None:
@@ -105,16 +140,18 @@ def check_loss(name: str, loss: Loss, trials: Trials) -> None:
         return [loss(*batch)]
 
     with failures_of(name):
-        (values,) = trials.run(stage, trials.batch)
+        afresh = partial(_undone, loss, stage)
+        (values,) = trials.run(afresh, trials.batch)
         if values.shape not in ((TRIAL_RECORDS,), (TRIAL_RECORDS, 1)):
             raise InputError(
                 f"under differential privacy {name} must be per row, but {TRIAL_RECORDS} rows gave "
                 f'{list(values.shape)}; use reduction="none", and average over all axes but the '
                 "first"
             )
-        _check_repeatable(name, stage, trials)
-        if trials.mixed_by(stage) or trials.minds_the_batch(stage):
+        _check_repeatable(name, afresh, trials)
+        if trials.mixed_by(afresh) or trials.minds_the_batch(afresh):
             raise _mixes(name, "; a row's value must come from its own outputs and targets")
+        _check_no_memory(name, stage, trials, loss)
 
 
 def check_network(network: nn.Module, trials: Trials) -> None:
@@ -252,8 +289,8 @@ def _check_rows(name: str, results: Sequence[Tensor]) -> None:
 def _check_repeatable(name: str, stage: Stage, trials: Trials) -> None:
     if not trials.is_repeatable(stage):
         raise InputError(
-            f"{name} remembers earlier batches, or has random numbers of its own, and either voids "
-            "differential privacy; draw from torch's global generator, as torch.randn_like does"
+            f"{name} remembers earlier batches, or has a generator of its own, and either voids "
+            "differential privacy; draw from a global generator, as torch.randn_like does"
         )
 
 

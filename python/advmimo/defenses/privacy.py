@@ -2,7 +2,6 @@
 
 import math
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -13,11 +12,12 @@ from torch import Tensor
 from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.clipping import GhostClipper
 from advmimo.defenses.mixing import failures_of
+from advmimo.defenses.per_record.alone import on_zeros
+from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.private_plan import check_plan, private_views
 from advmimo.errors import InputError, check_positive
 from advmimo.protocols import Row
-from advmimo.seeding import global_generator_at
-from advmimo.training.plan import Plan, Records, Step, trainable
+from advmimo.training.plan import Plan, Records, Step, record_losses, trainable
 
 MAX_EPSILON = 100.0
 
@@ -93,7 +93,8 @@ class GaussianMechanism:
         return torch.add(clipped_sum, shaped, alpha=self.noise_multiplier * self.clip_norm)
 
     def views(self, plan: Plan, batch: Records, step: Step) -> Records:
-        with failures_of("making a record's views"):
+        secret = global_generators_at(secrets.randbits(63), batch.inputs.device)
+        with failures_of("making a record's views"), secret:
             return private_views(plan, batch, step)
 
     def gradient(self, plan: Plan, views: Records) -> None:
@@ -101,11 +102,8 @@ class GaussianMechanism:
         # The batch's real size would be a leak.
         expected_batch = self.sample_rate * len(plan.records.inputs)
         # Afresh, in case an attack has seeded it.
-        with global_generator_at(secrets.randbits(63), views.inputs.device):
+        with global_generators_at(secrets.randbits(63), views.inputs.device):
             sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
-        # The records' forwards were all undone. A counter or a power iteration moves here, on
-        # zeros, which a network with no such state is free to refuse.
-        with suppress(Exception):
-            plan.network(views.inputs.new_zeros(2, *views.inputs.shape[2:]))
+            on_zeros(lambda *zeros: record_losses(plan, Records(*zeros)), *views)
         for weight, clipped_sum in zip(trainable(plan.network), sums, strict=True):
             weight.grad = self.noised(clipped_sum).div_(expected_batch).to(weight.dtype)

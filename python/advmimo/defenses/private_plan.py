@@ -1,6 +1,5 @@
 """What differential privacy asks of a plan, and how it makes a record's views."""
 
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,12 +9,13 @@ from torch import Tensor, nn
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
 from advmimo.defenses.clipping import record_gradient
-from advmimo.defenses.per_record.alone import at_once, in_turn
+from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
+from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
 from advmimo.errors import InputError
 from advmimo.protocols import Attack
-from advmimo.seeding import global_generator_at, stream
+from advmimo.seeding import stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
 
 
@@ -38,20 +38,20 @@ def private_views(plan: Plan, batch: Records, step: Step) -> Records:
     def views(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
         return plan.views(apart, Records(inputs, targets), step._replace(rows=rows))
 
-    return Records(*in_turn(views, *batch, step.rows, network=plan.network))
+    with unchanged(plan.network):
+        found = in_turn(views, *batch, step.rows, holder=(plan.network, plan.views))
+        on_zeros(views, *batch, step.rows)
+    return Records(*found)
 
 
 def check_plan(plan: Plan) -> None:
     """Refuses whatever needs the records of a batch to meet, with the cause."""
     network, records = plan.network, _trial_records(plan)
     device = records.inputs.device
-    with torch.enable_grad(), global_generator_at(0, device):
-        mixing.check_stage(
-            "the augmentation",
-            lambda batch, generator: plan.augment(batch, generator),
-            mixing.Trials(records),
-        )
-        records = plan.augment(records, stream(0, "trial", device=device))
+    with torch.enable_grad(), global_generators_at(0, device):
+        mixing.check_stage("the augmentation", plan.augment, mixing.Trials(records), plan.augment)
+        with unchanged(plan.augment):
+            records = plan.augment(records, stream(0, "trial", device=device))
         trials = mixing.Trials(records)
         if any(map(nn.parameter.is_lazy, network.parameters())):
             with mixing.failures_of("the network"):
@@ -69,9 +69,13 @@ def _augment(plan: Plan, batch: Records, generator: torch.Generator) -> Records:
     def augment(*record: Tensor) -> Records:
         return plan.augment(Records(*record), generator)
 
-    with suppress(Exception):
-        return Records(*at_once(augment, *batch))
-    return Records(*in_turn(augment, *batch))
+    try:
+        with unchanged(plan.augment):
+            found = at_once(augment, *batch)
+    except Exception:
+        found = in_turn(augment, *batch, holder=plan.augment)
+    on_zeros(augment, *batch)
+    return Records(*found)
 
 
 def _attacks(plan: Plan) -> tuple[list[Attack], bool]:
@@ -101,7 +105,7 @@ def _check_losses(plan: Plan, outputs: Records) -> None:
             values, threshold = objective(batch.inputs), getattr(objective, "threshold", None)
             return [values, torch.full_like(values, threshold or 0)]
 
-        mixing.check_stage("the training attack's objective", scores, trials)
+        mixing.check_stage("the training attack's objective", scores, trials, plan.objective)
 
 
 def _check_views(plan: Plan, trials: mixing.Trials) -> None:
@@ -118,15 +122,15 @@ def _check_views(plan: Plan, trials: mixing.Trials) -> None:
 
     for attack in attacks:
         if not is_built_in(attack):
-            mixing.check_stage("the training attack", partial(changes, attack), trials)
+            mixing.check_stage("the training attack", partial(changes, attack), trials, attack)
     if not built_in:
-        mixing.check_stage("a defence's views", views, trials)
+        mixing.check_stage("a defence's views", views, trials, plan.views)
 
 
 def _check_gradients(plan: Plan, batch: Records) -> None:
     """Records with no finite gradient are left out, so a run of only those would learn nothing."""
     for inputs, targets in zip(*batch, strict=True):
-        with unchanged(plan.network):
+        with unchanged(plan.network, plan.loss):
             plan.network.train()
             gradients = record_gradient(plan, inputs[None], targets[None])
         if all(each.isfinite().all() for each in gradients):

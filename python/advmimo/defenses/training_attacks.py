@@ -1,6 +1,6 @@
 """Running an attack on a training batch; under privacy, with its records kept apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,14 @@ from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.backends.lowering import lower_group
-from advmimo.defenses.per_record.alone import RowByRow, at_once, has_backward_hooks, in_turn
+from advmimo.defenses.per_record.alone import (
+    RowByRow,
+    at_once,
+    has_backward_hooks,
+    in_turn,
+    on_zeros,
+)
+from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.objectives import SumAbove
 from advmimo.protocols import Attack, Objective
 from advmimo.training.plan import Records
@@ -32,13 +39,12 @@ def apart(
     network: nn.Module,
     batch: Records,
     aim: Aim,
-    *,
-    row_by_row: bool,
+    attacks: Sequence[Attack],
 ) -> Records:
     """`work(network, batch, aim)`, such that no record can change the result of another.
 
-    Work that is known to go `row_by_row` gets the whole batch, if the network and the objective
-    are known to as well, or run under `vmap`. Any other gets one record at a time.
+    If the work's `attacks` are built in, it gets the whole batch, provided that the network and the
+    objective go row by row too, or run under `vmap`. Otherwise it gets one record at a time.
     """
 
     def aim_of_each(targets: Tensor) -> Objective:
@@ -47,13 +53,18 @@ def apart(
             return whole
         return _OfEach(aim, targets, getattr(whole, "threshold", None))
 
-    if row_by_row and not has_backward_hooks(network):
+    if all(map(is_built_in, attacks)) and not has_backward_hooks(network):
         model = network if _is_standard_chain(network, batch.inputs) else RowByRow(network)
         with suppress(Exception):
             return work(model, batch, aim_of_each)
-    return Records(
-        *in_turn(lambda *record: work(network, Records(*record), aim), *batch, network=network)
-    )
+
+    def alone(*record: Tensor) -> Records:
+        return work(network, Records(*record), aim)
+
+    with unchanged(network):
+        found = in_turn(alone, *batch, holder=(network, attacks, aim))
+        on_zeros(alone, *batch)
+    return Records(*found)
 
 
 def is_built_in(part: object) -> bool:

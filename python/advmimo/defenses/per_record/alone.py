@@ -45,14 +45,23 @@ def has_backward_hooks(network: nn.Module) -> bool:
     ) or any(weight._backward_hooks for weight in network.parameters())
 
 
-def in_turn(function: OfBatch, *batch: Tensor, network: nn.Module | None = None) -> list[Tensor]:
-    """`function` of each record, one after another. Each finds `network` as the first did."""
+def in_turn(function: OfBatch, *batch: Tensor, holder: object) -> list[Tensor]:
+    """`function` of each record, one after another. Each finds `holder` as the first did."""
     results = []
-    with unchanged(network) as snapshot:
+    with unchanged(holder) as snapshot:
         for record in zip(*batch, strict=True):
             results.append(on_one(function, *record))
             snapshot.restore()
     return [torch.stack(parts) for parts in zip(*results, strict=True)]
+
+
+def on_zeros(function: Callable[..., object], *batch: Tensor) -> None:
+    """Moves a counter or a power iteration, once the calls on the records have been undone.
+
+    Code with no such state is free to refuse zeros.
+    """
+    with suppress(Exception):
+        function(*(part.new_zeros(2, *part.shape[1:]) for part in batch))
 
 
 def at_once(function: OfBatch, *batch: Tensor) -> list[Tensor]:

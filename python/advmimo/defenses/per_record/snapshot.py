@@ -18,13 +18,13 @@ _CONSTANTS = {bool, int, float, str, type(None)}
 
 
 class Snapshot:
-    """A network's parameters, buffers and attributes, with all that they contain."""
+    """The parameters, buffers and attributes of modules and users' objects, with all in them."""
 
-    def __init__(self, network: nn.Module | None) -> None:
+    def __init__(self, *holders: object) -> None:
         self._restorers: list[Callable[[], bool]] = []
         # A module has a dozen tables for hooks, and a step cannot afford a restorer for each.
         self._empty: list[Any] = []
-        waiting: list[object] = [network]
+        waiting: list[object] = list(holders)
         seen: set[int] = set()
         while waiting:
             value = waiting.pop()
@@ -61,9 +61,9 @@ class Snapshot:
 
 
 @contextmanager
-def unchanged(network: nn.Module | None) -> Iterator[Snapshot]:
-    """Whatever the block writes into `network` is undone at its end."""
-    snapshot = Snapshot(network)
+def unchanged(*holders: object) -> Iterator[Snapshot]:
+    """Whatever the block writes into `holders` is undone at its end."""
+    snapshot = Snapshot(*holders)
     try:
         yield snapshot
     finally:
