@@ -22,6 +22,7 @@ QUANTISERS = {
     "//": lambda x: x // 0.125,
     "//=": lambda x: x.__ifloordiv__(0.125),
     "rounding mode": lambda x: torch.div(x, 0.125, rounding_mode="trunc"),
+    "wrapped": lambda x: ((x * 8).round() + 100) % 360,
     "int": lambda x: (x * 8).int().float(),
     "int8": lambda x: 0.125 * ((x * 8).round().to(torch.int8).clamp(-99, 99) - 3),
     "one bit": torch.sign,
@@ -79,7 +80,9 @@ def test_whole_metres_do_not_make_a_power_network_robust():
 STEPS = {
     "comparison": lambda x: (x > 0).float(),
     "beside a slope": lambda x: (x > 0).float() - 1e-3 * x,
-    "remainder": lambda x: x - x % 1,
+    "remainder": lambda x: x - x % 1 + 1 - 1e-3 * x,
+    "nearest level": lambda x: torch.stack([x + 1, 1 - x]).abs().min(0).indices - 1e-3 * x,
+    "in NumPy": lambda x: torch.from_numpy(x.detach().numpy() > 0).float() - 1e-3 * x,
 }
 
 
@@ -92,9 +95,24 @@ def test_auto_and_the_curves_go_on_to_queries(name):
     def model(x):
         return STEPS[name](x).sum(1)
 
-    x, objective = torch.full((2, 24), -0.05), SumAbove(20.5 if name != "remainder" else -3.5)
+    x, objective = torch.full((2, 24), -0.05), SumAbove(20.5)
     assert attacks.auto(model, x, objective, eps=0.2, restarts=1, samples=20).success.all()
     assert attacks.success_curve(model, x, objective, budgets=[0.2]).rates == 1
+
+
+def test_min_eps_shrinks_its_budget_past_a_saturated_choice():
+    # The costly output wins once the 30 features have risen by 0.5 each.
+    model = linear(1000 * torch.stack([torch.zeros(30), torch.ones(30)]))
+    model.bias.data[0] = 1000 * 15.0
+    result = attacks.min_eps(model, torch.zeros(1, 30), ChoiceCost([0.0, 1.0], 0.5), eps=4)
+    assert 0.5 <= result.eps.item() < 0.52
+
+
+@pytest.mark.slow
+def test_min_eps_shrinks_its_budget_past_a_comparison():
+    attack = attacks.MinEps(eps=0.8, restarts=0, samples=0, bisections=8)
+    result = attack(STEPS["comparison"], torch.full((1, 12), -0.05), SumAbove(9.5))
+    assert 0.05 <= result.eps.item() < 0.06
 
 
 @pytest.mark.slow

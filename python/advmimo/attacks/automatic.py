@@ -68,11 +68,10 @@ class Auto(BudgetedAttack):
             for factor in SOFTENINGS:
                 outcome = better_of(outcome, self._softened(problem, factor))
         # The whole-loop kernel's networks have exact gradients, which queries could only estimate.
-        if run.kernel != "loop":
-            unguided = ~outcome.success & (outcome.stuck | run.discrete)
-            if unguided.any():
-                outcome = self._query(problem, outcome, unguided)
-        return run._replace(outcome=outcome)
+        run = run._replace(outcome=outcome)
+        if run.kernel != "loop" and (unguided := run.unguided()).any():
+            return run._replace(outcome=self._query(problem, outcome, unguided))
+        return run
 
     def _search(self, problem: Problem, search: Search) -> Run:
         return run_search(
@@ -181,7 +180,12 @@ class MinEps(Auto):
             middle = (low + high) / 2
             start = part.x + (best - part.x) * (middle / high).nan_to_num(0)[:, None].to(best)
             smaller = part._replace(eps=part.eps * middle[:, None])
-            found = self._search(part, warm_search(smaller, start[None], scales, self.norm)).outcome
+            run = self._search(part, warm_search(smaller, start[None], scales, self.norm))
+            found = run.outcome
+            if len(unguided := run.unguided()[0].nonzero()[:, 0]):
+                again = self._run(smaller.select(0, unguided)).outcome
+                found.x_adv[:, unguided], found.value[:, unguided] = again.x_adv, again.value
+                found.success[:, unguided] = again.success
             broken = found.success[0]
             best, value = (
                 torch.where(broken[:, None], found.x_adv[0], best),

@@ -123,7 +123,7 @@ class _Ladder:
             run = self._run(part, self._pgd._search(part))
             found = self._record(run, rows, rungs)
             self._stuck[rows] = found.stuck[0]
-            unguided = (~found.success[0] & (found.stuck[0] | run.discrete)).nonzero()[:, 0]
+            unguided = run.unguided()[0].nonzero()[:, 0]
             if len(unguided):
                 run = self._auto._run(part.select(0, unguided))
                 found = self._record(run, rows[unguided], rungs[unguided])

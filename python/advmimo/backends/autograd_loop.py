@@ -42,7 +42,7 @@ def attack_loop(
     row_shape: Sequence[int],
     step: Step,
 ) -> tuple[Outcome, bool]:
-    """The outcome, and whether a discrete step of a model was met."""
+    """The outcome, and whether a model has a step that its gradient does not show."""
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
@@ -57,7 +57,7 @@ def attack_loop(
                 true = _search(new_scorer(rounding_slope=0), objective, search, group, step)
                 outcome = better_of(outcome, true)
         outcomes.append(outcome)
-        discrete |= scorer.rounding.discrete
+        discrete |= scorer.rounding.discrete or scorer.rounding.detached
     return Outcome(*(torch.stack(parts) for parts in zip(*outcomes, strict=True))), discrete
 
 

@@ -24,7 +24,11 @@ class Run(NamedTuple):
     backend: str
     kernel: Kernel | None
     discrete: bool = False
-    """A model rounds or compares, so that its gradient may mislead."""
+    """A model rounds, compares or detaches, so that its gradient may mislead."""
+
+    def unguided(self) -> Tensor:
+        """Bool `[models, n]`: the unbroken rows whose gradient was missing, or may have misled."""
+        return ~self.outcome.success & (self.outcome.stuck | self.discrete)
 
 
 def run_search(

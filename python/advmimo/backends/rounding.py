@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
 _FLOOR_DIVISIONS = {"floor_divide", "__floordiv__", "__ifloordiv__"}
+# They round in x - x % step, but a wrapped phase needs their true slope.
+_REMAINDERS = {"remainder", "fmod", "frac", "mod", "imod"}
 _CASTS = {
     *("to", "type", "type_as", "int", "long", "short", "char", "byte"),
     *("float", "double", "half", "bfloat16"),
@@ -36,6 +38,8 @@ class ThroughRounding(TorchFunctionMode):
         """Whether any rounding was met."""
         self.discrete = False
         """Whether any step was met: rounding, or one with no slope to give, like a comparison."""
+        self.detached = False
+        """Whether a value left autograd's graph, so that the gradient may be only a part."""
 
     def __exit__(self, *exception: Any) -> None:
         self._unrounded.clear()
@@ -87,7 +91,11 @@ class ThroughRounding(TorchFunctionMode):
             if name in _CASTS and result.dtype != torch.bool:
                 self._unrounded[id(result)] = result, args[0]
             return result
-        self.discrete |= name in _READINGS and args[0].requires_grad
+        if args[0].requires_grad:
+            # `min`, `topk` and `sort` give indices beside their values.
+            chooses = isinstance(result, tuple) and hasattr(result, "indices")
+            self.discrete |= chooses or name in _READINGS or name.strip("_") in _REMAINDERS
+            self.detached |= name == "detach"
         return self._on_integers(name, result, func, args, kwargs)
 
     def _on_integers(
