@@ -3,11 +3,15 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
-from advmimo import InputError
+from advmimo import InputError, Joint
+from advmimo.layers import SumLimit
+from advmimo.seeding import stream
 from advmimo.tasks import power
+from advmimo.tasks.power import trial
 from advmimo.tasks.power.geometry import base_stations
-from support import seeded
+from support import linear, seeded
 
 SMALL = power.System(antennas=16)
 
@@ -32,6 +36,16 @@ def test_fading_follows_the_drop_and_the_seed_but_not_the_row():
         signal(positions.flip(0)).flip(0), signal(positions), rtol=1e-5, atol=0
     )
     assert not torch.allclose(signal(positions, seed=1), signal(positions), rtol=1e-3)
+
+
+def test_a_trial_gives_a_drop_its_own_fading_in_any_row(monkeypatch):
+    monkeypatch.setattr(trial, "SIMULATED_SE_DROPS", 2)
+    model = Joint([nn.Sequential(linear(torch.zeros(5, 40), 90.0), SumLimit(5, 500.0))] * 4)
+    task, cpu = power.PowerTask(antennas=16), torch.device("cpu")
+    signal = task.trial(model, None, 4, 0, cpu, lambda *_: None).gains.signal
+    positions = power.draw_positions(SMALL, 2000, stream(0, "test drops"))[:4]
+    alone = power.channel_gains(positions, antennas=16).signal
+    torch.testing.assert_close(signal, alone.to(signal), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("precoder", ["mr", "mmmse"])

@@ -129,7 +129,7 @@ def new_trial(
     for start in range(len(known), wanted, SIMULATED_SE_DROPS):
         progress("Simulating for SE", start, wanted)
         subset = positions[chosen[start : min(start + SIMULATED_SE_DROPS, wanted)]].to(device)
-        parts.append(channel_gains(subset, settings.precoder, antennas=system.antennas, seed=start))
+        parts.append(channel_gains(subset, settings.precoder, antennas=system.antennas))
     gains = Gains(*(torch.cat([g.to(x) for g in same]) for same in zip(*parts, strict=True)))
     optimum = max_product_powers(gains.interference)
     allocations = {
