@@ -41,6 +41,18 @@ def test_stuck_rows_are_counted_and_shown(capsys, monkeypatch):
     assert lines[0][headers.index("Stuck (% never moved)")] == f"{100 * flat:.1f}"
 
 
+def test_the_stuck_column_wraps_no_line_of_the_table(capsys, monkeypatch):
+    planned = [("pgd", attacks.PGD(eps=0.0344)), ("random_sign", attacks.RandomSign(eps=0.0344))]
+    evaluation = evaluate(power.PowerTask(), hinged(0.0), planned, samples=20)
+    tables = []
+    for columns in ("80", "200"):
+        monkeypatch.setenv("COLUMNS", columns)
+        print_evaluation(evaluation)
+        tables.append(capsys.readouterr().out.split("\n\n")[1])
+    assert "stuck" in tables[0]
+    assert tables[0] == tables[1]
+
+
 def test_tables_are_silent_where_none_is_stuck_or_results_do_not_say(capsys):
     evaluation = evaluate(power.PowerTask(), hinged(5.0), PLANNED, samples=20)
     for _ in range(2):

@@ -5,9 +5,10 @@ from itertools import groupby
 
 from advmimo.protocols import Row, Summary
 from advmimo.tasks.beam.users import Users
-from advmimo.tasks.stuck import with_stuck_column
+from advmimo.tasks.stuck import with_stuck_column, without_column
 
 _MSE_HEADER = "MSE\n× 1000"
+_TOP3_HEADER = "top-3\n%"
 _HEADERS = (
     "attack",
     "eps",
@@ -15,7 +16,7 @@ _HEADERS = (
     "dB to\nnoise",
     _MSE_HEADER,
     "top-1\n%",
-    "top-3\n%",
+    _TOP3_HEADER,
     "rate",
     "% of\ngenie",
     "eff.\nrate",
@@ -69,7 +70,7 @@ def summarise(users: Users, rows: Sequence[Row]) -> Summary:
         f"Rates are in bit/s/Hz; effective ones allow for pilots at {settings.speed_mph:g} mph.",
         "Each attack has several aims; a user is scored by the worst.",
     ]
-    return _finished(Summary(above, _HEADERS, sections, below), rows)
+    return _finished(Summary(above, _HEADERS, sections, below), rows, _TOP3_HEADER)
 
 
 def summarise_arrays(rows: Sequence[Row]) -> Summary:
@@ -97,20 +98,11 @@ def summarise_arrays(rows: Sequence[Row]) -> Summary:
     return _finished(Summary(above, headers[: len(sections[0][0])], sections, below), rows)
 
 
-def _finished(summary: Summary, rows: Sequence[Row]) -> Summary:
-    if rows[0]["mse"] is None:
-        place = summary.headers.index(_MSE_HEADER)
-
-        def without_mse(cells: Sequence[str]) -> list[str]:
-            return [*cells[:place], *cells[place + 1 :]]
-
-        summary = Summary(
-            summary.above,
-            without_mse(summary.headers),
-            [list(map(without_mse, section)) for section in summary.sections],
-            [*summary.below, "The outputs only rank the beams, so they have no MSE."],
-        )
-    return with_stuck_column(summary, rows)
+def _finished(summary: Summary, rows: Sequence[Row], spare_header: str = "") -> Summary:
+    if rows[0]["mse"] is not None:
+        return with_stuck_column(summary, rows, spare_header)
+    below = [*summary.below, "The outputs only rank the beams, so they have no MSE."]
+    return with_stuck_column(without_column(summary, _MSE_HEADER)._replace(below=below), rows)
 
 
 def _mse(value: float | None) -> str:

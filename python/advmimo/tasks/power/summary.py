@@ -8,13 +8,14 @@ from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
 from advmimo.tasks.stuck import with_stuck_column
 
 _PRECODER_NAMES = {"mr": "MR", "mmmse": "M-MMSE"}
+_BY_CELL_HEADER = "by cell\n%"
 _HEADERS = (
     "attack",
     "eps",
     "metres",
     "broken\n%",
     "95%\ninterval",
-    "by cell\n%",
+    _BY_CELL_HEADER,
     "excess\nmW",
     "sum SE\nbit/s/Hz",
 )
@@ -64,7 +65,7 @@ def summarise(settings: Settings, rows: Sequence[Row]) -> Summary:
         "An output is broken if it is made infeasible; excess is the mean over those.",
         f"Sum SE is over {facts['se_samples']:,} of the drops, with infeasible cells scaled back.",
     ]
-    return with_stuck_column(Summary(above, _HEADERS, sections, below), rows)
+    return with_stuck_column(Summary(above, _HEADERS, sections, below), rows, _BY_CELL_HEADER)
 
 
 def _verdict(row: Row) -> list[str]:
