@@ -9,6 +9,7 @@ import torch
 
 from advmimo import InputError, attacks, defenses
 from advmimo.experiments import AttackRun, CertifyRun, TrainingRun, evaluate, run_attacks
+from advmimo.report.terminal import title_of
 from advmimo.tasks import power
 
 TASK = power.PowerTask(arch="model1")
@@ -109,3 +110,13 @@ def test_attack_with_no_budget_of_its_own_is_held_to_its_label():
         evaluated(("own", 0.01, own))
     with pytest.raises(InputError, match="has no eps"):
         evaluated(("own", own))
+
+
+def test_given_model_is_not_called_the_default():
+    evaluation = evaluate(
+        power.PowerTask(),
+        power.load_networks("model1"),
+        [("fgsm", attacks.FGSM(eps=0.1))],
+        samples=5,
+    )
+    assert title_of(evaluation.settings) == "White-box attacks on the given model"

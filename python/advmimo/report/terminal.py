@@ -124,7 +124,9 @@ def title_of(settings: Row) -> str:
         return str(settings["title"] or "A sweep")
     if "training" in settings:
         return "An audit of privacy"
-    model = ", ".join(settings.get("model", ())) or f"the default {settings.get('arch', 'model')}"
+    # A model that `evaluate` was given has no file, and is not the default.
+    files = settings.get("model", ["the given model"])
+    model = ", ".join(files) or f"the default {settings.get('arch', 'model')}"
     surrogate = ", ".join(settings.get("surrogate", ()))
     if surrogate:
         return f"Black-box attacks on {model}, made on {surrogate}"
