@@ -31,11 +31,12 @@ def shipped(precoder, order=(1, 2, 3, 4)):
 @pytest.mark.parametrize(
     ("precoder", "other"), [pytest.param("mr", "mmmse", marks=pytest.mark.slow), ("mmmse", "mr")]
 )
-def test_precoder_is_found_and_stored(run, precoder, other):
+def test_precoder_is_found_and_stored(run, caplog, precoder, other):
     models = as_files(shipped(precoder))
     found = run(f"attack {models} {QUICK}")
     expected = run(f"attack --arch model1 --precoder {precoder} {QUICK}")
     assert found["settings"]["precoder"] == precoder
+    assert ("Taking --precoder mmmse" in caplog.text) == (precoder == "mmmse")
     assert found["rows"] == expected["rows"]
     wrong = f"trained with precoder {precoder}, not {other}"
     assert wrong in run(f"attack {models} --precoder {other}", 1)

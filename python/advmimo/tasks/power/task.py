@@ -1,5 +1,6 @@
 """Power allocation as a `Task`."""
 
+import logging
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
@@ -185,6 +186,8 @@ class PowerTask(Settings):
             raise InputError(
                 f"the networks were trained with precoder {precoder}, not {self.precoder}{figures}"
             )
+        if precoder != self.precoder and figures:
+            logging.getLogger(__name__).warning("Taking --precoder %s%s.", precoder, figures)
         return self if precoder == self.precoder else replace(self, precoder=precoder)
 
     def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
