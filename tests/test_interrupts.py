@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 import pytest
+import torch
 from torch import nn
 
 from advmimo.experiments import TrainingRun, load_results, parse_study, run_sweep, train_model
@@ -36,6 +37,7 @@ privacy_eps = "none"
 seed = 1
 """
 STOPPED, FINISHED, WENT_ON, FAILED = range(4)
+_HUNG_AFTER_S = 300
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +107,8 @@ def interrupted(job, delay_s):
         outcome = FAILED
         try:
             os.setpgid(0, 0)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_HUNG_AFTER_S)
             heard, hear = os.pipe2(os.O_NONBLOCK)
             signal.set_wakeup_fd(hear)
             try:
@@ -136,6 +140,8 @@ def check_random_interrupts(folder, study, count, job, skew):
 
     A `skew` above 1 brings more of them early.
     """
+    # torch's OpenMP pool hangs after a fork.
+    torch.set_num_threads(1)
     begun, out = folder / "begun", folder / "out"
     (folder / "whole.toml").write_text(study + MORE)
     run_sweep(parse_study(study), begun, workers=1)
