@@ -146,8 +146,7 @@ def _fold(module: nn.Module, folder: Folder, rows: int) -> None:
         if is_standard:
             _STANDARD[kind](module, folder)
         elif all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
-            run = torch.compiler.disable(trace) if torch.compiler.is_compiling() else trace
-            run(module, folder, rows)
+            trace(module, folder, rows)
         else:
             raise NotDense("it has a hook, compiled code or a parametrised weight")
     except NotDense as error:

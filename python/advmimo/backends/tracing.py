@@ -29,6 +29,13 @@ _CONSTANT_OPERATIONS = {
 
 def trace(module: nn.Module, folder: Folder, rows: int) -> None:
     """Folds what `module` does in eval mode, or raises `NotDense`."""
+    # The watch must see the user's own bytecode, which torch's compiler would rewrite.
+    (torch.compiler.disable(_trace) if torch.compiler.is_compiling() else _trace)(
+        module, folder, rows
+    )
+
+
+def _trace(module: nn.Module, folder: Folder, rows: int) -> None:
     tracer = _Tracer(module, folder, rows)
     try:
         with evaluating(module), differentiable(module), tracer:
