@@ -22,7 +22,7 @@ from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
-from advmimo.backends.dispatch import Run, run_search
+from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
@@ -74,9 +74,7 @@ class Auto(BudgetedAttack):
         return run
 
     def _search(self, problem: Problem, search: Search) -> Run:
-        return run_search(
-            problem.models, problem.objectives, search, problem.row_shape, self.backend
-        )
+        return problem.run(search, self.backend)
 
     def _with_restarts(self, problem: Problem) -> Run:
         x = problem.x

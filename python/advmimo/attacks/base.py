@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import as_tensor, can_read
 from advmimo.attacks.result import Array, Result
-from advmimo.backends.dispatch import BACKENDS, Backend, Run
+from advmimo.backends.dispatch import BACKENDS, Backend, Run, run_search
 from advmimo.backends.isolation import Model
 from advmimo.backends.search import Operand, Search
 from advmimo.errors import InputError, check_non_negative, choose
@@ -70,6 +70,9 @@ class Problem(NamedTuple):
             norm,
             self.can_query,
         )
+
+    def run(self, search: Search, backend: Backend) -> Run:
+        return run_search(self.models, self.objectives, search, self.row_shape, backend)
 
     def check_can_bisect(self, attack: str) -> None:
         """A search over budgets needs a verdict on each row, and to drop those that are settled."""

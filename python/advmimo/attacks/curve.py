@@ -20,8 +20,8 @@ from advmimo.attacks.base import (
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, warm_search
-from advmimo.backends.dispatch import Run, run_search
-from advmimo.backends.search import Outcome, Search
+from advmimo.backends.dispatch import Run
+from advmimo.backends.search import Outcome
 from advmimo.errors import InputError
 
 _PROBE_STEPS = 6
@@ -108,7 +108,7 @@ class _Ladder:
             rungs = (floors + self._rungs[rows]) // 2
             part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
             search = warm_search(part, (part.x + direction * sizes)[None], scales, self._pgd.norm)
-            found = self._record(self._run(part, search), rows, rungs)
+            found = self._record(part.run(search, self._pgd.backend), rows, rungs)
             floors = torch.where(found.success[0], floors, rungs + 1)
             direction = ((found.x_adv[0] - part.x) / sizes).nan_to_num(0)
             undecided = floors < self._rungs[rows]
@@ -120,7 +120,7 @@ class _Ladder:
         while len(rows):
             rungs = self._rungs[rows] - 1
             part = self._part(rows, rungs)
-            run = self._run(part, self._pgd._search(part))
+            run = self._pgd._run(part)
             found = self._record(run, rows, rungs)
             self._stuck[rows] = found.stuck[0]
             unguided = run.unguided()[0].nonzero()[:, 0]
@@ -133,9 +133,6 @@ class _Ladder:
     def _part(self, rows: Tensor, rungs: Tensor) -> Problem:
         part = self._problem.select(self._group, rows)
         return part._replace(eps=part.eps * self._budgets[rungs, None])
-
-    def _run(self, part: Problem, search: Search) -> Run:
-        return run_search(part.models, part.objectives, search, part.row_shape, self._pgd.backend)
 
     def _record(self, run: Run, rows: Tensor, rungs: Tensor) -> Outcome:
         """Keeps the run's points, unless they fail on a row that is broken."""

@@ -17,7 +17,7 @@ from advmimo.attacks.base import (
     check_amount,
 )
 from advmimo.attacks.result import Array, Result
-from advmimo.backends.dispatch import Run, run_search
+from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Operand, Search, box, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 
@@ -28,9 +28,7 @@ class _SignAttack(BudgetedAttack):
         search = self._search(problem)
         if search.early_stop and problem.objectives[0].threshold is None:
             raise InputError("early_stop needs an objective with a threshold")
-        return run_search(
-            problem.models, problem.objectives, search, problem.row_shape, self.backend
-        )
+        return problem.run(search, self.backend)
 
     def _search(self, problem: Problem) -> Search:
         return problem.search(self.norm)

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
 from advmimo.attacks.result import Array, Result
-from advmimo.backends.dispatch import not_stuck_if_frozen, run_search
+from advmimo.backends.dispatch import not_stuck_if_frozen
 from advmimo.backends.isolation import check_weights, differentiable, evaluating
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import check_values, fixed_shares
@@ -60,9 +60,7 @@ class Universal(BudgetedAttack):
         fits = [self._fit(seen, group) for group in range(len(seen.models))]
         deltas = torch.stack([fit.unit * seen.eps for fit in fits]).to(problem.x)
         search = problem.search(self.norm)._replace(start=problem.x + deltas)
-        run = run_search(
-            problem.models, problem.objectives, search, problem.row_shape, self.backend
-        )
+        run = problem.run(search, self.backend)
         success = run.outcome.success
         stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
         run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), seen.eps))

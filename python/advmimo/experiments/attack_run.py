@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from advmimo.attacks.base import NORMS
 from advmimo.backends.dispatch import BACKENDS
 from advmimo.errors import InputError, choose
 from advmimo.experiments.commands import changed_fields, command_line
@@ -105,7 +106,7 @@ class AttackRun(ModelRun):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "norm", choose("norm", self.norm, ("linf", "l2")))
+        object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
 
     @property
     def model_files(self) -> Sequence[PathLike]:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
+from advmimo.attacks.base import NORMS
 from advmimo.defense_settings import USED_BY, DefenseSettings
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.experiments.evaluation import MAX_SAMPLES
@@ -117,7 +118,7 @@ class AttackSpec:
     def applicable(self) -> Self:
         """Checked, and without the options that its attack does not have."""
         name = choose("attack", self.attack, [*ATTACKS, CERTIFY])
-        norm = choose("norm", self.norm, ("linf",) if name == CERTIFY else ("linf", "l2"))
+        norm = choose("norm", self.norm, ("linf",) if name == CERTIFY else NORMS)
         if self.samples is not None:
             check_count("samples", self.samples, most=MAX_SAMPLES)
         check_non_negative("time_limit", self.time_limit or 0)
