@@ -51,7 +51,7 @@ def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str])
         is_useless = room > 0.01 and lead.mean() < _MARGIN * room and not is_clearly_above(lead)
         if not is_useless and own.mean() >= _NEARLY_BEST * best[:, station].mean():
             continue
-        others = dict(_other_readings(users, model, inputs, targets, station))
+        others = dict(_other_readings(users, model, inputs, outputs[:, station], targets, station))
         cause = max(others, key=lambda key: float(others[key].mean()))
         # A sound network may gain a little from another reading, but does not halve its loss.
         needed = _MARGIN if is_useless else max(float((best[:, station] - own).mean()) / 2, _MARGIN)
@@ -73,10 +73,15 @@ def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str])
 
 
 def _other_readings(
-    users: Users | ArrayUsers, model: nn.Module, inputs: Tensor, targets: Tensor, station: int
+    users: Users | ArrayUsers,
+    model: nn.Module,
+    inputs: Tensor,
+    outputs: Tensor,
+    targets: Tensor,
+    station: int,
 ) -> Iterator[tuple[str, Tensor]]:
-    """Each with the gains `[n]` of one network's beams."""
-    own, outputs = targets[:, station], outputs_of(model, inputs)[:, station]
+    """Each with the gains `[n]` of one network's beams; `outputs` are that network's."""
+    own = targets[:, station]
     for other in range(users.stations):
         if other != station:
             # Less what a constant beam gains by the change, since some base stations are easier.

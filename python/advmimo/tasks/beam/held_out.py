@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.protocols import Row
 from advmimo.tasks.beam.fit import beats_constant_beam, outputs_of
-from advmimo.tasks.beam.splits import TEST_SHARE, in_test_share, numbered_order
-from advmimo.tasks.beam.users import ArrayUsers, Users
+from advmimo.tasks.beam.splits import in_test_share, numbered_split, numbered_test_size
+from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
 
 Either = TypeVar("Either", bound=Users | ArrayUsers)
@@ -56,8 +56,8 @@ def unseen_by_base(users: Either, info: Row) -> Either:
         if users.settings.split == "all":
             _check_counts(users, record["split"])
         return users
-    served = torch.cat([users.train, users.test]).unique()
-    train = served[numbered_order(len(served))[math.ceil(TEST_SHARE * len(served)) :]]
+    served = on_either_side(users)
+    train = served[numbered_split(len(served)).train]
     is_its_data = _records_of(len(train), info) == record["records"]
     if is_its_data and info["settings"].get("split") != "area":
         return _without(users, torch.isin(users.test, train))
@@ -116,7 +116,7 @@ def _whatever_the_order(inputs: Tensor) -> Tensor:
 
 def _check_counts(users: Users | ArrayUsers, counts: Row) -> None:
     """A row's values decide its side, so changed values show as another count on that side."""
-    served = torch.cat([users.train, users.test]).unique()
+    served = on_either_side(users)
     keys = users.keys[served]
     training = (
         ~in_test_share(keys) if users.settings.split == "all" else torch.isin(served, users.train)
@@ -140,15 +140,14 @@ def check_numbered_split(users: Users | ArrayUsers, model: nn.Module, info: Row)
 
     The model itself is the witness: it has a lower error on the rows that it was trained on.
     """
-    served = torch.cat([users.train, users.test]).unique()
+    served = on_either_side(users)
     records = info["data"]["records"]
 
     def remembers(train: Tensor, test: Tensor) -> bool:
         return _has_lower_error(users, model, train[:records], test)
 
     def remembers_split_of(count: int) -> bool:
-        sides = numbered_order(count).tensor_split([math.ceil(TEST_SHARE * count)])
-        test, train = (served[side[side < len(served)]] for side in sides)
+        train, test = (served[side[side < len(served)]] for side in numbered_split(count))
         return remembers(train, test)
 
     if users.settings.split == "all":
@@ -160,7 +159,7 @@ def check_numbered_split(users: Users | ArrayUsers, model: nn.Module, info: Row)
     sizes = [
         count
         for count in range(max(len(served) - 3, 1), len(served) + 4)
-        if _records_of(count - math.ceil(TEST_SHARE * count), info) == records
+        if _records_of(count - numbered_test_size(count), info) == records
     ]
     if _records_of(len(users.train), info) != records or any(map(remembers_split_of, sizes)):
         cause = f"the data no longer seems to have the {records:,} training rows that it had"

@@ -29,14 +29,14 @@ def split_users(kind: str, keys: Tensor, positions_m: Tensor | None, numbered: b
     repeating users puts no other on the wrong side, which privacy needs too. A `numbered` split
     goes by the users' places, and holds only for data that never changes.
     """
-    order = numbered_order(len(keys)) if numbered else keys.argsort(stable=True)
+    order = _numbered_order(len(keys)) if numbered else keys.argsort(stable=True)
     if kind == "all":
         return Split(order, order)
     if kind == "area":
         assert positions_m is not None
         held_out = _in_strips(positions_m[order])
     elif numbered:
-        held_out = torch.arange(len(order)) < math.ceil(TEST_SHARE * len(order))
+        held_out = torch.arange(len(order)) < numbered_test_size(len(order))
     else:
         held_out = in_test_share(keys[order])
     if held_out.all() or not held_out.any():
@@ -49,7 +49,16 @@ def in_test_share(keys: Tensor) -> Tensor:
     return keys < int(TEST_SHARE * FINGERPRINTS)
 
 
-def numbered_order(count: int) -> Tensor:
+def numbered_split(count: int) -> Split:
+    test, train = _numbered_order(count).tensor_split([numbered_test_size(count)])
+    return Split(train, test)
+
+
+def numbered_test_size(count: int) -> int:
+    return math.ceil(TEST_SHARE * count)
+
+
+def _numbered_order(count: int) -> Tensor:
     return torch.randperm(count, generator=stream(0, "split"))
 
 

@@ -18,7 +18,7 @@ from advmimo.seeding import stream
 from advmimo.statistics import fold_means, mean_interval
 from advmimo.tasks.beam import features
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
-from advmimo.tasks.beam.users import ArrayUsers, Users
+from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side
 
 DEFAULT_SAMPLES = 1000
 _REFERENCE_USERS = 512
@@ -249,7 +249,7 @@ class BeamTrial:
             "constant_top1": float(hits.sum() / self._heard.sum()),
             "samples": len(self.x),
             "users": loaded,
-            "users_without_path": loaded - len(torch.cat([users.train, users.test]).unique()),
+            "users_without_path": loaded - len(on_either_side(users)),
             "input_scale": users.scale if isinstance(users, Users) else None,
             "input_rms": users.input_rms,
         }

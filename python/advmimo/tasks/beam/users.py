@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
@@ -88,6 +89,12 @@ class ArrayUsers:
 
     def targets(self, users: Tensor) -> Tensor:
         return self.all_targets[users]
+
+
+def on_either_side(users: Users | ArrayUsers) -> Tensor:
+    """The places of all who are for training or for testing, rising."""
+    places: Tensor = torch.cat([users.train, users.test]).unique()
+    return places
 
 
 def read_source(settings: Settings) -> Scenario | tuple[Tensor, Tensor]:
