@@ -21,7 +21,7 @@ class Snapshot:
     """The parameters, buffers and attributes of modules and users' objects, with all in them."""
 
     def __init__(self, *holders: object) -> None:
-        self._restorers: list[Callable[[], bool]] = []
+        self._restorers: list[Callable[[], None]] = []
         # A module has a dozen tables for hooks, and a step cannot afford a restorer for each.
         self._empty: list[Any] = []
         waiting: list[object] = list(holders)
@@ -34,12 +34,11 @@ class Snapshot:
                 seen.add(id(value))
                 waiting += self._keep(value)
 
-    def restore(self) -> bool:
-        """True if anything had changed."""
-        filled = list(filter(None, self._empty))
-        for table in filled:
+    def restore(self) -> None:
+        for table in filter(None, self._empty):
             table.clear()
-        return sum(restorer() for restorer in self._restorers) + len(filled) > 0
+        for restorer in self._restorers:
+            restorer()
 
     def _keep(self, value: object) -> list[Any]:
         """Gives the parts of `value`, which are still to be kept."""
@@ -78,49 +77,44 @@ def _is_part_of_a_model(value: object) -> bool:
     return is_own and hasattr(value, "__dict__") and not isinstance(value, (type, ModuleType))
 
 
-def _dict_restorer(live: dict[Any, Any]) -> Callable[[], bool]:
+def _dict_restorer(live: dict[Any, Any]) -> Callable[[], None]:
     kept = dict(live)
 
-    def restore() -> bool:
+    def restore() -> None:
         if live.keys() == kept.keys() and all(
             map(operator.is_, map(live.get, kept), kept.values())
         ):
-            return False
+            return
         for key in live.keys() - kept.keys():
             del live[key]
         live.update(kept)
-        return True
 
     return restore
 
 
-def _collection_restorer(live: list[Any] | set[Any] | deque[Any]) -> Callable[[], bool]:
+def _collection_restorer(live: list[Any] | set[Any] | deque[Any]) -> Callable[[], None]:
     kept = list(live)
 
-    def restore() -> bool:
+    def restore() -> None:
         if len(live) == len(kept) and all(map(operator.is_, live, kept)):
-            return False
+            return
         live.clear()
         (live.update if isinstance(live, set) else live.extend)(kept)
-        return True
 
     return restore
 
 
-def _tensor_restorer(live: Tensor) -> Callable[[], bool]:
+def _tensor_restorer(live: Tensor) -> Callable[[], None]:
     # By value, since neither a write through `.data` nor a running mean's raises the version.
     memory = live.data
     values = memory if memory.layout == torch.strided else _stored_values(memory)
     kept = values.clone()
 
-    def restore() -> bool:
-        moved = live.layout == torch.strided and not live.is_set_to(memory)
-        if moved:
+    def restore() -> None:
+        if live.layout == torch.strided and not live.is_set_to(memory):
             live.data = memory
-        written = not torch.equal(values, kept) and not torch.allclose(values, kept, 0, 0, True)
-        if written:
+        if not torch.equal(values, kept) and not torch.allclose(values, kept, 0, 0, True):
             values.copy_(kept)
-        return moved or written
 
     return restore
 
@@ -129,13 +123,11 @@ def _stored_values(sparse: Tensor) -> Tensor:
     return sparse._values() if sparse.is_sparse else sparse.values()
 
 
-def _array_restorer(live: np.ndarray[Any, Any]) -> Callable[[], bool]:
+def _array_restorer(live: np.ndarray[Any, Any]) -> Callable[[], None]:
     kept = live.copy()
 
-    def restore() -> bool:
-        written = live.tobytes() != kept.tobytes()
-        if written:
+    def restore() -> None:
+        if live.tobytes() != kept.tobytes():
             live[...] = kept
-        return written
 
     return restore
