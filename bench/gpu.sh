@@ -36,7 +36,7 @@ sanitized() {
   [[ -n ${ADVMIMO_REHEARSAL:-} ]] && tool=()
   # With torch's allocator off, each tensor is its own allocation, whose ends memcheck can guard.
   stage "$1" 120 env PYTORCH_NO_CUDA_MEMORY_CACHING=1 "${tool[@]}" "${pytest[@]}" \
-    tests/test_cuda_plan.py tests/test_kernel_parity.py \
+    tests/backends/test_cuda_plan.py tests/backends/test_kernel_parity.py \
     -k "every_tiling or (every_width and $target-loop)"
 }
 

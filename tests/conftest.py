@@ -10,8 +10,8 @@ import torch
 
 from advmimo import backends
 from advmimo_cli.main import main
-from support import Path as AttackPath
-from targets import TARGETS
+from tests.support import Path as AttackPath
+from tests.targets import TARGETS
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -4,9 +4,9 @@ from advmimo_cli.output import print_json
 
 def info(json: Json = False) -> None:
     """Show the versions, and which backends there are and why."""
-    from advmimo.cache import cache_folder
     from advmimo.experiments.environment import environment
     from advmimo.experiments.results import as_results
+    from advmimo.runtime.cache import cache_folder
 
     facts = environment()
     if json:

@@ -8,9 +8,9 @@ from itertools import pairwise
 
 import typer
 
-from advmimo.defense_settings import DefenseSettings
+from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import AdvmimoError
-from advmimo.interrupts import interruptible
+from advmimo.runtime.interrupts import interruptible
 from advmimo.tasks import settings_class
 from advmimo.tasks.power import System
 from advmimo_cli.attack import attack

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from advmimo.interrupts import stopping
-from advmimo.progress import Progress
+from advmimo.runtime.interrupts import stopping
+from advmimo.runtime.progress import Progress
 
 if TYPE_CHECKING:
     from advmimo.experiments import Evaluation

@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from advmimo.defense_settings import DefenseSettings
+from advmimo.defenses.settings import DefenseSettings
 from advmimo_cli.options import DEFAULT_TASK, Device, Json, ModelClass, Overwrite, Seed, TaskName
 from advmimo_cli.output import print_json, progress_display
 

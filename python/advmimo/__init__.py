@@ -18,16 +18,22 @@ if TYPE_CHECKING:
         tasks,
         training,
     )
-    from advmimo.joint import Joint
-    from advmimo.protocols import Attack, Defense, Objective, Task
+    from advmimo.attacks.protocol import Attack
+    from advmimo.defenses.protocol import Defense
+    from advmimo.models.joint import Joint
+    from advmimo.objectives import Objective
+    from advmimo.tasks.protocol import Task
 
     __version__: str
 else:
     __getattr__ = lazy_attributes(
         __name__,
         {
-            "joint": ["Joint"],
-            "protocols": ["Attack", "Defense", "Objective", "Task"],
+            "attacks.protocol": ["Attack"],
+            "defenses.protocol": ["Defense"],
+            "models.joint": ["Joint"],
+            "objectives": ["Objective"],
+            "tasks.protocol": ["Task"],
             "version": ["__version__"],
         },
     )

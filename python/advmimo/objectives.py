@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Self
+from typing import Protocol, Self, runtime_checkable
 
 import torch
 from numpy.typing import ArrayLike
@@ -14,11 +14,23 @@ from torch import Tensor
 from advmimo.arrays import as_tensor, check_finite, check_outputs
 from advmimo.errors import InputError
 
-if TYPE_CHECKING:
-    from advmimo.protocols import Objective
-
 Rows = Tensor | slice
 CHOICE_SHARPNESS = 10.0
+
+
+@runtime_checkable
+class Objective(Protocol):
+    """What an attack maximises."""
+
+    @property
+    def threshold(self) -> float | None:
+        """A row is broken when its score is above this, or NaN."""
+
+    def __call__(self, outputs: Tensor, /) -> Tensor:
+        """`[n, ...]` to one score a row, `[n]`."""
+
+    def select(self, rows: Tensor | slice, /) -> "Objective":
+        """The objective for a batch of only these rows."""
 
 
 @dataclass(frozen=True)

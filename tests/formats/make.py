@@ -12,7 +12,7 @@ from advmimo.experiments import AttackRun, parse_study, run_attacks, run_sweep
 from advmimo.experiments.results import save_results
 from advmimo.io import load_checkpoint, save_checkpoint
 from advmimo.io.rays import save_rays
-from advmimo.layers import Affine, SumLimit
+from advmimo.models.layers import Affine, SumLimit
 from advmimo.tasks import beam, power
 from advmimo.training import Plan, Recipe, Records, train, trainer
 

@@ -16,8 +16,7 @@ from advmimo.backends.dispatch import BACKENDS, Backend, Run, run_search
 from advmimo.backends.isolation import Model
 from advmimo.backends.search import Operand, Search
 from advmimo.errors import InputError, check_non_negative, choose
-from advmimo.objectives import as_objective, can_select
-from advmimo.protocols import Objective
+from advmimo.objectives import Objective, as_objective, can_select
 
 Amount = Tensor | ArrayLike
 """A number, or an array that broadcasts to x."""

@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 from advmimo.backends.isolation import Model
-from advmimo.joint import Joint
-from advmimo.layers import Affine
+from advmimo.models.joint import Joint
+from advmimo.models.layers import Affine
 
 SOFTENINGS = (1e-1, 1e-2, 1e-3, 1e-6)
 """Factors on the outputs, for logits on which `ChoiceCost`'s softmax saturates."""

@@ -26,8 +26,7 @@ from advmimo.backends.search import (
     fixed_shares,
     usable_step,
 )
-from advmimo.objectives import can_select, is_broken
-from advmimo.protocols import Objective
+from advmimo.objectives import Objective, can_select, is_broken
 
 Step = Callable[[Iterate, Tensor, Tensor | None], Tensor]
 

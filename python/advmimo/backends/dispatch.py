@@ -12,7 +12,7 @@ from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
 from advmimo.backends.search import Operand, Outcome, Search, box, check_values, row_chunks
 from advmimo.errors import BackendError
-from advmimo.protocols import Objective
+from advmimo.objectives import Objective
 
 Backend = Literal["auto", "native", "torch"]
 Kernel = Literal["loop", "step"]

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from advmimo.devices import why_no_gpu
 from advmimo.errors import BackendError
+from advmimo.runtime.devices import why_no_gpu
 
 ISA_VARIABLE = "ADVMIMO_ISA"
 _chosen_isa: ContextVar[str | None] = ContextVar("instruction_set", default=None)

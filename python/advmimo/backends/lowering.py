@@ -16,10 +16,9 @@ from advmimo.backends.isolation import Model, SwitchOnCall
 from advmimo.backends.layers import Activation, Folder, Network, NotDense, ObjectiveKind
 from advmimo.backends.tracing import trace
 from advmimo.errors import InputError
-from advmimo.joint import Joint
-from advmimo.layers import Affine
-from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
-from advmimo.protocols import Objective
+from advmimo.models.joint import Joint
+from advmimo.models.layers import Affine
+from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
 
 _PLAIN_ENDS = {int, type(None)}
 # A stand-in takes no memory, however many rows it has.

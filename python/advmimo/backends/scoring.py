@@ -11,7 +11,7 @@ from advmimo.arrays import all_finite, check_outputs
 from advmimo.backends.isolation import Model, weight_dtype
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
-from advmimo.protocols import Objective
+from advmimo.objectives import Objective
 
 
 def may_look(values: Tensor) -> bool:

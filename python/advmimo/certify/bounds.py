@@ -28,9 +28,8 @@ from advmimo.certify.linear import (
 )
 from advmimo.certify.rounding import LARGEST, ROUNDOFF
 from advmimo.errors import InputError, check_non_negative
-from advmimo.joint import Joint
-from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
-from advmimo.protocols import Objective
+from advmimo.models.joint import Joint
+from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
 
 DEFAULT_TIME_LIMIT_S = 30.0
 

@@ -1,9 +1,24 @@
 """Defences. Each turns a training plan into another, which is how they compose."""
 
-from advmimo.defenses.adversarial import AdversarialTraining, IterativeTraining
-from advmimo.defenses.denoiser import Denoiser
-from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
-from advmimo.defenses.privacy import DifferentialPrivacy
+from typing import TYPE_CHECKING
+
+from advmimo._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from advmimo.defenses.adversarial import AdversarialTraining, IterativeTraining
+    from advmimo.defenses.denoiser import Denoiser
+    from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
+    from advmimo.defenses.privacy import DifferentialPrivacy
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "adversarial": ["AdversarialTraining", "IterativeTraining"],
+            "denoiser": ["Denoiser"],
+            "outputs": ["BackOff", "OutputDefense", "Projection"],
+            "privacy": ["DifferentialPrivacy"],
+        },
+    )
 
 __all__ = [
     "AdversarialTraining",

@@ -11,9 +11,9 @@ from advmimo.backends.isolation import evaluating
 from advmimo.defenses.clipping import clip_factors
 from advmimo.defenses.privacy import GaussianMechanism
 from advmimo.errors import InputError
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Row
-from advmimo.seeding import stream
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import stream
 from advmimo.training import Plan, Records, train
 
 CANARIES = 5000

@@ -8,12 +8,12 @@ from itertools import pairwise
 import torch
 from torch import nn
 
+from advmimo.attacks.protocol import Attack
 from advmimo.defenses.training_attacks import attacked_inputs
 from advmimo.io.layers import build_network, linear_layer
-from advmimo.joint import each_network
+from advmimo.models.joint import each_network
 from advmimo.objectives import SquaredError
-from advmimo.protocols import Attack
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, squared_error
 
 

@@ -7,8 +7,8 @@ from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.layers import end_widths, linear_layer
-from advmimo.joint import each_network
-from advmimo.layers import SumLimit
+from advmimo.models.joint import each_network
+from advmimo.models.layers import SumLimit
 from advmimo.training.plan import Plan
 
 

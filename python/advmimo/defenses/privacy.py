@@ -16,7 +16,7 @@ from advmimo.defenses.per_record.alone import on_zeros
 from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.private_plan import check_plan, private_views
 from advmimo.errors import InputError, check_positive
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.training.plan import Plan, Records, Step, record_losses, trainable
 
 MAX_EPSILON = 100.0

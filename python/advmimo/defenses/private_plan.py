@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from advmimo.attacks.protocol import Attack
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
 from advmimo.defenses.clipping import record_gradient
@@ -14,8 +15,7 @@ from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
 from advmimo.errors import InputError
-from advmimo.protocols import Attack
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.protocol import Attack
 from advmimo.backends.lowering import lower_group
 from advmimo.defenses.per_record.alone import (
     RowByRow,
@@ -17,8 +18,7 @@ from advmimo.defenses.per_record.alone import (
     on_zeros,
 )
 from advmimo.defenses.per_record.snapshot import unchanged
-from advmimo.objectives import SumAbove
-from advmimo.protocols import Attack, Objective
+from advmimo.objectives import Objective, SumAbove
 from advmimo.training.plan import Records
 
 Aim = Callable[[Tensor], Objective]

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.base import NORMS
+from advmimo.attacks.protocol import Attack
 from advmimo.backends.dispatch import BACKENDS
 from advmimo.errors import InputError, choose
 from advmimo.experiments.commands import changed_fields, command_line
@@ -25,11 +26,12 @@ from advmimo.experiments.run_fields import conform_fields
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.io.files import PathLike
-from advmimo.joint import each_network
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Attack, Row, Task
-from advmimo.seeding import stream
+from advmimo.models.joint import each_network
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import stream
 from advmimo.tasks import task_names
+from advmimo.tasks.protocol import Task
 
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
 # The setting that picks a shipped model; it says nothing of a foreign file.

@@ -13,15 +13,17 @@ from advmimo import attacks, certify
 from advmimo.attacks.base import BudgetedAttack, is_list
 from advmimo.backends.dispatch import Backend
 from advmimo.backends.isolation import Model, evaluating
-from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.experiments.attack_run import ModelRun
 from advmimo.experiments.evaluation import MAX_SAMPLES, Evaluation, gathered_inputs
 from advmimo.experiments.naming import Subject, open_subject
 from advmimo.experiments.running import Aim, Runner, within_threat
 from advmimo.experiments.training_run import default_model
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Objective, Row, Trial
+from advmimo.objectives import Objective
+from advmimo.results.rows import Row
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.progress import Progress, silent
+from advmimo.tasks.protocol import Trial
 
 
 @dataclass(frozen=True, kw_only=True)

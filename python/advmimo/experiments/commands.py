@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 
 _OPTION_NAMES = {"attacks": "attack", "time_limit_s": "time_limit"}
 

@@ -6,7 +6,8 @@ from dataclasses import asdict, fields, replace
 from torch import nn
 
 from advmimo import defenses
-from advmimo.defense_settings import DefenseSettings
+from advmimo.defenses.protocol import Defense
+from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError
 from advmimo.experiments.commands import command_line
 from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
@@ -16,9 +17,10 @@ from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.destinations import reserved
 from advmimo.io.files import PathLike, check_destination
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Defense, Row, Task
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress, silent
 from advmimo.settings import stored_settings, threat_defaults
+from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.version import __version__
 

@@ -5,7 +5,7 @@ import platform
 import torch
 
 from advmimo import backends
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.version import __version__
 
 

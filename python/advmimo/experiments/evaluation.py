@@ -10,18 +10,20 @@ from torch import Tensor, nn
 from advmimo.arrays import as_tensor
 from advmimo.attacks import MinEps
 from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.protocol import Attack
 from advmimo.backends.isolation import evaluating
-from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.experiments.maps import maps_of
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Runner
 from advmimo.experiments.withholding import without_paths
-from advmimo.interrupts import interruptible, stopping
 from advmimo.io.files import PathLike
-from advmimo.origin import origin_of
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Attack, Row, Task, Trial
+from advmimo.models.origin import origin_of
+from advmimo.results.rows import Row
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.interrupts import interruptible, stopping
+from advmimo.runtime.progress import Progress, silent
+from advmimo.tasks.protocol import Task, Trial
 
 MAX_SAMPLES = 1_000_000
 Labelled = tuple[str, Attack] | tuple[str, float, Attack]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.tasks.power.metrics import infeasible
 
 _MOST_USERS = 5000

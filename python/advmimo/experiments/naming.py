@@ -15,10 +15,11 @@ from advmimo.experiments.withholding import WITHHELD
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
-from advmimo.origin import was_trained_here
-from advmimo.protocols import Row, Task
+from advmimo.models.origin import was_trained_here
+from advmimo.results.rows import Row
 from advmimo.settings import as_paths, binding_names, fitted_names, spelled_out, stored_names
 from advmimo.tasks import task_class
+from advmimo.tasks.protocol import Task
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
     "random_sign": attacks.RandomSign,

@@ -8,7 +8,7 @@ from typing import Any
 from advmimo.errors import InputError
 from advmimo.experiments.environment import environment
 from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 
 RESULTS_VERSION = 1
 RESULTS_NAME = "results.json"

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 from advmimo import attacks
 from advmimo.arrays import as_tensor
 from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.protocol import Attack
 from advmimo.errors import InputError
-from advmimo.progress import Progress
-from advmimo.protocols import AimedModel, Attack, ChoosesAims, Objective, Row, Trial
+from advmimo.objectives import Objective
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress
+from advmimo.tasks.protocol import AimedModel, ChoosesAims, Trial
 
 Aim = Objective | Sequence[Objective]
 # Rows for one call of an attack: enough to keep a device busy, few enough to show progress.

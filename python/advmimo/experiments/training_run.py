@@ -11,22 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from advmimo.cache import cached_file
 from advmimo.defenses import Denoiser
-from advmimo.devices import resolve_device
+from advmimo.defenses.protocol import Defense
 from advmimo.errors import check_choice, check_count
 from advmimo.experiments.digests import library_digest, own_code, value_digest
 from advmimo.experiments.run_fields import conform_fields
 from advmimo.experiments.withholding import private_info
-from advmimo.interrupts import interruptible, stopping, uninterrupted
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
 from advmimo.io.destinations import Destination, reserved
 from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint, partial_folder
-from advmimo.origin import earlier_trainings
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Defense, Row, Task
-from advmimo.seeding import global_generator_at, stream
+from advmimo.models.origin import earlier_trainings
+from advmimo.results.rows import Row
+from advmimo.runtime.cache import cached_file
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import global_generator_at, stream
 from advmimo.settings import binding_names, stored_settings
+from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import is_built_in
 from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__

@@ -7,7 +7,8 @@ from typing import Any
 
 from advmimo.io.checkpoints import read_info
 from advmimo.io.files import SUFFIX, PathLike, is_own_file
-from advmimo.protocols import Row, Task
+from advmimo.results.rows import Row
+from advmimo.tasks.protocol import Task
 
 WITHHELD = "(withheld)"
 """In place of a path. An absent setting would mean its default, and so other data."""

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.io.files import Format, PathLike
 from advmimo.io.layers import build_layer, build_network, check_size, describe_layer
-from advmimo.joint import Joint
-from advmimo.origin import keep_origin
+from advmimo.models.joint import Joint
+from advmimo.models.origin import keep_origin
 
 FORMAT = Format("checkpoint", 1)
 

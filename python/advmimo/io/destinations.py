@@ -9,8 +9,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from advmimo.errors import InputError
-from advmimo.interrupts import uninterrupted
 from advmimo.io.files import SUFFIX, PathLike, check_destination
+from advmimo.runtime.interrupts import uninterrupted
 
 
 class Destination:

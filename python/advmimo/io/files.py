@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.interrupts import interruptible, uninterrupted
+from advmimo.runtime.interrupts import interruptible, uninterrupted
 
 PathLike = str | os.PathLike[str]
 SUFFIX = ".safetensors"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError, check_choice
-from advmimo.layers import Affine, SumLimit
+from advmimo.models.layers import Affine, SumLimit
 
 MAX_PARAMETERS = 2**28
 MAX_LAYERS = 10_000

@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from advmimo.errors import InputError
-from advmimo.importing import import_named
 from advmimo.io.files import SUFFIX, check_readable, parsing
 from advmimo.io.limits import check_unpacked_size
+from advmimo.runtime.importing import import_named
 
 Factory = Callable[[], nn.Module] | str
 _RESAVE = (

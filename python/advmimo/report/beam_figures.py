@@ -7,10 +7,10 @@ from matplotlib.axes import Axes
 
 from advmimo.experiments.papers.beam_claims import ATTACKS, EPS, PRIVACY_EPS, full_size
 from advmimo.experiments.papers.claims import distinct, matching
-from advmimo.protocols import Row
 from advmimo.report import drawing
 from advmimo.report.drawing import Picture, spread
 from advmimo.report.labels import EFFECTIVE_RATE, MSE, RATE, Metric, setting_text, short_text
+from advmimo.results.rows import Row
 
 _MODELS: list[tuple[Row, Row]] = [
     (

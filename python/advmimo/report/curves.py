@@ -6,7 +6,6 @@ from dataclasses import fields
 from matplotlib.axes import Axes
 
 from advmimo.experiments.sweeps.point import ModelSpec
-from advmimo.protocols import Row
 from advmimo.report import drawing
 from advmimo.report.drawing import Picture, grouped
 from advmimo.report.labels import (
@@ -20,6 +19,7 @@ from advmimo.report.labels import (
     headline,
     setting_text,
 )
+from advmimo.results.rows import Row
 
 # Lines in one panel must share their baselines and their unit of eps, as they do across these.
 _COMPARABLE = ("arch", "surrogate", *(each.name for each in fields(ModelSpec)))

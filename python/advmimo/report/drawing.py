@@ -15,8 +15,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from advmimo.protocols import Row
 from advmimo.report.labels import Metric
+from advmimo.results.rows import Row
 
 # Okabe and Ito's colours. Markers, dashes and hatches say the same again, for print.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (

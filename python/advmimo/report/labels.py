@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from advmimo.experiments.papers.power_claims import NAMES
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 
 _WORDS = NAMES | {"spsa": "SPSA", "min_eps": "smallest eps"}
 _NAMED_BY_US = ("attack", "arch", "precoder", "surrogate", "feasible_for")

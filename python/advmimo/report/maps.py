@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from advmimo.protocols import Row
 from advmimo.report import drawing
 from advmimo.report.drawing import Picture
 from advmimo.report.labels import coordinates_of, setting_text
+from advmimo.results.rows import Row
 from advmimo.tasks.power.settings import CELL_WIDTH_M, MAX_POWER_MW
 
 _MOST_CELL_MAPS = 4

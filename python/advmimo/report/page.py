@@ -16,13 +16,13 @@ from advmimo.experiments.results import (
     load_results,
     save_results,
 )
-from advmimo.interrupts import interruptible, uninterrupted
 from advmimo.io.destinations import sole_writer
 from advmimo.io.files import PathLike, check_destination, write_atomically
-from advmimo.protocols import Row
 from advmimo.report import tables
 from advmimo.report.labels import failure_text
 from advmimo.report.terminal import defense_lines, privacy_text, title_of
+from advmimo.results.rows import Row
+from advmimo.runtime.interrupts import interruptible, uninterrupted
 
 _LIST_NAME = ".advmimo-report"
 _MOST_ROWS_SHOWN = 2000

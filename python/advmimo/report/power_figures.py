@@ -12,11 +12,11 @@ from advmimo.experiments.papers.power_claims import (
     TRANSFER_BUDGETS,
     WHITE_BOX,
 )
-from advmimo.protocols import Row
 from advmimo.report import drawing
 from advmimo.report.curves import draw_panel
 from advmimo.report.drawing import Picture
 from advmimo.report.labels import BROKEN
+from advmimo.results.rows import Row
 from advmimo.tasks.power.settings import INPUT_UNIT_M
 
 _INFEASIBLE = "Infeasible outputs (%)"

@@ -5,8 +5,8 @@ import io
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from advmimo.protocols import Row
 from advmimo.report.labels import Metric, coordinates_of, heading, headline, metrics_of, value_text
+from advmimo.results.rows import Row
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _BRIEF = ("eps_metres", "eps_db", "certified_rate", "stuck_rate")

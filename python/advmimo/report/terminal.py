@@ -12,8 +12,8 @@ from rich.text import Text
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.papers import claims_of
 from advmimo.experiments.papers.claims import HOLDS
-from advmimo.protocols import Row
 from advmimo.report.tables import results_table
+from advmimo.results.rows import Row
 
 _MOST_ROWS = 40
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from advmimo.errors import InputError, choose
-from advmimo.importing import import_named
-from advmimo.protocols import Task
+from advmimo.runtime.importing import import_named
+from advmimo.tasks.protocol import Task
 
 
 def task_names() -> list[str]:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint
-from advmimo.objectives import ChoiceCost, is_broken
-from advmimo.progress import Progress
-from advmimo.protocols import AimedModel, Objective, Row, Summary
-from advmimo.seeding import stream
+from advmimo.objectives import ChoiceCost, Objective, is_broken
+from advmimo.results.rows import Row, Summary
+from advmimo.runtime.progress import Progress
+from advmimo.runtime.seeding import stream
+from advmimo.tasks.protocol import AimedModel
 from advmimo.tasks.stuck import with_stuck_column
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error

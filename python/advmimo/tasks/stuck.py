@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from advmimo.protocols import Row, Summary
+from advmimo.results.rows import Row, Summary
 
 
 def with_stuck_column(summary: Summary, rows: Sequence[Row], instead_of: str = "") -> Summary:

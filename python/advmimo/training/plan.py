@@ -15,8 +15,8 @@ from advmimo.errors import (
     check_positive,
     choose,
 )
-from advmimo.objectives import SquaredError
-from advmimo.protocols import Objective, Row
+from advmimo.objectives import Objective, SquaredError
+from advmimo.results.rows import Row
 from advmimo.training.optimisers import OPTIMISERS
 
 Loss = Callable[[Tensor, Tensor], Tensor]

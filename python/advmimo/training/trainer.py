@@ -10,12 +10,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from advmimo.arrays import check_finite
-from advmimo.devices import resolve_device
 from advmimo.errors import InputError
 from advmimo.io.files import Format
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Row
-from advmimo.seeding import global_generator_at, stream
+from advmimo.results.rows import Row
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import global_generator_at, stream
 from advmimo.training.optimisers import OPTIMISERS
 from advmimo.training.plan import Plan, Records, Step, trainable
 

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from advmimo.seeding import global_generator_at
+from advmimo.runtime.seeding import global_generator_at
 
 
 @contextmanager

@@ -19,8 +19,8 @@ from advmimo.experiments.papers.claims import (
     points,
     verdict_above,
 )
-from advmimo.protocols import Row
-from advmimo.statistics import Estimate
+from advmimo.results.rows import Row
+from advmimo.results.statistics import Estimate
 
 PRIVACY_EPS = 8
 ATTACKS = ("fgsm", "mi_fgsm", "pgd")

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from advmimo.protocols import Row
-from advmimo.statistics import Estimate, jackknife, mean_without
+from advmimo.results.rows import Row
+from advmimo.results.statistics import Estimate, jackknife, mean_without
 
 HOLDS, FAILS, UNDECIDED, NOT_RUN = "holds", "does not hold", "undecided", "not run"
 

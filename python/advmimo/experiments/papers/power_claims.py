@@ -18,8 +18,8 @@ from advmimo.experiments.papers.claims import (
     matching,
     points,
 )
-from advmimo.protocols import Row
-from advmimo.statistics import Estimate
+from advmimo.results.rows import Row
+from advmimo.results.statistics import Estimate
 from advmimo.tasks.power.settings import INPUT_UNIT_M
 
 NAMES = {

@@ -9,9 +9,9 @@ from advmimo.experiments.papers.verdicts import claims_of
 from advmimo.experiments.sweeps import Study, parse_study, run_sweep
 from advmimo.experiments.sweeps.scheduling import OnFailure
 from advmimo.io.files import PathLike
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Row
-from advmimo.workers import Cluster
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.workers import Cluster
 
 PAPERS = ("power", "beam")
 # The DeepMIMO names that each shipped scenario stands in for, the preferred one first.

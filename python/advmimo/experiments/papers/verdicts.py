@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from advmimo.experiments.papers import beam_claims, power_claims
 from advmimo.experiments.papers.claims import Claim
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 
 
 def claims_of(results: Row) -> list[Row]:

@@ -11,8 +11,6 @@ from pathlib import Path
 
 from torch import nn
 
-from advmimo.cache import cached_file
-from advmimo.devices import resolve_device
 from advmimo.errors import BackendError
 from advmimo.experiments.attack_run import AttackRun, check_black_box, plan_attacks
 from advmimo.experiments.certify_run import CertifyRun, certify_subject
@@ -26,9 +24,12 @@ from advmimo.experiments.sweeps.point import CERTIFY, ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
 from advmimo.io.files import SUFFIX
-from advmimo.progress import silent
-from advmimo.protocols import Row, Task
-from advmimo.workers import Job, UnfitWorkerError, one_thread
+from advmimo.results.rows import Row
+from advmimo.runtime.cache import cached_file
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.progress import silent
+from advmimo.runtime.workers import Job, UnfitWorkerError, one_thread
+from advmimo.tasks.protocol import Task
 
 # A process imports a module once, so what counts is what its first job found.
 _imported_source, _imported_code = functools.cache(source_digest), functools.cache(code_named)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
 from advmimo.attacks.base import NORMS
-from advmimo.defense_settings import USED_BY, DefenseSettings
+from advmimo.defenses.settings import USED_BY, DefenseSettings
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.experiments.evaluation import MAX_SAMPLES
 from advmimo.experiments.naming import ATTACKS, option_names
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 
 CERTIFY = "certify"
 # A study's key for each of `DefenseSettings`' fields.

@@ -9,12 +9,12 @@ from torch import nn
 
 from advmimo.backends.isolation import evaluating
 from advmimo.experiments.digests import value_digest
-from advmimo.interrupts import interruptible
-from advmimo.progress import silent
-from advmimo.protocols import Task
-from advmimo.seeding import global_generator_at, stream
+from advmimo.runtime.interrupts import interruptible
+from advmimo.runtime.progress import silent
+from advmimo.runtime.seeding import global_generator_at, stream
+from advmimo.runtime.workers import one_thread
+from advmimo.tasks.protocol import Task
 from advmimo.training import Records
-from advmimo.workers import one_thread
 
 _CPU = torch.device("cpu")
 _ROWS_FOR_THE_LOSS = 8

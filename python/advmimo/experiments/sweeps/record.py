@@ -9,7 +9,8 @@ from advmimo.experiments.naming import Subject
 from advmimo.experiments.results import as_results
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
-from advmimo.protocols import Row, Task
+from advmimo.results.rows import Row
+from advmimo.tasks.protocol import Task
 
 
 @dataclass(eq=False)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from advmimo.backends.dispatch import BACKENDS
-from advmimo.devices import resolve_device
 from advmimo.errors import AdvmimoError, InputError, choose
 from advmimo.experiments.commands import command_line
 from advmimo.experiments.results import (
@@ -32,7 +31,6 @@ from advmimo.experiments.sweeps.record import Run, results_of, withheld
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import path_settings
-from advmimo.interrupts import interruptible, stopping, uninterrupted
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.destinations import sole_writer, spare_name
 from advmimo.io.files import (
@@ -43,11 +41,13 @@ from advmimo.io.files import (
     fingerprint,
     write_atomically,
 )
-from advmimo.progress import Progress, silent
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.workers import Cluster, Job, Workers, open_workers
 from advmimo.settings import as_paths
 from advmimo.tasks import task_class
-from advmimo.workers import Cluster, Job, Workers, open_workers
 
 _STUDY_NAME = "study.used.toml"
 OnFailure = Callable[[Row], None]

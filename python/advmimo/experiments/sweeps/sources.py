@@ -18,12 +18,13 @@ from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.probes import training_digest, trial_digest
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import any_private
-from advmimo.importing import import_named
 from advmimo.io.files import file_digest, fingerprint
-from advmimo.protocols import Row, Task
+from advmimo.results.rows import Row
+from advmimo.runtime.importing import import_named
+from advmimo.runtime.workers import pack
 from advmimo.settings import stored_names
 from advmimo.tasks import task_class
-from advmimo.workers import pack
+from advmimo.tasks.protocol import Task
 
 # They change how a model is scored, and not its weights.
 _SCORING_ONLY = {"speed_mph": None}

@@ -17,9 +17,10 @@ from advmimo.errors import InputError, match_choice
 from advmimo.experiments.naming import parse_number
 from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point, split_names
 from advmimo.io.files import PathLike, check_readable, parsing
-from advmimo.protocols import Row, Task
+from advmimo.results.rows import Row
 from advmimo.settings import spelled_out
 from advmimo.tasks import task_class
+from advmimo.tasks.protocol import Task
 
 MAX_STUDY_BYTES = 2**20
 MAX_RUNS = 100_000

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.tasks.beam.fit import beats_constant_beam, outputs_of
 from advmimo.tasks.beam.splits import in_test_share, numbered_split, numbered_test_size
 from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from advmimo.io.layers import build_network, random_layer
-from advmimo.joint import Joint
+from advmimo.models.joint import Joint
 
 HIDDEN_WIDTHS = (256, 256, 256, 256)
 DROPOUT = 0.05

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.fingerprints import FINGERPRINTS
 
 TEST_SHARE = 0.2

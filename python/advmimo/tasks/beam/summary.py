@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from advmimo.protocols import Row, Summary
+from advmimo.results.rows import Row, Summary
 from advmimo.tasks.beam.users import Users
 from advmimo.tasks.stuck import with_stuck_column, without_column
 

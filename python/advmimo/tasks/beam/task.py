@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from advmimo.errors import InputError, choose
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.layers import output_width
-from advmimo.joint import Joint, gather_networks
+from advmimo.models.joint import Joint, gather_networks
+from advmimo.models.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.objectives import SquaredError
-from advmimo.origin import keep_origin, network_names, origin_of, was_trained_here
-from advmimo.progress import Progress
-from advmimo.protocols import Row, Summary
+from advmimo.results.rows import Row, Summary
+from advmimo.runtime.progress import Progress
 from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.array_data import check_learnable
 from advmimo.tasks.beam.fit import check_fit

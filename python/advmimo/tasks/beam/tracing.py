@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import BackendError, InputError, choose
-from advmimo.interrupts import interruptible, stopping
 from advmimo.io.destinations import Destination, reserved
 from advmimo.io.files import SUFFIX, PathLike, check_readable, file_digest, parsing, partial_folder
 from advmimo.io.rays import (
@@ -24,7 +23,8 @@ from advmimo.io.rays import (
     save_rays,
     strongest_paths,
 )
-from advmimo.progress import Progress, silent
+from advmimo.runtime.interrupts import interruptible, stopping
+from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.beam.trace_recipe import Box, TraceRecipe
 
 # Sionna compiles once for each size of batch, at a cost that grows faster than the size.

@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import scaled_module
 from advmimo.errors import InputError
-from advmimo.joint import Joint, members
-from advmimo.objectives import ChoiceCost, SquaredError
-from advmimo.origin import origin_of, was_trained_here
-from advmimo.protocols import AimedModel, Objective, Row
-from advmimo.seeding import stream
-from advmimo.statistics import fold_means, mean_interval
+from advmimo.models.joint import Joint, members
+from advmimo.models.origin import origin_of, was_trained_here
+from advmimo.objectives import ChoiceCost, Objective, SquaredError
+from advmimo.results.rows import Row
+from advmimo.results.statistics import fold_means, mean_interval
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
 from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side
+from advmimo.tasks.protocol import AimedModel
 
 DEFAULT_SAMPLES = 1000
 _REFERENCE_USERS = 512

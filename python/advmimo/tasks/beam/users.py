@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advmimo.errors import InputError
 from advmimo.io.rays import Paths
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features
 from advmimo.tasks.beam.array_data import read_pairs
 from advmimo.tasks.beam.scenario import Scenario, load_scenario

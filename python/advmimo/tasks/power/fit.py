@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.evidence import is_clearly_above
 from advmimo.tasks.power.geometry import draw_positions, to_inputs
 from advmimo.tasks.power.settings import PRECODERS, System

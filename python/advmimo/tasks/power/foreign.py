@@ -13,7 +13,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import parsing
 from advmimo.io.layers import affine_layer
 from advmimo.io.tables import read_arrays
-from advmimo.seeding import stream
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import fit
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_positions
 from advmimo.tasks.power.settings import (

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch
 
-from advmimo.devices import resolve_device
 from advmimo.errors import InputError, check_count
 from advmimo.io.destinations import reserved
 from advmimo.io.files import SUFFIX, PathLike, partial_folder
-from advmimo.progress import Progress, silent
-from advmimo.seeding import stream
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import stream
+from advmimo.runtime.workers import Cluster, open_workers
 from advmimo.tasks.power.dataset import Dataset, concatenate, load_dataset
 from advmimo.tasks.power.gains import MAX_REALISATIONS
 from advmimo.tasks.power.geometry import draw_positions
@@ -22,7 +23,6 @@ from advmimo.tasks.power.simulation import seeded_gains
 from advmimo.tasks.power.solver import max_product_powers
 from advmimo.tasks.power.user_data import write_published
 from advmimo.version import __version__
-from advmimo.workers import Cluster, open_workers
 
 MAX_DROPS = 10_000_000
 # An interrupt loses at most one shard a worker.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.generation import seeded_positions

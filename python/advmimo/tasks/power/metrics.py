@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from advmimo.objectives import SumAbove, is_broken
-from advmimo.protocols import Row
-from advmimo.statistics import clustered_interval, fold_means
+from advmimo.results.rows import Row
+from advmimo.results.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency

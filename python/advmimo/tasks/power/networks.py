@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.io.layers import build_network, linear_layer, random_layer
-from advmimo.joint import Joint
+from advmimo.models.joint import Joint
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
 

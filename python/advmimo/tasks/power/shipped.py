@@ -4,7 +4,7 @@ from pathlib import Path
 
 from advmimo.errors import choose
 from advmimo.io import load_model
-from advmimo.joint import Joint
+from advmimo.models.joint import Joint
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, PRECODERS
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from advmimo.arrays import as_tensor
 from advmimo.errors import InputError, check_count, choose
-from advmimo.progress import Progress, silent
-from advmimo.seeding import stream
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.gains import Gains, average_gains
 from advmimo.tasks.power.geometry import wrapped_offsets
 from advmimo.tasks.power.settings import MIN_DISTANCE_M, PRECODERS, System

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby
 
-from advmimo.protocols import Row, Summary
+from advmimo.results.rows import Row, Summary
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
 from advmimo.tasks.stuck import with_stuck_column
 

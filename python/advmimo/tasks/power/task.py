@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.backends.isolation import evaluating
-from advmimo.cache import cached_file
 from advmimo.errors import InputError, choose
 from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import SUFFIX
 from advmimo.io.layers import output_width
-from advmimo.joint import Joint, gather_networks, members
+from advmimo.models.joint import Joint, gather_networks, members
+from advmimo.models.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.objectives import SumAbove
-from advmimo.origin import keep_origin, network_names, origin_of, was_trained_here
-from advmimo.progress import Progress
-from advmimo.protocols import Row, Summary
+from advmimo.results.rows import Row, Summary
+from advmimo.runtime.cache import cached_file
+from advmimo.runtime.progress import Progress
 from advmimo.tasks.power import fit, networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.foreign import check_networks, input_adapter, with_adapter

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
-from advmimo.joint import members
-from advmimo.layers import SumLimit
-from advmimo.progress import Progress
-from advmimo.protocols import Objective, Row
-from advmimo.seeding import stream
-from advmimo.statistics import clustered_interval
+from advmimo.models.joint import members
+from advmimo.models.layers import SumLimit
+from advmimo.objectives import Objective
+from advmimo.results.rows import Row
+from advmimo.results.statistics import clustered_interval
+from advmimo.runtime.progress import Progress
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
 from advmimo.tasks.power.metrics import infeasibility, infeasible, over_budget, se_by_cell

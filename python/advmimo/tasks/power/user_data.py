@@ -13,7 +13,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX, PathLike, parsing
 from advmimo.io.matlab import write_mat
 from advmimo.io.tables import Contents, Numbers, as_rows, read_arrays
-from advmimo.protocols import Row
+from advmimo.results.rows import Row
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations

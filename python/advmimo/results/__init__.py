@@ -1,0 +1,1 @@
+"""What a run measured, and how that is stored."""

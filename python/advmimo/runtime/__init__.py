@@ -1,0 +1,1 @@
+"""What any long job needs of the machine: devices, seeds, workers, a cache and interrupts."""

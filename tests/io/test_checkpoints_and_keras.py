@@ -1,0 +1,206 @@
+"""Checkpoints and Keras files, sound and damaged."""
+
+import json
+import os
+import pickle
+import random
+
+import h5py
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from advmimo import InputError, Joint
+from advmimo.io import files, load_checkpoint, load_model, save_checkpoint
+from tests.support import mlp
+
+
+def every_layer():
+    network = nn.Sequential(
+        *(nn.Linear(4, 6), nn.BatchNorm1d(6, eps=0.1), nn.ELU(0.7), nn.Dropout(0.2), nn.ReLU()),
+        *(nn.Linear(6, 3, bias=False), nn.LeakyReLU(0.3), nn.Tanh(), nn.Sigmoid()),
+        nn.BatchNorm1d(3, affine=False, track_running_stats=False),
+    )
+    network(torch.randn(20, 4))
+    return network
+
+
+@pytest.mark.parametrize("make", [every_layer, lambda: Joint([every_layer(), mlp(4, 3)])])
+def test_checkpoint_round_trip(tmp_path, make):
+    model, x = make(), torch.randn(9, 4)
+    save_checkpoint(tmp_path / "m.safetensors", model, {"note": "é"})
+    state = torch.get_rng_state()
+    checkpoint = load_checkpoint(tmp_path / "m.safetensors")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert checkpoint.info == {"note": "é"}
+    assert repr(checkpoint.model) == repr(model)
+    assert not any(module.training for module in checkpoint.model.modules())
+    assert torch.equal(checkpoint.model(x), model.eval()(x))
+
+
+def test_shared_layers_are_stored_once_and_loaded_apart(tmp_path):
+    save_checkpoint(tmp_path / "m.safetensors", Joint([mlp(4, 3)] * 3))
+    assert len(safetensors.torch.load_file(tmp_path / "m.safetensors")) == 2
+    first, second, _ = load_model(tmp_path / "m.safetensors")
+    first[0].weight.data.zero_()
+    assert second[0].weight.any()
+
+
+def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "m.safetensors"
+    save_checkpoint(path, mlp(4, 3))
+    before = path.read_bytes()
+
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        save_checkpoint(path, mlp(4, 5))
+    assert path.read_bytes() == before
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_other_kinds_and_newer_versions_are_named(tmp_path):
+    path, w = tmp_path / "m.safetensors", {"w": torch.ones(1)}
+    for write, message in [
+        (lambda: files.Format("checkpoint", 2).write(path, {}, w), "version 2; upgrade advmimo"),
+        (lambda: files.Format("power dataset", 1).write(path, {}, w), "holds a power dataset"),
+        (lambda: safetensors.torch.save_file(w, path), "--model-class"),
+    ]:
+        write()
+        with pytest.raises(InputError, match=message):
+            load_model(path)
+
+
+@pytest.mark.parametrize("name", ["m.pt", "m.safetensors", "m.h5"])
+def test_pickles_are_never_run(tmp_path, name):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (tmp_path / name).write_bytes(pickle.dumps(Trap()))
+    with pytest.raises(InputError, match=name):
+        load_model(tmp_path / name)
+    assert not (tmp_path / "ran").exists()
+
+
+KERNELS = [np.random.default_rng(0).normal(size=shape).astype("f") for shape in [(4, 6), (6, 2)]]
+
+
+def write_keras(path, middle=(), activation="elu", wiring=None):
+    """Dense(6, activation), the layers in `middle`, then Dense(2) with no bias."""
+    layers = [
+        ("InputLayer", {"name": "in"}),
+        ("Dense", {"name": "a", "units": 6, "activation": activation}),
+        *middle,
+        ("Dense", {"name": "b", "units": 2, "activation": "linear", "use_bias": False}),
+    ]
+    config = {"layers": [{"class_name": kind, "config": fields} for kind, fields in layers]}
+    if wiring:
+        for layer, source in zip(config["layers"][1:], wiring, strict=True):
+            layer["inbound_nodes"] = [[[source, 0, 0, {}]]]
+        config["output_layers"] = [["b", 0, 0]]
+    with h5py.File(path, "w") as file:
+        kind = "Functional" if wiring else "Sequential"
+        file.attrs["model_config"] = json.dumps({"class_name": kind, "config": config})
+        weights = {"a": {"kernel": KERNELS[0], "bias": np.ones(6)}, "b": {"kernel": KERNELS[1]}}
+        for layer, arrays in weights.items():
+            group = file.create_group(f"model_weights/{layer}")
+            group.attrs["weight_names"] = np.array([f"{layer}/{n}:0" for n in arrays], dtype="S")
+            for name, array in arrays.items():
+                group[f"{layer}/{name}:0"] = array
+    return path
+
+
+@pytest.mark.parametrize(
+    ("options", "activation"),
+    [
+        ({}, lambda z: np.where(z > 0, z, np.expm1(z))),
+        ({"wiring": ["in", "a"], "activation": "tanh"}, np.tanh),
+        (
+            {"activation": "linear", "middle": [("LeakyReLU", {"alpha": 0.3}), ("Dropout", {})]},
+            lambda z: np.maximum(z, 0.3 * z),
+        ),
+        (
+            {"activation": "linear", "middle": [("Activation", {"activation": "sigmoid"})]},
+            lambda z: 1 / (1 + np.exp(-z)),
+        ),
+    ],
+)
+def test_keras_file_gives_its_function(tmp_path, options, activation):
+    model, x = load_model(write_keras(tmp_path / "M.H5", **options)), torch.randn(9, 4)
+    assert not model.training
+    expected = activation(x.numpy() @ KERNELS[0] + 1) @ KERNELS[1]
+    np.testing.assert_allclose(model(x).detach(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"middle": [("Lambda", {"name": "mine"})]}, r"'mine' \(Lambda\) is not supported"),
+        ({"middle": [("ReLU", {"name": "capped", "max_value": 6})]}, "'capped'"),
+        ({"activation": "swish"}, "'swish' of 'a' is not supported"),
+        ({"wiring": ["in", "in"]}, "branches"),
+    ],
+)
+def test_what_keras_cannot_be_read_as_is_named(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        load_model(write_keras(tmp_path / "m.h5", **options))
+
+
+@pytest.mark.parametrize(
+    ("replace", "message"),
+    [
+        (lambda file, name: None, "missing"),
+        (lambda file, name: file.create_dataset(name, data=np.full((6, 2), np.nan)), "NaN"),
+        (lambda file, name: file.create_dataset(name, data=np.ones((5, 2))), "feeds one of 5"),
+        (lambda file, name: file.create_dataset(name, (10**6, 10**6), "f"), "the limit is"),
+        (lambda file, name: file.update({name: h5py.ExternalLink("other.h5", "w")}), "missing"),
+        (
+            lambda file, name: file.create_dataset(name, (6, 2), "f", external="other.bin"),
+            "in other files",
+        ),
+        (lambda file, name: file.attrs.pop("model_config"), "holds no architecture"),
+    ],
+)
+def test_bad_keras_weights_are_named(tmp_path, replace, message):
+    path, name = write_keras(tmp_path / "m.h5"), "model_weights/b/b/kernel:0"
+    with h5py.File(path, "a") as file:
+        del file[name]
+        replace(file, name)
+    with pytest.raises(InputError, match=message):
+        load_model(path)
+
+
+def test_truncated_or_corrupted_files_never_give_a_traceback(tmp_path):
+    checkpoint, rng = tmp_path / "m.safetensors", random.Random(0)
+    save_checkpoint(checkpoint, every_layer())
+    for path in (checkpoint, write_keras(tmp_path / "m.h5")):
+        content = path.read_bytes()
+        for length in (0, 5, 100, len(content) // 2, len(content) - 1):
+            path.write_bytes(content[:length])
+            with pytest.raises(InputError, match=f"{path.name}: damaged"):
+                load_model(path)
+    save_checkpoint(checkpoint, every_layer())
+    content, refused = checkpoint.read_bytes(), 0
+    for _ in range(300):
+        changed = bytearray(content)
+        changed[rng.randrange(len(changed))] = rng.choice(b'019"{[,a')
+        checkpoint.write_bytes(changed)
+        try:
+            model = load_model(checkpoint)
+        except InputError:
+            refused += 1
+        else:
+            assert model(torch.zeros(2, 4)).shape == (2, 3)
+    assert refused > 100
+
+
+def test_parameters_that_share_memory_can_be_saved(tmp_path):
+    model = mlp(4, 4, 4)
+    model[2].weight.data = model[0].weight.data
+    save_checkpoint(tmp_path / "m.safetensors", model)
+    assert torch.equal(load_model(tmp_path / "m.safetensors")[2].weight, model[0].weight)
