@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         objectives,
         report,
         tasks,
+        threats,
         training,
     )
     from advmimo.attacks.protocol import Attack
@@ -56,5 +57,6 @@ __all__ = [
     "objectives",
     "report",
     "tasks",
+    "threats",
     "training",
 ]

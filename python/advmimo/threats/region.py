@@ -1,0 +1,159 @@
+"""A threat placed around some rows, as searches, kernels and bounds take it."""
+
+import math
+from collections.abc import Iterator
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from advmimo.arrays import as_tensor, can_read, check_finite
+from advmimo.errors import InputError
+from advmimo.threats.threat import Amount, Threat
+from advmimo.threats.units import Norm
+
+Operand = float | Tensor
+"""A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
+
+
+class InputMap(NamedTuple):
+    """From the attacker's variable to the model's input, for the rows `x`."""
+
+    threat: Threat
+    x: Tensor
+
+    def __call__(self, variable: Tensor) -> Tensor:
+        return self.threat.inputs(self.x, variable)
+
+    def select(self, rows: Tensor | slice) -> "InputMap":
+        return InputMap(self.threat.select(self.x, rows), self.x[rows])
+
+
+class Region(NamedTuple):
+    """Where each row of the attacker's variable may go. The rows are flat."""
+
+    centre: Tensor
+    """`[n, d]`, contiguous: the variable with no attack."""
+    eps: Operand
+    """Float64, so that the budget is exactly the caller's."""
+    low: Operand = -math.inf
+    high: Operand = math.inf
+    """Float64 too."""
+    norm: Norm = "linf"
+    """With "l2" the box is cut down to the ball ‖(point - centre) / eps‖₂ ≤ 1."""
+    row_shape: tuple[int, ...] = (-1,)
+    """Of a row that is not flattened."""
+    to_inputs: InputMap | None = None
+    """None where the variable is the model's input."""
+
+    def select(self, rows: Tensor | slice) -> "Region":
+        eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
+        to_inputs = self.to_inputs and self.to_inputs.select(rows)
+        return Region(self.centre[rows], eps, low, high, self.norm, self.row_shape, to_inputs)
+
+    def inputs(self, points: Tensor) -> Tensor:
+        """What the model sees, `[models, n, ...]`, at `points` `[models, n, d]`."""
+        if len(self.row_shape) > 1:
+            points = points.unflatten(2, self.row_shape)
+        if self.to_inputs is None:
+            return points
+        with torch.no_grad():
+            return torch.stack([self.to_inputs(each) for each in points])
+
+    def operand(self, amount: Amount, name: str) -> Operand:
+        """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
+        return _operand(amount, name, self.centre, self.row_shape)
+
+    def box(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The lowest and highest value of each feature, `[n, d]` in `dtype`.
+
+        Both are rounded inward, so that |point - centre| ≤ eps holds when it is computed in
+        float64. The box always includes the centre, as `dtype` has it.
+        """
+        centre = self.centre.to(dtype)
+        low = -_upper_edge(-self.centre, self.eps, -self.low, dtype)
+        high = _upper_edge(self.centre, self.eps, self.high, dtype)
+        return torch.minimum(low, centre), torch.maximum(high, centre)
+
+    def conditions(self) -> Iterator[tuple[str, Tensor]]:
+        """Each fault that its arrays could have, and where they are free of it."""
+        x = self.centre
+        if isinstance(self.eps, Tensor):
+            yield "eps must be finite and not negative", self.eps.isfinite() & (self.eps >= 0)
+        for side, bound in ((-1, self.low), (1, self.high)):
+            if isinstance(bound, Tensor) or bound != side * math.inf:
+                # Rounded like x, so that float32 0.1 counts as within a bound of 0.1.
+                limit = _as_matrix(bound, x).to(x.dtype)
+                yield "bounds hold NaN", ~limit.isnan()
+                yield "x lies outside the bounds", x <= limit if side > 0 else x >= limit
+
+
+def region_around(x: Tensor, threat: Threat) -> Region:
+    """For a `threat` that has its budget, and rows `x` `[n, ...]`."""
+    assert threat.eps is not None
+    variable, to_inputs = threat.variable(x), None
+    if not threat.is_plain:
+        check_finite(x, "x")
+        to_inputs = InputMap(threat, x)
+    if not variable.is_floating_point():
+        raise InputError(f"x must hold floating-point numbers, not {variable.dtype}")
+    shape = tuple(variable.shape)[1:]
+    if not shape or 0 in shape:
+        raise InputError(f"x must be [n, features, ...], not {list(variable.shape)}")
+    centre = (variable.flatten(1) if len(shape) > 1 else variable).contiguous()
+    eps = _operand(threat.eps, "eps", centre, shape)
+    if threat.free is not None:
+        eps = eps * _operand(threat.free, "free", centre, shape)
+    low, high = threat.bounds or (None, None)
+    low = -math.inf if low is None else _operand(low, "the lower bound", centre, shape)
+    high = math.inf if high is None else _operand(high, "the upper bound", centre, shape)
+    return Region(centre, eps, low, high, threat.norm, shape, to_inputs)
+
+
+def of_rows(operand: Operand, rows: Tensor | slice) -> Operand:
+    return operand[rows] if isinstance(operand, Tensor) and len(operand) > 1 else operand
+
+
+def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
+    nearest = values.to(dtype)
+    return _previous_where(nearest > values, nearest)
+
+
+def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
+    if isinstance(amount, (float, int, Real)):
+        return float(amount)
+    values = as_tensor(amount, name)
+    if values.device != x.device and not can_read(x):
+        raise InputError(f"in a CUDA graph, {name} must be a number or a tensor on x's device")
+    values = values.to(x.device, torch.float64)
+    shape = (len(x), *row_shape)
+    padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
+    if len(padded) > len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
+        raise InputError(
+            f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
+            f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
+        )
+    if math.prod(padded[1:]) > 1:
+        values = values.expand(padded[0], *row_shape)
+        return values.reshape(padded[0], x.shape[1])
+    return values.reshape(padded[0], 1)
+
+
+def _as_matrix(operand: Operand, x: Tensor) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    return x.new_full((1, 1), operand, dtype=torch.float64)
+
+
+def _upper_edge(x: Tensor, eps: Operand, bound: Operand, dtype: torch.dtype) -> Tensor:
+    exact = x.double()
+    edge = (exact + eps).to(dtype)
+    edge = _previous_where(edge - exact > eps, edge)
+    if isinstance(bound, Tensor) or bound < math.inf:
+        return torch.minimum(edge, round_down(_as_matrix(bound, x), dtype))
+    return edge
+
+
+def _previous_where(condition: Tensor, values: Tensor) -> Tensor:
+    return torch.where(condition, values.nextafter(values.new_full((), -math.inf)), values)

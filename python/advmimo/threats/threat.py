@@ -1,0 +1,154 @@
+"""A threat: the attacker's variable, its limits and its unit, and how it reaches the model."""
+
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, Self, TypeVar, cast
+
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from advmimo.arrays import as_tensor
+from advmimo.errors import InputError, check_non_negative, choose
+from advmimo.models.joint import members
+from advmimo.threats.units import NORMS, Norm, Unit, parse_number
+
+Amount = Tensor | ArrayLike
+"""A number, or an array that broadcasts to the attacker's variable."""
+Bounds = tuple[Amount | None, Amount | None]
+AnyModel = TypeVar("AnyModel")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Threat:
+    """What an attacker may do to each row of x. As it stands, it moves the model's input itself:
+
+        first_two = Threat(free=[True, True, False], bounds=(0, 1))
+        attacks.pgd(model, x, objective, eps=0.1, threat=first_two)
+
+    For an attacker who chooses something else, such as a waveform, override `variable` and
+    `inputs`, and `select` if the threat has data for each row.
+    """
+
+    eps: Amount | None = None
+    """How far the variable may move; 0 freezes a feature. None leaves it to the attack."""
+    norm: Norm = "linf"
+    """linf limits each feature; l2 limits ‖move / eps‖₂ to 1, and runs on torch."""
+    bounds: Bounds | None = None
+    """The variable's lowest and highest values; None leaves a side open."""
+    free: Amount | None = None
+    """A factor on eps: true or 1 for the features that may move, and 0 for the rest."""
+    per_network: bool = False
+    """Each network of a `Joint` gets a perturbation of its own, and results a leading axis."""
+    unit: Unit | None = None
+
+    def __post_init__(self) -> None:
+        check_amount("eps", self.eps)
+        if self.norm not in NORMS:
+            object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
+        bounds = self.bounds
+        if bounds is not None and not (isinstance(bounds, (tuple, list)) and len(bounds) == 2):
+            raise InputError(f"bounds must be a pair (low, high), not {bounds!r}")
+
+    def variable(self, x: Tensor) -> Tensor:
+        """`[n, ...]`: what the attacker chooses, where it makes no attack on `x` `[n, ...]`."""
+        return x
+
+    def inputs(self, x: Tensor, variable: Tensor) -> Tensor:
+        """What the model sees. Each row follows from its own, and by operations with a gradient."""
+        return variable
+
+    def select(self, x: Tensor, rows: Tensor | slice) -> Self:
+        """The threat for `x[rows]`."""
+        axes = self.variable(x).ndim
+
+        def own(amount: Any) -> Any:
+            values = None if amount is None else as_tensor(amount, "each limit of a threat")
+            if values is None or values.ndim != axes or not len(values) == len(x) > 1:
+                return amount
+            return values[rows if isinstance(rows, slice) else rows.to(values.device)]
+
+        bounds = self.bounds and (own(self.bounds[0]), own(self.bounds[1]))
+        return replace(self, eps=own(self.eps), free=own(self.free), bounds=bounds)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the variable is the model's input."""
+        return type(self).inputs is Threat.inputs
+
+    @property
+    def is_only_a_budget(self) -> bool:
+        """Whether `eps` and `norm` say all that the attacker may do to one network."""
+        return self.is_plain and self.free is None and self.bounds is None
+
+    @property
+    def largest_eps(self) -> float:
+        """The budget as one number: the largest, where it differs by row or feature."""
+        eps = self.eps
+        return eps if isinstance(eps, float | int) else float(as_tensor(eps, "eps").max())  # type: ignore[arg-type]
+
+    def targets(self, model: AnyModel) -> AnyModel | list[nn.Module]:
+        """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
+        if self.per_network and not isinstance(model, (list, tuple)):
+            return members(cast(nn.Module, model))
+        return model
+
+    def within(self, task: "Threat") -> "Threat":
+        """An attack's threat, held to that of a task."""
+        if self.is_only_a_budget:
+            return replace(task, eps=self.eps, norm=self.norm)
+        if not task.is_only_a_budget:
+            raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
+        unit = task.unit if self.is_plain else self.unit
+        return replace(self, per_network=task.per_network, unit=unit)
+
+    def parse(self, amount: float | str, norm: str | None = None, name: str = "eps") -> float:
+        """A budget under `norm`, by default the threat's, from a number or text such as "5m"."""
+        if isinstance(amount, str):
+            value, unit = parse_number(amount, name)
+            if self.unit is not None:
+                value = self.unit.to_input_units(value, unit, norm or self.norm)
+            elif unit:
+                raise InputError(f"unknown unit {unit!r}; the threat takes bare numbers")
+            if value < 0:
+                raise InputError(f"{name} must not be negative, but is {amount}")
+            amount = abs(value)
+        check_non_negative(name, amount)
+        return amount
+
+    def physical_eps(self) -> dict[str, float | None]:
+        """What the budget means, under keys such as `eps_metres`."""
+        return {} if self.unit is None else self.unit.physical_eps(self.largest_eps, self.norm)
+
+
+LIMITS_NEED_A_BUILT_IN_ATTACK = (
+    "the task's limits on the threat need a built-in attack with no bounds or threat of its own"
+)
+
+
+def as_threat(
+    threat: Threat | None, eps: Amount | None, norm: Norm = "linf", bounds: Bounds | None = None
+) -> Threat:
+    """A call's keywords as one threat with a budget. They give what `threat` leaves open."""
+    if threat is not None and not isinstance(threat, Threat):
+        raise InputError(f"threat must be a Threat, not {type(threat).__name__}")
+    if eps is None and (threat is None or threat.eps is None):
+        raise InputError("there is no budget; give eps, or a threat that has one")
+    given = Threat(eps=eps, norm=norm, bounds=bounds)
+    if threat is None:
+        return given
+    if threat.eps is not None and (eps is not None or given.norm not in ("linf", threat.norm)):
+        raise InputError("the threat has its own eps and norm; give them in one place")
+    if threat.bounds is not None and bounds is not None:
+        raise InputError("the threat has its own bounds; give them in one place")
+    return replace(
+        threat,
+        eps=threat.eps if eps is None else eps,
+        norm=threat.norm if given.norm == "linf" else given.norm,
+        bounds=bounds or threat.bounds,
+    )
+
+
+def check_amount(name: str, amount: Amount | None) -> None:
+    """Checks a plain number at once; an array is checked with x."""
+    if amount is not None and isinstance(amount, (float, int, Real, str)):
+        check_non_negative(name, cast(float, amount))
