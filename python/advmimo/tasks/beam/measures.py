@@ -1,0 +1,27 @@
+"""The metrics and baselines of the beam task. With no rays, ratios are of gains and not rates."""
+
+from dataclasses import replace
+from functools import partial
+
+from advmimo.results.metrics import Baseline, Bound, Metric, fact, percentage
+
+_share = partial(Metric, scale=100, digits=1, higher_is_better=True)
+_rate = partial(Metric, unit="bit/s/Hz", digits=2, higher_is_better=True, shown_as="hidden")
+
+EPS_DB = Metric("eps_db", "eps", "dB to signal", digits=1, shown_as="budget")
+EPS_NOISE_DB = replace(EPS_DB, key="eps_noise_db", unit="dB to noise", shown_as="hidden")
+MSE = Metric("mse", "MSE", "× 10⁻³", scale=1000, digits=2)
+TOP1 = _share("top1", "Top-1", "%", shown_as="column")
+TOP3 = _share("top3", "Top-3", "%", shown_as="hidden")
+RATE, EFFECTIVE_RATE, RATE_FLOOR = map(_rate, ("rate", "effective_rate", "rate_floor"))
+RATE_FLOOR_RATIO = percentage("rate_floor_ratio", "Proven floor")
+GAIN_FLOOR_RATIO = percentage("gain_floor_ratio", "Proven floor")
+RATE_RATIO = _share("rate_ratio", "Rate", "% of the genie's", bound=Bound(RATE_FLOOR_RATIO.key))
+GAIN_RATIO = _share("gain_ratio", "Gain", "% of the best", bound=Bound(GAIN_FLOOR_RATIO.key))
+POSSIBLE_BEAMS = Metric("possible_beams", digits=0, shown_as="hidden")
+USERS, USERS_WITHOUT_PATH = fact("users"), fact("users_without_path")
+INPUT_SCALE, INPUT_RMS = fact("input_scale"), fact("input_rms")
+GENIE, EXHAUSTIVE = Baseline("genie", "genie"), Baseline("exhaustive", "exhaustive")
+CONSTANT = Baseline("constant", "constant beam")
+STATION = "station"
+"""What a measurement is grouped by."""
