@@ -20,6 +20,9 @@ def setting(
     names: Collection[str] = (),
     choices: Collection[str] = (),
     fitted: bool = False,
+    data: bool = False,
+    picks_model: bool = False,
+    scoring: bool = False,
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
@@ -28,6 +31,9 @@ def setting(
     training refuses it. A `path` names files, unless its value is one of the built-in `names`.
     One with `choices` takes them in any letter case, if `__post_init__` calls `settle_choices`.
     For a `fitted` one a checkpoint only gives the default, and the task's `fitted_to` decides.
+    A `data` one is a path to the task's data, and replaces a checkpoint's data of any kind. One
+    that `picks_model` chooses among the shipped models, and says nothing of a user's files. A
+    `scoring` one changes how a model is scored, and not its weights.
     """
     stored = stored and not threat
     metadata = {
@@ -35,10 +41,13 @@ def setting(
         "binding": binding and stored,
         "threat": threat,
         "stored": stored,
-        "path": path,
+        "path": path or data,
         "names": names,
         "choices": choices,
         "fitted": fitted,
+        "data": data,
+        "picks_model": picks_model,
+        "scoring": scoring,
     }
     return field(default=default, metadata=metadata)
 
@@ -58,6 +67,15 @@ def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
         name: choose(name, value, own) if (own := choices.get(name)) else value
         for name, value in settings.items()
     }
+
+
+def names_with(settings: Any, flag: str) -> list[str]:
+    """The fields of a dataclass that were declared with `flag`, such as "fitted"."""
+    return [each.name for each in fields(settings) if each.metadata.get(flag)]
+
+
+def data_names(settings: Any) -> list[str]:
+    return names_with(settings, "data")
 
 
 def binding_names(task: Any) -> list[str]:

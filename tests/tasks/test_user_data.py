@@ -21,7 +21,8 @@ from advmimo.io import save_checkpoint
 from advmimo.io.layers import affine_layer
 from advmimo.io.spreadsheets import read_csv
 from advmimo.tasks import beam, power
-from advmimo.tasks.power import geometry, trial
+from advmimo.tasks.power import geometry
+from advmimo.tasks.power import test_set as trial
 from advmimo.tasks.power.user_data import flat_positions, read_drops
 
 ROOT = Path(__file__).parents[2]

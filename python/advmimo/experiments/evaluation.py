@@ -23,7 +23,9 @@ from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
-from advmimo.tasks.protocol import Task, Trial
+from advmimo.tasks._old import OldTrial
+from advmimo.tasks.protocol import Sampling, Task, TestSet
+from advmimo.tasks.registry import check_task
 
 MAX_SAMPLES = 1_000_000
 Labelled = tuple[str, Attack] | tuple[str, float, Attack]
@@ -67,6 +69,7 @@ def evaluate(
     device: torch.device | str = "cpu",
     keep_inputs: bool = False,
     disclose: bool = False,
+    is_fitted: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
     """Runs each `(name, attack)` on the same test inputs. The models move to `device`.
@@ -77,7 +80,9 @@ def evaluate(
     A task that tests only inputs which `model` gets right asks the same of the surrogate, or else
     of `feasible_for`. The clean utility of an `undefended` model is added to each row.
     The JSON of a private model has no map and no path of the data, unless you `disclose` them.
+    The task's settings are checked against the model, unless it `is_fitted` by `open_subject`.
     """
+    check_task(type(task))
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
@@ -89,18 +94,19 @@ def evaluate(
     other = known if feasible_for is None else feasible_for
     rows, kept = [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
-        trial = task.trial(
-            model, None if other is model else other, samples, seed, device, progress
-        )
-        runner = Runner(trial, known, progress)
-        beside = {} if undefended is None else trial.utility(undefended.to(device).eval())
+        if not is_fitted:
+            task = task.fitted_to(model, asdict(task.settings))
+        second = None if other is model else other
+        test_set = task.test_set(model, Sampling(samples, seed, device, second, progress))
+        runner = Runner(OldTrial(test_set, model), known, progress)
+        beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
         beside = {f"undefended_{key}": value for key, value in beside.items()}
         for name, eps, attack in planned:
             label = f"{name} at {eps:.3g}"
             candidates, how = runner.candidates(attack, eps, label)
             if not isinstance(attack, BudgetedAttack):
-                _check_within(name, eps, getattr(attack, "norm", "linf"), trial.x, candidates)
-            metrics, x_adv = trial.metrics(candidates)
+                _check_within(name, eps, getattr(attack, "norm", "linf"), test_set.x, candidates)
+            metrics, x_adv = test_set.measure(candidates)
             head = {
                 "attack": name,
                 "eps": eps,
@@ -110,17 +116,22 @@ def evaluate(
             rows.append(head | metrics | beside)
             if keep_inputs:
                 kept.append(x_adv)
-    inputs = gathered_inputs(trial, kept) if keep_inputs else None
-    settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": seed}
+    inputs = gathered_inputs(test_set, kept) if keep_inputs else None
+    settings = {
+        "task": task.name,
+        **asdict(task.settings),
+        "samples": len(test_set.x),
+        "seed": seed,
+    }
     withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
     return Evaluation(task, settings | {"device": str(device)}, rows, inputs, withholds)
 
 
-def gathered_inputs(trial: Trial, attacked: Sequence[Tensor]) -> dict[str, Tensor]:
-    """`x` and each row's `x_adv`, with what the trial exports for them."""
-    kept = [{"x": x_adv, **trial.export(x_adv)} for x_adv in attacked]
+def gathered_inputs(test_set: TestSet, attacked: Sequence[Tensor]) -> dict[str, Tensor]:
+    """`x` and each row's `x_adv`, with what the test set exports for them."""
+    kept = [{"x": x_adv, **test_set.export(x_adv)} for x_adv in attacked]
     stacked = {f"{key}_adv": torch.stack([each[key] for each in kept]) for key in kept[0]}
-    return {"x": trial.x, **trial.export(trial.x)} | stacked
+    return {"x": test_set.x, **test_set.export(test_set.x)} | stacked
 
 
 def _with_budget(labelled: Labelled) -> tuple[str, float, Attack]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,14 +12,20 @@ from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, check_non_negative, choose
 from advmimo.experiments.withholding import WITHHELD
-from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.models.origin import was_trained_here
 from advmimo.results.rows import Row
-from advmimo.settings import as_paths, binding_names, fitted_names, spelled_out, stored_names
+from advmimo.settings import (
+    as_paths,
+    binding_names,
+    data_names,
+    names_with,
+    spelled_out,
+    stored_names,
+)
 from advmimo.tasks import task_class
-from advmimo.tasks.protocol import Task
+from advmimo.tasks.protocol import ModelFiles, Task
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
     "random_sign": attacks.RandomSign,
@@ -31,11 +37,10 @@ ATTACKS: dict[str, type[BudgetedAttack]] = {
     "universal": attacks.Universal,
     "spsa": attacks.SPSA,
 }
-_SOURCES = ("data", "scenario")
 _AMOUNT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*)\s*")
 
 
-class Subject(NamedTuple):
+class TaskAndModel(NamedTuple):
     """A task, and the model that the user's files make for it, if there were any."""
 
     task: Task
@@ -44,65 +49,79 @@ class Subject(NamedTuple):
     """What the first file records."""
 
 
+Subject = TaskAndModel  # OLD
+
+
 def open_subject(
     task: str,
     settings: Mapping[str, Any],
     paths: PathLike | Sequence[PathLike],
     model_class: str | None = None,
-) -> Subject:
-    """Settings that are not given are those that the files were trained under.
+) -> TaskAndModel:
+    """The task by its name, with the model that the files at `paths` make, if there are any.
 
-    A task with a method `fitted_to(model, given)` may find more of them from the networks.
+    Settings that are not given are those that the files were trained under, or that the task finds
+    from the networks.
     """
     kind = task_class(task)
     for key in settings:
-        check_choice("setting", key, [each.name for each in fields(kind)])
+        check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
     files = _read(as_paths(paths) or (), model_class)
-    made = kind(**_agreed(kind, spelled_out(kind, settings), files))
+    made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), files))
     if not files:
-        return Subject(made, None, {})
-    model = made.assemble(files)
-    if hasattr(made, "fitted_to"):
-        made = made.fitted_to(model, settings)
+        return TaskAndModel(made, None, {})
+    model = made.model_source.assemble(files)
+    made = made.fitted_to(model, settings)
     # One file's privacy account says nothing of the other files.
     info: Row = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
     if "settings" in info and not was_trained_here(info):
-        info["settings"] = info["settings"] | {
-            key: getattr(made, key) for key in fitted_names(kind)
-        }
-    return Subject(made, model, info)
+        fitted = names_with(made.settings, "fitted")
+        info["settings"] = info["settings"] | {key: getattr(made.settings, key) for key in fitted}
+    return TaskAndModel(made, model, info)
+
+
+def recorded_settings(opened: TaskAndModel) -> Row:
+    """The task's, less one that picks a shipped model where the model is from foreign files."""
+    settings = asdict(opened.task.settings)
+    for key in names_with(opened.task.settings, "picks_model"):
+        if opened.model is not None and key not in opened.info.get("settings", {}):
+            del settings[key]
+    return settings
 
 
 def named_model(
     task: Task, role: str, sources: PathLike | Sequence[PathLike], model_class: str | None = None
 ) -> nn.Module | None:
     """From files, or from the name of a shipped model."""
-    names = as_paths(sources)
+    names, source = as_paths(sources), task.model_source
     if not names:
         return None
     if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
-        return task.shipped_model(choose(role, names[0], [*task.shipped_models, "a model file"]))
-    return task.assemble(_read(names, model_class))
+        return source.shipped(choose(role, names[0], [*source.shipped_names, "a model file"]))
+    return source.assemble(_read(names, model_class))
 
 
-def _read(paths: Sequence[str], model_class: str | None) -> list[tuple[Path, Checkpoint]]:
+def _read(paths: Sequence[str], model_class: str | None) -> ModelFiles:
     return [(Path(path), read_model(path, model_class)) for path in paths]
 
 
-def _agreed(kind: type[Task], given: Row, files: Sequence[tuple[Path, Checkpoint]]) -> Row:
-    agreed = dict(given)
+def _agreed(kind: type[Task], given: Row, files: ModelFiles) -> Row:
+    agreed, declared = dict(given), kind.settings_type
+    data, defaults = data_names(declared), {f.name: f.default for f in fields(declared)}
     for path, file in files:
         # What the user saved with a model is taken at its word.
-        left_to_task = fitted_names(kind) if "advmimo" in file.info else []
-        binding = set(binding_names(kind)) - set(left_to_task)
+        left_to_task = names_with(declared, "fitted") if "advmimo" in file.info else []
+        binding = set(binding_names(declared)) - set(left_to_task)
         if file.info.get("task", kind.name) != kind.name:
             raise InputError(
                 f"{path} was trained for the task {file.info['task']!r}, not {kind.name!r}"
             )
         for key, value in file.info.get("settings", {}).items():
             # Data that the user names replaces the checkpoint's, whichever kind that was.
-            replaced = key in _SOURCES and any(name in given for name in _SOURCES)
-            if key not in stored_names(kind) or (replaced and (key == "data" or value == WITHHELD)):
+            replaced = key in data and any(name in given for name in data)
+            if key not in stored_names(declared):
+                continue
+            if replaced and (not defaults[key] or value == WITHHELD):
                 continue
             if value == WITHHELD and key not in given:
                 raise InputError(

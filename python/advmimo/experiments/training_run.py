@@ -29,7 +29,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generator_at, stream
 from advmimo.settings import binding_names, stored_settings
 from advmimo.tasks.protocol import Task
-from advmimo.tasks.registry import is_built_in
+from advmimo.tasks.registry import check_task, is_built_in
 from advmimo.training import Plan, Recipe, train
 from advmimo.version import __version__
 
@@ -94,7 +94,8 @@ def default_model(
     progress: Progress = silent,
 ) -> nn.Module:
     """The shipped model, or else one trained by the task's default recipe."""
-    shipped = task.shipped_model(name)
+    check_task(type(task))
+    shipped = task.model_source.shipped(name)
     if shipped is not None:
         return shipped
     # A user's own task can be edited in ways that no key would notice.
@@ -104,6 +105,7 @@ def default_model(
 
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
     """The task's plan with the run's defences applied, and where its records came from."""
+    check_task(type(task))
     # Privacy first, so that no other defence sets records aside for a use that it forbids.
     defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))
     private = any(getattr(defense, "private", False) for defense in defenses)
@@ -111,21 +113,22 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         check_count("samples", run.samples)
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
+    training = task.training_setup
     if run.start_from is None:
         with global_generator_at(run.seed, torch.device("cpu")):
-            network = task.new_network(stream(run.seed, "weights"), private)
+            network = training.new_network(stream(run.seed, "weights"), private)
     else:
-        network = copy.deepcopy(task.undeploy(run.start_from))
-    records, source = task.records(run.samples, resolve_device(run.device), progress)
+        network = copy.deepcopy(training.undeploy(run.start_from))
+    records, source = training.records(run.samples, resolve_device(run.device), progress)
     plan = Plan(
         network=network,
         records=records,
         recipe=_recipe(task, run, len(records.inputs), private),
-        loss=task.loss,
-        attacked_loss=task.attacked_loss,
-        objective=task.training_objective,
-        augment=task.augment,
-        wrap=task.deploy,
+        loss=training.loss,
+        attacked_loss=training.attacked_loss,
+        objective=training.objective,
+        augment=training.augment,
+        wrap=training.deploy,
         voids_privacy=None if run.start_from is None else _PRETRAINED,
     )
     for defense in defenses:
@@ -136,7 +139,7 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
 
 
 def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
-    recipe = task.training_recipe(records, private)
+    recipe = task.training_setup.recipe(records, private)
     if run.start_from is not None:
         recipe = replace(recipe, learning_rate=recipe.learning_rate / 5)
     # A denoiser has far less to learn than the network behind it.
@@ -158,7 +161,7 @@ class _Job:
         self._info: Row = {
             "advmimo": __version__,
             "task": task.name,
-            "settings": stored_settings(task),
+            "settings": stored_settings(task.settings),
             "data": source | {"records": len(plan.records.inputs)},
             "recipe": asdict(plan.recipe),
             "defenses": [repr(defense) for defense in run.defenses],
@@ -175,8 +178,9 @@ class _Job:
 
     def identity(self) -> Row:
         """All that decides the weights: the records themselves, not where they came from."""
+        settings = self._task.settings
         return self._info | {
-            "settings": {name: getattr(self._task, name) for name in binding_names(self._task)},
+            "settings": {name: getattr(settings, name) for name in binding_names(settings)},
             "data": value_digest((self._plan.records, self._networks)),
             "code": [library_digest(), self._code],
         }

@@ -1,7 +1,7 @@
 """What a private model's checkpoint and results leave out: where its data is kept."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> list[
     """The names of those of `settings` that hold paths, and not a name such as "street"."""
     return [
         each.name
-        for each in fields(task)
+        for each in fields(task.settings_type)
         if each.metadata.get("path")
         and settings.get(each.name)
         and settings[each.name] not in tuple(each.metadata["names"])
@@ -32,7 +32,7 @@ def without_paths(task: Task | type[Task], settings: Mapping[str, Any]) -> Row:
 
 def private_info(task: Task, info: Mapping[str, Any]) -> Row:
     """A private checkpoint's `info`, with no path or name of a file."""
-    own_files = path_settings(task, {each.name: getattr(task, each.name) for each in fields(task)})
+    own_files = path_settings(task, asdict(task.settings))
     data = info.get("data", {}) | ({"source": WITHHELD} if own_files else {})
     return {**info, "settings": without_paths(task, info["settings"]), "data": data}
 

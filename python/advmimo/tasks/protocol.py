@@ -1,8 +1,9 @@
-"""What a task is. Anything with these methods fits; nothing needs to inherit."""
+"""What a task is, and the parts that it hands out. Nothing needs to inherit from a protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -10,58 +11,100 @@ from torch import Tensor, nn
 from advmimo.attacks.base import Models
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
-from advmimo.results.rows import Row, Summary
-from advmimo.runtime.progress import Progress
+from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress, silent
 from advmimo.training import Recipe, Records
+from advmimo.training.plan import Loss, squared_error, unaugmented
+
+ModelFiles = Sequence[tuple[Path, Checkpoint]]
 
 
-class AimedModel(NamedTuple):
+def _as_it_is(network: nn.Module) -> nn.Module:
+    return network
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """How a task trains. A run makes a `Plan` of it, which the defences then change."""
+
+    records: Callable[[int | None, torch.device, Progress], tuple[Records, Row]]
+    """That many, or the task's default; and where they came from, under the key `source`."""
+    recipe: Callable[[int, bool], Recipe]
+    """The default, from the number of records and whether the training is private."""
+    new_network: Callable[[torch.Generator, bool], nn.Module]
+    """The network to train. A private one must not mix the rows of a batch."""
+    objective: Callable[[Tensor], Objective]
+    """What the attack in adversarial training maximises, from a batch's targets."""
+    attack_steps: int
+    """That attack's default."""
+    loss: Loss = squared_error
+    attacked_loss: Loss = squared_error
+    """For the attacked rows in adversarial training."""
+    augment: Callable[[Records, torch.Generator], Records] = unaugmented
+    """Inputs and targets for the network, one row for each record."""
+    deploy: Callable[[nn.Module], nn.Module] = _as_it_is
+    """The model that is stored and attacked, from the trained network."""
+    undeploy: Callable[[nn.Module], nn.Module] = _as_it_is
+    """A network from which `deploy` makes that model again."""
+    output_limit: tuple[int, float] | None = None
+    """How many leading outputs must sum to at most what, if the task has such a limit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSource:
+    """Where a task's models come from, other than from training."""
+
+    assemble: Callable[[ModelFiles], nn.Module]
+    """The model that a user's files make, if it fits the task."""
+    shipped: Callable[[str | None], nn.Module | None]
+    """One of `shipped_names`, by default the settings'. For None, one is trained."""
+    shipped_names: Sequence[str] = ()
+
+
+class Sampling(NamedTuple):
+    """Which test inputs are wanted."""
+
+    samples: int | None = None
+    """None leaves the number to the task."""
+    seed: int = 0
+    device: torch.device = torch.device("cpu")
+    second_model: nn.Module | None = None
+    """A task that tests only inputs which the model gets right asks the same of this one."""
+    progress: Progress = silent
+
+
+class Aim(NamedTuple):
     """What one run of an attack meets, and what it maximises."""
 
-    target: Models
+    model: Models
+    """A list for a perturbation each, or one model for one."""
     objective: Objective | Sequence[Objective]
+    """A list has one for each model."""
 
 
-@runtime_checkable
-class ChoosesAims(Protocol):
-    """A trial that fits its attacks to the model that they meet."""
-
-    def aims(self, model: nn.Module, /) -> Sequence[AimedModel]:
-        """Attacked in turn, in place of each of the `objectives` on `target(model)`."""
-
-
-class Trial(Protocol):
-    """A model with the test inputs chosen for it."""
+class TestSet(Protocol):
+    """The test inputs that were chosen for a model, and how it is scored on them."""
 
     @property
     def x(self) -> Tensor:
         """`[n, ...]`, in the model's input units."""
 
-    @property
-    def objectives(self) -> Sequence[Objective | Sequence[Objective]]:
-        """Each is attacked in turn. A list has one for each model of `target`."""
+    def aims(self, model: nn.Module, /) -> Sequence[Aim]:
+        """The harms that can be done to `model`. A certificate must hold for each."""
 
-    @property
-    def movable(self) -> Tensor | None:
-        """1 for each feature that the attacker may change and 0 for the rest; None for all."""
+    def search_aims(self, model: nn.Module, /) -> Sequence[Aim]:
+        """What is attacked in turn: the `aims`, or forms of them that have better gradients."""
 
-    @property
-    def bounds(self) -> tuple[float, float] | None:
-        """What no input may pass."""
-
-    def target(self, model: nn.Module, /) -> Models:
-        """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
-
-    def metrics(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
-        """From an `x_adv` for each objective: the harm and the baselines; the worst inputs."""
-
-    def certified(self, evidence: Tensor, /) -> Row:
-        """Metrics from bool `[networks, n]`, the rows proven safe; or, where the objective has no
-        threshold, from `certify.possible_choices`. A task that makes no choice then gives `{}`, and
-        gets a bound on its objective."""
+    def measure(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
+        """From an `x_adv` for each aim: the harm and the baselines; and the worst inputs."""
 
     def utility(self, model: nn.Module, /) -> Row:
         """What any model achieves on the clean inputs."""
+
+    def certified(self, evidence: Tensor, /) -> Row:
+        """From bool `[networks, n]`, the rows proven safe; or, where the objective has no
+        threshold, from `certify.possible_choices`. A task that makes no choice then gives nothing,
+        and gets a bound on its objective."""
 
     def export(self, x_adv: Tensor, /) -> Mapping[str, Tensor]:
         """Further arrays to save with `x_adv`, such as the same in physical units."""
@@ -69,70 +112,38 @@ class Trial(Protocol):
 
 @runtime_checkable
 class Task(Protocol):
-    """A wireless problem. It is a dataclass whose fields are its settings and CLI options."""
+    """A wireless problem. Its class takes the settings as keywords."""
 
-    __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
-    default_eps: ClassVar[float]
-    training_attack_steps: ClassVar[int]
-    units_depend_on_data: ClassVar[bool]
-    shipped_models: ClassVar[Sequence[str]]
+    settings_type: ClassVar[type[Any]]
+    """A dataclass, whose fields are the task's options on the command line and in a study."""
 
     @property
-    def output_limit(self) -> tuple[int, float] | None:
-        """How many leading outputs must sum to at most what, if the task has such a limit."""
+    def settings(self) -> Any:
+        """A `settings_type`."""
 
-    def records(
-        self, count: int | None, device: torch.device, progress: Progress, /
-    ) -> tuple[Records, Row]:
-        """The training records, and where they came from under the key `source`."""
+    @property
+    def training_setup(self) -> Training: ...
 
-    def training_recipe(self, records: int, private: bool, /) -> Recipe:
-        """The default way to train on that many records."""
+    @property
+    def model_source(self) -> ModelSource: ...
 
-    def new_network(self, generator: torch.Generator, private: bool, /) -> nn.Module:
-        """The network to train. A private one must not mix the rows of a batch."""
+    def fitted_to(self, model: nn.Module, given: Collection[str], /) -> Self:
+        """The task with the settings that `model` implies; `given` names those the user set."""
 
-    def loss(self, outputs: Tensor, targets: Tensor, /) -> Tensor:
-        """`[rows]`."""
+    def test_set(self, model: nn.Module, sampling: Sampling, /) -> TestSet:
+        """For a model that the task is fitted to, with no input that it was trained on."""
 
-    def attacked_loss(self, outputs: Tensor, targets: Tensor, /) -> Tensor:
-        """`[rows]`, for attacked rows in adversarial training."""
 
-    def training_objective(self, targets: Tensor, /) -> Objective:
-        """What the attack in adversarial training maximises."""
+# OLD: until running.py and certify_run.py have moved.
+Trial = Any
 
-    def augment(self, batch: Records, generator: torch.Generator, /) -> Records:
-        """Inputs and targets for the network, one row for each record."""
 
-    def deploy(self, network: nn.Module, /) -> nn.Module:
-        """The model that is stored and attacked, from the trained network."""
+class AimedModel(NamedTuple):
+    target: Any
+    objective: Any
 
-    def undeploy(self, model: nn.Module, /) -> nn.Module:
-        """A network from which `deploy` makes `model` again."""
 
-    def shipped_model(self, name: str | None, /) -> nn.Module | None:
-        """One of `shipped_models`, by default the settings'. None has one trained and cached."""
-
-    def assemble(self, files: Sequence[tuple[Path, Checkpoint]], /) -> nn.Module:
-        """The model that a user's files make, if it fits the task."""
-
-    def to_input_units(self, amount: float, unit: str, norm: str, /) -> float:
-        """An `eps` that was typed with a physical unit, or with none."""
-
-    def physical_eps(self, eps: float, norm: str, /) -> Row:
-        """What `eps` means, under keys such as `eps_metres`."""
-
-    def trial(
-        self,
-        model: nn.Module,
-        surrogate: nn.Module | None,
-        samples: int | None,
-        seed: int,
-        device: torch.device,
-        progress: Progress,
-        /,
-    ) -> Trial: ...
-
-    def summary(self, rows: Sequence[Row], /) -> Summary:
-        """The rows of an evaluation, for people."""
+@runtime_checkable
+class ChoosesAims(Protocol):
+    def aims(self, model: nn.Module, /) -> Sequence[AimedModel]: ...

@@ -1,14 +1,19 @@
-"""Finding a task by name, from the packages that are there."""
+"""Finding a task by name, from the packages that are there. Free of torch, for `--help`."""
 
 import dataclasses
 import importlib
+import inspect
 import pkgutil
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from advmimo.errors import InputError, choose
 from advmimo.runtime.importing import import_named
-from advmimo.tasks.protocol import Task
+
+if TYPE_CHECKING:
+    from advmimo.tasks.protocol import Task
+
+DEFAULT_TASK = "power"
 
 
 def task_names() -> list[str]:
@@ -16,33 +21,57 @@ def task_names() -> list[str]:
     return sorted(package.name for package in packages if package.ispkg)
 
 
-def is_built_in(task: Task) -> bool:
+def is_built_in(task: "Task") -> bool:
     return type(task).__module__.startswith("advmimo.")
 
 
-def task_name(task: Task) -> str:
+def task_name(task: "Task") -> str:
     """What `task_class` finds its class by."""
     return task.name if is_built_in(task) else f"{type(task).__module__}:{type(task).__qualname__}"
 
 
 def settings_class(name: str) -> type[Any]:
-    """The dataclass of a task's settings, found without importing torch."""
+    """The dataclass of a task's settings; a built-in one's is found without importing torch."""
     if ":" in name:
-        return task_class(name)
+        return task_class(name).settings_type
     name = choose("task", name, task_names())
     return cast(type[Any], importlib.import_module(f"advmimo.tasks.{name}.settings").Settings)
 
 
-def task_class(name: str) -> type[Task]:
+def task_class(name: str) -> type["Task"]:
     """A built-in task by name, or a user's own as `package.module:Class`."""
     if ":" in name:
         own = import_named(name)
-        missing = [each for each in vars(Task) if each[0] != "_" and not hasattr(own, each)]
-        if missing or not hasattr(own, "name") or not dataclasses.is_dataclass(own):
-            raise InputError(
-                f"{name} is no Task: it must be a dataclass with {', '.join(['name', *missing])}"
-            )
-        return cast(type[Task], own)
+        check_task(own, name)
+        return cast(type["Task"], own)
     name = choose("task", name, task_names())
     module = importlib.import_module(f"advmimo.tasks.{name}.task")
-    return cast(type[Task], getattr(module, f"{name.title()}Task"))
+    return cast(type["Task"], getattr(module, f"{name.title()}Task"))
+
+
+def check_task(kind: Any, name: str = "") -> None:
+    """That the class `kind`, which the user may know by another `name`, is a `Task`."""
+    from advmimo.tasks.protocol import Task
+
+    name = name or kind.__name__
+    if not isinstance(kind, type):
+        raise InputError(f"{name} is no Task: it must be a class")
+    members = [each for each in (*Task.__annotations__, *vars(Task)) if each[0] != "_"]
+    # An annotation will do, for what `__init__` sets.
+    declared = [each for base in kind.__mro__ for each in inspect.get_annotations(base)]
+    missing = [each for each in members if not hasattr(kind, each) and each not in declared]
+    if missing and hasattr(kind, "trial"):
+        raise InputError(
+            f"{name} follows the Task protocol of advmimo 0.1.0, which has changed: subclass "
+            f"advmimo.tasks.SimpleTask, or give it {', '.join(missing)} (see help(advmimo.Task))"
+        )
+    if missing or not hasattr(kind, "name"):
+        raise InputError(f"{name} is no Task: it needs {', '.join(missing or ['name'])}")
+    if not dataclasses.is_dataclass(getattr(kind, "settings_type", None)):
+        raise InputError(f"{name} is no Task: its settings_type must be a dataclass")
+
+
+def with_settings(task: "Task", **changes: Any) -> "Task":
+    """A new task, which has read no file yet."""
+    kept = (each.name for each in dataclasses.fields(task.settings) if each.init)
+    return type(task)(**{name: getattr(task.settings, name) for name in kept} | changes)

@@ -1,21 +1,20 @@
 """A base for a task of one network, so that a new problem takes three methods."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.errors import InputError
-from advmimo.io.checkpoints import Checkpoint
 from advmimo.objectives import ChoiceCost, Objective, is_broken
 from advmimo.results.rows import Row, Summary
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
-from advmimo.tasks.protocol import AimedModel
+from advmimo.tasks._old import OldForm
+from advmimo.tasks.protocol import Aim, ModelFiles, ModelSource, Sampling, Training
 from advmimo.tasks.stuck import with_stuck_column
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
@@ -23,14 +22,22 @@ from advmimo.training.plan import squared_error
 
 @dataclass(frozen=True, kw_only=True)
 class SimpleTask:
-    """A `Task` from `draw`, `new_network` and `training_objective`; the rest can be overridden."""
+    """A `Task` from `draw`, `new_network` and `training_objective`; the rest can be overridden.
+
+    A subclass's dataclass fields are its settings. The methods that it may override are the fields
+    of `Training` and `ModelSource`, which describe them.
+    """
 
     name: ClassVar[str]
+    settings_type: ClassVar[type[Any]]
     default_eps: ClassVar[float] = 0.1
     training_attack_steps: ClassVar[int] = 5
     units_depend_on_data: ClassVar[bool] = False
     shipped_models: ClassVar[Sequence[str]] = ()
     output_limit: ClassVar[tuple[int, float] | None] = None
+
+    def __init_subclass__(cls) -> None:
+        cls.settings_type = cls
 
     def draw(self, count: int, generator: torch.Generator) -> Records:
         """`count` inputs with their targets."""
@@ -68,7 +75,7 @@ class SimpleTask:
     def shipped_model(self, name: str | None) -> nn.Module | None:
         return None
 
-    def assemble(self, files: Sequence[tuple[Path, Checkpoint]]) -> nn.Module:
+    def assemble(self, files: ModelFiles) -> nn.Module:
         if len(files) != 1:
             raise InputError(f"the {self.name} task takes one model, not {len(files)}")
         return files[0][1].model
@@ -81,17 +88,41 @@ class SimpleTask:
     def physical_eps(self, eps: float, norm: str) -> Row:
         return {}
 
-    def trial(
-        self,
-        model: nn.Module,
-        surrogate: nn.Module | None,
-        samples: int | None,
-        seed: int,
-        device: torch.device,
-        progress: Progress,
-    ) -> "_Trial":
-        records = self.draw(samples or 500, stream(seed, "test records")).to(device)
-        return _Trial(model, records.inputs, self.training_objective(records.targets))
+    @property
+    def settings(self) -> Self:
+        return self
+
+    @property
+    def training_setup(self) -> Training:
+        return Training(
+            records=self.records,
+            recipe=self.training_recipe,
+            new_network=self.new_network,
+            objective=self.training_objective,
+            attack_steps=self.training_attack_steps,
+            loss=self.loss,
+            attacked_loss=self.attacked_loss,
+            augment=self.augment,
+            deploy=self.deploy,
+            undeploy=self.undeploy,
+            output_limit=self.output_limit,
+        )
+
+    @property
+    def model_source(self) -> ModelSource:
+        return ModelSource(
+            assemble=self.assemble, shipped=self.shipped_model, shipped_names=self.shipped_models
+        )
+
+    def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
+        return self
+
+    def test_set(self, model: nn.Module, sampling: Sampling) -> "SimpleTestSet":
+        generator = stream(sampling.seed, "test records")
+        records = self.draw(sampling.samples or 500, generator).to(sampling.device)
+        return SimpleTestSet(model, records.inputs, self.training_objective(records.targets))
+
+    trial = OldForm.trial  # OLD
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         keys = [key for key, value in rows[0].items() if isinstance(value, float)]
@@ -102,25 +133,24 @@ class SimpleTask:
         return with_stuck_column(Summary(above, headers, [lines]), rows)
 
 
-class _Trial:
+class SimpleTestSet:
     movable = bounds = None
 
     def __init__(self, model: nn.Module, x: Tensor, objective: Objective) -> None:
-        self._model, self.x, self.objectives = model, x, [objective]
+        self._model, self.x, self._objective = model, x, objective
 
-    def target(self, model: nn.Module) -> nn.Module:
-        return model
+    def aims(self, model: nn.Module) -> list[Aim]:
+        return [Aim(model, self._objective)]
 
-    def aims(self, model: nn.Module) -> list[AimedModel]:
-        (objective,) = self.objectives
-        factors = SOFTENINGS if isinstance(objective, ChoiceCost) else ()
+    def search_aims(self, model: nn.Module) -> list[Aim]:
+        factors = SOFTENINGS if isinstance(self._objective, ChoiceCost) else ()
         softened = (scaled_module(model, factor, self.x.device) for factor in factors)
-        return [AimedModel(each, objective) for each in (model, *softened)]
+        return [Aim(each, self._objective) for each in (model, *softened)]
 
     @torch.no_grad()
-    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
         """Each row is scored by its worst candidate."""
-        values = torch.stack([self.objectives[0](self._model(x)).flatten() for x in candidates])
+        values = torch.stack([self._objective(self._model(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)
         x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
         clean = {f"clean_{key}": value for key, value in self.utility(self._model).items()}
@@ -130,7 +160,7 @@ class _Trial:
         return self._scores(model, self.x)
 
     def certified(self, evidence: Tensor) -> Row:
-        (objective,) = self.objectives
+        objective = self._objective
         if objective.threshold is not None:
             return {"certified_rate": float(evidence.double().mean())}
         if not isinstance(objective, ChoiceCost):
@@ -144,7 +174,7 @@ class _Trial:
 
     @torch.no_grad()
     def _scores(self, model: nn.Module, x: Tensor) -> Row:
-        (objective,) = self.objectives
+        objective = self._objective
         value = objective(model(x))
         row = {"value": float(value.double().mean())}
         if objective.threshold is not None:

@@ -9,7 +9,7 @@ from advmimo import InputError, Joint
 from advmimo.models.layers import SumLimit
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import power
-from advmimo.tasks.power import trial
+from advmimo.tasks.power import test_set as trial
 from advmimo.tasks.power.geometry import base_stations
 from tests.support import linear, seeded
 

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import check_outputs
-from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
-from advmimo.tasks.beam.users import ArrayUsers, Users
+from advmimo.tasks.beam.outputs import outputs_of
+from advmimo.tasks.beam.users import SplitUsers, Users
 from advmimo.tasks.evidence import is_clearly_above
 
 _USERS_PROBED = 1000
@@ -18,21 +16,14 @@ _MARGIN = 0.05
 _NEARLY_BEST = 0.9
 
 
-@torch.no_grad()
-def outputs_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    """`[n, bs, beam]`, on the CPU."""
-    with evaluating(model):
-        return check_outputs(model(inputs.to(next(model.parameters(), inputs).device))).cpu()
-
-
-def beats_constant_beam(users: Users | ArrayUsers, model: nn.Module, rows: Tensor) -> bool:
+def beats_constant_beam(users: SplitUsers, model: nn.Module, rows: Tensor) -> bool:
     rows = rows[:_USERS_PROBED]
     targets = users.targets(rows)
     gains = _gains(outputs_of(model, users.inputs[rows]), targets)
     return is_clearly_above((gains - _gains(targets.mean(0), targets)).mean(1))
 
 
-def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str]) -> None:
+def check_fit(users: SplitUsers, model: nn.Module, names: Sequence[str]) -> None:
     """Stops where the results would be those of a misuse: a low rate that no attack lowers.
 
     `names` has one for each base station's network.
@@ -40,8 +31,6 @@ def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str])
     rows = users.test[:_USERS_PROBED]
     inputs, targets = users.inputs[rows], users.targets(rows)
     outputs = outputs_of(model, inputs)
-    if not outputs.isfinite().all():
-        raise InputError("the model's outputs hold NaN or infinity")
     gains, best = _gains(outputs, targets), targets.amax(-1)
     constant = _gains(users.targets(users.train[: 4 * _USERS_PROBED]).mean(0), targets)
     for station, name in enumerate(names):
@@ -73,7 +62,7 @@ def check_fit(users: Users | ArrayUsers, model: nn.Module, names: Sequence[str])
 
 
 def _other_readings(
-    users: Users | ArrayUsers,
+    users: SplitUsers,
     model: nn.Module,
     inputs: Tensor,
     outputs: Tensor,
@@ -94,10 +83,10 @@ def _other_readings(
     by_axes = outputs.unflatten(1, (-1, users.settings.antennas_z)).transpose(1, 2).flatten(1)
     yield "with the beams counted along z first; here they run along y first", _gains(by_axes, own)
     for cause, changed in _other_inputs(users, inputs):
-        yield cause, _gains(outputs_of(model, changed)[:, station], own)
+        yield cause, _gains(outputs_of(model, changed, finite=False)[:, station], own)
 
 
-def _other_inputs(users: Users | ArrayUsers, inputs: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _other_inputs(users: SplitUsers, inputs: Tensor) -> Iterator[tuple[str, Tensor]]:
     for factor in _FACTORS:
         remedy = "check their scale"
         if isinstance(users, Users):

@@ -3,19 +3,19 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row
-from advmimo.tasks.beam.fit import beats_constant_beam, outputs_of
+from advmimo.tasks.beam.fit import beats_constant_beam, check_fit
+from advmimo.tasks.beam.outputs import outputs_of
+from advmimo.tasks.beam.settings import SHIPPED, Settings
 from advmimo.tasks.beam.splits import in_test_share, numbered_split, numbered_test_size
-from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side
+from advmimo.tasks.beam.users import ArrayUsers, SplitUsers, on_either_side
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
-
-Either = TypeVar("Either", bound=Users | ArrayUsers)
 
 _IF_NEW = "if no row of this data was trained on, give --split all"
 _NOTHING = torch.zeros(0, dtype=torch.int64)
@@ -25,7 +25,7 @@ _ROWS_COMPARED = 4000
 _STANDARD_ERRORS = 4.0
 
 
-def record_of(users: Users | ArrayUsers) -> Row:
+def record_of(users: SplitUsers) -> Row:
     """For a checkpoint. `split` holds counts alone, and is all that a private one keeps."""
     alike = likenesses(users.inputs[users.train]) if isinstance(users, ArrayUsers) else _NOTHING
     seen = SeenRows(users.keys[users.train], alike, users.keys[users.test])
@@ -35,18 +35,65 @@ def record_of(users: Users | ArrayUsers) -> Row:
     return {"split": counts, "fingerprints": stored, "input_rms": users.input_rms}
 
 
-def unseen(users: Either, record: Row) -> Either:
+def users_to_test(users: SplitUsers, model: nn.Module) -> SplitUsers:
+    """`users`, with a test set that is clear of every training that went into `model`."""
+    info, settings = origin_of(model), users.settings
+    if "split" in info.get("data", ()) and not _both_shipped(settings, info):
+        users = _unseen(users, info["data"])
+    for base in info.get("earlier", ()):
+        if not _both_shipped(settings, base):
+            users = _unseen_by_base(users, base)
+    # A weak model is an honest result on its own data; on other data, it is a mistake.
+    if "files" in info and not (was_trained_here(info) and _may_be_own_data(users, info)):
+        check_fit(users, model, info["files"])
+    return users
+
+
+def check_split(settings: Settings, info: Row) -> None:
+    """That it suits the training which `info` describes."""
+    split, trained = settings.split, info["settings"].get("split", "random")
+    if split != "all" and (split == "area") != (trained == "area"):
+        raise InputError(f"the model was trained with split {trained}, not {split}")
+    trainings = [info, *info.get("earlier", ())]
+    if split == "all" and any(_is_own_shipped(settings, each) for each in trainings):
+        raise InputError("the model was trained on this scenario; leave out --split all")
+
+
+def is_split_in_doubt(settings: Settings, info: Row) -> bool:
+    """For a checkpoint of 0.1.0 on data that can have changed, unless the user vouches for it."""
+    is_recorded = "split" in info["data"] or _both_shipped(settings, info)
+    return not is_recorded and settings.split != "numbered"
+
+
+def _both_shipped(settings: Settings, info: Row) -> bool:
+    """This scenario, and the one that `info` describes training on. Those never change."""
+    trained = info["settings"]
+    return settings.is_shipped and not trained.get("data") and trained.get("scenario") in SHIPPED
+
+
+def _is_own_shipped(settings: Settings, info: Row) -> bool:
+    return _both_shipped(settings, info) and info["settings"]["scenario"] == settings.scenario
+
+
+def _may_be_own_data(users: SplitUsers, info: Row) -> bool:
+    """False where the model is known to be for another scenario."""
+    if _both_shipped(users.settings, info):
+        return _is_own_shipped(users.settings, info)
+    return isinstance(users, ArrayUsers) or _may_share_rows(users, info["data"])
+
+
+def _unseen(users: SplitUsers, record: Row) -> SplitUsers:
     """`users`, with a test set that is clear of the training that `record_of` described."""
     if "fingerprints" not in record:
         _check_counts(users, record["split"])
         return users
     clear = _without_fingerprinted(users, record)
-    if isinstance(users, ArrayUsers) and not may_share_rows(users, record):
+    if isinstance(users, ArrayUsers) and not _may_share_rows(users, record):
         _check_new_inputs(users, record)
     return clear
 
 
-def unseen_by_base(users: Either, info: Row) -> Either:
+def _unseen_by_base(users: SplitUsers, info: Row) -> SplitUsers:
     """Likewise for the training of a model that this one was made from, maybe on other data."""
     record = info["data"]
     if "fingerprints" in record:
@@ -64,7 +111,7 @@ def unseen_by_base(users: Either, info: Row) -> Either:
     return users
 
 
-def _without_fingerprinted(users: Either, record: Row) -> Either:
+def _without_fingerprinted(users: SplitUsers, record: Row) -> SplitUsers:
     seen, is_array = SeenRows.restore(record["fingerprints"]), isinstance(users, ArrayUsers)
     # Under `all` the user vouches for the rows, and with few features new rows resemble old ones.
     if is_array and users.settings.split != "all":
@@ -80,7 +127,7 @@ def _without_fingerprinted(users: Either, record: Row) -> Either:
     return _without(users, suspect)
 
 
-def _without(users: Either, suspect: Tensor) -> Either:
+def _without(users: SplitUsers, suspect: Tensor) -> SplitUsers:
     """`suspect` is bool, for each test user."""
     if suspect.all():
         raise InputError("the model was trained on every test user of this data")
@@ -90,7 +137,7 @@ def _without(users: Either, suspect: Tensor) -> Either:
     return replace(users, train=train, test=users.test[~suspect])
 
 
-def may_share_rows(users: Users | ArrayUsers, record: Row) -> bool:
+def _may_share_rows(users: SplitUsers, record: Row) -> bool:
     """With the data that `record_of` described."""
     if "fingerprints" not in record:
         return True
@@ -98,7 +145,7 @@ def may_share_rows(users: Users | ArrayUsers, record: Row) -> bool:
     return bool(torch.isin(users.keys, torch.cat([seen.training, seen.held_out])).any())
 
 
-def _check_new_inputs(users: Users | ArrayUsers, record: Row) -> None:
+def _check_new_inputs(users: SplitUsers, record: Row) -> None:
     """Of data that shares no row with the model's own."""
     known = torch.tensor(record["fingerprints"]["of_any_order"])
     if torch.isin(_whatever_the_order(users.inputs), known).any():
@@ -114,7 +161,7 @@ def _whatever_the_order(inputs: Tensor) -> Tensor:
     return fingerprints(inputs.sort(1).values)
 
 
-def _check_counts(users: Users | ArrayUsers, counts: Row) -> None:
+def _check_counts(users: SplitUsers, counts: Row) -> None:
     """A row's values decide its side, so changed values show as another count on that side."""
     served = on_either_side(users)
     keys = users.keys[served]
@@ -135,7 +182,7 @@ def _check_counts(users: Users | ArrayUsers, counts: Row) -> None:
         )
 
 
-def check_numbered_split(users: Users | ArrayUsers, model: nn.Module, info: Row) -> None:
+def check_numbered_split(users: SplitUsers, model: nn.Module, info: Row) -> None:
     """For a checkpoint of 0.1.0, whose split went by row numbers and which recorded only a count.
 
     The model itself is the witness: it has a lower error on the rows that it was trained on.
@@ -180,15 +227,13 @@ def _records_of(training: int, info: Row) -> int:
     return training - min(training // 10, 2000) * (iterative and not info.get("privacy"))
 
 
-def _last_change(users: Users | ArrayUsers) -> float:
+def _last_change(users: SplitUsers) -> float:
     places = [Path(name) for name in users.settings.data or [users.settings.scenario]]
     files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
     return max((file.stat().st_mtime for file in files), default=-math.inf)
 
 
-def _has_lower_error(
-    users: Users | ArrayUsers, model: nn.Module, train: Tensor, test: Tensor
-) -> bool:
+def _has_lower_error(users: SplitUsers, model: nn.Module, train: Tensor, test: Tensor) -> bool:
     """By the Mann-Whitney test."""
     ones, others = (
         (outputs_of(model, users.inputs[rows]) - users.targets(rows)).square().mean((1, 2))

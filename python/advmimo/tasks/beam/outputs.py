@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import check_outputs
+from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
 
 _USERS_AT_ONCE = 4096
@@ -19,11 +20,14 @@ _RIVALS = 7
 
 
 @torch.no_grad()
-def outputs_of(network: nn.Module, x: Tensor) -> Tensor:
-    outputs = torch.cat([check_outputs(network(part)) for part in x.split(_USERS_AT_ONCE)])
-    if not outputs.isfinite().all():
+def outputs_of(model: nn.Module, x: Tensor, *, finite: bool = True) -> Tensor:
+    """In eval mode, wherever the model lies; the result is on `x`'s device."""
+    parts = x.to(next(model.parameters(), x).device).split(_USERS_AT_ONCE)
+    with evaluating(model):
+        outputs = torch.cat([check_outputs(model(part)) for part in parts])
+    if finite and not outputs.isfinite().all():
         raise InputError("the model's outputs hold NaN or infinity")
-    return outputs
+    return outputs.to(x.device)
 
 
 class OutputFit:

@@ -44,7 +44,9 @@ class Radio:
     subcarriers: int = setting(1024, "Subcarriers in all (K).")
     used_subcarriers: int = setting(64, "How many are used, from subcarrier 0 on.")
     paths: int = setting(5, "The strongest paths that make a channel.")
-    speed_mph: float = setting(50.0, "The users' speed, for the effective rate.", binding=False)
+    speed_mph: float = setting(
+        50.0, "The users' speed, for the effective rate.", binding=False, scoring=True
+    )
 
     def __post_init__(self) -> None:
         check_count("antennas_y", self.antennas_y, most=256)
@@ -87,11 +89,11 @@ class Settings(Radio):
         "street",
         f"A DeepMIMO folder, a traced file, or one of {', '.join(SHIPPED)}.",
         binding=False,
-        path=True,
+        data=True,
         names=SHIPPED,
     )
     data: list[str] | None = setting(
-        None, "In its place, arrays: inputs, then targets.", binding=False, path=True
+        None, "In its place, arrays: inputs, then targets.", binding=False, data=True
     )
     samples_in: str = setting(
         "auto",

@@ -1,6 +1,7 @@
 """A scenario's served users, with their inputs, split into those to train on and to test."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,37 +23,51 @@ MAX_TARGET_BYTES = 2**33
 
 
 @dataclass(frozen=True)
-class Users:
+class SplitUsers(ABC):
     """The noise and the split are fixed, so that no seed can put a training user in the test."""
 
     settings: Settings
-    scenario: Scenario
-    served: Tensor
-    """The served users' places among those loaded."""
-    paths: Paths
-    scale: float
     inputs: Tensor
     train: Tensor
     test: Tensor
-    """Both are places among the served, in a random order."""
+    """Both are rows of `inputs`, in a random order."""
     keys: Tensor
-    """A fingerprint of each served user's position, to the millimetre."""
+    """A fingerprint for each row: of its user's position to the millimetre, or else of itself."""
+
+    @property
+    @abstractmethod
+    def stations(self) -> int: ...
+
+    @abstractmethod
+    def targets(self, users: Tensor) -> Tensor:
+        """`[user, bs, beam]`, for rows of `inputs`."""
+
+    @cached_property
+    def train_targets(self) -> Tensor:
+        return self.targets(self.train)
+
+    @cached_property
+    def input_rms(self) -> float:
+        return math.sqrt(float(self.inputs.square().mean(1).double().mean()))
+
+
+@dataclass(frozen=True)
+class Users(SplitUsers):
+    """Those that a scenario's base stations serve."""
+
+    scenario: Scenario
+    served: Tensor
+    """Their places among those loaded."""
+    paths: Paths
+    scale: float
 
     @property
     def stations(self) -> int:
         return len(self.scenario.rays.base_stations)
 
-    @cached_property
-    def input_rms(self) -> float:
-        return _rms(self.inputs)
-
     @property
     def noise_rms(self) -> float:
         return self.settings.pilot_noise / self.scale
-
-    @cached_property
-    def train_targets(self) -> Tensor:
-        return self.targets(self.train)
 
     def targets(self, users: Tensor) -> Tensor:
         size = 4 * len(users) * self.stations * self.settings.beams
@@ -64,34 +79,20 @@ class Users:
 
 
 @dataclass(frozen=True)
-class ArrayUsers:
+class ArrayUsers(SplitUsers):
     """Users that came as arrays. With no rays there is no rate, and no position to split by."""
 
-    settings: Settings
-    inputs: Tensor
     all_targets: Tensor
-    train: Tensor
-    test: Tensor
-    keys: Tensor
-    """A fingerprint of each row of `inputs`."""
 
     @property
     def stations(self) -> int:
         return self.all_targets.shape[1]
 
-    @cached_property
-    def input_rms(self) -> float:
-        return _rms(self.inputs)
-
-    @cached_property
-    def train_targets(self) -> Tensor:
-        return self.targets(self.train)
-
     def targets(self, users: Tensor) -> Tensor:
         return self.all_targets[users]
 
 
-def on_either_side(users: Users | ArrayUsers) -> Tensor:
+def on_either_side(users: SplitUsers) -> Tensor:
     """The places of all who are for training or for testing, rising."""
     places: Tensor = torch.cat([users.train, users.test]).unique()
     return places
@@ -120,11 +121,7 @@ def array_users(settings: Settings, inputs: Tensor, targets: Tensor) -> ArrayUse
         )
     keys = fingerprints(inputs)
     train, test = split_users(settings.split, keys[served], None, settings.split == "numbered")
-    return ArrayUsers(settings, inputs, targets, served[train], served[test], keys)
-
-
-def _rms(inputs: Tensor) -> float:
-    return math.sqrt(float(inputs.square().mean(1).double().mean()))
+    return ArrayUsers(settings, inputs, served[train], served[test], keys, targets)
 
 
 def scenario_users(settings: Settings, scenario: Scenario) -> Users:
@@ -142,4 +139,4 @@ def scenario_users(settings: Settings, scenario: Scenario) -> Users:
     noise = stream(0, "receiver noise") if numbered else keys
     inputs = features.pilots(paths, settings, scale, noise)
     train, test = split_users(settings.split, keys, positions_m, numbered)
-    return Users(settings, scenario, served, paths, scale, inputs, train, test, keys)
+    return Users(settings, inputs, train, test, keys, scenario, served, paths, scale)

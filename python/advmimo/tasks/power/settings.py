@@ -63,7 +63,10 @@ class Settings(System):
         fitted=True,
     )
     arch: str = setting(
-        "model2", "The built-in architecture: model1 or model2.", choices=HIDDEN_WIDTHS
+        "model2",
+        "The built-in architecture: model1 or model2.",
+        choices=HIDDEN_WIDTHS,
+        picks_model=True,
     )
     spoofed_users: str = setting(
         "",
@@ -72,7 +75,7 @@ class Settings(System):
     )
     stay_in_cell: bool = setting(False, "No user is moved out of its cell.", threat=True)
     data: list[str] | None = setting(
-        None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False, path=True
+        None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False, data=True
     )
     samples_in: str = setting(
         "auto",
@@ -105,6 +108,10 @@ class Settings(System):
             raise InputError(f"write spoofed users like 0,7, not {self.spoofed_users!r}")
         for user in self.spoofed:
             check_count("a spoofed user", user, least=0, most=self.cells * self.users - 1)
+
+    def check_built_in_scaling(self) -> None:
+        if self.scaling != "zscore" or self.statistics:
+            raise InputError("--scaling and --statistics describe your own networks; give --model")
 
     @property
     def spoofed(self) -> list[int]:

@@ -12,14 +12,14 @@ from advmimo.attacks.output_scale import scaled_module
 from advmimo.errors import InputError
 from advmimo.models.joint import Joint, members
 from advmimo.models.origin import origin_of, was_trained_here
-from advmimo.objectives import ChoiceCost, Objective, SquaredError
+from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.results.rows import Row
 from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
-from advmimo.tasks.beam.users import ArrayUsers, Users, on_either_side
-from advmimo.tasks.protocol import AimedModel
+from advmimo.tasks.beam.users import SplitUsers, Users, on_either_side
+from advmimo.tasks.protocol import Aim, Sampling
 
 DEFAULT_SAMPLES = 1000
 _REFERENCE_USERS = 512
@@ -36,23 +36,16 @@ class Scores(NamedTuple):
     rate: Tensor
 
 
-class BeamTrial:
+class BeamTestSet:
     movable = bounds = None
 
-    def __init__(
-        self,
-        users: Users | ArrayUsers,
-        model: nn.Module,
-        samples: int | None,
-        seed: int,
-        device: torch.device,
-    ) -> None:
+    def __init__(self, users: SplitUsers, model: nn.Module, sampling: Sampling) -> None:
+        samples, device = sampling.samples, sampling.device
         if samples is not None and samples > len(users.test):
             raise InputError(f"the scenario has {len(users.test):,} test users, not {samples:,}")
-        order = torch.randperm(len(users.test), generator=stream(seed, "test users"))
+        order = torch.randperm(len(users.test), generator=stream(sampling.seed, "test users"))
         chosen = users.test[order[: samples or DEFAULT_SAMPLES]]
         self._settings, self._model = users.settings, model
-        self._separate = users.settings.perturbation == "separate"
         self.x = users.inputs[chosen].to(device)
         self._targets = self._gains = users.targets(chosen).to(device)
         # The same whichever users are attacked, so that none's result depends on the others.
@@ -74,42 +67,33 @@ class BeamTrial:
         self._genie_rate = float(self._genie_rates.mean())
         self._baselines = self._baseline_facts(users)
 
-    @property
-    def objectives(self) -> list[Objective | list[Objective]]:
+    def aims(self, model: nn.Module) -> list[Aim]:
         """The paper's MSE, and the share of the genie's received power that is lost."""
-        best_total = self._gains.amax(-1, keepdim=True).sum(1, keepdim=True)
-        return [
-            self._objective(SquaredError, self._targets),
-            self._objective(ChoiceCost, -self._gains / best_total),
-        ]
+        return [self._aim(model, SquaredError, self._targets), self._lost_power(model)]
 
-    def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
-        return members(model) if self._separate else model
-
-    def aims(self, model: nn.Module) -> list[AimedModel]:
-        """The `objectives`, on outputs brought to a scale that suits them.
+    def search_aims(self, model: nn.Module) -> list[Aim]:
+        """The `aims`, on outputs brought to a scale that suits them.
 
         Outputs that are no estimates of the targets, such as logits, have no one such scale.
         """
-        fits, (error, lost_power) = self._fits(model), self.objectives
+        fits = self._fits(model)
         lines = [fit.to_targets for fit in fits if fit.to_targets is not None]
         on_target = len(lines) == len(fits) and all(fit.is_on_target for fit in fits)
         if on_target and was_trained_here(origin_of(model)):
-            return [AimedModel(self.target(model), each) for each in (error, lost_power)]
-        needs_own_aim = self._has_mse(model) and not on_target
-        aims = [AimedModel(self.target(model), error)] if needs_own_aim else []
+            return self.aims(model)
+        aims = self.aims(model)[:1] if self._has_mse(model) and not on_target else []
         scaled = partial(scaled_module, device=self.x.device)
         if len(lines) < len(fits):
             for factor in _SCORE_FACTORS:
                 scores = Joint(scaled(fit.scores, factor / fit.spread) for fit in fits)
-                aims.append(AimedModel(self.target(scores), lost_power))
+                aims.append(self._lost_power(scores))
             return aims
         slopes, offsets = zip(*lines, strict=True)
-        gains = self.target(Joint(map(scaled, members(model), slopes)))
-        error = self._objective(SquaredError, self._targets - self.x.new_tensor(offsets)[:, None])
-        return [*aims, AimedModel(gains, error), AimedModel(gains, lost_power)]
+        gains = Joint(map(scaled, members(model), slopes))
+        targets = self._targets - self.x.new_tensor(offsets)[:, None]
+        return [*aims, self._aim(gains, SquaredError, targets), self._lost_power(gains)]
 
-    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
         errors, top1, top3, rates = map(
             torch.stack, zip(*(self._scores(self._model, x) for x in candidates), strict=True)
@@ -142,10 +126,14 @@ class BeamTrial:
         extras = {"gain" if self._paths is None else "rate": self._scores(self._model, x_adv).rate}
         return extras | (self._where if x_adv is self.x else {})
 
-    def _objective(
-        self, kind: type[SquaredError | ChoiceCost], data: Tensor
-    ) -> Objective | list[Objective]:
-        return [kind(own) for own in data.unbind(1)] if self._separate else kind(data)
+    def _aim(self, model: nn.Module, kind: type[SquaredError | ChoiceCost], data: Tensor) -> Aim:
+        if self._settings.perturbation == "separate":
+            return Aim(members(model), [kind(own) for own in data.unbind(1)])
+        return Aim(model, kind(data))
+
+    def _lost_power(self, model: nn.Module) -> Aim:
+        best_total = self._gains.amax(-1, keepdim=True).sum(1, keepdim=True)
+        return self._aim(model, ChoiceCost, -self._gains / best_total)
 
     def _fits(self, model: nn.Module) -> list[OutputFit]:
         if model not in self._fitted:
@@ -225,7 +213,7 @@ class BeamTrial:
             return rates
         return {k.replace("rate", "gain"): v for k, v in rates.items() if "_ratio" in k}
 
-    def _baseline_facts(self, users: Users | ArrayUsers) -> Row:
+    def _baseline_facts(self, users: SplitUsers) -> Row:
         radio = self._settings
         mean_target = users.train_targets.mean(0).to(self.x.device)
         constant = mean_target.argmax(-1).expand_as(self._best)

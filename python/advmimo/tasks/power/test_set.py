@@ -10,10 +10,8 @@ from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
-from advmimo.objectives import Objective
 from advmimo.results.rows import Row
 from advmimo.results.statistics import clustered_interval
-from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
@@ -24,6 +22,7 @@ from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
 from advmimo.tasks.power.user_data import Drops, from_dataset
+from advmimo.tasks.protocol import Aim, Sampling
 
 DEFAULT_SAMPLES = 500
 _MOST_OWN_DROPS = 5000
@@ -34,7 +33,7 @@ _LEAST_FEASIBLE_SHARE = 0.01
 
 
 @dataclass(frozen=True)
-class PowerTrial:
+class PowerTestSet:
     system: System
     model: nn.Module
     x: Tensor
@@ -44,17 +43,15 @@ class PowerTrial:
     movable: Tensor | None
     bounds: tuple[float, float] | None
 
-    @property
-    def objectives(self) -> list[Objective]:
+    def aims(self, model: nn.Module) -> list[Aim]:
+        """Each cell's budget; or else the sum SE, which couples the cells to one perturbation."""
         if _is_projected(self.model):
-            return [LostSpectralEfficiency(self.gains)]
-        return [over_budget(self.system.users)]
+            return [Aim(model, LostSpectralEfficiency(self.gains))]
+        return [Aim(members(model), over_budget(self.system.users))]
 
-    def target(self, model: nn.Module) -> nn.Module | list[nn.Module]:
-        """The sum SE couples the cells, so one perturbation then meets them all."""
-        return model if _is_projected(self.model) else members(model)
+    search_aims = aims
 
-    def metrics(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
         """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
         (x_adv,) = candidates
         powers = _powers(self.model, x_adv.expand(self.system.cells, -1, -1), self.system)
@@ -86,23 +83,20 @@ class PowerTrial:
         return extras | ({"base_stations_m": base_stations(self.system)} if x_adv is self.x else {})
 
 
-def new_trial(
+def choose_drops(
     settings: Settings,
     own_drops: Drops | None,
     model: nn.Module,
-    surrogate: nn.Module | None,
-    samples: int | None,
-    seed: int,
-    device: torch.device,
-    progress: Progress,
-) -> PowerTrial:
-    """`samples` drops that are feasible in every cell, for the surrogate too if there is one.
+    sampling: Sampling,
+) -> PowerTestSet:
+    """Drops that are feasible in every cell, for the second model too if there is one.
 
     The shipped drops come first, in an order that the seed sets; then fresh ones as needed.
     `own_drops` are taken in the file's order.
     """
+    samples, seed, device, second_model, progress = sampling
     system, generator = settings.system, stream(seed, "test drops")
-    models = [model] if surrogate is None else [model, surrogate]
+    models = [model] if second_model is None else [model, second_model]
     if own_drops is not None:
         pool = own_drops
         order = torch.arange(len(pool.positions_m))
@@ -152,7 +146,7 @@ def new_trial(
     )
     edge = CELL_WIDTH_M / 2 / INPUT_UNIT_M
     bounds = (-edge, edge) if settings.stay_in_cell else None
-    return PowerTrial(system, model, x, gains, baselines, movable, bounds)
+    return PowerTestSet(system, model, x, gains, baselines, movable, bounds)
 
 
 def _draw_until_enough(

@@ -1,0 +1,76 @@
+"""How the beam task trains: its records, its recipes and its new networks."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+
+from advmimo.errors import InputError
+from advmimo.objectives import SquaredError
+from advmimo.results.rows import Row
+from advmimo.tasks.beam.array_data import check_learnable
+from advmimo.tasks.beam.held_out import record_of
+from advmimo.tasks.beam.networks import new_networks
+from advmimo.tasks.beam.settings import Settings
+from advmimo.tasks.beam.users import SplitUsers, Users
+from advmimo.tasks.protocol import Training
+from advmimo.training import Recipe, Records
+
+_PAPER_BATCH = 100
+_RECIPE = Recipe(steps=1200, batch_size=512, learning_rate=3e-3, warm_up_steps=20)
+_PRIVATE_RECIPE = Recipe(steps=250, batch_size=2048, learning_rate=3e-3, clip_norm=1e-3)
+
+
+def beam_training(settings: Settings, users: Callable[[], SplitUsers]) -> Training:
+    """All base stations' networks are trained together. `users` reads the data."""
+
+    def new_network(generator: torch.Generator, private: bool) -> nn.Module:
+        if private and settings.split in ("numbered", "area") and not settings.is_shipped:
+            raise InputError(
+                f"with --split {settings.split} one user can move others in or out of the "
+                "training, which voids privacy; leave it out"
+            )
+        stations, width = users().stations, users().inputs.shape[1]
+        batch_norm = settings.recipe == "paper" and not private
+        return new_networks(stations, width, settings.beams, batch_norm, generator)
+
+    return Training(
+        records=lambda count, device, progress: _records(users(), count),
+        recipe=partial(_recipe, settings),
+        new_network=new_network,
+        objective=SquaredError,
+        attack_steps=3,
+    )
+
+
+def check_trainable(settings: Settings) -> None:
+    if settings.split == "all":
+        raise InputError("--split all leaves no users to train on; give --model")
+
+
+def _records(users: SplitUsers, count: int | None) -> tuple[Records, Row]:
+    """A record is a user's location: inputs `[n, d]` and targets `[n, bs, beam]`."""
+    check_trainable(users.settings)
+    if count is not None and count > len(users.train):
+        raise InputError(f"the scenario has {len(users.train):,} training users, not {count:,}")
+    records = Records(users.inputs[users.train[:count]], users.train_targets[:count])
+    source: Row = {"source": "arrays"}
+    if isinstance(users, Users):
+        source = {"source": users.scenario.name, "input_scale": users.scale}
+    else:
+        check_learnable(records.inputs)
+    return records, source | record_of(users)
+
+
+def _recipe(settings: Settings, records: int, private: bool) -> Recipe:
+    if settings.recipe == "default":
+        return _PRIVATE_RECIPE if private else _RECIPE
+    return Recipe(
+        steps=(15 if private else 10) * math.ceil(records / _PAPER_BATCH),
+        batch_size=_PAPER_BATCH,
+        optimiser="sgd" if private else "rmsprop",
+        learning_rate=5e-4 if private else 0.25,
+        final_share=1.0,
+    )
