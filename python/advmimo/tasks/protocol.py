@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from advmimo.attacks.base import Models
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
+from advmimo.results.metrics import Measurements
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress, silent
+from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import Loss, squared_error, unaugmented
 
@@ -48,6 +50,8 @@ class Training:
     """A network from which `deploy` makes that model again."""
     output_limit: tuple[int, float] | None = None
     """How many leading outputs must sum to at most what, if the task has such a limit."""
+    units_depend_on_data: bool = False
+    """A budget with a unit would leak the records, so private training takes a bare number."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,19 +93,23 @@ class TestSet(Protocol):
     def x(self) -> Tensor:
         """`[n, ...]`, in the model's input units."""
 
+    @property
+    def threat(self) -> Threat:
+        """The task's `threat_model`, as it applies to these inputs and this model."""
+
     def aims(self, model: nn.Module, /) -> Sequence[Aim]:
         """The harms that can be done to `model`. A certificate must hold for each."""
 
     def search_aims(self, model: nn.Module, /) -> Sequence[Aim]:
         """What is attacked in turn: the `aims`, or forms of them that have better gradients."""
 
-    def measure(self, candidates: Sequence[Tensor], /) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor], /) -> tuple[Measurements, Tensor]:
         """From an `x_adv` for each aim: the harm and the baselines; and the worst inputs."""
 
-    def utility(self, model: nn.Module, /) -> Row:
+    def utility(self, model: nn.Module, /) -> Measurements:
         """What any model achieves on the clean inputs."""
 
-    def certified(self, evidence: Tensor, /) -> Row:
+    def certified(self, evidence: Tensor, /) -> Measurements:
         """From bool `[networks, n]`, the rows proven safe; or, where the objective has no
         threshold, from `certify.possible_choices`. A task that makes no choice then gives nothing,
         and gets a bound on its objective."""
@@ -117,6 +125,7 @@ class Task(Protocol):
     name: ClassVar[str]
     settings_type: ClassVar[type[Any]]
     """A dataclass, whose fields are the task's options on the command line and in a study."""
+    default_eps: ClassVar[float]
 
     @property
     def settings(self) -> Any:
@@ -127,6 +136,10 @@ class Task(Protocol):
 
     @property
     def model_source(self) -> ModelSource: ...
+
+    @property
+    def threat_model(self) -> Threat:
+        """What the attacker may do, and in which unit. A run gives the budget."""
 
     def fitted_to(self, model: nn.Module, given: Collection[str], /) -> Self:
         """The task with the settings that `model` implies; `given` names those the user set."""

@@ -1,6 +1,6 @@
 """A base for a task of one network, so that a new problem takes three methods."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -10,12 +10,25 @@ from torch import Tensor, nn
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.errors import InputError
 from advmimo.objectives import ChoiceCost, Objective, is_broken
+from advmimo.results.metrics import (
+    BROKEN,
+    CERTIFIED,
+    CLEAN,
+    SAMPLES,
+    VALUE,
+    Measurement,
+    Measurements,
+    Metric,
+    plain,
+)
 from advmimo.results.rows import Row, Summary
+from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks._old import OldForm
 from advmimo.tasks.protocol import Aim, ModelFiles, ModelSource, Sampling, Training
 from advmimo.tasks.stuck import with_stuck_column
+from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
 
@@ -49,6 +62,10 @@ class SimpleTask:
     def training_objective(self, targets: Tensor) -> Objective:
         """What every attack maximises, for rows with these targets."""
         raise NotImplementedError
+
+    def score(self, outputs: Tensor, targets: Tensor) -> Mapping[Metric, Tensor]:
+        """Metrics of the task's own, `[rows]` each. Results hold their means, clean and attacked."""
+        return {}
 
     def records(
         self, count: int | None, device: torch.device, progress: Progress
@@ -85,7 +102,7 @@ class SimpleTask:
             raise InputError(f"unknown unit {unit!r}; the {self.name} task takes bare numbers")
         return amount
 
-    def physical_eps(self, eps: float, norm: str) -> Row:
+    def physical_eps(self, eps: float, norm: str) -> dict[str, float | None]:
         return {}
 
     @property
@@ -106,6 +123,7 @@ class SimpleTask:
             deploy=self.deploy,
             undeploy=self.undeploy,
             output_limit=self.output_limit,
+            units_depend_on_data=self.units_depend_on_data,
         )
 
     @property
@@ -114,13 +132,17 @@ class SimpleTask:
             assemble=self.assemble, shipped=self.shipped_model, shipped_names=self.shipped_models
         )
 
+    @property
+    def threat_model(self) -> Threat:
+        return Threat(unit=self)
+
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         return self
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> "SimpleTestSet":
         generator = stream(sampling.seed, "test records")
         records = self.draw(sampling.samples or 500, generator).to(sampling.device)
-        return SimpleTestSet(model, records.inputs, self.training_objective(records.targets))
+        return SimpleTestSet(self, model, records)
 
     trial = OldForm.trial  # OLD
 
@@ -134,10 +156,11 @@ class SimpleTask:
 
 
 class SimpleTestSet:
-    movable = bounds = None
+    """Drawn records, on which one model is attacked with the task's one objective."""
 
-    def __init__(self, model: nn.Module, x: Tensor, objective: Objective) -> None:
-        self._model, self.x, self._objective = model, x, objective
+    def __init__(self, task: SimpleTask, model: nn.Module, records: Records) -> None:
+        self._task, self._model, (self.x, self._targets) = task, model, records
+        self._objective, self.threat = task.training_objective(records.targets), task.threat_model
 
     def aims(self, model: nn.Module) -> list[Aim]:
         return [Aim(model, self._objective)]
@@ -148,35 +171,41 @@ class SimpleTestSet:
         return [Aim(each, self._objective) for each in (model, *softened)]
 
     @torch.no_grad()
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
         """Each row is scored by its worst candidate."""
         values = torch.stack([self._objective(self._model(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)
         x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
-        clean = {f"clean_{key}": value for key, value in self.utility(self._model).items()}
-        return self._scores(self._model, x_adv) | clean | {"samples": len(self.x)}, x_adv
+        found = self._scores(self._model, x_adv) | CLEAN.of_all(self.utility(self._model))
+        return found | plain({SAMPLES: len(self.x)}), x_adv
 
-    def utility(self, model: nn.Module) -> Row:
+    def utility(self, model: nn.Module) -> Measurements:
         return self._scores(model, self.x)
 
-    def certified(self, evidence: Tensor) -> Row:
-        objective = self._objective
-        if objective.threshold is not None:
-            return {"certified_rate": float(evidence.double().mean())}
-        if not isinstance(objective, ChoiceCost):
-            # Which output is the largest says nothing of a regression's error.
-            return {}
-        is_fixed = (evidence.sum(-1) == 1).reshape(len(evidence), -1).all(1)
-        return {"certified_rate": float(is_fixed.double().mean())}
+    def certified(self, evidence: Tensor) -> Measurements:
+        if self._objective.threshold is None:
+            if not isinstance(self._objective, ChoiceCost):
+                # Which output is the largest says nothing of a regression's error.
+                return {}
+            evidence = (evidence.sum(-1) == 1).reshape(len(evidence), -1).all(1)
+        return plain({CERTIFIED: float(evidence.double().mean())})
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {}
 
     @torch.no_grad()
-    def _scores(self, model: nn.Module, x: Tensor) -> Row:
-        objective = self._objective
-        value = objective(model(x))
-        row = {"value": float(value.double().mean())}
-        if objective.threshold is not None:
-            row["success_rate"] = float(is_broken(value, objective.threshold).double().mean())
-        return row
+    def _scores(self, model: nn.Module, x: Tensor) -> Measurements:
+        outputs, threshold = model(x), self._objective.threshold
+        value = self._objective(outputs)
+        found = plain({VALUE: float(value.double().mean())})
+        if threshold is not None:
+            found |= plain({BROKEN: float(is_broken(value, threshold).double().mean())})
+        for metric, values in self._task.score(outputs, self._targets).items():
+            if not (isinstance(metric, Metric) and getattr(values, "shape", None) == (len(x),)):
+                raise InputError(
+                    f"score must map each Metric to a tensor of shape [{len(x)}], a value for each "
+                    f"row, but does not for {getattr(metric, 'key', metric)!r}"
+                )
+            mean = float(values.double().mean())
+            found[metric] = Measurement(mean, mean_interval(values), by_fold=fold_means(values))
+        return found

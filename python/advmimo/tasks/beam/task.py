@@ -1,6 +1,5 @@
 """Beam prediction as a `Task`."""
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from functools import cached_property
@@ -8,7 +7,6 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from advmimo.errors import choose
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row, Summary
 from advmimo.tasks._old import OldForm
@@ -18,9 +16,11 @@ from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.summary import summarise, summarise_arrays
 from advmimo.tasks.beam.test_set import BeamTestSet
+from advmimo.tasks.beam.threats import added_to_pilots
 from advmimo.tasks.beam.training import beam_training, check_trainable
 from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source, scenario_users
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
+from advmimo.threats.threat import Threat
 
 
 class BeamTask(OldForm):
@@ -33,7 +33,6 @@ class BeamTask(OldForm):
     settings_type: ClassVar[type[Any]] = Settings
     __dataclass_fields__ = Settings.__dataclass_fields__  # OLD
     default_eps: ClassVar[float] = 0.01
-    units_depend_on_data: ClassVar[bool] = True
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
@@ -64,6 +63,10 @@ class BeamTask(OldForm):
             shipped=lambda name: check_trainable(self.settings),
         )
 
+    @property
+    def threat_model(self) -> Threat:
+        return added_to_pilots(self.settings, lambda: self.users)
+
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         """With the split that `model` was trained under, if that can be known."""
         info, task = origin_of(model), self
@@ -78,31 +81,13 @@ class BeamTask(OldForm):
         return task
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> BeamTestSet:
-        return BeamTestSet(held_out.users_to_test(self.users, model), model, sampling)
-
-    def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
-        """dB are the perturbation's power over the inputs' mean power."""
-        if not unit:
-            return amount
-        choose("unit", unit, ["dB"])
-        return float(self.users.input_rms * self._gain(norm) * 10 ** (min(amount, 1000) / 20))
-
-    def physical_eps(self, eps: float, norm: str = "linf") -> Row:
-        eps /= self._gain(norm)
-        noise = self.users.noise_rms if isinstance(self.users, Users) else 0
-        levels = {"eps_db": self.users.input_rms, "eps_noise_db": noise}
-        return {
-            key: 20 * math.log10(eps / rms) if eps and rms else None for key, rms in levels.items()
-        }
+        users = held_out.users_to_test(self.users, model)
+        return BeamTestSet(users, model, self.threat_model, sampling)
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return (
             summarise(self.users, rows) if isinstance(self.users, Users) else summarise_arrays(rows)
         )
-
-    def _gain(self, norm: str) -> float:
-        """A perturbation's norm over its RMS."""
-        return math.sqrt(self.users.inputs.shape[1]) if norm.lower() == "l2" else 1.0
 
     @cached_property
     def _source(self) -> Scenario | tuple[Tensor, Tensor]:

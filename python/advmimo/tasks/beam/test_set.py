@@ -13,18 +13,24 @@ from advmimo.errors import InputError
 from advmimo.models.joint import Joint, members
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.objectives import ChoiceCost, SquaredError
-from advmimo.results.rows import Row
+from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.seeding import stream
-from advmimo.tasks.beam import features
+from advmimo.tasks.beam import features, measures
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
 from advmimo.tasks.beam.users import SplitUsers, Users, on_either_side
 from advmimo.tasks.protocol import Aim, Sampling
+from advmimo.threats.threat import Threat
 
 DEFAULT_SAMPLES = 1000
 _REFERENCE_USERS = 512
 # On scores whose spread is 1. A soft choice can reach a far beam, and a sharp one a near rival.
 _SCORE_FACTORS = (0.3, 1.0, 3.0)
+_RATES = (measures.RATE, measures.EFFECTIVE_RATE, measures.RATE_FLOOR)
+_OF_GAINS = {
+    measures.RATE_RATIO: measures.GAIN_RATIO,
+    measures.RATE_FLOOR_RATIO: measures.GAIN_FLOOR_RATIO,
+}
 
 
 class Scores(NamedTuple):
@@ -37,15 +43,15 @@ class Scores(NamedTuple):
 
 
 class BeamTestSet:
-    movable = bounds = None
-
-    def __init__(self, users: SplitUsers, model: nn.Module, sampling: Sampling) -> None:
+    def __init__(
+        self, users: SplitUsers, model: nn.Module, threat: Threat, sampling: Sampling
+    ) -> None:
         samples, device = sampling.samples, sampling.device
         if samples is not None and samples > len(users.test):
             raise InputError(f"the scenario has {len(users.test):,} test users, not {samples:,}")
         order = torch.randperm(len(users.test), generator=stream(sampling.seed, "test users"))
         chosen = users.test[order[: samples or DEFAULT_SAMPLES]]
-        self._settings, self._model = users.settings, model
+        self._settings, self._model, self.threat = users.settings, model, threat
         self.x = users.inputs[chosen].to(device)
         self._targets = self._gains = users.targets(chosen).to(device)
         # The same whichever users are attacked, so that none's result depends on the others.
@@ -93,7 +99,7 @@ class BeamTestSet:
         targets = self._targets - self.x.new_tensor(offsets)[:, None]
         return [*aims, self._aim(gains, SquaredError, targets), self._lost_power(gains)]
 
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
         errors, top1, top3, rates = map(
             torch.stack, zip(*(self._scores(self._model, x) for x in candidates), strict=True)
@@ -106,30 +112,32 @@ class BeamTestSet:
         lowest = rates.argmin(0)
         scores = Scores(worst(errors, 1), worst(top1, -1), worst(top3, -1), rates[lowest, users])
         x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
-        return self._averages(scores, self._has_mse(self._model)) | self._baselines, x_adv
+        return self._averages(scores, self._model) | self._baselines, x_adv
 
-    def certified(self, evidence: Tensor) -> Row:
+    def certified(self, evidence: Tensor) -> Measurements:
         if self._paths is None:
             floors = torch.where(evidence, self._gains, torch.inf).amin(-1).sum(1)
         else:
             floors = features.rate_floor(self._paths, self._settings, evidence)
         floor = float(floors.double().mean())
-        return self._named({"rate_floor": floor, "rate_floor_ratio": floor / self._genie_rate}) | {
-            "certified_rate": float((evidence.sum(-1) == 1).all(1).double().mean()),
-            "possible_beams": float(evidence.sum(-1).double().median()),
+        found = {
+            measures.RATE_FLOOR: floor,
+            measures.RATE_FLOOR_RATIO: floor / self._genie_rate,
+            CERTIFIED: float((evidence.sum(-1) == 1).all(1).double().mean()),
+            measures.POSSIBLE_BEAMS: float(evidence.sum(-1).double().median()),
         }
+        return self._applicable(plain(found))
 
-    def utility(self, model: nn.Module) -> Row:
-        return self._averages(self._scores(model, self.x), self._has_mse(model))
+    def utility(self, model: nn.Module) -> Measurements:
+        return self._averages(self._scores(model, self.x), model)
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {"gain" if self._paths is None else "rate": self._scores(self._model, x_adv).rate}
         return extras | (self._where if x_adv is self.x else {})
 
     def _aim(self, model: nn.Module, kind: type[SquaredError | ChoiceCost], data: Tensor) -> Aim:
-        if self._settings.perturbation == "separate":
-            return Aim(members(model), [kind(own) for own in data.unbind(1)])
-        return Aim(model, kind(data))
+        is_separate = self.threat.per_network
+        return Aim(model, [kind(own) for own in data.unbind(1)] if is_separate else kind(data))
 
     def _lost_power(self, model: nn.Module) -> Aim:
         best_total = self._gains.amax(-1, keepdim=True).sum(1, keepdim=True)
@@ -174,71 +182,68 @@ class BeamTestSet:
             return self._gains.gather(-1, beams[..., None]).sum((1, 2))
         return features.coordinated_rate(self._paths, self._settings, beams)
 
-    def _averages(self, scores: Scores, has_mse: bool) -> Row:
-        """Top-k is among the users that a base station reaches."""
-        heard, rate = self._heard.sum(0), float(scores.rate.double().mean())
-        row: Row = {
-            "mse": float(scores.squared_error.mean()),
-            "mse_by_station": scores.squared_error.mean(0).tolist(),
-        }
-        for name, hits in (("top1", scores.top1), ("top3", scores.top3)):
-            row[name] = float(hits.sum() / heard.sum())
-            row[f"{name}_by_station"] = (hits.sum(0) / heard.clamp_min(1)).tolist()
-        errors = scores.squared_error.mean(1)
-        row["mse_low"], row["mse_high"] = mean_interval(errors)
-        row["mse_by_fold"] = fold_means(errors)
-        if not has_mse:
-            row |= {key: None for key in row if key.startswith("mse")}
-        ratios = self._ratios(scores.rate.double())
-        low, high = mean_interval(ratios)
-        return row | self._named(
-            {
-                "rate": rate,
-                "rate_ratio": rate / self._genie_rate,
-                "rate_ratio_low": low,
-                "rate_ratio_high": high,
-                "rate_ratio_by_fold": fold_means(ratios),
-                "effective_rate": rate * self._settings.time_left(1),
-            }
+    def _averages(self, scores: Scores, model: nn.Module) -> Measurements:
+        errors, rate = scores.squared_error, float(scores.rate.double().mean())
+        mse = Measurement(
+            float(errors.mean()) if self._has_mse(model) else None,
+            mean_interval(errors.mean(1)),
+            {measures.STATION: errors.mean(0).tolist()},
+            fold_means(errors.mean(1)),
         )
+        found = {
+            measures.MSE: mse,
+            measures.TOP1: self._hit_rate(scores.top1),
+            measures.TOP3: self._hit_rate(scores.top3),
+            measures.RATE: Measurement(rate),
+            measures.RATE_RATIO: self._share_of_genie(scores.rate.double()),
+            measures.EFFECTIVE_RATE: Measurement(rate * self._settings.time_left(1)),
+        }
+        return self._applicable(found)
 
-    def _ratios(self, rates: Tensor) -> Tensor:
-        """`[user]`, with the mean and the variance of the ratio of means to the genie's."""
-        ratio = rates.mean() / self._genie_rate
-        return ratio + (rates - ratio * self._genie_rates) / self._genie_rate
+    def _hit_rate(self, hits: Tensor) -> Measurement:
+        """Of `[user, bs]`, among the users that a base station reaches."""
+        heard = self._heard.sum(0)
+        by_station = (hits.sum(0) / heard.clamp_min(1)).tolist()
+        return Measurement(float(hits.sum() / heard.sum()), None, {measures.STATION: by_station})
 
-    def _named(self, rates: Row) -> Row:
-        """With no rays only the ratios mean anything, and they are of gains."""
+    def _share_of_genie(self, rates: Tensor) -> Measurement:
+        ratio = float(rates.mean()) / self._genie_rate
+        # For each user, with the mean and the variance of the ratio of means.
+        shares = ratio + (rates - ratio * self._genie_rates) / self._genie_rate
+        return Measurement(ratio, mean_interval(shares), by_fold=fold_means(shares))
+
+    def _applicable(self, found: Measurements) -> Measurements:
+        """With no rays there are no rates, and their ratios are of gains."""
         if self._paths is not None:
-            return rates
-        return {k.replace("rate", "gain"): v for k, v in rates.items() if "_ratio" in k}
+            return found
+        return {_OF_GAINS.get(key, key): each for key, each in found.items() if key not in _RATES}
 
-    def _baseline_facts(self, users: SplitUsers) -> Row:
-        radio = self._settings
+    def _baseline_facts(self, users: SplitUsers) -> Measurements:
         mean_target = users.train_targets.mean(0).to(self.x.device)
-        constant = mean_target.argmax(-1).expand_as(self._best)
-        constant_rates = self._rate(constant).double()
-        constant_rate = float(constant_rates.mean())
-        hits = (constant == self._best) & self._heard
-        clean = self.utility(self._model)
-        facts: Row = {f"clean_{key}": value for key, value in clean.items()}
-        facts |= self._named(
-            {
-                "genie_rate": self._genie_rate,
-                "exhaustive_effective_rate": self._genie_rate * radio.time_left(radio.beams),
-                "constant_rate": constant_rate,
-                "constant_rate_ratio": constant_rate / self._genie_rate,
-                "constant_rate_ratio_by_fold": fold_means(self._ratios(constant_rates)),
-            }
-        )
-        loaded = len(users.scenario.rays.users) if isinstance(users, Users) else len(users.inputs)
-        constant_mse = float((self._targets - mean_target).square().mean())
-        return facts | {
-            "constant_mse": constant_mse if self._has_mse(self._model) else None,
-            "constant_top1": float(hits.sum() / self._heard.sum()),
-            "samples": len(self.x),
-            "users": loaded,
-            "users_without_path": loaded - len(on_either_side(users)),
-            "input_scale": users.scale if isinstance(users, Users) else None,
-            "input_rms": users.input_rms,
+        beams = mean_target.argmax(-1).expand_as(self._best)
+        rates, mse = self._rate(beams).double(), (self._targets - mean_target).square().mean()
+        constant = {
+            measures.MSE: Measurement(float(mse) if self._has_mse(self._model) else None),
+            measures.TOP1: Measurement(self._hit_rate((beams == self._best) & self._heard).value),
+            measures.RATE: Measurement(float(rates.mean())),
+            measures.RATE_RATIO: self._share_of_genie(rates)._replace(interval=None),
         }
+        exhaustive = self._genie_rate * self._settings.time_left(self._settings.beams)
+        baselines = {
+            CLEAN: self.utility(self._model),
+            measures.GENIE: plain({measures.RATE: self._genie_rate}),
+            measures.EXHAUSTIVE: plain({measures.EFFECTIVE_RATE: exhaustive}),
+            measures.CONSTANT: constant,
+        }
+        facts: Measurements = {}
+        for baseline, found in baselines.items():
+            facts |= baseline.of_all(self._applicable(found))
+        loaded = len(users.scenario.rays.users) if isinstance(users, Users) else len(users.inputs)
+        counts = {
+            SAMPLES: len(self.x),
+            measures.USERS: loaded,
+            measures.USERS_WITHOUT_PATH: loaded - len(on_either_side(users)),
+            measures.INPUT_SCALE: users.scale if isinstance(users, Users) else None,
+            measures.INPUT_RMS: users.input_rms,
+        }
+        return facts | plain(counts)

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from advmimo.objectives import SumAbove, is_broken
-from advmimo.results.rows import Row
+from advmimo.results.metrics import Measurement, Measurements
 from advmimo.results.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
+from advmimo.tasks.power.measures import BROKEN, CELL, EXCESS
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency
 
@@ -44,19 +45,20 @@ def se_by_cell(powers_mw: Tensor, gains: Gains) -> Tensor:
     return spectral_efficiency(transmitted(powers_mw), exact).sum(-1).mean(0)
 
 
-def infeasibility(powers_mw: Tensor) -> Row:
+def infeasibility(powers_mw: Tensor) -> Measurements:
     """How often, and by how many mW on average, the outputs `[n, cell, ue]` pass Pmax."""
     broken = infeasible(powers_mw).T
     excess = powers_mw.sum(-1).double().T - MAX_POWER_MW
     counted = broken & excess.isfinite()
     total = torch.where(counted, excess, 0).sum(1)
-    low, high = clustered_interval(broken)
+    by_cell = (total / counted.sum(1).clamp_min(1)).tolist()
     return {
-        "success_rate": float(broken.double().mean()),
-        "success_rate_low": low,
-        "success_rate_high": high,
-        "success_rate_by_cell": broken.double().mean(1).tolist(),
-        "success_rate_by_fold": fold_means(broken.double().mean(0)),
-        "excess_mw": float(total.sum() / counted.sum().clamp_min(1)),
-        "excess_mw_by_cell": (total / counted.sum(1).clamp_min(1)).tolist(),
+        BROKEN: share_of_outputs(broken)._replace(by_fold=fold_means(broken.double().mean(0))),
+        EXCESS: Measurement(float(total.sum() / counted.sum().clamp_min(1)), None, {CELL: by_cell}),
     }
+
+
+def share_of_outputs(events: Tensor) -> Measurement:
+    """The mean of bool `[cell, n]`."""
+    by_cell = {CELL: events.double().mean(1).tolist()}
+    return Measurement(float(events.double().mean()), clustered_interval(events), by_cell)

@@ -109,8 +109,12 @@ class Settings(System):
         for user in self.spoofed:
             check_count("a spoofed user", user, least=0, most=self.cells * self.users - 1)
 
+    @property
+    def has_own_scaling(self) -> bool:
+        return self.scaling != "zscore" or bool(self.statistics)
+
     def check_built_in_scaling(self) -> None:
-        if self.scaling != "zscore" or self.statistics:
+        if self.has_own_scaling:
             raise InputError("--scaling and --statistics describe your own networks; give --model")
 
     @property

@@ -8,20 +8,19 @@ from typing import Any, ClassVar, Self
 
 from torch import nn
 
-from advmimo.errors import InputError, choose
 from advmimo.models.origin import origin_of
 from advmimo.results.rows import Row, Summary
 from advmimo.tasks._old import OldForm
 from advmimo.tasks.power import models
 from advmimo.tasks.power.held_out import without_training_drops
-from advmimo.tasks.power.settings import HIDDEN_WIDTHS, INPUT_UNIT_M, Settings
+from advmimo.tasks.power.settings import HIDDEN_WIDTHS, Settings
 from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.test_set import PowerTestSet, choose_drops
+from advmimo.tasks.power.threats import false_positions
 from advmimo.tasks.power.training import power_training
 from advmimo.tasks.power.user_data import Drops, read_drops
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
-
-_METRES = {"m": 1.0, "cm": 0.01, "mm": 0.001, "km": 1000.0}
+from advmimo.threats.threat import Threat
 
 
 class PowerTask(OldForm):
@@ -34,7 +33,6 @@ class PowerTask(OldForm):
     settings_type: ClassVar[type[Any]] = Settings
     __dataclass_fields__ = Settings.__dataclass_fields__  # OLD
     default_eps: ClassVar[float] = 0.2
-    units_depend_on_data: ClassVar[bool] = False
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
@@ -59,6 +57,10 @@ class PowerTask(OldForm):
             shipped_names=tuple(HIDDEN_WIDTHS),
         )
 
+    @property
+    def threat_model(self) -> Threat:
+        return false_positions(self.settings)
+
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         """With the precoder that `model` was trained for."""
         precoder = models.fitted_precoder(self.settings, model, given)
@@ -70,19 +72,6 @@ class PowerTask(OldForm):
         drops = self._own_drops
         drops = drops and without_training_drops(drops, origin_of(model), self.settings.system)
         return choose_drops(self.settings, drops, model, sampling)
-
-    def to_input_units(self, amount: float, unit: str, norm: str = "linf") -> float:
-        if not unit and self.settings.scaling == "zscore" and not self.settings.statistics:
-            return amount
-        if not unit:
-            raise InputError(
-                "with --scaling or --statistics a bare number is ambiguous; give a unit, as in 5m"
-            )
-        return amount * _METRES[choose("unit", unit, _METRES)] / INPUT_UNIT_M
-
-    def physical_eps(self, eps: float, norm: str = "linf") -> Row:
-        # Rounded, so that 10m comes back as 10 and not as 9.999999999999998.
-        return {"eps_metres": float(f"{eps * INPUT_UNIT_M:.14g}")}
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         return summarise(self.settings, rows)

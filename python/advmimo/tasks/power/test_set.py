@@ -1,7 +1,7 @@
 """Choosing test drops that a model gets right, and scoring attacks on them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,19 +10,37 @@ from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
-from advmimo.results.rows import Row
-from advmimo.results.statistics import clustered_interval
+from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
-from advmimo.tasks.power.metrics import infeasibility, infeasible, over_budget, se_by_cell
+from advmimo.tasks.power.measures import (
+    CELL,
+    CLEAN_FAILURE_RATE,
+    CLEAN_INFEASIBLE_DROPS,
+    DROPS_EXAMINED,
+    EQUAL_POWER,
+    OBJECTIVE,
+    OPTIMUM,
+    SE_SAMPLES,
+    SUM_SE,
+)
+from advmimo.tasks.power.metrics import (
+    infeasibility,
+    infeasible,
+    over_budget,
+    se_by_cell,
+    share_of_outputs,
+)
 from advmimo.tasks.power.objectives import LostSpectralEfficiency
-from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW, Settings, System
+from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
+from advmimo.tasks.power.threats import false_positions
 from advmimo.tasks.power.user_data import Drops, from_dataset
 from advmimo.tasks.protocol import Aim, Sampling
+from advmimo.threats.threat import Threat
 
 DEFAULT_SAMPLES = 500
 _MOST_OWN_DROPS = 5000
@@ -39,46 +57,37 @@ class PowerTestSet:
     x: Tensor
     gains: Gains
     """Of the first drops of `x`, at their true positions."""
-    baselines: Row
-    movable: Tensor | None
-    bounds: tuple[float, float] | None
+    baselines: Measurements
+    threat: Threat
 
     def aims(self, model: nn.Module) -> list[Aim]:
-        """Each cell's budget; or else the sum SE, which couples the cells to one perturbation."""
+        """Each cell's budget; or, where no output can pass that, the sum SE."""
         if _is_projected(self.model):
             return [Aim(model, LostSpectralEfficiency(self.gains))]
-        return [Aim(members(model), over_budget(self.system.users))]
+        return [Aim(model, over_budget(self.system.users))]
 
     search_aims = aims
 
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Row, Tensor]:
+    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
         """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
         (x_adv,) = candidates
-        powers = _powers(self.model, x_adv.expand(self.system.cells, -1, -1), self.system)
+        powers = _powers(self.model, x_adv, self.system)
         by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
-        rates = {"sum_se": float(by_cell.sum()), "sum_se_by_cell": by_cell.tolist()}
-        clean = {f"clean_{key}": value for key, value in self.utility(self.model).items()}
-        aim = {"objective": "sum_se" if _is_projected(self.model) else "sum_power"}
-        return aim | infeasibility(powers) | rates | clean | self.baselines, x_adv
+        sum_se = Measurement(float(by_cell.sum()), by_group={CELL: by_cell.tolist()})
+        aim = plain({OBJECTIVE: "sum_se" if _is_projected(self.model) else "sum_power"})
+        clean = CLEAN.of_all(self.utility(self.model))
+        return aim | infeasibility(powers) | {SUM_SE: sum_se} | clean | self.baselines, x_adv
 
-    def certified(self, evidence: Tensor) -> Row:
-        low, high = clustered_interval(evidence)
-        return {
-            "certified_rate": float(evidence.double().mean()),
-            "certified_rate_low": low,
-            "certified_rate_high": high,
-            "certified_rate_by_cell": evidence.double().mean(1).tolist(),
-        }
+    def utility(self, model: nn.Module) -> Measurements:
+        return _sum_se(_powers(model, self.x[: len(self.gains.signal)], self.system), self.gains)
 
-    def utility(self, model: nn.Module) -> Row:
-        inputs = [self.x[: len(self.gains.signal)]] * self.system.cells
-        return {"sum_se": float(se_by_cell(_powers(model, inputs, self.system), self.gains).sum())}
+    def certified(self, evidence: Tensor) -> Measurements:
+        return {CERTIFIED: share_of_outputs(evidence)}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
-        inputs = x_adv.expand(self.system.cells, -1, -1)
         extras = {
             "positions_m": to_positions(x_adv, self.system),
-            "powers_mw": _powers(self.model, inputs, self.system),
+            "powers_mw": _powers(self.model, x_adv, self.system),
         }
         return extras | ({"base_stations_m": base_stations(self.system)} if x_adv is self.x else {})
 
@@ -127,26 +136,23 @@ def choose_drops(
         parts.append(channel_gains(subset, settings.precoder, antennas=system.antennas))
     gains = Gains(*(torch.cat([g.to(x) for g in same]) for same in zip(*parts, strict=True)))
     optimum = max_product_powers(gains.interference)
-    allocations = {
-        "optimal_sum_se": optimum,
-        "equal_power_sum_se": torch.full_like(optimum, MAX_POWER_MW / system.users),
+    equal = torch.full_like(optimum, MAX_POWER_MW / system.users)
+    counts = {
+        SAMPLES: samples,
+        SE_SAMPLES: len(optimum),
+        DROPS_EXAMINED: len(positions),
+        CLEAN_INFEASIBLE_DROPS: int(failures.any(1).sum()),
     }
-    baselines: Row = {
-        "samples": samples,
-        "se_samples": len(optimum),
-        "drops_examined": len(positions),
-        "clean_infeasible_drops": int(failures.any(1).sum()),
-        "clean_failure_rate": float(failures.double().mean()),
-        "clean_failure_rate_by_cell": failures.double().mean(0).tolist(),
-    }
-    baselines |= {key: float(se_by_cell(p, gains).sum()) for key, p in allocations.items()}
-    users = torch.arange(system.cells * system.users, device=device).repeat(2)
-    movable = (
-        torch.isin(users, users.new_tensor(settings.spoofed)).double() if settings.spoofed else None
-    )
-    edge = CELL_WIDTH_M / 2 / INPUT_UNIT_M
-    bounds = (-edge, edge) if settings.stay_in_cell else None
-    return PowerTestSet(system, model, x, gains, baselines, movable, bounds)
+    baselines = plain(counts)
+    baselines[CLEAN_FAILURE_RATE] = share_of_outputs(failures.T)._replace(interval=None)
+    baselines |= OPTIMUM.of_all(_sum_se(optimum, gains)) | EQUAL_POWER.of_all(_sum_se(equal, gains))
+    # The sum SE couples the cells, so one perturbation then meets them all.
+    threat = replace(false_positions(settings), per_network=not _is_projected(model))
+    return PowerTestSet(system, model, x, gains, baselines, threat)
+
+
+def _sum_se(powers_mw: Tensor, gains: Gains) -> Measurements:
+    return plain({SUM_SE: float(se_by_cell(powers_mw, gains).sum())})
 
 
 def _draw_until_enough(
@@ -160,7 +166,7 @@ def _draw_until_enough(
     """Every position drawn, the first model's failures `[n, cell]`, and the usable drops `[n]`."""
     parts, examined, found = [], 0, 0
     while True:
-        inputs = [to_inputs(batch, system).to(device)] * system.cells
+        inputs = to_inputs(batch, system).to(device)
         failures = torch.stack([infeasible(_powers(m, inputs, system)) for m in models]).cpu()
         usable = ~failures.any(2).any(0)
         parts.append((batch, failures[0], usable))
@@ -182,11 +188,11 @@ def _draw_until_enough(
 
 
 @torch.no_grad()
-def _powers(model: nn.Module, inputs: Tensor | Sequence[Tensor], system: System) -> Tensor:
-    """`[n, cell, ue]` in mW, from an input `[n, 2 L K]` for each cell."""
+def _powers(model: nn.Module, inputs: Tensor, system: System) -> Tensor:
+    """`[n, cell, ue]` in mW, from `[n, 2 L K]`, or that for each cell."""
     cells = [
         torch.cat([check_outputs(network(part)) for part in x.split(_DROPS_AT_ONCE)])
-        for network, x in zip(members(model), inputs, strict=True)
+        for network, x in zip(members(model), inputs.expand(system.cells, -1, -1), strict=True)
     ]
     return torch.stack([outputs[:, : system.users] for outputs in cells], 1)
 
