@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,9 @@ from advmimo.experiments.running import Runner
 from advmimo.experiments.withholding import without_paths
 from advmimo.io.files import PathLike
 from advmimo.models.origin import origin_of
+from advmimo.results.metrics import UNDEFENDED, plain
 from advmimo.results.rows import Row
+from advmimo.results.runs import Execution, Run
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
@@ -37,12 +40,17 @@ _ROUNDING = 1e-6
 class Evaluation:
     task: Task
     settings: Row
-    rows: list[Row]
-    """A flat record for each attack."""
+    runs: list[Run]
+    """One for each attack and budget."""
     inputs: dict[str, Tensor] | None
     """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
     withholds: bool = False
     """A model is private, so `as_json` has no map of users and no path of the data."""
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """A flat record for each run, as in JSON."""
+        return [run if isinstance(run, dict) else run.as_row() for run in self.runs]  # OLD
 
     def as_json(self) -> Row:
         """Where the inputs were kept, `maps` has what a report draws of the last row."""
@@ -92,39 +100,35 @@ def evaluate(
     if surrogate is not None and feasible_for is not None:
         raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
     other = known if feasible_for is None else feasible_for
-    rows, kept = [], []
+    runs, kept = [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         if not is_fitted:
             task = task.fitted_to(model, asdict(task.settings))
         second = None if other is model else other
-        test_set = task.test_set(model, Sampling(samples, seed, device, second, progress))
+        sampling = Sampling(samples, seed, device, second, progress)
+        test_set = task.test_set(model, sampling)
         runner = Runner(OldTrial(test_set, model), known, progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
-        beside = {f"undefended_{key}": value for key, value in beside.items()}
         for name, eps, attack in planned:
             label = f"{name} at {eps:.3g}"
             candidates, how = runner.candidates(attack, eps, label)
             if not isinstance(attack, BudgetedAttack):
                 _check_within(name, eps, getattr(attack, "norm", "linf"), test_set.x, candidates)
-            metrics, x_adv = test_set.measure(candidates)
-            head = {
-                "attack": name,
-                "eps": eps,
-                **task.physical_eps(eps, getattr(attack, "norm", "linf")),
-                **how,
-            }
-            rows.append(head | metrics | beside)
+            measured, x_adv = test_set.measure(candidates)
+            physical = plain(task.physical_eps(eps, getattr(attack, "norm", "linf")))
+            measured = physical | measured | UNDEFENDED.of_all(beside)
+            runs.append(Run.of(name, eps, Execution(**how), measured, is_certificate=False))
             if keep_inputs:
                 kept.append(x_adv)
     inputs = gathered_inputs(test_set, kept) if keep_inputs else None
-    settings = {
-        "task": task.name,
-        **asdict(task.settings),
-        "samples": len(test_set.x),
-        "seed": seed,
-    }
     withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
-    return Evaluation(task, settings | {"device": str(device)}, rows, inputs, withholds)
+    return Evaluation(task, described_settings(task, test_set, sampling), runs, inputs, withholds)
+
+
+def described_settings(task: Task, test_set: TestSet, sampling: Sampling) -> Row:
+    """The task's settings, and how its test set was drawn."""
+    drawn = {"samples": len(test_set.x), "seed": sampling.seed, "device": str(sampling.device)}
+    return {"task": task.name, **asdict(task.settings), **drawn}
 
 
 def gathered_inputs(test_set: TestSet, attacked: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -64,7 +64,7 @@ class SimpleTask:
         raise NotImplementedError
 
     def score(self, outputs: Tensor, targets: Tensor) -> Mapping[Metric, Tensor]:
-        """Metrics of the task's own, `[rows]` each. Results hold their means, clean and attacked."""
+        """The task's own metrics, `[rows]` each. Results hold their means, clean and attacked."""
         return {}
 
     def records(
