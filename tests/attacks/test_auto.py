@@ -10,6 +10,7 @@ from advmimo import InputError, Joint, attacks
 from advmimo.backends.dispatch import run_search
 from advmimo.backends.search import Schedule, Search
 from advmimo.objectives import SquaredError, SumAbove
+from advmimo.threats.region import Region
 from tests.support import linear, mlp, share_close
 
 QUICK = {"restarts": 2, "steps": 6, "samples": 0}
@@ -77,13 +78,15 @@ def test_coarse_restarts_follow_the_float32_gradient(loop, size):
     objective = SumAbove(math.inf)
     # A restart in the middle of the box, and one step from there.
     schedule = Schedule(torch.tensor([-1.0, 1.0]), torch.full((1, 7), 0.5), coarse_restarts=True)
-    search = Search(x, None, 0.01, -math.inf, math.inf, 0.01, 2, None, False, schedule)
-    found = run_search([model], [objective], search, (7,), "native").outcome
+    search = Search(Region(x, 0.01, row_shape=(7,)), 0.01, 2, schedule=schedule)
+    found = run_search([model], [objective], search, "native").outcome
     leaf = x.clone().requires_grad_()
     (gradient,) = torch.autograd.grad(objective(model(leaf)).sum(), leaf)
     clear = gradient.abs() > 2e-3 * gradient.abs().amax(1, keepdim=True)
-    assert torch.equal((found.x_adv[0] - x).sign()[clear], gradient.sign()[clear])
-    assert torch.allclose(found.value[0] / size, objective(model(found.x_adv[0])) / size, atol=1e-4)
+    assert torch.equal((found.points[0] - x).sign()[clear], gradient.sign()[clear])
+    assert torch.allclose(
+        found.value[0] / size, objective(model(found.points[0])) / size, atol=1e-4
+    )
 
 
 def test_restarts_do_not_depend_on_the_thread_count(loop):

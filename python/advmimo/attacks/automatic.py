@@ -1,38 +1,34 @@
 """Attacks with nothing to tune: `auto`, and `min_eps` on top of it."""
 
 import math
-from dataclasses import dataclass
-from typing import Generic, Unpack
+from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, Unpack, cast
 
 import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.attacks.base import (
-    Amount,
-    BudgetedAttack,
-    Models,
-    Objectives,
-    Problem,
-    SharedOptions,
-    draw_shares,
-)
+from advmimo.attacks.base import BudgetedAttack, SharedOptions, draw_shares
 from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
+from advmimo.attacks.testbed import Findings, Testbed
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
+from advmimo.threats.region import Region
+from advmimo.threats.threat import Amount
 
 _SHRINKING_STEPS = 20
 # The climb's first step, as a share of the budget: a longer one would leave its start behind.
 _CLIMB_SHARE = 0.25
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Auto(BudgetedAttack):
     """PGD as the papers run it, restarts whose step decays from eps, and a climb from the best of
     many sampled points. Where gradients are missing or may mislead, it goes on to queries.
@@ -77,7 +73,7 @@ class Auto(BudgetedAttack):
         return problem.run(search, self.backend)
 
     def _with_restarts(self, problem: Problem) -> Run:
-        x = problem.x
+        x = problem.region.centre
         # In units of PGD's own step, so that its run is the same to the bit.
         scales = [x.new_ones(PGD.steps, dtype=torch.float32)]
         for index in range(self.restarts):
@@ -86,34 +82,34 @@ class Auto(BudgetedAttack):
                 decaying(self.steps, x) * (PGD.steps / 2),
             ]
         schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
-        search = scheduled_search(problem, schedule, 2.0 * problem.eps / PGD.steps, self.norm)
+        search = scheduled_search(problem, schedule, 2.0 * problem.region.eps / PGD.steps)
         return self._search(problem, search)
 
     def _climb_from_samples(self, problem: Problem, so_far: Outcome) -> Outcome:
-        x = problem.x
+        x = problem.region.centre
         if self.generator is None:
             points = fixed_shares(self.samples, x.shape[1], x.device)
         else:
             points = draw_shares((self.samples, x.shape[1]), self.generator).to(x.device)
         visits = -1 - torch.arange(self.samples, dtype=torch.float32, device=x.device)
-        sampling = scheduled_search(problem, Schedule(visits, points), 0.0, self.norm)
+        sampling = scheduled_search(problem, Schedule(visits, points), 0.0)
         # A row that starts broken stops at once.
-        start = torch.where(so_far.success[..., None], so_far.x_adv, x)
-        best = self._search(problem, sampling._replace(start=start)).outcome.x_adv
-        climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE, self.norm)
+        start = torch.where(so_far.success[..., None], so_far.points, x)
+        best = self._search(problem, sampling._replace(start=start)).outcome.points
+        climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE)
         return self._search(problem, climb).outcome
 
     def _softened(self, problem: Problem, factor: float) -> Outcome:
         """PGD on outputs `factor` times as large, scored on the model's own."""
         soft = problem._replace(
-            models=[scaled(model, factor, problem.x.device) for model in problem.models]
+            models=[scaled(model, factor, problem.region.centre.device) for model in problem.models]
         )
-        found = self._search(soft, PGD(eps=self.eps, norm=self.norm)._search(soft)).outcome
-        scored = self._search(problem, problem.search(self.norm)._replace(start=found.x_adv))
+        found = self._search(soft, PGD(threat=self.threat_model)._search(soft)).outcome
+        scored = self._search(problem, problem.search()._replace(start=found.points))
         return scored.outcome._replace(stuck=found.stuck & ~scored.outcome.success)
 
     def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
-        found, _ = FixedSPSA(eps=self.eps, norm=self.norm)._search(problem, so_far.x_adv, rows)
+        found, _ = FixedSPSA(threat=self.threat_model)._search(problem, so_far.points, rows)
         # The other rows were only scored again, which may round differently.
         value = torch.where(rows, found.value, so_far.value)
         success = torch.where(rows, found.success, so_far.success)
@@ -144,11 +140,13 @@ class MinEpsResult(Result[Array], Generic[Array]):
         return (smallest[..., None, :] <= limits).double().mean(-1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class MinEps(Auto):
     """For each row, the smallest budget up to `eps` that breaks it: `Auto`, then bisection."""
 
     bisections: int = 10
+    needs_threshold: ClassVar[bool] = True
+    serves_smaller_budgets: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,43 +159,65 @@ class MinEps(Auto):
         outcome = run.outcome
         for group in range(len(problem.models)):
             self._shrink(problem, group, Outcome(*(part[group] for part in outcome)))
-        largest = problem.eps.amax(1) if isinstance(problem.eps, Tensor) else problem.eps
-        sizes = self._share_used(problem, outcome.x_adv) * largest
-        smallest = torch.where(outcome.success, sizes, math.inf)
-        return self._result(MinEpsResult, model, x, problem, run, smallest)
+        eps = problem.region.eps
+        largest = eps.amax(1) if isinstance(eps, Tensor) else eps
+        sizes = _share_used(problem.region, outcome.points) * largest
+        return problem.result(MinEpsResult, run, eps=torch.where(outcome.success, sizes, math.inf))
+
+    def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
+        """One search serves several budgets, and `eps` picks from what it found."""
+        threat, aim, x = self.threat_model.within(testbed.threat), testbed.aims[0], testbed.x
+        if id(self) not in testbed.searches:
+            testbed.searches[id(self)] = self.under(threat)._over(testbed, aim, label)
+        smallest: list[MinEpsResult[Tensor]] = testbed.searches[id(self)]
+        # The bisection trusts its failed tries, so it may have missed what PGD finds at this eps.
+        budget = as_tensor(cast(Amount, threat.eps), "eps").double()
+        smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
+        pgd = Auto(threat=smaller, backend=self.backend, restarts=0, samples=0)
+        checked = pgd._over(testbed, aim, label)
+        x_adv = threat.inputs(x, threat.variable(x))
+        for parts, breaks in (
+            (checked, [cast(Tensor, part.success) for part in checked]),
+            (smallest, [part.eps <= eps for part in smallest]),
+        ):
+            broken = torch.cat(breaks, -1)[(..., *[None] * (x.ndim - 1))]
+            x_adv = torch.where(broken, testbed.x_adv(parts), x_adv)
+        return Findings([x_adv], Result.execution([smallest]), replace(threat, eps=eps))
 
     def _shrink(self, problem: Problem, group: int, outcome: Outcome) -> None:
         """In place. Each try starts from the last success, scaled into the smaller budget."""
         rows = outcome.success.nonzero()[:, 0]
         part = problem.select(group, rows)
-        best, value = outcome.x_adv[rows], outcome.value[rows]
-        scales = decaying(_SHRINKING_STEPS, part.x) / 2
-        high = self._share_used(part, best)
+        best, value = outcome.points[rows], outcome.value[rows]
+        centre = part.region.centre
+        scales = decaying(_SHRINKING_STEPS, centre) / 2
+        high = _share_used(part.region, best)
         low = torch.zeros_like(high)
         for bisection in range(self.bisections if len(rows) else 0):
             middle = (low + high) / 2
-            start = part.x + (best - part.x) * (middle / high).nan_to_num(0)[:, None].to(best)
-            smaller = part._replace(eps=part.eps * middle[:, None])
-            run = self._search(part, warm_search(smaller, start[None], scales, self.norm))
+            start = centre + (best - centre) * (middle / high).nan_to_num(0)[:, None].to(best)
+            smaller = part.scaled(middle)
+            run = self._search(part, warm_search(smaller, start[None], scales))
             found = run.outcome
             if len(unguided := run.unguided()[0].nonzero()[:, 0]):
                 again = self._run(smaller.select(0, unguided)).outcome
-                found.x_adv[:, unguided], found.value[:, unguided] = again.x_adv, again.value
+                found.points[:, unguided], found.value[:, unguided] = again.points, again.value
                 found.success[:, unguided] = again.success
             broken = found.success[0]
             best, value = (
-                torch.where(broken[:, None], found.x_adv[0], best),
+                torch.where(broken[:, None], found.points[0], best),
                 torch.where(broken, found.value[0], value),
             )
-            high = torch.where(broken, self._share_used(part, best), high)
+            high = torch.where(broken, _share_used(part.region, best), high)
             low = torch.minimum(torch.where(broken, low, middle), high)
             # A failure from a distant start proves little, so the floor is lowered once.
             low = low / 2 if bisection == self.bisections // 3 else low
-        outcome.x_adv[rows], outcome.value[rows] = best, value
+        outcome.points[rows], outcome.value[rows] = best, value
 
-    def _share_used(self, problem: Problem, x_adv: Tensor) -> Tensor:
-        shares = ((x_adv.double() - problem.x) / problem.eps).nan_to_num(0).abs()
-        return shares.amax(-1) if self.norm == "linf" else shares.square().sum(-1).sqrt()
+
+def _share_used(region: Region, points: Tensor) -> Tensor:
+    shares = ((points.double() - region.centre) / region.eps).nan_to_num(0).abs()
+    return shares.amax(-1) if region.norm == "linf" else shares.square().sum(-1).sqrt()
 
 
 def auto(
@@ -205,7 +225,7 @@ def auto(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     restarts: int = Auto.restarts,
     steps: int = Auto.steps,
     samples: int = Auto.samples,
@@ -229,7 +249,7 @@ def min_eps(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     bisections: int = MinEps.bisections,
     **shared: Unpack[SharedOptions],
 ) -> MinEpsResult[Array]:

@@ -1,123 +1,65 @@
-"""What all attacks share: the threat model's keywords, and users' arguments made regular."""
+"""What all attacks share: a threat, a call on some rows, and a run over a test set."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import Any, ClassVar, Literal, NamedTuple, TypedDict, TypeVar, cast
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import ClassVar, Self, TypedDict
 
 import torch
-from numpy.typing import ArrayLike
-from torch import Tensor, nn
+from torch import Tensor
 
-from advmimo.arrays import as_tensor, can_read
+from advmimo.arrays import can_read
+from advmimo.attacks.problem import Models, Objectives, Problem, is_list  # noqa: F401  # OLD
+from advmimo.attacks.problem import make_problem as new_problem
 from advmimo.attacks.result import Array, Result
-from advmimo.backends.dispatch import BACKENDS, Backend, Run, run_search
-from advmimo.backends.isolation import Model
-from advmimo.backends.search import Operand, Search
-from advmimo.errors import InputError, check_non_negative, choose
-from advmimo.objectives import Objective, as_objective, can_select
-
-Amount = Tensor | ArrayLike
-"""A number, or an array that broadcasts to x."""
-Norm = Literal["linf", "l2"]
-NORMS = ("linf", "l2")
-Bounds = tuple[Amount | None, Amount | None]
-Models = Model | Sequence[Model]
-Objectives = Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]]
-AnyResult = TypeVar("AnyResult", bound=Result[Any])
+from advmimo.attacks.testbed import Aim, Findings, Parts, Testbed
+from advmimo.backends.dispatch import BACKENDS, Backend, Run
+from advmimo.errors import InputError, choose
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.units import NORMS, Norm
 
 
 class SharedOptions(TypedDict, total=False):
-    """The optional fields of `BudgetedAttack`, for the functions' signatures."""
+    """The fields of `BudgetedAttack` but `eps`, for the functions' signatures."""
 
     bounds: Bounds | None
     norm: Norm
+    threat: Threat | None
     generator: torch.Generator | None
     backend: Backend
 
 
-class Problem(NamedTuple):
-    """A call's arguments as lists of models and objectives, and flat rows."""
-
-    models: list[Model]
-    objectives: list[Objective]
-    x: Tensor
-    """`[n, d]`, contiguous."""
-    row_shape: tuple[int, ...]
-    eps: Operand
-    low: Operand
-    high: Operand
-    can_query: bool = False
-    """See `Search`."""
-
-    def search(
-        self, norm: str = "linf", step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False
-    ) -> Search:
-        """From x, by default with no step; each attack changes what else it needs."""
-        return Search(
-            self.x,
-            None,
-            self.eps,
-            self.low,
-            self.high,
-            step_size,
-            steps,
-            None,
-            early_stop,
-            None,
-            norm,
-            self.can_query,
-        )
-
-    def run(self, search: Search, backend: Backend) -> Run:
-        return run_search(self.models, self.objectives, search, self.row_shape, backend)
-
-    def check_can_bisect(self, attack: str) -> None:
-        """A search over budgets needs a verdict on each row, and to drop those that are settled."""
-        if self.objectives[0].threshold is None or not all(map(can_select, self.objectives)):
-            raise InputError(f"{attack} needs an objective with a threshold and select(rows)")
-
-    def select(self, group: int, rows: Tensor) -> "Problem":
-        """One of the models, on some of the rows; a plain callable's objective needs them all."""
-        objective = self.objectives[group]
-        eps, low, high = (
-            each[rows] if isinstance(each, Tensor) and len(each) == len(self.x) else each
-            for each in (self.eps, self.low, self.high)
-        )
-        chosen = objective.select(rows) if can_select(objective) else objective
-        models, x = [self.models[group]], self.x[rows]
-        return self._replace(models=models, objectives=[chosen], x=x, eps=eps, low=low, high=high)
-
-    def operand(self, amount: Amount, name: str) -> Operand:
-        """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
-        return _operand(amount, name, self.x, self.row_shape)
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class BudgetedAttack:
-    """An attack that keeps each feature within `eps` of x, and within `bounds`."""
+    """An attack within a threat: `threat`, or the plain one of `eps`, `norm` and `bounds`."""
 
-    eps: Amount
-    """In the model's input units; 0 freezes a feature."""
+    eps: Amount | None = None
     bounds: Bounds | None = None
-    """The lowest and highest values allowed; None leaves a side open."""
     norm: Norm = "linf"
-    """linf limits each feature; l2 limits ‖(x_adv - x) / eps‖₂ to 1, and runs on torch."""
+    """These three are as in `Threat`, and give what `threat` leaves open."""
+    threat: Threat | None = None
     generator: torch.Generator | None = None
     """For whatever is random. Without one, each call is seeded by the operating system."""
     backend: Backend = "auto"
+    threat_model: Threat = field(init=False, repr=False, compare=False)
+    """The whole threat, with its budget."""
     row_by_row: ClassVar[bool] = True
     """A row's result does not depend on the other rows' values, as privacy needs."""
+    needs_threshold: ClassVar[bool] = False
+    serves_smaller_budgets: ClassVar[bool] = False
+    """One search of a test set answers for every budget up to the attack's own."""
 
     def __post_init__(self) -> None:
-        check_amount("eps", self.eps)
         if self.norm not in NORMS or self.backend not in BACKENDS:
             object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
             object.__setattr__(self, "backend", choose("backend", self.backend, BACKENDS))
-        bounds = self.bounds
-        if bounds is not None and not (isinstance(bounds, (tuple, list)) and len(bounds) == 2):
-            raise InputError(f"bounds must be a pair (low, high), not {self.bounds!r}")
+        whole = as_threat(self.threat, self.eps, self.norm, self.bounds)
+        object.__setattr__(self, "threat_model", whole)
+
+    def __repr__(self) -> str:
+        """Checkpoints record this, so a plain attack's reads the same in every version."""
+        names = [each.name for each in fields(self) if each.repr]
+        shown = (name for name in names if name != "threat" or self.threat is not None)
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
         """Maximises `objective(model(x_adv))` for each row of `x` `[n, ...]`.
@@ -125,40 +67,38 @@ class BudgetedAttack:
         Each model of a list gets its own perturbation, and may have its own objective.
         """
         problem = self._problem(model, x, objective)
-        return self._result(Result, model, x, problem, self._run(problem))
+        return problem.result(Result, self._run(problem))
+
+    def under(self, threat: Threat) -> Self:
+        """The same attack, with `threat` and its budget in place of its own."""
+        rest = replace(threat, eps=None, bounds=None)
+        return replace(self, eps=threat.eps, norm=threat.norm, bounds=threat.bounds, threat=rest)
+
+    def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
+        """Attacks a test set within its task's threat. `eps` is the budget to answer for."""
+        threat = self.threat_model.within(testbed.threat)
+        runs = [self.under(threat)._over(testbed, aim, label) for aim in self._aims(testbed)]
+        return testbed.findings(runs, replace(threat, eps=eps))
+
+    def _aims(self, testbed: Testbed) -> Sequence[Aim]:
+        return testbed.aims
+
+    def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
+        def attack(rows: slice) -> Result[Tensor]:
+            own = self.under(self.threat_model.select(testbed.x, rows))
+            return own(aim.model, testbed.x[rows], aim.objective_for(rows))
+
+        return testbed.in_parts(attack, label)
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
-        return make_problem(model, x, objective, self.eps, self.bounds)
-
-    def _result(
-        self,
-        kind: type[AnyResult],
-        model: Models,
-        x: Amount,
-        problem: Problem,
-        run: Run,
-        *extras: Tensor,
-    ) -> AnyResult:
-        """`extras` are the further fields of `kind`. All are shaped and typed as the arguments."""
-        fields: list[Any] = [*run.outcome, *extras]
-        if len(problem.row_shape) > 1:
-            fields[0] = fields[0].unflatten(2, problem.row_shape)
-        if not is_list(model):
-            fields = [field[0] for field in fields]
-        if not isinstance(x, Tensor):
-            fields = [field.cpu().numpy() for field in fields]
-        if problem.objectives[0].threshold is None:
-            fields[2:4] = None, None
-        stuck = fields.pop(4)
-        fields[4:4] = run.backend, run.kernel
-        return kind(*fields, stuck=stuck)
+        return new_problem(model, x, objective, self.threat_model)
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
 
     def _uniform(self, problem: Problem) -> Tensor:
-        """`[models, n, d]` in [0, 1), like x, drawn without the global generator."""
-        x, generator = problem.x, self.generator
+        """`[models, n, d]` in [0, 1), like the rows, drawn without the global generator."""
+        x, generator = problem.region.centre, self.generator
         if not can_read(x) and (generator is None or generator.device.type != "cuda"):
             raise InputError("in a CUDA graph, give a CUDA generator that is registered with it")
         if generator is None:
@@ -168,80 +108,10 @@ class BudgetedAttack:
         return draw_shares(shape, generator).to(x)
 
 
-# Up to torch 2.11, `torch.compile` hashes an attack before its fields are set. `eps`, which stays
-# required, is the only one with no default to fall back on.
-BudgetedAttack.eps = math.nan
-
-
 def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Uniform in [0, 1), on the generator's device."""
     return torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
 
 
-def make_problem(
-    model: Models, x: Amount, objective: Objectives, eps: Amount, bounds: Bounds | None
-) -> Problem:
-    check_amount("eps", eps)
-    models = list(cast("Sequence[Model]", model)) if is_list(model) else [cast(Model, model)]
-    if not models or not all(map(callable, models)):
-        raise InputError("model must be a module or a callable, or a list of one or more")
-    if isinstance(objective, (list, tuple)):
-        objectives = [as_objective(each) for each in objective]
-    else:
-        objectives = [as_objective(cast(Objective, objective))] * len(models)
-    if len(objectives) != len(models):
-        raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
-    if len(models) > 1 and len({each.threshold is None for each in objectives}) > 1:
-        raise InputError("either all of the objectives have a threshold, or none")
-
-    rows = as_tensor(x, "x")
-    if not isinstance(x, Tensor) and isinstance(models[0], nn.Module):
-        rows = rows.to(next(models[0].parameters(), rows).device)
-    if not rows.is_floating_point():
-        raise InputError(f"x must hold floating-point numbers, not {rows.dtype}")
-    row_shape = tuple(rows.shape)[1:]
-    if not row_shape or 0 in row_shape:
-        raise InputError(f"x must be [n, features, ...], not {list(rows.shape)}")
-    flat = (rows.flatten(1) if len(row_shape) > 1 else rows).contiguous()
-    low, high = bounds or (None, None)
-    return Problem(
-        models,
-        objectives,
-        flat,
-        row_shape,
-        _operand(eps, "eps", flat, row_shape),
-        -math.inf if low is None else _operand(low, "the lower bound", flat, row_shape),
-        math.inf if high is None else _operand(high, "the upper bound", flat, row_shape),
-    )
-
-
-def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
-    if isinstance(amount, (float, int, Real)):
-        return float(amount)
-    values = as_tensor(amount, name)
-    if values.device != x.device and not can_read(x):
-        raise InputError(f"in a CUDA graph, {name} must be a number or a tensor on x's device")
-    values = values.to(x.device, torch.float64)
-    shape = (len(x), *row_shape)
-    padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
-    if len(padded) > len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
-        raise InputError(
-            f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
-            f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
-        )
-    if math.prod(padded[1:]) > 1:
-        values = values.expand(padded[0], *row_shape)
-        return values.reshape(padded[0], x.shape[1])
-    return values.reshape(padded[0], 1)
-
-
-def check_amount(name: str, amount: Amount | None) -> None:
-    """Checks a plain number at once; an array is checked with x."""
-    if amount is not None and isinstance(amount, (float, int, Real, str)):
-        check_non_negative(name, cast(float, amount))
-
-
-def is_list(model: Models) -> bool:
-    if isinstance(model, nn.ModuleList):
-        return type(model).forward is nn.Module.forward
-    return isinstance(model, (list, tuple))
+def make_problem(model, x, objective, eps, bounds):  # type: ignore  # OLD
+    return new_problem(model, x, objective, as_threat(None, eps, "linf", bounds))

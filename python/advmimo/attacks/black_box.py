@@ -1,22 +1,27 @@
 """An attack that needs only the model's outputs."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Unpack
+from functools import partial
+from typing import Any, Generic, Unpack
 
 import torch
 from torch import Tensor
 
-from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
+from advmimo.attacks.base import BudgetedAttack, SharedOptions
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.isolation import check_weights, evaluating
-from advmimo.backends.reference import Region
-from advmimo.backends.scoring import Scorer
-from advmimo.backends.search import Outcome, check_values, fixed_shares, usable_step
+from advmimo.backends.reference import Projector
+from advmimo.backends.scoring import Batch, Scorer
+from advmimo.backends.search import Outcome, fixed_shares, usable_step
 from advmimo.errors import BackendError, check_count
 from advmimo.objectives import can_select, is_broken
+from advmimo.results.runs import Execution
+from advmimo.threats.region import Region
+from advmimo.threats.threat import Amount
 
 _DECAY = 0.7
 # How far a probe goes from the iterate, as a share of the budget.
@@ -28,8 +33,14 @@ class SPSAResult(Result[Array], Generic[Array]):
     queries: Array
     """`[n]`: how many inputs the model was given for each row."""
 
+    @staticmethod
+    def execution(runs: Sequence[Sequence[Any]]) -> Execution:
+        counts = (torch.cat([part.queries for part in parts], -1) for parts in runs)
+        queries = sum(float(each.double().mean()) for each in counts)
+        return Result.execution(runs)._replace(queries=queries)
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class SPSA(BudgetedAttack):
     """Momentum steps along a gradient that is estimated from pairs of random probes.
 
@@ -50,20 +61,20 @@ class SPSA(BudgetedAttack):
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> SPSAResult[Array]:
         problem = self._problem(model, x, objective)
-        check_values(problem.search())
-        start = problem.x.expand(len(problem.models), -1, -1)
+        problem.check()
+        start = problem.region.centre.expand(len(problem.models), -1, -1)
         everywhere = start.new_ones(start.shape[:2], dtype=torch.bool)
         outcome, queries = self._search(problem, start, everywhere)
-        run = Run(not_stuck_if_frozen(outcome, problem.eps), "torch", None)
-        return self._result(SPSAResult, model, x, problem, run, queries)
+        run = Run(not_stuck_if_frozen(outcome, problem.region.eps), "torch", None)
+        return problem.result(SPSAResult, run, queries=queries)
 
     def _search(self, problem: Problem, start: Tensor, wanted: Tensor) -> tuple[Outcome, Tensor]:
         """From `start` `[models, n, d]`, on the `wanted` rows. Also gives each row's queries."""
         found = [
             self._attack(problem, group, start[group], wanted[group]) for group in range(len(start))
         ]
-        x_adv, value, success, stuck, queries = map(torch.stack, zip(*found, strict=True))
-        return Outcome(x_adv, value, success, success.sum(1), stuck), queries
+        points, value, success, stuck, queries = map(torch.stack, zip(*found, strict=True))
+        return Outcome(points, value, success, success.sum(1), stuck), queries
 
     @torch.no_grad()
     def _attack(
@@ -72,31 +83,33 @@ class SPSA(BudgetedAttack):
         model, objective = problem.models[group], problem.objectives[group]
         check_weights(model)
         threshold = math.inf if objective.threshold is None else objective.threshold
-        scorer, best = Scorer(model, problem.row_shape), start.clone()
+        scorer, best = Scorer(model, problem.region.row_shape), start.clone()
         current = start.to(torch.float64, copy=True)
         momentum = torch.zeros_like(current)
         queries = torch.ones_like(wanted, dtype=torch.int64)
         stuck = wanted & (self.steps > 0)
         with evaluating(model):
-            value = scorer.value(best, objective) if len(best) else best.new_empty(0)
+            whole = Batch(problem.region.to_inputs, objective)
+            value = scorer.value(best, whole) if len(best) else best.new_empty(0)
             for step in range(self.steps):
                 active = wanted & ~is_broken(value, threshold)
                 if not active.any():
                     break
                 rows = (active | (not can_select(objective))).nonzero()[:, 0]
                 part = problem.select(group, rows)
-                region, point = Region(part.search(self.norm)), current[rows]
+                projector, point = Projector(part.region), current[rows]
+                score = partial(scorer.value, batch=Batch(part.region.to_inputs, *part.objectives))
                 draws = self._draws(part, step)
-                estimate, shares = _estimate(part, scorer, region, point, draws, self.norm)
+                estimate, shares = _estimate(score, part.region, projector, point, draws)
                 momentum[rows] = direction = _DECAY * momentum[rows] + estimate
                 is_flat = ~direction.any(1, keepdim=True)
                 stuck[rows] &= is_flat[:, 0]
-                size = part.eps * (1 + math.cos(math.pi * step / self.steps)) / 6
-                elsewhere = region.low + shares * (region.high - region.low)
-                onward = point + region.direction(direction) * size
-                current[rows] = point = region.confine(torch.where(is_flat, elsewhere, onward))
-                point = region.project(point)
-                reached = scorer.value(point, part.objectives[0])
+                size = part.region.eps * (1 + math.cos(math.pi * step / self.steps)) / 6
+                elsewhere = projector.low + shares * (projector.high - projector.low)
+                onward = point + projector.direction(direction) * size
+                current[rows] = point = projector.confine(torch.where(is_flat, elsewhere, onward))
+                point = projector.project(point)
+                reached = score(point)
                 better = is_broken(reached, value[rows]) & active[rows]
                 best[rows[better]], value[rows[better]] = point[better], reached[better]
                 queries[rows] += 2 * self.pairs + 1
@@ -108,27 +121,30 @@ class SPSA(BudgetedAttack):
         return (self._uniform(part)[0] for _ in range(self.pairs))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class FixedSPSA(SPSA):
     """With the same probes for every row and call, so that no row depends on another."""
 
     def _draws(self, part: Problem, step: int) -> Iterable[Tensor]:
-        return fixed_shares(self.pairs, part.x.shape[1], part.x.device, first=step * self.pairs)
+        x = part.region.centre
+        return fixed_shares(self.pairs, x.shape[1], x.device, first=step * self.pairs)
 
 
 def _estimate(
-    part: Problem, scorer: Scorer, region: Region, point: Tensor, draws: Iterable[Tensor], norm: str
+    score: Callable[[Tensor], Tensor],
+    region: Region,
+    projector: Projector,
+    point: Tensor,
+    draws: Iterable[Tensor],
 ) -> tuple[Tensor, Tensor]:
     """The gradient's direction with an L1 norm of 1, or 0 if no probe told; and the last draw."""
-    estimate, reach = torch.zeros_like(point), part.eps * _PROBE_SHARE
-    if norm == "linf":
-        reach = usable_step(reach, region.low, region.high)
+    estimate, reach = torch.zeros_like(point), region.eps * _PROBE_SHARE
+    if region.norm == "linf":
+        reach = usable_step(reach, projector.low, projector.high)
     for shares in draws:
         signs = torch.where(shares < 0.5, -1, 1).to(point).expand_as(point)
-        offset = region.direction(signs) * reach
-        ahead, behind = (
-            scorer.value(region.project(point + s * offset), part.objectives[0]) for s in (1, -1)
-        )
+        offset = projector.direction(signs) * reach
+        ahead, behind = (score(projector.project(point + s * offset)) for s in (1, -1))
         estimate += (ahead.double() - behind).nan_to_num(0, 0, 0)[:, None] * signs
     return (estimate / estimate.abs().sum(1, keepdim=True)).nan_to_num(0), shares
 
@@ -138,7 +154,7 @@ def spsa(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     steps: int = SPSA.steps,
     pairs: int = SPSA.pairs,
     **shared: Unpack[SharedOptions],

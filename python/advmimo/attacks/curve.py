@@ -9,20 +9,15 @@ from torch import Tensor
 
 from advmimo.arrays import as_tensor
 from advmimo.attacks.automatic import Auto
-from advmimo.attacks.base import (
-    Amount,
-    Models,
-    Objectives,
-    Problem,
-    SharedOptions,
-    check_amount,
-)
+from advmimo.attacks.base import SharedOptions
 from advmimo.attacks.gradient_sign import PGD
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, warm_search
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome
 from advmimo.errors import InputError
+from advmimo.threats.threat import Amount, check_amount
 
 _PROBE_STEPS = 6
 
@@ -46,20 +41,23 @@ def success_curve(
     objective: Objectives,
     *,
     budgets: Amount,
-    unit: Amount = 1.0,
+    unit: Amount | None = None,
     **shared: Unpack[SharedOptions],
 ) -> CurveResult[Array]:
-    """The success rate at `eps = budget · unit` for each of `budgets`; `unit` broadcasts to x.
+    """The success rate at `eps = budget · unit` for each of `budgets`.
 
+    `unit` broadcasts to x; by default it is the eps of the threat, or else 1.
     A row that one budget breaks counts as broken at all larger ones. Short attacks bisect the
     budgets for each row, and it counts as unbroken only once it has withstood the default `pgd`
     at that budget or at a larger one, and `auto` too where gradients are missing or may mislead.
     """
     check_amount("unit", unit)
+    if unit is None and getattr(shared.get("threat"), "eps", None) is None:
+        unit = 1.0
     attack = PGD(eps=unit, early_stop=True, **shared)
     problem = attack._problem(model, x, objective)._replace(can_query=True)
     problem.check_can_bisect("success_curve")
-    given = as_tensor(budgets, "budgets").to(problem.x.device, torch.float64)
+    given = as_tensor(budgets, "budgets").to(problem.region.centre.device, torch.float64)
     if given.ndim != 1 or not len(given) or not (given.isfinite() & (given >= 0)).all():
         raise InputError("budgets must be a list of one or more finite numbers, none negative")
 
@@ -72,7 +70,7 @@ def success_curve(
     rates = (smallest[:, None] <= given[:, None]).double().mean(-1)
     slowest = next((run for run in runs if run.kernel != "loop"), runs[0])
     run = slowest._replace(outcome=outcome)
-    return attack._result(CurveResult, model, x, problem, run, smallest, rates)
+    return problem.result(CurveResult, run, eps=smallest, rates=rates)
 
 
 class _Ladder:
@@ -81,8 +79,8 @@ class _Ladder:
     def __init__(self, problem: Problem, group: int, budgets: Tensor, pgd: PGD) -> None:
         self._problem, self._group, self._budgets = problem, group, budgets
         self._pgd = pgd
-        self._auto = Auto(eps=pgd.eps, norm=pgd.norm, generator=pgd.generator, backend=pgd.backend)
-        self._all_rows = torch.arange(len(problem.x), device=problem.x.device)
+        self._auto = Auto(threat=pgd.threat_model, generator=pgd.generator, backend=pgd.backend)
+        self._all_rows = torch.arange(len(problem.region.centre), device=budgets.device)
         self._rungs = torch.full_like(self._all_rows, len(budgets))
         self._stuck = torch.zeros_like(self._all_rows, dtype=torch.bool)
         self._best: Run | None = None
@@ -91,9 +89,9 @@ class _Ladder:
         self._bisect()
         self._confirm()
         assert self._best is not None
-        x_adv, value = self._best.outcome.x_adv[0], self._best.outcome.value[0]
+        points, value = self._best.outcome.points[0], self._best.outcome.value[0]
         success = self._rungs < len(self._budgets)
-        outcome = Outcome(x_adv, value, success, success.sum(), self._stuck)
+        outcome = Outcome(points, value, success, success.sum(), self._stuck)
         return self._best._replace(outcome=outcome)
 
     def smallest_budgets(self) -> Tensor:
@@ -102,15 +100,16 @@ class _Ladder:
     def _bisect(self) -> None:
         """Each probe starts from the row's last one, scaled to the new budget."""
         rows, floors = self._all_rows, torch.zeros_like(self._all_rows)
-        direction = torch.zeros_like(self._problem.x)
+        direction = torch.zeros_like(self._problem.region.centre)
         scales = decaying(_PROBE_STEPS, direction)
         while len(rows) or self._best is None:
             rungs = (floors + self._rungs[rows]) // 2
             part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
-            search = warm_search(part, (part.x + direction * sizes)[None], scales, self._pgd.norm)
+            centre = part.region.centre
+            search = warm_search(part, (centre + direction * sizes)[None], scales)
             found = self._record(part.run(search, self._pgd.backend), rows, rungs)
             floors = torch.where(found.success[0], floors, rungs + 1)
-            direction = ((found.x_adv[0] - part.x) / sizes).nan_to_num(0)
+            direction = ((found.points[0] - centre) / sizes).nan_to_num(0)
             undecided = floors < self._rungs[rows]
             rows, floors, direction = rows[undecided], floors[undecided], direction[undecided]
 
@@ -131,8 +130,7 @@ class _Ladder:
             rows = rows[(self._rungs[rows] == rungs) & (rungs > 0)]
 
     def _part(self, rows: Tensor, rungs: Tensor) -> Problem:
-        part = self._problem.select(self._group, rows)
-        return part._replace(eps=part.eps * self._budgets[rungs, None])
+        return self._problem.select(self._group, rows).scaled(self._budgets[rungs])
 
     def _record(self, run: Run, rows: Tensor, rungs: Tensor) -> Outcome:
         """Keeps the run's points, unless they fail on a row that is broken."""
@@ -141,7 +139,7 @@ class _Ladder:
             self._best = run
         else:
             kept = broken | (self._rungs[rows] == len(self._budgets))
-            self._best.outcome.x_adv[0, rows[kept]] = found.x_adv[0, kept]
+            self._best.outcome.points[0, rows[kept]] = found.points[0, kept]
             self._best.outcome.value[0, rows[kept]] = found.value[0, kept]
         self._rungs[rows[broken]] = rungs[broken]
         return found

@@ -1,28 +1,24 @@
 """FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from advmimo.attacks.base import (
-    Amount,
-    BudgetedAttack,
-    Models,
-    Objectives,
-    Problem,
-    SharedOptions,
-    check_amount,
-)
+from advmimo.attacks.base import BudgetedAttack, SharedOptions
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
+from advmimo.attacks.testbed import Aim, Testbed
 from advmimo.backends.dispatch import Run
-from advmimo.backends.search import Operand, Search, box, row_chunks
+from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
+from advmimo.threats.region import Operand, Region
+from advmimo.threats.threat import Amount, check_amount
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class _SignAttack(BudgetedAttack):
     def _run(self, problem: Problem) -> Run:
         search = self._search(problem)
@@ -31,49 +27,53 @@ class _SignAttack(BudgetedAttack):
         return problem.run(search, self.backend)
 
     def _search(self, problem: Problem) -> Search:
-        return problem.search(self.norm)
+        return problem.search()
 
     def _from_random_start(
-        self, problem: Problem, search: Search, place: Callable[[Search, Tensor], Tensor]
+        self, problem: Problem, search: Search, place: Callable[[Region, Tensor], Tensor]
     ) -> Search:
         """`place` turns uniform numbers `[models, rows, d]` into points for those rows."""
         start = self._uniform(problem)
         for rows, part in row_chunks(search):
-            start[:, rows] = place(part, start[:, rows])
+            start[:, rows] = place(part.region, start[:, rows])
         return search._replace(start=start)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class FGSM(_SignAttack):
     """One step: x + eps · sign(∇ objective)."""
 
     def _search(self, problem: Problem) -> Search:
         # In a box a longer step ends at the same corner, and gets there from the spare start too.
-        reach = 2.0 if self.norm == "linf" else 1.0
-        return problem.search(self.norm, step_size=reach * problem.eps, steps=1)
+        reach = 2.0 if problem.region.norm == "linf" else 1.0
+        return problem.search(step_size=reach * problem.region.eps, steps=1)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class RandomSign(_SignAttack):
     """The control: x ± eps, with each sign from a fair coin; under L2, scaled to the ball."""
 
     def _search(self, problem: Problem) -> Search:
         return self._from_random_start(problem, super()._search(problem), _random_corner)
 
+    def _aims(self, testbed: Testbed) -> Sequence[Aim]:
+        """Noise knows no objective; the worse of two draws would flatter it."""
+        return testbed.aims[:1]
 
-def _random_corner(search: Search, uniform: Tensor) -> Tensor:
-    x, reach = search.x, search.eps
-    if search.norm == "l2":
-        reach = reach / _movable(search).sum(1, keepdim=True).clamp_min(1).double().sqrt()
+
+def _random_corner(region: Region, uniform: Tensor) -> Tensor:
+    x, reach = region.centre, region.eps
+    if region.norm == "l2":
+        reach = reach / _movable(region).sum(1, keepdim=True).clamp_min(1).double().sqrt()
     return x + torch.where(uniform < 0.5, -1.0, 1.0).to(x) * reach
 
 
-def _movable(search: Search) -> Tensor:
+def _movable(region: Region) -> Tensor:
     """Bool `[n, d]`."""
-    return torch.ones_like(search.x, dtype=torch.bool) & (search.eps > 0)
+    return torch.ones_like(region.centre, dtype=torch.bool) & (region.eps > 0)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class _Iterative(_SignAttack):
     steps: int
     step_size: Amount | None = None
@@ -87,13 +87,13 @@ class _Iterative(_SignAttack):
 
     def _stepping(self, problem: Problem, travel: float) -> Search:
         """By default the steps add up to `travel` times eps."""
-        step_size: Operand = travel * problem.eps / max(self.steps, 1)
+        step_size: Operand = travel * problem.region.eps / max(self.steps, 1)
         if self.step_size is not None:
-            step_size = problem.operand(self.step_size, "step_size")
-        return problem.search(self.norm, step_size, int(self.steps), bool(self.early_stop))
+            step_size = problem.region.operand(self.step_size, "step_size")
+        return problem.search(step_size, int(self.steps), bool(self.early_stop))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class PGD(_Iterative):
     """Projected sign steps, by default of 2 eps / steps. It returns the last iterate."""
 
@@ -108,20 +108,20 @@ class PGD(_Iterative):
         return self._from_random_start(problem, search, _random_point)
 
 
-def _random_point(search: Search, uniform: Tensor) -> Tensor:
-    if search.norm == "linf":
-        low, high = box(search, search.x.dtype)
+def _random_point(region: Region, uniform: Tensor) -> Tensor:
+    if region.norm == "linf":
+        low, high = region.box(region.centre.dtype)
         return torch.lerp(low, high, uniform)
-    movable = _movable(search)
+    movable = _movable(region)
     normal = torch.special.ndtri(uniform.double().clamp(2**-25, 1 - 2**-25)) * movable
     length, dimensions = normal.norm(dim=-1, keepdim=True), movable.sum(1, keepdim=True).double()
     # The length is independent of the direction, and its own distribution function is uniform.
     radius = torch.special.gammainc(dimensions / 2, length.square() / 2) ** (1 / dimensions)
-    point: Tensor = search.x + (normal * radius / length).nan_to_num(0) * search.eps
+    point: Tensor = region.centre + (normal * radius / length).nan_to_num(0) * region.eps
     return point
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class MIFGSM(_Iterative):
     """Sign steps, by default of eps / steps, along m ← decay · m + g / ‖g‖₁, row by row."""
 
@@ -137,14 +137,24 @@ class MIFGSM(_Iterative):
 
 
 def fgsm(
-    model: Models, x: Array, objective: Objectives, *, eps: Amount, **shared: Unpack[SharedOptions]
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    **shared: Unpack[SharedOptions],
 ) -> Result[Array]:
     """The fast gradient sign method; see `FGSM`."""
     return FGSM(eps=eps, **shared)(model, x, objective)
 
 
 def random_sign(
-    model: Models, x: Array, objective: Objectives, *, eps: Amount, **shared: Unpack[SharedOptions]
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    **shared: Unpack[SharedOptions],
 ) -> Result[Array]:
     """Noise of an attack's size; see `RandomSign`."""
     return RandomSign(eps=eps, **shared)(model, x, objective)
@@ -155,7 +165,7 @@ def pgd(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     steps: int = PGD.steps,
     step_size: Amount | None = None,
     random_start: bool = False,
@@ -179,7 +189,7 @@ def mi_fgsm(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     steps: int = MIFGSM.steps,
     decay: float = MIFGSM.decay,
     step_size: Amount | None = None,

@@ -1,26 +1,31 @@
 """One perturbation for all inputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, Generic, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from advmimo.attacks.base import Amount, BudgetedAttack, Models, Objectives, Problem, SharedOptions
+from advmimo.attacks.base import BudgetedAttack, SharedOptions
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
+from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.dispatch import not_stuck_if_frozen
 from advmimo.backends.isolation import check_weights, differentiable, evaluating
-from advmimo.backends.scoring import Scorer
-from advmimo.backends.search import check_values, fixed_shares
+from advmimo.backends.scoring import Batch, Scorer
+from advmimo.backends.search import fixed_shares
 from advmimo.errors import InputError, check_count
+from advmimo.threats.threat import Amount, Threat
+
+FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 
 
 @dataclass(frozen=True, eq=False)
 class UniversalResult(Result[Array], Generic[Array]):
     delta: Array
-    """Shaped as one row. `x_adv` is x plus this, kept within the bounds."""
+    """Shaped as one row of the attacker's variable, to which it is added within the bounds."""
 
 
 class _Fit(NamedTuple):
@@ -30,7 +35,7 @@ class _Fit(NamedTuple):
     stuck: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Universal(BudgetedAttack):
     """Fits one perturbation to some rows, by sign steps on their mean, and adds it to every row.
 
@@ -45,47 +50,63 @@ class Universal(BudgetedAttack):
         check_count("steps", self.steps)
 
     def __call__(
-        self,
-        model: Models,
-        x: Array,
-        objective: Objectives,
-        fit_on: tuple[Amount, Objectives] | None = None,
+        self, model: Models, x: Array, objective: Objectives, fit_on: FitOn | None = None
     ) -> UniversalResult[Array]:
-        """`fit_on` is other rows and their objective, so that `x` is unseen; by default `x`."""
-        problem = self._problem(model, x, objective)
-        if isinstance(problem.eps, Tensor) and len(problem.eps) > 1:
+        """`fit_on` is other rows and their objective, so that `x` is unseen; by default `x`.
+
+        A threat with data for each row needs a third entry there: the threat for those rows.
+        """
+        problem = seen = self._problem(model, x, objective)
+        region = problem.region
+        if isinstance(region.eps, Tensor) and len(region.eps) > 1:
             raise InputError("a universal perturbation needs one budget for all rows")
-        seen = problem if fit_on is None else self._problem(model, *fit_on)
-        check_values(seen.search())
-        fits = [self._fit(seen, group) for group in range(len(seen.models))]
-        deltas = torch.stack([fit.unit * seen.eps for fit in fits]).to(problem.x)
-        search = problem.search(self.norm)._replace(start=problem.x + deltas)
-        run = problem.run(search, self.backend)
+        if fit_on is not None:
+            fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
+            seen = fitter._problem(model, *fit_on[:2])
+        seen.check()
+        fits, eps = [self._fit(seen, group) for group in range(len(seen.models))], seen.region.eps
+        deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
+        run = problem.run(problem.search()._replace(start=region.centre + deltas), self.backend)
         success = run.outcome.success
         stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
-        run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), seen.eps))
-        delta = deltas.view(len(deltas), *problem.row_shape)
-        return self._result(UniversalResult, model, x, problem, run, delta)
+        run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), eps))
+        return problem.result(UniversalResult, run, delta=deltas.view(-1, *region.row_shape))
+
+    def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
+        """Each half of the rows is attacked with what was fitted to the other."""
+        x, middle = testbed.x, len(testbed.x) // 2
+        testbed.progress(label, 0, len(x))
+        if not middle:
+            raise InputError("a universal attack needs two samples or more")
+        halves = [
+            (x[rows], aim.objective_for(rows), self.threat_model.select(x, rows))
+            for rows in (slice(middle), slice(middle, None))
+        ]
+        return [
+            replace(self, eps=None, bounds=None, threat=threat)(aim.model, rows, objective, other)
+            for (rows, objective, threat), other in zip(halves, halves[::-1], strict=True)
+        ]
 
     def _fit(self, problem: Problem, group: int) -> _Fit:
-        model = problem.models[group]
+        model, row_shape = problem.models[group], problem.region.row_shape
         check_weights(model)
         with evaluating(model), differentiable(model):
-            scorer = Scorer(model, problem.row_shape, rounding_slope=1)
+            scorer = Scorer(model, row_shape, rounding_slope=1)
             fit = self._ascend(problem, group, scorer)
             if not scorer.rounding.rounded:
                 return fit
-            true = self._ascend(problem, group, Scorer(model, problem.row_shape, rounding_slope=0))
+            true = self._ascend(problem, group, Scorer(model, row_shape, rounding_slope=0))
         return (true if true.merit > fit.merit else fit)._replace(stuck=fit.stuck and true.stuck)
 
     def _ascend(self, problem: Problem, group: int, scorer: Scorer) -> _Fit:
-        objective, x = problem.objectives[group], problem.x
+        objective, region = problem.objectives[group], problem.region
+        x, batch = region.centre, Batch(region.to_inputs, objective)
         unit = x.new_zeros(1, x.shape[1], dtype=torch.float64)
         best, best_merit, stuck = unit, -math.inf, True
         spread = None
         for step in range(self.steps if len(x) else 0):
-            moved = (x + unit * problem.eps).clamp_min(problem.low).clamp_max(problem.high).to(x)
-            value, gradient = scorer.value_and_gradient(moved, objective)
+            moved = (x + unit * region.eps).clamp_min(region.low).clamp_max(region.high).to(x)
+            value, gradient = scorer.value_and_gradient(moved, batch)
             if objective.threshold is not None:
                 spread = spread or _spread(value.double(), objective.threshold)
                 # In logarithms, so that rows far from the threshold do not all weigh 0.
@@ -95,16 +116,16 @@ class Universal(BudgetedAttack):
                 value = broken.logsumexp(0)
             if (merit := float(value.mean())) > best_merit:
                 best, best_merit = unit, merit
-            direction = gradient.nan_to_num(0).double().sum(0, keepdim=True) * problem.eps
+            direction = gradient.nan_to_num(0).double().sum(0, keepdim=True) * region.eps
             stuck = stuck and not direction.any()
             size = (1 + math.cos(math.pi * step / self.steps)) / 8
             if stuck:
                 unit = 2 * fixed_shares(1, x.shape[1], x.device, first=step).double() - 1
-            elif self.norm == "linf":
+            elif region.norm == "linf":
                 unit = (unit + size * direction.sign()).clamp(-1, 1)
             else:
                 unit = unit + size * direction / direction.norm().clamp_min(1e-300)
-            if self.norm == "l2":
+            if region.norm == "l2":
                 unit = unit / unit.norm().clamp_min(1)
         return _Fit(best, best_merit, stuck)
 
@@ -121,8 +142,8 @@ def universal(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
-    fit_on: tuple[Amount, Objectives] | None = None,
+    eps: Amount | None = None,
+    fit_on: FitOn | None = None,
     steps: int = Universal.steps,
     **shared: Unpack[SharedOptions],
 ) -> UniversalResult[Array]:

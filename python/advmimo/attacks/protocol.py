@@ -4,7 +4,7 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
-from advmimo.attacks.base import Models, Objectives
+from advmimo.attacks.problem import Models, Objectives
 from advmimo.attacks.result import Result
 
 

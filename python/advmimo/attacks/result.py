@@ -1,10 +1,14 @@
 """What an attack returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from advmimo.results.runs import Execution
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
 
@@ -14,7 +18,7 @@ class Result(Generic[Array]):
     """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
 
     x_adv: Array
-    """Like x."""
+    """Like x: what the model saw."""
     value: Array
     """`[n]`: the objective at `x_adv`."""
     success: Array | None
@@ -27,3 +31,12 @@ class Result(Generic[Array]):
     stuck: Array | None = field(default=None, kw_only=True)
     """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
     robustness. Every built-in attack gives it."""
+
+    @staticmethod
+    def execution(runs: Sequence[Sequence[Any]]) -> Execution:
+        """How an attack on a test set went, from its results on the parts, for each aim."""
+        first, stuck_rate = runs[0][0], None
+        if getattr(first, "stuck", None) is not None:
+            stuck = torch.stack([torch.cat([part.stuck for part in parts], -1) for parts in runs])
+            stuck_rate = float(stuck.all(0).double().mean())
+        return Execution(first.backend, first.kernel, stuck_rate=stuck_rate)

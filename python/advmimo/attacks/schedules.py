@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from advmimo.attacks.base import Problem
-from advmimo.backends.search import Operand, Schedule, Search
+from advmimo.attacks.problem import Problem
+from advmimo.backends.search import Schedule, Search
+from advmimo.threats.region import Operand
 
 _LAST_STEP_SHARE = 0.02
 
@@ -17,13 +18,14 @@ def decaying(steps: int, x: Tensor) -> Tensor:
     return ((1 + angles.cos()) / 2).clamp_min(_LAST_STEP_SHARE)
 
 
-def scheduled_search(problem: Problem, schedule: Schedule, step_size: Operand, norm: str) -> Search:
+def scheduled_search(problem: Problem, schedule: Schedule, step_size: Operand) -> Search:
     early_stop = problem.objectives[0].threshold is not None
-    search = problem.search(norm, step_size, len(schedule.scales), early_stop)
+    search = problem.search(step_size, len(schedule.scales), early_stop)
     return search._replace(schedule=schedule)
 
 
-def warm_search(problem: Problem, start: Tensor, scales: Tensor, norm: str) -> Search:
+def warm_search(problem: Problem, start: Tensor, scales: Tensor) -> Search:
     """From `start` `[models, n, d]`, with steps of `scales` times eps."""
-    schedule = Schedule(scales, problem.x.new_empty(0, problem.x.shape[1]))
-    return scheduled_search(problem, schedule, problem.eps, norm)._replace(start=start)
+    centre, eps = problem.region.centre, problem.region.eps
+    schedule = Schedule(scales, centre.new_empty(0, centre.shape[1]))
+    return scheduled_search(problem, schedule, eps)._replace(start=start)

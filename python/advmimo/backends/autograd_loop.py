@@ -16,8 +16,8 @@ from advmimo.backends.isolation import (
     evaluating,
     named_weights,
 )
-from advmimo.backends.reference import Iterate, Region
-from advmimo.backends.scoring import Scorer, may_look
+from advmimo.backends.reference import Iterate, Projector
+from advmimo.backends.scoring import Batch, Scorer, may_look
 from advmimo.backends.search import (
     Outcome,
     Search,
@@ -35,11 +35,7 @@ _DROP_AT_SHARE = 1 / 8
 
 
 def attack_loop(
-    models: Sequence[Model],
-    objectives: Sequence[Objective],
-    search: Search,
-    row_shape: Sequence[int],
-    step: Step,
+    models: Sequence[Model], objectives: Sequence[Objective], search: Search, step: Step
 ) -> tuple[Outcome, bool]:
     """The outcome, and whether a model has a step that its gradient does not show."""
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
@@ -47,7 +43,7 @@ def attack_loop(
             check_weights(model)
     outcomes, discrete = [], False
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
-        new_scorer = partial(Scorer, model, row_shape, can_query=search.can_query)
+        new_scorer = partial(Scorer, model, search.region.row_shape, can_query=search.can_query)
         with evaluating(model), differentiable(model):
             scorer = new_scorer(rounding_slope=1)
             outcome = _search(scorer, objective, search, group, step)
@@ -60,16 +56,16 @@ def attack_loop(
     return Outcome(*(torch.stack(parts) for parts in zip(*outcomes, strict=True))), discrete
 
 
-def _first_iterate(search: Search, region: Region, group: int, objective: Objective) -> Iterate:
-    x = region.project(search.x if search.start is None else search.start[group])
-    is_ball = search.norm == "l2"
+def _first_iterate(
+    search: Search, projector: Projector, group: int, objective: Objective
+) -> Iterate:
+    x = projector.project(search.region.centre if search.start is None else search.start[group])
+    low, high, is_ball = projector.low, projector.high, search.region.norm == "l2"
     return Iterate(
         x=x,
-        low=region.low,
-        high=region.high,
-        step_size=(
-            search.step_size if is_ball else usable_step(search.step_size, region.low, region.high)
-        ),
+        low=low,
+        high=high,
+        step_size=search.step_size if is_ball else usable_step(search.step_size, low, high),
         momentum=None if search.decay is None else torch.zeros_like(x),
         decay=search.decay or 0.0,
         threshold=math.inf if objective.threshold is None else objective.threshold,
@@ -81,22 +77,22 @@ def _first_iterate(search: Search, region: Region, group: int, objective: Object
 def _search(
     scorer: Scorer, objective: Objective, search: Search, group: int, step: Step
 ) -> Outcome:
-    region = Region(search)
-    iterate = _first_iterate(search, region, group, objective)
+    projector, batch = Projector(search.region), Batch(search.region.to_inputs, objective)
+    iterate = _first_iterate(search, projector, group, objective)
     if not len(iterate.x):
         # Many models cannot take an empty batch, and there is nothing to ask them.
         value = iterate.x.new_empty(0)
         return Outcome(iterate.x, value, value.bool(), step(iterate, value, None), value.bool())
-    rows = _LiveRows(iterate, region, objective, search, step, scorer)
+    rows = _LiveRows(iterate, projector, batch, search, step, scorer)
     scales = [1.0] * search.steps if search.schedule is None else search.schedule.scales.tolist()
     for taken, scale in enumerate(scales):
         if not (rows.restart(int(-1 - scale)) if scale < 0 else rows.step(scale, taken == 0)):
             break
-    x_adv = rows.finish()
+    points = rows.finish()
     with torch.no_grad():
-        value = scorer.value(x_adv, objective)
+        value = scorer.value(points, batch)
     success = is_broken(value, iterate.threshold)
-    return Outcome(x_adv, value, success, step(iterate, value, None), rows.stuck & ~success)
+    return Outcome(points, value, success, step(iterate, value, None), rows.stuck & ~success)
 
 
 class _LiveRows:
@@ -108,15 +104,15 @@ class _LiveRows:
     def __init__(
         self,
         iterate: Iterate,
-        region: Region,
-        objective: Objective,
+        projector: Projector,
+        batch: Batch,
         search: Search,
         step: Step,
         scorer: Scorer,
     ) -> None:
-        self._iterate, self._objective, self._scorer = iterate, objective, scorer
-        self._whole_objective, self._search, self._step = objective, search, step
-        self._ball = region if search.norm == "l2" else None
+        self._iterate, self._batch, self._scorer = iterate, batch, scorer
+        self._whole_batch, self._search, self._step = batch, search, step
+        self._ball = projector if search.region.norm == "l2" else None
         self._rows = torch.arange(len(iterate.x), device=iterate.x.device)
         self._result = iterate.x.clone()
         self._best_value: Tensor | None = None
@@ -124,7 +120,7 @@ class _LiveRows:
 
     def step(self, scale: float, is_first: bool) -> bool:
         live = self._iterate
-        value, gradient = self._scorer.value_and_gradient(live.x, self._objective)
+        value, gradient = self._scorer.value_and_gradient(live.x, self._batch)
         if is_first:
             value, gradient = self._leave_flat_starts(value, gradient)
             if self._search.schedule is None and may_look(value) and self.stuck.all():
@@ -141,7 +137,7 @@ class _LiveRows:
     def restart(self, index: int) -> bool:
         live, schedule = self._iterate, self._search.schedule
         assert schedule is not None
-        value = self._scorer.value(live.x, self._objective)
+        value = self._scorer.value(live.x, self._batch)
         self._keep(value)
         broken = is_broken(value, live.threshold)
         self._move(~(broken & live.early_stop), self._point_at(schedule.restarts[index]))
@@ -152,7 +148,7 @@ class _LiveRows:
         if self._search.schedule is None:
             self._result[self._rows] = self._iterate.x
         else:
-            self._keep(self._scorer.value(self._iterate.x, self._objective))
+            self._keep(self._scorer.value(self._iterate.x, self._batch))
         return self._result
 
     def _leave_flat_starts(self, value: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,7 +159,7 @@ class _LiveRows:
             return value, gradient
         spare = self._point_at(fixed_shares(1, live.x.shape[1], live.x.device))
         tried = torch.where(flat[:, None], spare, live.x)
-        there, its_gradient = self._scorer.value_and_gradient(tried, self._objective)
+        there, its_gradient = self._scorer.value_and_gradient(tried, self._batch)
         self.stuck = flat & self._is_flat(there, its_gradient)
         moves = flat & ~self.stuck
         self._move(moves, spare)
@@ -190,7 +186,7 @@ class _LiveRows:
             return True
         if broken == len(live.x):
             return False
-        can_drop = can_select(self._objective) and not self._ball
+        can_drop = can_select(self._batch.objective) and not self._ball
         if can_drop and broken >= len(live.x) * _DROP_AT_SHARE:
             self._drop_broken(value)
         return True
@@ -212,4 +208,4 @@ class _LiveRows:
         unbroken = is_broken(value, self._iterate.threshold).logical_not().nonzero()[:, 0]
         self._iterate, self._rows = self._iterate.select(unbroken), self._rows[unbroken]
         self._best_value = None if self._best_value is None else self._best_value[unbroken]
-        self._objective = self._whole_objective.select(self._rows)
+        self._batch = self._whole_batch.select(self._rows)

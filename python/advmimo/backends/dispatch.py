@@ -10,9 +10,10 @@ from torch import Tensor
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
 from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
-from advmimo.backends.search import Operand, Outcome, Search, box, check_values, row_chunks
+from advmimo.backends.search import Outcome, Search, check_values, row_chunks
 from advmimo.errors import BackendError
 from advmimo.objectives import Objective
+from advmimo.threats.region import Operand, Region
 
 Backend = Literal["auto", "native", "torch"]
 Kernel = Literal["loop", "step"]
@@ -32,36 +33,33 @@ class Run(NamedTuple):
 
 
 def run_search(
-    models: Sequence[Model],
-    objectives: Sequence[Objective],
-    search: Search,
-    row_shape: Sequence[int],
-    backend: Backend,
+    models: Sequence[Model], objectives: Sequence[Objective], search: Search, backend: Backend
 ) -> Run:
-    """Attacks each model with its objective. A row of `search.x` has `row_shape` for them."""
-    x = search.x
-    if search.norm != "linf" and backend == "native":
-        raise BackendError(f"the kernels have no {search.norm} norm; use the backend auto or torch")
+    """Attacks each model with its objective."""
+    region = search.region
+    x, row_shape = region.centre, region.row_shape
+    if region.norm != "linf" and backend == "native":
+        raise BackendError(f"the kernels have no {region.norm} norm; use the backend auto or torch")
     fused = (
         backend != "torch"
-        and search.norm == "linf"
+        and region.norm == "linf"
         and _has_kernels(x.device, x.dtype, backend == "native")
     )
-    if fused:
+    if fused and region.to_inputs is None:
         pairs = list(zip(models, objectives, strict=True))
         lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
         groups = [group for group in lowered if group is not None]
         if len(groups) == len(models):
             try:
                 outcome = _whole_loop(groups, search)
-                return Run(not_stuck_if_frozen(outcome, search.eps), x.device.type, "loop")
+                return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
             except native.LoopRefusedError:
                 pass  # The loop below names a bad weight, and runs any model that has none.
     loop = autograd_loop.attack_loop
     loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
     step = native.sign_step if fused else reference.sign_step
-    outcome, discrete = loop(models, objectives, search, row_shape, step)
-    outcome = not_stuck_if_frozen(outcome, search.eps)
+    outcome, discrete = loop(models, objectives, search, step)
+    outcome = not_stuck_if_frozen(outcome, region.eps)
     return Run(outcome, x.device.type if fused else "torch", "step" if fused else None, discrete)
 
 
@@ -85,18 +83,18 @@ _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
-    if search.x.dtype == torch.float32:
+    if search.region.centre.dtype == torch.float32:
         return _launch(groups, search)
     check_values(search)
     chunks = row_chunks(search)
     if len(chunks) == 1:
         return _launch_rounded(groups, search)
-    whole = native.new_outcome(search.x, len(groups))
+    whole = native.new_outcome(search.region.centre, len(groups))
     whole = whole._replace(value=whole.value.float())
     for rows, part in chunks:
         own = [g._replace(data=g.data[rows]) if len(g.data) > 1 else g for g in groups]
         found = _launch_rounded(own, part)
-        whole.x_adv[:, rows], whole.value[:, rows], whole.success[:, rows] = found[:3]
+        whole.points[:, rows], whole.value[:, rows], whole.success[:, rows] = found[:3]
         whole.stuck[:, rows] = found.stuck
         whole.broken.add_(found.broken)
     return whole
@@ -104,15 +102,22 @@ def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
 
 def _launch_rounded(groups: Sequence[Group], search: Search) -> Outcome:
     """Float64 rows, as NumPy gives them, for a float32 model: searches the box's float32 points."""
-    rounded = search.x.float()
-    low, high = box(search, torch.float32)
+    centre = search.region.centre
+    rounded, (low, high) = centre.float(), search.region.box(torch.float32)
     start: Tensor | None = None if search.start is None else search.start.float()
-    narrowed = search._replace(x=rounded, start=start, eps=math.inf, low=low, high=high)
-    outcome = _launch(groups, narrowed)
-    return outcome._replace(x_adv=torch.where(outcome.x_adv == rounded, search.x, outcome.x_adv))
+    box = search.region._replace(centre=rounded, eps=math.inf, low=low, high=high)
+    outcome = _launch(groups, search._replace(region=box, start=start))
+    return outcome._replace(points=torch.where(outcome.points == rounded, centre, outcome.points))
 
 
 def _launch(groups: Sequence[Group], search: Search) -> Outcome:
     if torch.compiler.is_compiling():
         return loop_operator.attack_loop(groups, search)
     return native.attack_loop(groups, search)
+
+
+def _old_search(x, start, eps, low, high, step_size, steps, decay, early_stop):  # type: ignore  # OLD
+    return Search(Region(x, eps, low, high), step_size, steps, early_stop, start, decay)
+
+
+loop_operator.Search = _old_search  # type: ignore  # OLD

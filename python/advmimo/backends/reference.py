@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from advmimo.backends.search import Operand, Search, box
 from advmimo.objectives import is_broken
+from advmimo.threats.region import Operand, Region
 
 
-class Region:
-    """Where the rows of a search may go, under either norm."""
+class Projector:
+    """Steps and projections that keep to a region, under either norm."""
 
-    def __init__(self, search: Search) -> None:
-        self._x, self._eps, self._is_ball = search.x, search.eps, search.norm == "l2"
-        self.low, self.high = box(search, search.x.dtype)
+    def __init__(self, region: Region) -> None:
+        self._x, self._eps, self._is_ball = region.centre, region.eps, region.norm == "l2"
+        self.low, self.high = region.box(region.centre.dtype)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Float64: of steepest ascent, with norm 1; 0 where the gradient is 0 or NaN."""
@@ -72,7 +72,7 @@ class Iterate:
 
 
 def sign_step(
-    iterate: Iterate, value: Tensor, gradient: Tensor | None, ball: Region | None = None
+    iterate: Iterate, value: Tensor, gradient: Tensor | None, ball: Projector | None = None
 ) -> Tensor:
     """Steps in place, and counts the rows that `value` `[rows]` shows broken before the step.
 

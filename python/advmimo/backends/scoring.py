@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from advmimo.backends.isolation import Model, weight_dtype
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
 from advmimo.objectives import Objective
+from advmimo.threats.region import InputMap
 
 
 def may_look(values: Tensor) -> bool:
@@ -19,8 +21,18 @@ def may_look(values: Tensor) -> bool:
     return values.is_cpu
 
 
+class Batch(NamedTuple):
+    """What belongs to the rows that are scored, before the model and after it."""
+
+    to_inputs: InputMap | None
+    objective: Objective
+
+    def select(self, rows: Tensor) -> "Batch":
+        return Batch(self.to_inputs and self.to_inputs.select(rows), self.objective.select(rows))
+
+
 class Scorer:
-    """The objective of the model's outputs, for flat rows.
+    """The objective of the model's outputs, for flat rows of the attacker's variable.
 
     Gradients take `rounding_slope` for the derivative of rounding. With `can_query`, the caller
     has another way to go where a discrete step leaves no gradient at all, and gets zeros.
@@ -38,15 +50,16 @@ class Scorer:
         self.rounding = ThroughRounding(rounding_slope)
         self._is_smooth = False
 
-    def value(self, x: Tensor, objective: Objective) -> Tensor:
-        return self._value(self._model, x, objective)
+    def value(self, x: Tensor, batch: Batch) -> Tensor:
+        return self._value(self._model, x, batch)
 
-    def _value(self, model: Model, x: Tensor, objective: Objective) -> Tensor:
+    def _value(self, model: Model, x: Tensor, batch: Batch) -> Tensor:
+        inputs = x.view(len(x), *self._row_shape)
+        inputs = inputs if batch.to_inputs is None else batch.to_inputs(inputs)
         # A copy, in case the model writes to its input.
-        inputs = x.view(len(x), *self._row_shape).to(self._dtype or x.dtype, copy=True)
-        outputs = model(inputs)
+        outputs = model(inputs.to(self._dtype or inputs.dtype, copy=True))
         try:
-            value = objective(outputs)
+            value = batch.objective(outputs)
         except (AttributeError, TypeError):
             # The user's own objective may take a tuple or a dict, so they are not refused before.
             check_outputs(outputs)
@@ -56,24 +69,24 @@ class Scorer:
             raise InputError(f"the objective must give one score a row, [{len(x)}], not {found}")
         return value.reshape(len(x))
 
-    def value_and_gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Where `may_look`, the gradient is finite in every row whose value is not NaN."""
-        value, gradient = self._differentiate(x, objective, mend=False)
+        value, gradient = self._differentiate(x, batch, mend=False)
         if may_look(gradient) and not all_finite(gradient):
             spoilt = ~gradient.isfinite().all(1) & ~value.isnan()
-            mended = self._differentiate(x, objective, mend=True)[1]
+            mended = self._differentiate(x, batch, mend=True)[1]
             gradient = torch.where(spoilt[:, None], mended, gradient)
         return value, gradient
 
-    def _differentiate(self, x: Tensor, objective: Objective, mend: bool) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, x: Tensor, batch: Batch, mend: bool) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
         # Watching slows every operation, so it stops once the model has shown no discrete step.
         if self._is_smooth:
-            value = self.value(x, objective)
+            value = self.value(x, batch)
         else:
             # TorchScript's optimiser and `torch.compile` would hide the operations.
             with self.rounding, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                value = self._value(getattr(self._model, "_orig_mod", self._model), x, objective)
+                value = self._value(getattr(self._model, "_orig_mod", self._model), x, batch)
             self.rounding.follow_up(_nodes_behind(value))
             self._is_smooth = not self.rounding.discrete
         gradient = None

@@ -1,7 +1,7 @@
-"""A gradient-sign search as the backends see it: flat rows, and a box around each."""
+"""A gradient-sign search as the backends see it: a region of flat rows, and steps within it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from advmimo.arrays import all_finite, can_read, check_finite
 from advmimo.errors import InputError
 from advmimo.objectives import is_broken
-
-Operand = float | Tensor
-"""A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
+from advmimo.threats.region import Operand, Region, of_rows, round_down  # noqa: F401  # OLD
 
 _CHUNK_ELEMENTS = 2**18
 _FEWEST_CHUNK_ROWS = 1024
@@ -30,32 +28,41 @@ class Schedule(NamedTuple):
 
 
 class Search(NamedTuple):
-    x: Tensor
-    """`[n, d]`, contiguous."""
-    start: Tensor | None
-    """`[groups, n, d]`, projected into the box before use; None starts at x. The search may
-    write over it."""
-    eps: Operand
-    """Float64, so that the budget is exactly the caller's."""
-    low: Operand
-    high: Operand
-    """Float64 too; infinite where there is no bound."""
-    step_size: Operand
-    steps: int
-    decay: float | None
+    region: Region
+    step_size: Operand = 0.0
+    steps: int = 0
+    early_stop: bool = False
+    start: Tensor | None = None
+    """`[groups, n, d]`, projected into the region before use; None starts at its centre. The
+    search may write over it."""
+    decay: float | None = None
     """Of the momentum; None steps along the gradient itself."""
-    early_stop: bool
     schedule: Schedule | None = None
-    norm: str = "linf"
-    """With "l2" the box is cut down to the ball ‖(x_adv - x) / eps‖₂ ≤ 1."""
     can_query: bool = False
     """The caller goes on to queries, so a discrete model with no gradient at all is no error."""
+
+    @property
+    def x(self):  # type: ignore  # OLD
+        return self.region.centre
+
+    @property
+    def eps(self):  # type: ignore  # OLD
+        return self.region.eps
+
+    @property
+    def low(self):  # type: ignore  # OLD
+        return self.region.low
+
+    @property
+    def high(self):  # type: ignore  # OLD
+        return self.region.high
 
 
 class Outcome(NamedTuple):
     """Each has a leading axis of groups. With no threshold, only NaN counts as broken."""
 
-    x_adv: Tensor
+    points: Tensor
+    """Of the region: the attacker's variable, flat."""
     value: Tensor
     success: Tensor
     broken: Tensor
@@ -68,7 +75,7 @@ def better_of(first: Outcome, second: Outcome) -> Outcome:
     better = is_broken(second.value, first.value) & ~first.value.isnan()
     success = first.success | second.success
     return Outcome(
-        torch.where(better[..., None], second.x_adv, first.x_adv),
+        torch.where(better[..., None], second.points, first.points),
         torch.where(better, second.value, first.value),
         success,
         success.sum(-1),
@@ -106,23 +113,18 @@ def usable_step(size: Operand, low: Tensor, high: Tensor) -> Tensor:
 
 def row_chunks(search: Search) -> list[tuple[slice, Search]]:
     """Runs of rows, each with its own search, so that temporaries on the CPU stay small."""
-    count, width = search.x.shape
+    count, width = search.region.centre.shape
     size = max(_CHUNK_ELEMENTS // width, _FEWEST_CHUNK_ROWS)
-    if torch.compiler.is_compiling() or not search.x.is_cpu or count <= size:
+    if torch.compiler.is_compiling() or not search.region.centre.is_cpu or count <= size:
         return [(slice(None), search)]
     chunks = [slice(first, first + size) for first in range(0, count, size)]
     return [(rows, _of_rows(search, rows)) for rows in chunks]
 
 
 def _of_rows(search: Search, rows: slice) -> Search:
-    eps, low, high, step_size = (
-        each[rows] if isinstance(each, Tensor) and len(each) > 1 else each
-        for each in (search.eps, search.low, search.high, search.step_size)
-    )
     start = None if search.start is None else search.start[:, rows]
-    return search._replace(
-        x=search.x[rows], start=start, eps=eps, low=low, high=high, step_size=step_size
-    )
+    step_size = of_rows(search.step_size, rows)
+    return search._replace(region=search.region.select(rows), start=start, step_size=step_size)
 
 
 def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
@@ -130,10 +132,13 @@ def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
 
     On a GPU all of this is one wait on the host, and none while a graph is being captured.
     """
-    x = search.x
+    x, step = search.region.centre, search.step_size
     if not can_read(x):
         return True
-    conditions = list(_conditions(search))
+    conditions = list(search.region.conditions())
+    if isinstance(step, Tensor):
+        fault = "step_size must be finite and not negative"
+        conditions.append((fault, step.isfinite() & (step >= 0)))
     # Any NaN or infinity spoils the total. So may overflow, which the full check tells apart.
     total = x.sum()
     if weights:
@@ -152,56 +157,6 @@ def check_values(search: Search, weights: Sequence[Tensor] = ()) -> bool:
 
 def has_conditions(search: Search) -> bool:
     """Whether `check_values` has more to check than that x is finite."""
-    plain = (
-        type(search.eps) is type(search.step_size) is type(search.low) is type(search.high) is float
-    )
-    return not (plain and search.low == -math.inf and search.high == math.inf)
-
-
-def _conditions(search: Search) -> Iterator[tuple[str, Tensor]]:
-    x = search.x
-    for name, operand in (("eps", search.eps), ("step_size", search.step_size)):
-        if isinstance(operand, Tensor):
-            yield f"{name} must be finite and not negative", operand.isfinite() & (operand >= 0)
-    for side, bound in ((-1, search.low), (1, search.high)):
-        if isinstance(bound, Tensor) or bound != side * math.inf:
-            # Rounded like x, so that float32 0.1 counts as within a bound of 0.1.
-            limit = _as_matrix(bound, x).to(x.dtype)
-            yield "bounds hold NaN", ~limit.isnan()
-            yield "x lies outside the bounds", x <= limit if side > 0 else x >= limit
-
-
-def _as_matrix(operand: Operand, x: Tensor) -> Tensor:
-    if isinstance(operand, Tensor):
-        return operand
-    return x.new_full((1, 1), operand, dtype=torch.float64)
-
-
-def box(search: Search, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The lowest and highest value of each feature, `[n, d]` in `dtype`.
-
-    Both are rounded inward, so that |x_adv - x| ≤ eps holds when it is computed in float64.
-    The box always includes x, as `dtype` has it.
-    """
-    x = search.x.to(dtype)
-    low = -_upper_edge(-search.x, search.eps, -search.low, dtype)
-    high = _upper_edge(search.x, search.eps, search.high, dtype)
-    return torch.minimum(low, x), torch.maximum(high, x)
-
-
-def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
-    nearest = values.to(dtype)
-    return _previous_where(nearest > values, nearest)
-
-
-def _upper_edge(x: Tensor, eps: Operand, bound: Operand, dtype: torch.dtype) -> Tensor:
-    exact = x.double()
-    edge = (exact + eps).to(dtype)
-    edge = _previous_where(edge - exact > eps, edge)
-    if isinstance(bound, Tensor) or bound < math.inf:
-        return torch.minimum(edge, round_down(_as_matrix(bound, x), dtype))
-    return edge
-
-
-def _previous_where(condition: Tensor, values: Tensor) -> Tensor:
-    return torch.where(condition, values.nextafter(values.new_full((), -math.inf)), values)
+    eps, low, high = search.region.eps, search.region.low, search.region.high
+    plain = type(eps) is type(search.step_size) is type(low) is type(high) is float
+    return not (plain and low == -math.inf and high == math.inf)

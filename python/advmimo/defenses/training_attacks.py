@@ -18,6 +18,7 @@ from advmimo.defenses.per_record.alone import (
     on_zeros,
 )
 from advmimo.defenses.per_record.snapshot import unchanged
+from advmimo.errors import InputError
 from advmimo.objectives import Objective, SumAbove
 from advmimo.training.plan import Records
 
@@ -29,8 +30,10 @@ def attacked_inputs(
     attack: Attack, network: nn.Module, batch: Records, aim: Aim, generator: torch.Generator
 ) -> Tensor:
     """An attack with no generator of its own takes the step's, so that the seed decides the run."""
-    if isinstance(attack, BudgetedAttack) and attack.generator is None:
-        attack = replace(attack, generator=generator)
+    if isinstance(attack, BudgetedAttack):
+        if attack.threat_model.per_network:
+            raise InputError("all networks train on one input; give a threat with no per_network")
+        attack = replace(attack, generator=attack.generator or generator)
     return attack(network, batch.inputs, aim(batch.targets)).x_adv
 
 
@@ -69,6 +72,8 @@ def apart(
 
 def is_built_in(part: object) -> bool:
     """Unlike a user's subclass, or a private wrapper round a user's function."""
+    if isinstance(part, BudgetedAttack) and not part.threat_model.is_plain:
+        return False  # Its map to the model's input may mix rows.
     return type(part).__module__.startswith("advmimo.") and type(part).__name__[0] != "_"
 
 

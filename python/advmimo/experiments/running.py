@@ -1,127 +1,94 @@
-"""Running one attack over a trial's rows, within the trial's threat model."""
+"""Attacks under the names and budgets that label their rows, the user's own among them."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
-from functools import reduce
-from typing import cast
+from functools import partial
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from advmimo import attacks
-from advmimo.arrays import as_tensor
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
-from advmimo.errors import InputError
-from advmimo.objectives import Objective
-from advmimo.results.rows import Row
-from advmimo.runtime.progress import Progress
-from advmimo.tasks.protocol import AimedModel, ChoosesAims, Trial
+from advmimo.attacks.result import Result
+from advmimo.attacks.testbed import Aim, Findings, Testbed
+from advmimo.errors import InputError, check_non_negative, match_choice
+from advmimo.threats.threat import LIMITS_NEED_A_BUILT_IN_ATTACK, Threat
 
-Aim = Objective | Sequence[Objective]
-# Rows for one call of an attack: enough to keep a device busy, few enough to show progress.
-_CPU_ROWS_AT_ONCE = 2400
-_GPU_ROWS_AT_ONCE = 2**16
+Labelled = tuple[str, Attack] | tuple[str, float, Attack]
+# Of a budget, for one that has been through float32.
+_ROUNDING = 1e-6
 
 
-class Runner:
-    def __init__(self, trial: Trial, model: nn.Module, progress: Progress) -> None:
-        self._trial, self._progress = trial, progress
-        if isinstance(trial, ChoosesAims):
-            self._aims = trial.aims(model)
-        else:
-            self._aims = [AimedModel(trial.target(model), each) for each in trial.objectives]
-        self._smallest: dict[int, list[attacks.MinEpsResult[Tensor]]] = {}
+class LabelledAttack(NamedTuple):
+    name: str
+    eps: float
+    attack: Attack
 
-    def candidates(self, attack: Attack, eps: float, label: str) -> tuple[list[Tensor], Row]:
-        """An `x_adv` for each of the trial's aims, and facts about the run."""
-        if isinstance(attack, attacks.MinEps):
-            return self._within(attack, eps, label)
-        # Noise knows no objective; the worse of two draws would flatter it.
-        aims = self._aims[: 1 if isinstance(attack, attacks.RandomSign) else None]
-        runs = [self._in_parts(attack, aim, label) for aim in aims]
-        return [self._joined(parts) for parts in runs], _facts(runs)
+    def run(self, testbed: Testbed) -> Findings:
+        """A built-in attack knows how to cover a test set. Any other is called, and checked."""
+        label = f"{self.name} at {self.eps:.3g}"
+        if isinstance(self.attack, BudgetedAttack):
+            return self.attack.evaluate(testbed, self.eps, label)
+        if not testbed.threat.is_only_a_budget:
+            raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
+        is_l2 = match_choice(getattr(self.attack, "norm", None), ["l2"])
+        threat = replace(testbed.threat, eps=self.eps, norm="l2" if is_l2 else "linf")
+        calls = (partial(self._checked_call, testbed.x, threat, aim) for aim in testbed.aims)
+        return testbed.findings([testbed.in_parts(call, label) for call in calls], threat)
 
-    def _within(self, attack: attacks.MinEps, eps: float, label: str) -> tuple[list[Tensor], Row]:
-        """One search serves several budgets, and `eps` picks from what it found."""
-        x, aim = self._trial.x, self._aims[0]
-        if id(attack) not in self._smallest:
-            self._smallest[id(attack)] = self._in_parts(attack, aim, label)  # type: ignore[assignment]
-        parts = self._smallest[id(attack)]
-        # The bisection trusts its failed tries, so it may have missed what PGD finds at this eps.
-        budget = as_tensor(attack.eps, "eps").double()
-        pgd = attacks.Auto(
-            eps=budget / budget.max() * eps if budget.any() else budget,
-            bounds=attack.bounds,
-            norm=attack.norm,
-            backend=attack.backend,
-            restarts=0,
-            samples=0,
+    def _checked_call(self, x: Tensor, threat: Threat, aim: Aim, rows: slice) -> Result[Tensor]:
+        """A user's attack is not taken at its word. Each feature may round by a step of its own."""
+        result = self.attack(aim.model, x[rows], aim.objective_for(rows))
+        rounding = torch.finfo(x.dtype).eps * result.x_adv.abs()
+        moves = ((result.x_adv - x[rows]).abs() - rounding).clamp_min(0).reshape(-1, x[0].numel())
+        furthest = float((moves.norm(dim=1) if threat.norm == "l2" else moves).max())
+        if not furthest <= self.eps * (1 + 10 * _ROUNDING):
+            raise InputError(
+                f"{self.name} has eps {self.eps:g}, but moved an input by {furthest:g}"
+            )
+        return result
+
+
+def labelled(entry: Labelled) -> LabelledAttack:
+    """From `(name, attack)`, or from `(name, eps, attack)` if that agrees with the attack."""
+    if not (isinstance(entry, tuple | list) and len(entry) in (2, 3)):
+        raise InputError('give the attacks as a list of pairs, such as [("pgd", PGD(eps=0.2))]')
+    name, attack, own = entry[0], entry[-1], _own_eps(entry[-1])
+    if len(entry) == 2:
+        if own is None:
+            raise InputError(f"the attack {name} has no eps; give it as (name, eps, attack)")
+        return LabelledAttack(name, own, attack)
+    check_non_negative("eps", entry[1])
+    eps = float(entry[1])
+    is_served = getattr(attack, "serves_smaller_budgets", False) and own is not None and eps <= own
+    if not (own is None or is_served or math.isclose(eps, own, rel_tol=_ROUNDING)):
+        raise InputError(
+            f"{name} is labelled with eps {eps:g}, but its attack has {own:g}; give (name, attack)"
         )
-        checked = self._in_parts(pgd, aim, label)
-        x_adv = x
-        for found, breaks in (
-            (checked, [cast(Tensor, part.success) for part in checked]),
-            (parts, [part.eps <= eps for part in parts]),
-        ):
-            broken = torch.cat(breaks, -1)[(..., *[None] * (x.ndim - 1))]
-            x_adv = torch.where(broken, self._joined(found), x_adv)
-        return [x_adv], _facts([parts])
-
-    def _joined(self, parts: Sequence[attacks.Result[Tensor]]) -> Tensor:
-        return torch.cat([part.x_adv for part in parts], -self._trial.x.ndim)
-
-    def _in_parts(
-        self, attack: Attack, aim: AimedModel, label: str
-    ) -> list[attacks.Result[Tensor]]:
-        x, attack = self._trial.x, within_threat(attack, self._trial)
-        self._progress(label, 0, len(x))
-        if isinstance(attack, attacks.Universal):
-            if len(x) < 2:
-                raise InputError("a universal attack needs two samples or more")
-            # Each half is attacked with what was fitted to the other.
-            halves = [
-                (x[rows], select(aim.objective, rows))
-                for rows in (slice(len(x) // 2), slice(len(x) // 2, None))
-            ]
-            return [
-                attack(aim.target, *own, other)
-                for own, other in zip(halves, halves[::-1], strict=True)
-            ]
-        parts, size = [], _CPU_ROWS_AT_ONCE if x.is_cpu else _GPU_ROWS_AT_ONCE
-        for first in range(0, len(x), size):
-            rows = slice(first, first + size)
-            parts.append(attack(aim.target, x[rows], select(aim.objective, rows)))
-            self._progress(label, min(first + size, len(x)), len(x))
-        return parts
+    return LabelledAttack(name, eps, attack)
 
 
-def within_threat(attack: Attack, trial: Trial) -> Attack:
-    if trial.movable is None and trial.bounds is None:
-        return attack
-    if not isinstance(attack, BudgetedAttack) or attack.bounds is not None:
-        raise InputError("the task's limits on the threat need a built-in attack with no bounds")
-    eps = attack.eps
-    if trial.movable is not None:
-        eps = trial.movable * as_tensor(eps, "eps").to(trial.movable)
+def _own_eps(attack: Attack) -> float | None:
+    if isinstance(attack, BudgetedAttack):
+        return attack.threat_model.largest_eps
+    eps = getattr(attack, "eps", None)
+    return None if eps is None else Threat(eps=eps).largest_eps
+
+
+def within_threat(attack, trial):  # type: ignore  # OLD
+    eps = attack.eps if trial.movable is None else torch.as_tensor(trial.movable) * attack.eps
     return replace(attack, eps=eps, bounds=trial.bounds)
 
 
-def select(objective: Aim, rows: Tensor | slice) -> Aim:
-    if isinstance(objective, Sequence):
-        return [each.select(rows) for each in objective]
-    return objective.select(rows)
+class Runner:  # OLD
+    def __init__(self, trial, model, progress):  # type: ignore
+        aims = trial.aims(model) if hasattr(trial, "aims") else None
+        aims = aims or [(trial.target(model), each) for each in trial.objectives]
+        threat = Threat(free=trial.movable, bounds=trial.bounds)
+        self._testbed = Testbed(trial.x, threat, aims, progress)
 
-
-def _facts(runs: Sequence[Sequence[attacks.Result[Tensor]]]) -> Row:
-    first = runs[0][0]
-    facts: Row = {"backend": first.backend, "kernel": first.kernel}
-    counts = [
-        [part.queries for part in parts if isinstance(part, attacks.SPSAResult)] for parts in runs
-    ]
-    if counts[0]:
-        facts["queries"] = sum(float(torch.cat(each, -1).double().mean()) for each in counts)
-    if getattr(first, "stuck", None) is not None:
-        stuck = [torch.cat([cast(Tensor, part.stuck) for part in parts], -1) for parts in runs]
-        facts["stuck_rate"] = float(reduce(torch.logical_and, stuck).double().mean())
-    return facts
+    def candidates(self, attack, eps, label):  # type: ignore
+        found = LabelledAttack(label.split(" at ")[0], eps, attack).run(self._testbed)
+        how = found.execution._asdict()
+        return found.candidates, {k: v for k, v in how.items() if v is not None or k == "kernel"}

@@ -1,0 +1,125 @@
+"""A call's arguments made regular, and its result given back in their shapes and types."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torch import Tensor, nn
+
+from advmimo.arrays import as_tensor
+from advmimo.attacks.result import Result
+from advmimo.backends.dispatch import Backend, Run, run_search
+from advmimo.backends.isolation import Model
+from advmimo.backends.search import Search, check_values
+from advmimo.errors import InputError
+from advmimo.objectives import Objective, as_objective, can_select
+from advmimo.threats.region import Operand, Region, region_around
+from advmimo.threats.threat import Amount, Threat
+
+Models = Model | Sequence[Model]
+Objectives = Callable[[Tensor], Tensor] | Sequence[Callable[[Tensor], Tensor]]
+AnyResult = TypeVar("AnyResult", bound=Result[Any])
+
+
+class Problem(NamedTuple):
+    """Models, an objective for each, and the region to search."""
+
+    models: list[Model]
+    objectives: list[Objective]
+    region: Region
+    given_as_list: bool
+    given_as_tensor: bool
+    can_query: bool = False
+    """See `Search`."""
+
+    @property
+    def x(self):  # type: ignore  # OLD
+        return self.region.centre
+
+    @property
+    def eps(self):  # type: ignore  # OLD
+        return self.region.eps
+
+    @property
+    def low(self):  # type: ignore  # OLD
+        return self.region.low
+
+    @property
+    def high(self):  # type: ignore  # OLD
+        return self.region.high
+
+    @property
+    def row_shape(self):  # type: ignore  # OLD
+        return self.region.row_shape
+
+    def search(self, step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False) -> Search:
+        """From the centre, by default with no step; each attack changes what else it needs."""
+        return Search(self.region, step_size, steps, early_stop, can_query=self.can_query)
+
+    def run(self, search: Search, backend: Backend) -> Run:
+        return run_search(self.models, self.objectives, search, backend)
+
+    def check(self) -> None:
+        """Refuses NaN and the like, for work that does not begin with `run`."""
+        check_values(self.search())
+
+    def check_can_bisect(self, attack: str) -> None:
+        """A search over budgets needs a verdict on each row, and to drop those that are settled."""
+        if self.objectives[0].threshold is None or not all(map(can_select, self.objectives)):
+            raise InputError(f"{attack} needs an objective with a threshold and select(rows)")
+
+    def select(self, group: int, rows: Tensor) -> "Problem":
+        """One of the models, on some of the rows; a plain callable's objective needs them all."""
+        objective = self.objectives[group]
+        chosen = objective.select(rows) if can_select(objective) else objective
+        region = self.region.select(rows)
+        return self._replace(models=[self.models[group]], objectives=[chosen], region=region)
+
+    def scaled(self, factors: Tensor) -> "Problem":
+        """With each row's budget times its one of `factors` `[n]`."""
+        return self._replace(region=self.region._replace(eps=self.region.eps * factors[:, None]))
+
+    def as_given(self, stacked: Tensor) -> Any:
+        """`[models, ...]`, with that axis only for a list of models, and in NumPy if x was."""
+        values = stacked if self.given_as_list else stacked[0]
+        return values if self.given_as_tensor else values.cpu().numpy()
+
+    def result(self, kind: type[AnyResult], run: Run, **extras: Tensor) -> AnyResult:
+        """`extras` are the further fields of `kind`, each `[models, ...]`."""
+        found, has_threshold = run.outcome, self.objectives[0].threshold is not None
+        return kind(
+            x_adv=self.as_given(self.region.inputs(found.points)),
+            value=self.as_given(found.value),
+            success=self.as_given(found.success) if has_threshold else None,
+            broken=self.as_given(found.broken) if has_threshold else None,
+            stuck=self.as_given(found.stuck),
+            backend=run.backend,
+            kernel=run.kernel,
+            **{name: self.as_given(values) for name, values in extras.items()},
+        )
+
+
+def make_problem(model: Models, x: Amount, objective: Objectives, threat: Threat) -> Problem:
+    targets = threat.targets(model)
+    listed = is_list(targets)
+    models = list(cast("Sequence[Model]", targets)) if listed else [cast(Model, targets)]
+    if not models or not all(map(callable, models)):
+        raise InputError("model must be a module or a callable, or a list of one or more")
+    if isinstance(objective, (list, tuple)):
+        objectives = [as_objective(each) for each in objective]
+    else:
+        objectives = [as_objective(cast(Objective, objective))] * len(models)
+    if len(objectives) != len(models):
+        raise InputError(f"there are {len(objectives)} objectives for {len(models)} models")
+    if len(models) > 1 and len({each.threshold is None for each in objectives}) > 1:
+        raise InputError("either all of the objectives have a threshold, or none")
+
+    rows, is_tensor = as_tensor(x, "x"), isinstance(x, Tensor)
+    if not is_tensor and isinstance(models[0], nn.Module):
+        rows = rows.to(next(models[0].parameters(), rows).device)
+    return Problem(models, objectives, region_around(rows, threat), listed, is_tensor)
+
+
+def is_list(model: Models) -> bool:
+    if isinstance(model, nn.ModuleList):
+        return type(model).forward is nn.Module.forward
+    return isinstance(model, (list, tuple))
