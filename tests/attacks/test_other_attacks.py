@@ -121,6 +121,6 @@ def test_physical_threats(rows):
 
 def test_l2_decibels_are_the_perturbation_to_signal_ratio():
     task = beam.BeamTask(rows="1-3")
-    eps = task.to_input_units(-20, "dB", "l2")
+    eps = task.threat_model.parse("-20dB", "l2")
     assert eps**2 == pytest.approx(task.users.inputs.square().sum(1).mean().item() / 100, rel=1e-4)
-    assert task.physical_eps(eps, "l2")["eps_db"] == pytest.approx(-20)
+    assert task.threat_model.unit.physical_eps(eps, "l2")["eps_db"] == pytest.approx(-20)

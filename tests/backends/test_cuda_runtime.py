@@ -118,8 +118,11 @@ def test_training(tmp_path):
     task = power.PowerTask(arch="model1", precoder="mmmse", cells=2, users=2, antennas=4)
     run = TrainingRun(samples=400, recipe={"steps": 500, "batch_size": 128}, device="cuda")
     train_model(task, run, tmp_path / "m.safetensors")
-    unseen = power.simulate(100, system=task.system, seed=1)
-    optimum, x = unseen.powers_mw("mmmse"), power.to_inputs(unseen.positions_m, task.system)
+    unseen = power.simulate(100, system=task.settings.system, seed=1)
+    optimum, x = (
+        unseen.powers_mw("mmmse"),
+        power.to_inputs(unseen.positions_m, task.settings.system),
+    )
     outputs = load_model(tmp_path / "m.safetensors")(x)[..., :2]
     assert (outputs - optimum).square().mean() < 0.5 * optimum.var()
 

@@ -15,7 +15,7 @@ from advmimo.training import Recipe
 
 @pytest.mark.parametrize("kind", [power.PowerTask, beam.BeamTask])
 def test_every_setting_with_choices(kind):
-    settings = {each.name: each.metadata["choices"] for each in fields(kind)}
+    settings = {each.name: each.metadata["choices"] for each in fields(kind.settings_type)}
     assert sum(map(bool, settings.values())) >= 4
     for name, choices in settings.items():
         for choice in choices:
@@ -54,15 +54,16 @@ def test_python(tmp_path):
     assert torch.equal(*solved)
     save_checkpoint(tmp_path / "m.safetensors", model, {"settings": {"arch": "model1"}})
     assert (
-        open_subject("POWER", {"arch": "MODEL1"}, tmp_path / "m.safetensors").task.arch == "model1"
+        open_subject("POWER", {"arch": "MODEL1"}, tmp_path / "m.safetensors").task.settings.arch
+        == "model1"
     )
     task = beam.BeamTask(rows="1-1")
-    assert task.to_input_units(-20, "DB", "L2") == task.to_input_units(-20, "dB", "l2")
+    assert task.threat_model.parse("-20DB", "L2") == task.threat_model.parse("-20dB", "l2")
     assert beam.load_recipe("Room") == beam.load_recipe("room")
 
 
 def test_folder_keeps_its_name_though_it_spells_a_shipped_scenario(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert beam.BeamTask(scenario="Street-Blocked").scenario == "street_blocked"
+    assert beam.BeamTask(scenario="Street-Blocked").settings.scenario == "street_blocked"
     Path("Street-Blocked").mkdir()
-    assert beam.BeamTask(scenario="Street-Blocked").scenario == "Street-Blocked"
+    assert beam.BeamTask(scenario="Street-Blocked").settings.scenario == "Street-Blocked"

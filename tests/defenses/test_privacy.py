@@ -25,6 +25,7 @@ from advmimo.experiments import TrainingRun, open_subject, train_model
 from advmimo.io import load_checkpoint, save_checkpoint
 from advmimo.report import privacy_text
 from advmimo.tasks import beam, power
+from advmimo.tasks.registry import with_settings
 from advmimo.training import Plan, Recipe, Records, Step, train, trainer
 from advmimo.training.plan import record_losses
 from tests.support import mlp, seeded
@@ -253,7 +254,7 @@ def test_a_claim_is_rounded_up_and_belongs_to_one_file(tmp_path):
     )
     subject = open_subject("power", {}, [path] * 4)
     assert subject.info["privacy"] is None
-    assert subject.task.spoofed_users == ""
+    assert subject.task.settings.spoofed_users == ""
 
 
 def test_the_papers_recipe_drops_batch_norm():
@@ -275,11 +276,11 @@ def test_resuming_keeps_the_account_and_stores_nothing_else_about_the_data(tmp_p
 
     def run(data_seed, name, progress=lambda *_: None):
         data = tmp_path / f"data{data_seed}.safetensors"
-        power.simulate(40, data, system=task.system, seed=data_seed, realisations=5)
+        power.simulate(40, data, system=task.settings.system, seed=data_seed, realisations=5)
         settings = TrainingRun(
             recipe={"steps": 30, "batch_size": 8}, defenses=[DifferentialPrivacy(2)]
         )
-        train_model(replace(task, data=data), settings, tmp_path / name, progress=progress)
+        train_model(with_settings(task, data=data), settings, tmp_path / name, progress=progress)
         return load_checkpoint(tmp_path / name)
 
     with pytest.raises(KeyboardInterrupt):

@@ -81,7 +81,7 @@ def test_field_of_another_kind_is_named(kind, fields, message):
 
 
 def evaluated(*labelled):
-    return evaluate(TASK, TASK.shipped_model(), labelled, samples=3, keep_inputs=True)
+    return evaluate(TASK, TASK.model_source.shipped(None), labelled, samples=3, keep_inputs=True)
 
 
 @pytest.mark.parametrize("eps", [0.5, torch.linspace(0, 0.5, 40)], ids=["one", "by feature"])

@@ -264,7 +264,9 @@ def test_pickled_task_needs_no_file(tmp_path):
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
     for task, copy in zip(tasks, pickle.loads(packed), strict=True):
-        records = [each.records(5, torch.device("cpu"), None)[0] for each in (task, copy)]
+        records = [
+            each.training_setup.records(5, torch.device("cpu"), None)[0] for each in (task, copy)
+        ]
         torch.testing.assert_close(*records, rtol=0, atol=0)
 
 

@@ -38,7 +38,7 @@ def changed(table, place, value):
 
 
 def drops_of(name, table, header=()):
-    return read_drops(Path(write(name, table, header)), power.PowerTask()).positions_m
+    return read_drops(Path(write(name, table, header)), power.PowerTask().settings).positions_m
 
 
 def beam_task(inputs, header=(), targets=TARGETS, target_header=()):
@@ -90,7 +90,7 @@ def test_drop_with_impossible_powers_is_named():
     powers = changed(np.full((30, 4, 5), 99.0), (6, 2, 0), 9999)
     np.savez("d.npz", positions_m=DROPS, powers_mw=powers)
     with pytest.raises(InputError, match=r"drop 7 .* cell 3"):
-        read_drops(Path("d.npz"), power.PowerTask())
+        read_drops(Path("d.npz"), power.PowerTask().settings)
 
 
 @pytest.mark.parametrize("name", ["user", "Unnamed: 0", "UE_ID", "userId", "Nr.", "timestamp"])
@@ -100,7 +100,7 @@ def test_named_id_column_is_left_out(name):
     task = beam_task(table, header, np.c_[ids, TARGETS], [name, *"abcdefgh"])
     assert torch.equal(task.users.inputs, torch.from_numpy(INPUTS).float())
     assert torch.equal(task.users.all_targets[:, 0], torch.from_numpy(TARGETS).float())
-    assert task.to_input_units(-20, "dB") == pytest.approx(0.01, rel=0.05)
+    assert task.threat_model.parse("-20dB") == pytest.approx(0.01, rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_offset_that_float32_keeps_can_be_tested_on_but_not_learnt_from():
     task = beam_task(50 + INPUTS[:, :2])
     assert len(task.users.inputs.unique(dim=0)) == 60
     with pytest.raises(InputError, match="would learn nothing; subtract a fixed origin"):
-        task.records(None, torch.device("cpu"), silent)
+        task.training_setup.records(None, torch.device("cpu"), silent)
 
 
 @pytest.mark.slow

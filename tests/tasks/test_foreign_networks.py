@@ -52,7 +52,7 @@ def test_precoder_that_0_1_0_stored_wrongly_is_put_right(run):
     info = {"advmimo": "0.1.0", "settings": {"precoder": "mr"}, "defenses": ["BackOff(1.0)"]}
     save_checkpoint("old.safetensors", Joint(shipped("mmmse")), info)
     for given in ({}, {"precoder": "mmmse"}):
-        assert open_subject("power", given, "old.safetensors").task.precoder == "mmmse"
+        assert open_subject("power", given, "old.safetensors").task.settings.precoder == "mmmse"
     run("train --model old.safetensors --defense projection --out p.safetensors")
     assert load_checkpoint("p.safetensors").info["settings"]["precoder"] == "mmmse"
 
@@ -130,8 +130,8 @@ def test_published_networks(run, reference_data):
     def paths(kind, order="1234"):
         return [reference_data / f"power/keras/{kind}_maxprod_cell_{n}.h5" for n in order]
 
-    assert open_subject("power", {}, paths("ORIG_NN_MR")).task.precoder == "mr"
-    assert open_subject("power", {}, paths("ORIG_NN_MMMSE")).task.precoder == "mmmse"
+    assert open_subject("power", {}, paths("ORIG_NN_MR")).task.settings.precoder == "mr"
+    assert open_subject("power", {}, paths("ORIG_NN_MMMSE")).task.settings.precoder == "mmmse"
     with pytest.raises(InputError, match="in the order 1, 3, 2, 4"):
         open_subject("power", {}, paths("ORIG_NN_MMMSE", "1324"))
     # Behind their autoencoders they correlate only 0.18 with the optimum.

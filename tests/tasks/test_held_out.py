@@ -13,13 +13,15 @@ from hypothesis import strategies as st
 from advmimo import InputError
 from advmimo.attacks import FGSM
 from advmimo.defenses import Denoiser, DifferentialPrivacy
-from advmimo.experiments import TrainingRun, open_subject, train_model
+from advmimo.experiments import TrainingRun, evaluate, open_subject, train_model
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.io.rays import Paths, save_rays
 from advmimo.runtime.progress import silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import beam, power
 from advmimo.tasks.fingerprints import fingerprints
+from advmimo.tasks.protocol import Sampling
+from advmimo.tasks.registry import with_settings
 
 ARRAY = {"antennas_y": 2, "antennas_z": 2}
 RANDOM = np.random.default_rng(0)
@@ -51,7 +53,7 @@ def rows_of(inputs):
 
 def rows_in_test(model_file, data, **given):
     task, model, _ = open_subject("beam", {"data": [data], **given}, [model_file])
-    return rows_of(task.trial(model, None, None, 0, CPU, silent).x)
+    return rows_of(task.test_set(model, Sampling()).x)
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +73,7 @@ def models(tmp_path_factory):
             old = {"settings": checkpoint.info["settings"] | {"split": "random"}}
             old["data"] = {"source": "arrays", "records": 160}
             save_checkpoint(path, checkpoint.model, checkpoint.info | old)
-        made[kind] = path, rows_of(task.records(None, CPU, silent)[0].inputs)
+        made[kind] = path, rows_of(task.training_setup.records(None, CPU, silent)[0].inputs)
     return made
 
 
@@ -167,8 +169,9 @@ def test_checkpoint_of_0_1_0_keeps_its_split_or_stops(models, tmp_path, edit):
         return
     held_out = set(torch.randperm(200, generator=stream(0, "split"))[:40].tolist())
     assert rows_in_test(model, data) == held_out == set(TRAINED) - training
-    trial = beam.BeamTask(**ARRAY, data=[data]).trial(load_model(model), None, None, 0, CPU, silent)
-    assert rows_of(trial.x) == held_out
+    task = beam.BeamTask(**ARRAY, data=[data])
+    found = evaluate(task, load_model(model), [("fgsm", FGSM(eps=0.0))], keep_inputs=True)
+    assert rows_of(found.inputs["x"]) == held_out
 
 
 def test_0_1_0_notices_a_row_that_leaves_its_count_as_it_was(models, tmp_path):
@@ -187,8 +190,11 @@ def test_private_training_refuses_a_split_in_which_users_depend_on_each_other(tm
     run = TrainingRun(recipe={"steps": 1}, defenses=[DifferentialPrivacy(1.0)])
     with pytest.raises(InputError, match=f"--split {split} .* voids privacy"):
         train_model(own, run)
-    shipped = replace(own, scenario="room", rows="1-4", used_subcarriers=4)
-    assert len(shipped.new_network(stream(0, "weights"), private=True)) == shipped.users.stations
+    shipped = with_settings(own, scenario="room", rows="1-4", used_subcarriers=4)
+    assert (
+        len(shipped.training_setup.new_network(stream(0, "weights"), True))
+        == shipped.users.stations
+    )
 
 
 def derived(base, data, path, denoised=False):
@@ -197,7 +203,7 @@ def derived(base, data, path, denoised=False):
     run = TrainingRun(recipe={"steps": 1, "batch_size": 16}, **way)
     task = beam.BeamTask(**ARRAY, data=[data])
     train_model(task, run, path)
-    return path, rows_of(task.records(None, CPU, silent)[0].inputs)
+    return path, rows_of(task.training_setup.records(None, CPU, silent)[0].inputs)
 
 
 @pytest.mark.parametrize("denoised", [False, True])
@@ -237,16 +243,17 @@ def test_own_scenario_can_grow_and_a_user_depends_on_no_other(tmp_path):
     task = task_of(slice(1, None))
     model = train_model(task, TrainingRun(recipe={"steps": 1, "batch_size": 32})).model
     before, grown = task.users, task_of(slice(None))
-    assert len(grown.trial(model, None, None, 0, CPU, silent).x) == len(grown.users.test)
+    assert len(grown.test_set(model, Sampling()).x) == len(grown.users.test)
     assert torch.equal(grown.users.inputs[1:], before.inputs)
     assert set(grown.users.train.tolist()) - {0} == set((before.train + 1).tolist())
 
     shipped = beam.BeamTask(**small, scenario="room", rows="1-4")
     model = train_model(shipped, TrainingRun(recipe={"steps": 1, "batch_size": 32})).model
-    trial = grown.trial(model, None, None, 0, CPU, silent)
+    test_set = grown.test_set(model, Sampling())
     trained_at = rays.user_positions_m[shipped.users.served[shipped.users.train]]
     assert (
-        torch.cdist(trial.export(trial.x)["positions_m"].double(), trained_at.double()).min() > 0.01
+        torch.cdist(test_set.export(test_set.x)["positions_m"].double(), trained_at.double()).min()
+        > 0.01
     )
 
 

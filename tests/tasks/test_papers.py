@@ -100,7 +100,7 @@ def as_the_first_paper_says(row, generator):
     eps, more = row["eps"], {}
     figures = power_claims.BLACK_BOX if row["surrogate"] else power_claims.WHITE_BOX
     if row["attack"] == "certify":
-        eps = power.PowerTask().to_input_units(float(eps.strip("cm")), eps.lstrip("0123456789"))
+        eps = power.PowerTask().threat_model.parse(eps)
         rate, more = (
             0.9 - 0.05 * (row["precoder"] == "mr"),
             {"certified_rate": 0, "certified_rate_low": 0},

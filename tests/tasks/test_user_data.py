@@ -21,8 +21,7 @@ from advmimo.io import save_checkpoint
 from advmimo.io.layers import affine_layer
 from advmimo.io.spreadsheets import read_csv
 from advmimo.tasks import beam, power
-from advmimo.tasks.power import geometry
-from advmimo.tasks.power import test_set as trial
+from advmimo.tasks.power import geometry, test_set
 from advmimo.tasks.power.user_data import flat_positions, read_drops
 
 ROOT = Path(__file__).parents[2]
@@ -84,7 +83,9 @@ WRITERS = {
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_form_gives_the_same_drops(tmp_path, name):
     WRITERS[name](tmp_path / name)
-    assert torch.equal(read_drops(tmp_path / name, power.PowerTask()).positions_m, POSITIONS)
+    assert torch.equal(
+        read_drops(tmp_path / name, power.PowerTask().settings).positions_m, POSITIONS
+    )
 
 
 @given(
@@ -132,7 +133,7 @@ def spoiled(row, column, cell):
 def test_what_is_wrong_with_a_table_is_named(tmp_path, content, message):
     (tmp_path / "t.csv").write_text(content)
     with pytest.raises(InputError, match=rf"t\.csv: .*{message}"):
-        read_drops(tmp_path / "t.csv", power.PowerTask())
+        read_drops(tmp_path / "t.csv", power.PowerTask().settings)
 
 
 def test_oversized_and_damaged_files_are_refused(tmp_path):
@@ -158,7 +159,7 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
         ("e.mat", "limit"),
     ]:
         with pytest.raises(InputError, match=f"{name}: .*{message}"):
-            read_drops(tmp_path / name, power.PowerTask())
+            read_drops(tmp_path / name, power.PowerTask().settings)
 
     rng = random.Random(0)
     for name in ("rows.npy", "named.npz", "v5.mat", "v73.mat", "excel.csv"):
@@ -171,12 +172,12 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
                 else content[: rng.randrange(len(content) // 3)]
             )
             with pytest.raises(InputError, match=name):
-                read_drops(tmp_path / name, power.PowerTask())
+                read_drops(tmp_path / name, power.PowerTask().settings)
 
 
 @pytest.fixture
 def run(run, monkeypatch):
-    monkeypatch.setattr(trial, "SIMULATED_SE_DROPS", 2)
+    monkeypatch.setattr(test_set, "SIMULATED_SE_DROPS", 2)
     return run
 
 
@@ -249,7 +250,9 @@ def test_decibel_scaling_is_the_published_one(tmp_path):
     np.save(tmp_path / "training.npy", TABLE)
     task = power.PowerTask(scaling="zscore_db", statistics=str(tmp_path / "training.npy"))
     decibels = 10 * np.log10(TABLE)
-    adapted = nn.Sequential(*power.foreign.input_adapter(task))(power.to_inputs(POSITIONS, task))
+    adapted = nn.Sequential(*power.foreign.input_adapter(task.settings))(
+        power.to_inputs(POSITIONS, task.settings)
+    )
     np.testing.assert_allclose(
         adapted, (decibels - decibels.mean(0)) / decibels.std(0, ddof=1), atol=1e-3
     )
@@ -260,13 +263,13 @@ def test_simulate_writes_the_published_layout_and_train_reads_it(run):
     run(f"simulate {system} --drops 20 --realisations 5 --out d.mat")
     assert [path.name for path in Path().iterdir()] == ["d.mat"]
     variables, task = scipy.io.loadmat("d.mat"), power.PowerTask(cells=2, users=3, antennas=4)
-    expected = power.simulate(20, system=task.system, realisations=5)
+    expected = power.simulate(20, system=task.settings.system, realisations=5)
     assert variables["Input_tr_dB_normalized"].shape == (12, 20)
     assert variables["Input_tr"][6 + 4, 7] == expected.positions_m[7, 1, 1, 1]
     np.testing.assert_allclose(
         variables["Output_tr_MMMSE_maxprod_cell_2"][:3].T, expected.powers_mw("mmmse")[:, 1]
     )
-    assert torch.equal(read_drops(Path("d.mat"), task).powers_mw, expected.powers_mw("mr"))
+    assert torch.equal(read_drops(Path("d.mat"), task.settings).powers_mw, expected.powers_mw("mr"))
     np.save("positions.npy", variables["Input_tr"])
     for index, data in enumerate(("d.mat", "positions.npy")):
         run(f"train {system} --arch model1 --data {data} --steps 2 --out {index}.safetensors")

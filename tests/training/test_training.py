@@ -11,6 +11,7 @@ from advmimo import InputError
 from advmimo.experiments import TrainingRun, train_model
 from advmimo.io import load_checkpoint
 from advmimo.tasks import power
+from advmimo.tasks.registry import with_settings
 from advmimo.training import Plan, Recipe, Records, train, trainer
 from advmimo.training.optimisers import orthogonalised
 from tests.support import linear
@@ -108,13 +109,13 @@ def test_resumed_run_ends_exactly_like_an_unbroken_one(tmp_path, monkeypatch, op
 def test_power_training_learns_every_cell(tmp_path):
     task = power.PowerTask(arch="model1", precoder="mmmse", **SMALL)
     assert isinstance(task, advmimo.Task)
-    power.simulate(400, tmp_path / "drops.safetensors", system=task.system)
-    task = replace(task, data=tmp_path / "drops.safetensors")
+    power.simulate(400, tmp_path / "drops.safetensors", system=task.settings.system)
+    task = with_settings(task, data=tmp_path / "drops.safetensors")
     run = TrainingRun(recipe={"steps": 500, "batch_size": 128})
     model = train_model(task, run).model
-    unseen = power.simulate(100, system=task.system, seed=1)
+    unseen = power.simulate(100, system=task.settings.system, seed=1)
     optimum = unseen.powers_mw("mmmse")
-    outputs = model(power.to_inputs(unseen.positions_m, task.system))[..., :2]
+    outputs = model(power.to_inputs(unseen.positions_m, task.settings.system))[..., :2]
     assert ((outputs - optimum).square().mean((0, 2)) < 0.5 * optimum.var()).all()
 
 

@@ -63,7 +63,7 @@ class SimpleTask:
         """What every attack maximises, for rows with these targets."""
         raise NotImplementedError
 
-    def score(self, outputs: Tensor, targets: Tensor) -> Mapping[Metric, Tensor]:
+    def row_metrics(self, outputs: Tensor, targets: Tensor) -> Mapping[Metric, Tensor]:
         """The task's own metrics, `[rows]` each. Results hold their means, clean and attacked."""
         return {}
 
@@ -200,11 +200,11 @@ class SimpleTestSet:
         found = plain({VALUE: float(value.double().mean())})
         if threshold is not None:
             found |= plain({BROKEN: float(is_broken(value, threshold).double().mean())})
-        for metric, values in self._task.score(outputs, self._targets).items():
+        for metric, values in self._task.row_metrics(outputs, self._targets).items():
             if not (isinstance(metric, Metric) and getattr(values, "shape", None) == (len(x),)):
                 raise InputError(
-                    f"score must map each Metric to a tensor of shape [{len(x)}], a value for each "
-                    f"row, but does not for {getattr(metric, 'key', metric)!r}"
+                    f"row_metrics must map each Metric to a tensor of shape [{len(x)}], "
+                    f"but does not for {getattr(metric, 'key', metric)!r}"
                 )
             mean = float(values.double().mean())
             found[metric] = Measurement(mean, mean_interval(values), by_fold=fold_means(values))

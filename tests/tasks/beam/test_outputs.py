@@ -11,6 +11,8 @@ from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.report import print_evaluation, write_report
 from advmimo.report.tables import results_table
 from advmimo.tasks import beam
+from advmimo.tasks.beam.measures import GAIN_RATIO
+from advmimo.tasks.protocol import Sampling
 from tests.support import linear, mlp
 
 PGD = attacks.PGD(eps=0.05, steps=10)
@@ -79,12 +81,12 @@ def test_logits_lose_the_same_gain_in_any_form_and_have_no_mse(task, classifier,
 
 
 def test_logits_lose_as_much_as_at_the_best_of_any_fixed_scale(task, classifier):
-    trial = task.trial(Joint([classifier]), None, None, 0, torch.device("cpu"), None)
+    test_set = task.test_set(Joint([classifier]), Sampling())
     found = attacked(task, classifier).rows[0]["gain_ratio"]
     for scale in (0.001, 0.01, 0.1, 1, 10):
         model = Joint([nn.Sequential(classifier, linear(scale * torch.eye(8)))])
-        candidates = [PGD(model, trial.x, each).x_adv for each in trial.objectives]
-        assert found < trial.metrics(candidates)[0]["gain_ratio"] + 0.01
+        candidates = [PGD(model, test_set.x, aim.objective).x_adv for aim in test_set.aims(model)]
+        assert found < test_set.measure(candidates)[0][GAIN_RATIO].value + 0.01
 
 
 @pytest.mark.parametrize("scale", [0.01, 10])
@@ -98,8 +100,8 @@ def test_estimates_of_gains_lose_the_same_at_any_scale(task, regression, scale):
 
 def test_a_network_that_was_trained_here_meets_the_two_objectives_as_it_is(task):
     model = train_model(task, TrainingRun(recipe={"steps": 60, "batch_size": 64})).model
-    trial = task.trial(model, None, 1, 0, torch.device("cpu"), None)
-    assert [(aim.target, type(aim.objective)) for aim in trial.aims(model)] == [
+    test_set = task.test_set(model, Sampling(1))
+    assert [(aim.model, type(aim.objective)) for aim in test_set.search_aims(model)] == [
         (model, SquaredError),
         (model, ChoiceCost),
     ]

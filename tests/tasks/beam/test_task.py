@@ -15,6 +15,8 @@ from advmimo import InputError, Joint, attacks
 from advmimo.experiments import TrainingRun, cached_model, evaluate, train_model
 from advmimo.io import rays as ray_files
 from advmimo.tasks import beam
+from advmimo.tasks.beam.measures import MSE, RATE
+from advmimo.tasks.protocol import Sampling
 from advmimo_cli.main import main
 from tests.support import linear
 
@@ -113,22 +115,22 @@ def test_metrics_of_an_oracle_and_of_a_constant_beam():
 def test_each_user_is_scored_by_the_worse_objective(perturbation):
     task = beam.BeamTask(**SMALL, perturbation=perturbation)
     model = train_model(task, TrainingRun(recipe={"steps": 40, "batch_size": 128})).model
-    trial = task.trial(model, None, 200, 0, torch.device("cpu"), None)
+    test_set = task.test_set(model, Sampling(200))
     found = [
-        attacks.pgd(trial.target(model), trial.x, aim, eps=0.02, steps=5)
-        for aim in trial.objectives
+        attacks.pgd(test_set.threat.targets(model), test_set.x, aim.objective, eps=0.02, steps=5)
+        for aim in test_set.aims(model)
     ]
     assert found[0].x_adv.ndim == (2 if perturbation == "joint" else 3)
-    alone = [trial.metrics([result.x_adv])[0] for result in found]
-    both, x_adv = trial.metrics([result.x_adv for result in found])
-    assert both["rate"] < min(row["rate"] for row in alone)
-    assert both["mse"] >= max(row["mse"] for row in alone)
-    assert trial.metrics([x_adv])[0]["rate"] == pytest.approx(both["rate"])
+    alone = [test_set.measure([result.x_adv])[0] for result in found]
+    both, x_adv = test_set.measure([result.x_adv for result in found])
+    assert both[RATE].value < min(row[RATE].value for row in alone)
+    assert both[MSE].value >= max(row[MSE].value for row in alone)
+    assert test_set.measure([x_adv])[0][RATE].value == pytest.approx(both[RATE].value)
 
 
 def test_paper_recipe_trains_batch_norm_that_runs_on_the_kernel(needs_kernels):
     task = beam.BeamTask(**SMALL, recipe="paper")
-    recipe = task.training_recipe(35_000)
+    recipe = task.training_setup.recipe(35_000, False)
     assert (recipe.steps, recipe.batch_size, recipe.optimiser) == (3500, 100, "rmsprop")
     assert recipe.rate_at(0) == recipe.rate_at(3499) == 0.25
     state = torch.get_rng_state()

@@ -9,8 +9,9 @@ from advmimo import InputError, Joint
 from advmimo.models.layers import SumLimit
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import power
-from advmimo.tasks.power import test_set as trial
+from advmimo.tasks.power import test_set
 from advmimo.tasks.power.geometry import base_stations
+from advmimo.tasks.protocol import Sampling
 from tests.support import linear, seeded
 
 SMALL = power.System(antennas=16)
@@ -20,7 +21,7 @@ def test_removing_a_drop_from_a_file_leaves_the_other_records_as_they_were(tmp_p
     def targets(positions, name):
         np.save(tmp_path / name, positions.numpy())
         task = power.PowerTask(data=[str(tmp_path / name)], antennas=16)
-        return task.records(None, torch.device("cpu"), lambda *_: None)[0].targets
+        return task.training_setup.records(None, torch.device("cpu"), lambda *_: None)[0].targets
 
     positions = power.draw_positions(SMALL, 12, seeded())
     assert torch.equal(targets(positions, "all.npy")[1:], targets(positions[1:], "rest.npy"))
@@ -38,11 +39,11 @@ def test_fading_follows_the_drop_and_the_seed_but_not_the_row():
     assert not torch.allclose(signal(positions, seed=1), signal(positions), rtol=1e-3)
 
 
-def test_a_trial_gives_a_drop_its_own_fading_in_any_row(monkeypatch):
-    monkeypatch.setattr(trial, "SIMULATED_SE_DROPS", 2)
+def test_a_test_set_gives_a_drop_its_own_fading_in_any_row(monkeypatch):
+    monkeypatch.setattr(test_set, "SIMULATED_SE_DROPS", 2)
     model = Joint([nn.Sequential(linear(torch.zeros(5, 40), 90.0), SumLimit(5, 500.0))] * 4)
-    task, cpu = power.PowerTask(antennas=16), torch.device("cpu")
-    signal = task.trial(model, None, 4, 0, cpu, lambda *_: None).gains.signal
+    task = power.PowerTask(antennas=16)
+    signal = task.test_set(model, Sampling(4)).gains.signal
     positions = power.draw_positions(SMALL, 2000, stream(0, "test drops"))[:4]
     alone = power.channel_gains(positions, antennas=16).signal
     torch.testing.assert_close(signal, alone.to(signal), rtol=1e-5, atol=0)

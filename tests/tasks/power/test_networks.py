@@ -80,7 +80,9 @@ def test_shipped_files_fit_in_8_mb():
 @every_precoder
 def test_model2_closes_two_thirds_of_the_gap_to_the_optimum(precoder):
     task = power.PowerTask(precoder=precoder)
-    (row,) = evaluate(task, task.shipped_model(), [("none", 0.0, attacks.FGSM(eps=0))]).rows
+    (row,) = evaluate(
+        task, task.model_source.shipped(None), [("none", 0.0, attacks.FGSM(eps=0))]
+    ).rows
     assert row["success_rate"] == 0
     assert row["sum_se"] == pytest.approx(row["clean_sum_se"])
     gained, possible = (
@@ -106,5 +108,5 @@ def test_each_cells_network_is_the_trained_one_on_the_shifted_drop(cells):
 
 def test_loss_is_the_mean_squared_relative_error():
     targets = networks.with_sum(torch.tensor([[10.0, 40.0]]))
-    loss = power.PowerTask().loss(torch.tensor([[12.0, 40.0, 45.0]]), targets)
+    loss = power.PowerTask().training_setup.loss(torch.tensor([[12.0, 40.0, 45.0]]), targets)
     assert loss.item() == pytest.approx((0.2**2 + 0.1**2) / 3)

@@ -41,6 +41,9 @@ class BeamTask(OldForm):
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", type(self).__name__, 1)
 
+    def __eq__(self, other: Any) -> bool:  # OLD
+        return self.settings == other.settings
+
     def __getstate__(self) -> Row:
         """A pickled task carries the user's files, since a worker may not see this disk."""
         files = {} if self.settings.is_shipped else {"_source": self._source}

@@ -41,6 +41,9 @@ class PowerTask(OldForm):
     def __repr__(self) -> str:
         return repr(self.settings).replace("Settings", type(self).__name__, 1)
 
+    def __eq__(self, other: Any) -> bool:  # OLD
+        return self.settings == other.settings
+
     def __getstate__(self) -> Row:
         """A pickled task carries the user's drops, since a worker may not see this disk."""
         return {"settings": self.settings, "_own_drops": self._own_drops}
