@@ -1,6 +1,5 @@
 """Attacks on a task's model, scored by the task."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,32 +7,25 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import as_tensor
-from advmimo.attacks import MinEps
-from advmimo.attacks.base import BudgetedAttack
-from advmimo.attacks.protocol import Attack
+from advmimo.attacks.testbed import Testbed
 from advmimo.backends.isolation import evaluating
-from advmimo.errors import InputError, check_count, check_non_negative
+from advmimo.errors import InputError, check_count
 from advmimo.experiments.maps import maps_of
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
-from advmimo.experiments.running import Runner
+from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.withholding import without_paths
 from advmimo.io.files import PathLike
 from advmimo.models.origin import origin_of
 from advmimo.results.metrics import UNDEFENDED, plain
 from advmimo.results.rows import Row
-from advmimo.results.runs import Execution, Run
+from advmimo.results.runs import Run
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
-from advmimo.tasks._old import OldTrial
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
 
 MAX_SAMPLES = 1_000_000
-Labelled = tuple[str, Attack] | tuple[str, float, Attack]
-# Of a budget, for one that has been through float32.
-_ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
@@ -94,7 +86,7 @@ def evaluate(
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
-    planned, progress = list(map(_with_budget, attacks)), stopping(progress)
+    planned, progress = list(map(labelled, attacks)), stopping(progress)
     device = resolve_device(device)
     known = model if surrogate is None else surrogate
     if surrogate is not None and feasible_for is not None:
@@ -107,17 +99,15 @@ def evaluate(
         second = None if other is model else other
         sampling = Sampling(samples, seed, device, second, progress)
         test_set = task.test_set(model, sampling)
-        runner = Runner(OldTrial(test_set, model), known, progress)
+        testbed = Testbed(test_set.x, test_set.threat, test_set.search_aims(known), progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
-        for name, eps, attack in planned:
-            label = f"{name} at {eps:.3g}"
-            candidates, how = runner.candidates(attack, eps, label)
-            if not isinstance(attack, BudgetedAttack):
-                _check_within(name, eps, getattr(attack, "norm", "linf"), test_set.x, candidates)
-            measured, x_adv = test_set.measure(candidates)
-            physical = plain(task.physical_eps(eps, getattr(attack, "norm", "linf")))
-            measured = physical | measured | UNDEFENDED.of_all(beside)
-            runs.append(Run.of(name, eps, Execution(**how), measured, is_certificate=False))
+        for attack in planned:
+            found = attack.run(testbed)
+            measured, x_adv = test_set.measure(found.candidates)
+            measured = plain(found.threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
+            runs.append(
+                Run.of(attack.name, attack.eps, found.execution, measured, is_certificate=False)
+            )
             if keep_inputs:
                 kept.append(x_adv)
     inputs = gathered_inputs(test_set, kept) if keep_inputs else None
@@ -136,33 +126,3 @@ def gathered_inputs(test_set: TestSet, attacked: Sequence[Tensor]) -> dict[str, 
     kept = [{"x": x_adv, **test_set.export(x_adv)} for x_adv in attacked]
     stacked = {f"{key}_adv": torch.stack([each[key] for each in kept]) for key in kept[0]}
     return {"x": test_set.x, **test_set.export(test_set.x)} | stacked
-
-
-def _with_budget(labelled: Labelled) -> tuple[str, float, Attack]:
-    if not (isinstance(labelled, tuple | list) and len(labelled) in (2, 3)):
-        raise InputError('give the attacks as a list of pairs, such as [("pgd", PGD(eps=0.2))]')
-    name, attack, own = labelled[0], labelled[-1], getattr(labelled[-1], "eps", None)
-    if own is not None and not isinstance(own, float | int):
-        own = float(as_tensor(own, "eps").max())
-    if len(labelled) == 2:
-        if own is None:
-            raise InputError(f"the attack {name} has no eps; give it as (name, eps, attack)")
-        return name, own, attack
-    check_non_negative("eps", labelled[1])
-    eps = float(labelled[1])
-    picks_from_a_search = isinstance(attack, MinEps) and own is not None and eps <= own
-    if not (own is None or picks_from_a_search or math.isclose(eps, own, rel_tol=_ROUNDING)):
-        raise InputError(
-            f"{name} is labelled with eps {eps:g}, but its attack has {own:g}; give (name, attack)"
-        )
-    return name, eps, attack
-
-
-def _check_within(name: str, eps: float, norm: str, x: Tensor, found: Sequence[Tensor]) -> None:
-    """A user's attack is not taken at its word. Each feature may round by a step of its own."""
-    for x_adv in found:
-        rounding = torch.finfo(x.dtype).eps * x_adv.abs()
-        moves = ((x_adv - x).abs() - rounding).clamp_min(0).reshape(-1, x[0].numel())
-        furthest = float((moves.norm(dim=1) if norm == "l2" else moves).max())
-        if not furthest <= eps * (1 + 10 * _ROUNDING):
-            raise InputError(f"{name} has eps {eps:g}, but moved an input by {furthest:g}")

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.base import Models
+from advmimo.attacks.testbed import Aim
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
 from advmimo.results.metrics import Measurements
@@ -75,15 +75,6 @@ class Sampling(NamedTuple):
     second_model: nn.Module | None = None
     """A task that tests only inputs which the model gets right asks the same of this one."""
     progress: Progress = silent
-
-
-class Aim(NamedTuple):
-    """What one run of an attack meets, and what it maximises."""
-
-    model: Models
-    """A list for a perturbation each, or one model for one."""
-    objective: Objective | Sequence[Objective]
-    """A list has one for each model."""
 
 
 class TestSet(Protocol):

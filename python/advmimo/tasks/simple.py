@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
+from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.objectives import ChoiceCost, Objective, is_broken
 from advmimo.results.metrics import (
@@ -26,7 +27,7 @@ from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks._old import OldForm
-from advmimo.tasks.protocol import Aim, ModelFiles, ModelSource, Sampling, Training
+from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
 from advmimo.tasks.stuck import with_stuck_column
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records

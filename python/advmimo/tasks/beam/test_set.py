@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import scaled_module
+from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.models.joint import Joint, members
 from advmimo.models.origin import origin_of, was_trained_here
@@ -19,7 +20,7 @@ from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features, measures
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
 from advmimo.tasks.beam.users import SplitUsers, Users, on_either_side
-from advmimo.tasks.protocol import Aim, Sampling
+from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 
 DEFAULT_SAMPLES = 1000

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.arrays import check_outputs
+from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
@@ -39,7 +40,7 @@ from advmimo.tasks.power.simulation import channel_gains
 from advmimo.tasks.power.solver import max_product_powers
 from advmimo.tasks.power.threats import false_positions
 from advmimo.tasks.power.user_data import Drops, from_dataset
-from advmimo.tasks.protocol import Aim, Sampling
+from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 
 DEFAULT_SAMPLES = 500
