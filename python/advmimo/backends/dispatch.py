@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
-from advmimo.backends.isolation import Model
 from advmimo.backends.lowering import Group, lower_group
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
 from advmimo.errors import BackendError
+from advmimo.models.isolation import Model
 from advmimo.objectives import Objective
-from advmimo.threats.region import Operand, Region
+from advmimo.threats.region import Operand
 
 Backend = Literal["auto", "native", "torch"]
 Kernel = Literal["loop", "step"]
@@ -114,10 +114,3 @@ def _launch(groups: Sequence[Group], search: Search) -> Outcome:
     if torch.compiler.is_compiling():
         return loop_operator.attack_loop(groups, search)
     return native.attack_loop(groups, search)
-
-
-def _old_search(x, start, eps, low, high, step_size, steps, decay, early_stop):  # type: ignore  # OLD
-    return Search(Region(x, eps, low, high), step_size, steps, early_stop, start, decay)
-
-
-loop_operator.Search = _old_search  # type: ignore  # OLD

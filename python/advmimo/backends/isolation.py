@@ -1,135 +1,21 @@
-"""Running a user's model for an attack, and leaving it as it was."""
+"""Moved to `advmimo.models.isolation`."""
 
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import chain
-from typing import Any
+from advmimo.models.isolation import (
+    Model,
+    check_weights,
+    differentiable,
+    evaluating,
+    named_weights,
+    owning_module,
+    weight_dtype,
+)
 
-import torch
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
-
-from advmimo.arrays import all_finite, can_read, check_finite
-from advmimo.backends.modes import held_in_eval
-from advmimo.errors import InputError
-
-Model = Callable[[Tensor], Tensor]
-
-
-@contextmanager
-def evaluating(model: Model) -> Iterator[None]:
-    """Eval mode inside; afterwards each submodule has its own mode again.
-
-    The modules behind a plain callable cannot be listed, so each is switched as it is called.
-    """
-    with ExitStack() as stack:
-        owner = owning_module(model)
-        if owner is not None:
-            _switch_to_eval(owner, stack)
-        else:
-            hook = SwitchOnCall(stack)
-            stack.enter_context(nn.modules.module.register_module_forward_pre_hook(hook))
-        yield
-
-
-class SwitchOnCall:
-    """A global hook that keeps the modules which this thread calls in eval mode, for `stack`."""
-
-    def __init__(self, stack: ExitStack) -> None:
-        self._stack, self._thread = stack, threading.get_ident()
-        self._seen: set[nn.Module] = set()
-
-    def __call__(self, module: nn.Module, inputs: Sequence[object]) -> None:
-        if threading.get_ident() == self._thread and module not in self._seen:
-            self._seen.update(module.modules())
-            _check_precision(module, inputs)
-            check_weights(module)
-            _switch_to_eval(module, self._stack)
-
-
-def owning_module(model: Model) -> nn.Module | None:
-    """The model, or the module of which it is a method."""
-    owner = getattr(model, "__self__", model)
-    return owner if isinstance(owner, nn.Module) else None
-
-
-def named_weights(model: Model) -> list[tuple[str, Tensor]]:
-    """The model's numbers that must be finite."""
-    owner = owning_module(model)
-    if owner is None:
-        return []
-    # Other buffers may hold infinity on purpose, as an attention mask does.
-    statistics = (item for item in owner.named_buffers() if "running_" in item[0])
-    return [
-        (name, tensor)
-        for name, tensor in chain(owner.named_parameters(), statistics)
-        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor)
-    ]
-
-
-def weight_dtype(model: Model) -> torch.dtype | None:
-    owner = owning_module(model)
-    parameters = owner.parameters() if owner is not None else ()
-    return next((each.dtype for each in parameters if each.is_floating_point()), None)
-
-
-def check_weights(model: Model) -> None:
-    weights = named_weights(model)
-    if not weights or not can_read(weights[0][1]):
-        return
-    if all_finite(nn.utils.get_total_norm([tensor.detach() for _, tensor in weights], 1)):
-        return
-    for name, tensor in weights:
-        check_finite(tensor.detach(), f"the model's {name}")
-
-
-@contextmanager
-def differentiable(model: Model) -> Iterator[None]:
-    """Autograd works inside, even under `no_grad` or `inference_mode`."""
-    owner = owning_module(model)
-    tensors = chain(owner.parameters(), owner.buffers()) if owner is not None else ()
-    needs_copies = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if needs_copies:
-            stack.enter_context(_CopyInferenceTensors())
-        yield
-
-
-class _CopyInferenceTensors(TorchFunctionMode):
-    """Autograd refuses to save a tensor that was made in inference mode, but takes a copy."""
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return func(*map(_copied, args), **{k: _copied(v) for k, v in (kwargs or {}).items()})
-
-
-def _copied(value: object) -> object:
-    if isinstance(value, Tensor) and value.is_inference():
-        return value.clone()
-    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value  # type: ignore[call-arg,call-overload]
-
-
-def _check_precision(module: nn.Module, inputs: Sequence[object]) -> None:
-    given = inputs[0].dtype if inputs and isinstance(inputs[0], Tensor) else None
-    standard = type(module).__module__.startswith("torch.nn.")
-    if given == torch.float64 and standard and weight_dtype(module) == torch.float32:
-        raise InputError(
-            "the callable passes float64 to a float32 module; "
-            "give x as float32, or give the module itself as the model"
-        )
-
-
-def _switch_to_eval(module: nn.Module, stack: ExitStack) -> None:
-    recurrent = (part for part in module.modules() if isinstance(part, nn.RNNBase))
-    if any(weight.is_cuda for part in recurrent for weight in part.parameters()):
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        stack.enter_context(torch.backends.cudnn.flags(enabled=False))
-    stack.enter_context(held_in_eval(module))
+__all__ = [
+    "Model",
+    "check_weights",
+    "differentiable",
+    "evaluating",
+    "named_weights",
+    "owning_module",
+    "weight_dtype",
+]

@@ -10,22 +10,17 @@ from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
 from advmimo.backends.reference import Iterate
-from advmimo.backends.search import (
-    Operand,
-    Outcome,
-    Search,
-    check_values,
-    has_conditions,
-    round_down,
-)
+from advmimo.backends.search import Outcome, Search, check_values, has_conditions
 from advmimo.errors import BackendError, InputError
 from advmimo.objectives import is_broken
+from advmimo.threats.region import Operand, round_down
 
 STEP_DTYPES = {torch.float32: "step_float32", torch.float64: "step_float64"}
 _REFUSALS = {
     Status.NOT_FINITE: "a weight of the model is NaN or infinite",
     Status.DOES_NOT_FIT: "the model does not fit on chip; attack it outside torch.compile",
 }
+_CODES = ["identity", "elu", "relu", "leaky_relu", "tanh", "sigmoid"]
 _Table = list[tuple[object, ...]]
 
 
@@ -34,8 +29,8 @@ class LoopRefusedError(InputError):
 
 
 def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
-    """The whole attack in one launch. `search.x` is float32."""
-    x = search.x
+    """The whole attack in one launch. The region's centre is float32."""
+    x, eps, low, high = search.region[:4]
     device = x.device
     kernels = extensions.kernels(device)
     # The kernels check x and the weights themselves.
@@ -51,9 +46,9 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         rows,
         width,
         search.steps,
-        pointers.operand(search.eps, shape, torch.float64),
-        pointers.operand(_rounded_inward(search.low, -1), shape),
-        pointers.operand(_rounded_inward(search.high, 1), shape),
+        pointers.operand(eps, shape, torch.float64),
+        pointers.operand(_rounded_inward(low, -1), shape),
+        pointers.operand(_rounded_inward(high, 1), shape),
         pointers.operand(search.step_size, shape),
         search.decay or 0.0,
         search.decay is not None,
@@ -121,18 +116,20 @@ def _tables(
     readable = pointers.readable
     for networks, objective, data, threshold in groups:
         first, size = len(network_table), len(networks)
-        for shift, layers in networks:
-            network_table.append((readable(shift, (width,)), len(layer_table), len(layers)))
-            for weight, bias, activation, parameter, _ in layers:
+        for layers in networks:
+            shift = readable(layers[0].input_shift, (width,))
+            network_table.append((shift, len(layer_table), len(layers)))
+            for layer in layers:
+                weight, activation = layer.weight, layer.activation
                 outputs, inputs = weight.shape
                 layer_table.append(
                     (
                         readable(weight),
-                        readable(bias, (outputs,)),
+                        readable(layer.bias, (outputs,)),
                         inputs,
                         outputs,
-                        activation,
-                        parameter,
+                        _CODES.index(activation.name),
+                        activation.parameter,
                     )
                 )
         operand = pointers.operand(data, (rows, size * outputs))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from advmimo.arrays import all_finite, can_read, check_finite
 from advmimo.errors import InputError
 from advmimo.objectives import is_broken
-from advmimo.threats.region import Operand, Region, of_rows, round_down  # noqa: F401  # OLD
+from advmimo.threats.region import Operand, Region, of_rows
 
 _CHUNK_ELEMENTS = 2**18
 _FEWEST_CHUNK_ROWS = 1024
@@ -40,22 +40,6 @@ class Search(NamedTuple):
     schedule: Schedule | None = None
     can_query: bool = False
     """The caller goes on to queries, so a discrete model with no gradient at all is no error."""
-
-    @property
-    def x(self):  # type: ignore  # OLD
-        return self.region.centre
-
-    @property
-    def eps(self):  # type: ignore  # OLD
-        return self.region.eps
-
-    @property
-    def low(self):  # type: ignore  # OLD
-        return self.region.low
-
-    @property
-    def high(self):  # type: ignore  # OLD
-        return self.region.high
 
 
 class Outcome(NamedTuple):

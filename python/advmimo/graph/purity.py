@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from advmimo.backends import inert
-from advmimo.backends.layers import NotDense
+from advmimo.graph import inert
+from advmimo.graph.ops.base import Unsupported
 
 _STORES = {
     f"{action}_{place}"
@@ -47,7 +47,7 @@ class _Instruction(NamedTuple):
 
 
 def call_watched(module: nn.Module, x: Tensor) -> object:
-    """`module(x)`; raises `NotDense` at code whose effect a trace would not capture."""
+    """`module(x)`; raises `Unsupported` at code whose effect a trace would not capture."""
     previous = sys.gettrace()
     try:
         sys.settrace(None)
@@ -80,7 +80,7 @@ class _Watch:
     """Checks all that the attributes named so far lead to, from any value named so far."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.refusal: NotDense | None = None
+        self.refusal: Unsupported | None = None
         self._reached: dict[int, tuple[str, object]] = {}
         self._names, self._texts = {"forward"}, set[str]()
         self._is_silent = self._looks_up = False
@@ -109,9 +109,9 @@ class _Watch:
         if event == "opcode" and instruction is not None:
             try:
                 self._check(instruction, frame)
-            except NotDense as error:
+            except Unsupported as error:
                 place = frame.f_code.co_qualname.rpartition("<locals>.")[2]
-                self.refusal = NotDense(f"{error} (line {frame.f_lineno} of {place})")
+                self.refusal = Unsupported(f"{error} (line {frame.f_lineno} of {place})")
                 raise self.refusal from None
         return self._in_own_call
 
@@ -123,7 +123,7 @@ class _Watch:
             if type(value) in (list, dict, set) and id(value) not in self._reached:
                 return
         if action is _Action.STORE:
-            raise NotDense("it keeps state between calls")
+            raise Unsupported("it keeps state between calls")
         if action is _Action.LOAD_TEXT:
             self._texts.update(names)
         elif action is _Action.LOAD_ATTRIBUTE:
@@ -146,7 +146,7 @@ class _Watch:
     def _check_local(self, name: str, value: object, action: _Action) -> None:
         if action is _Action.CHANGE_IN_PLACE:
             if isinstance(value, inert.MUTABLE) and id(value) in self._reached:
-                raise NotDense(f"it changes {name}, which outlives the call")
+                raise Unsupported(f"it changes {name}, which outlives the call")
         # A local list or iterator is the call's own, or else was reached by another name.
         elif not isinstance(value, (*inert.MUTABLE, Iterator)):
             self._reach([(name, value)])
@@ -168,7 +168,7 @@ class _Watch:
             if id(value) in self._reached:
                 continue
             if not inert.is_inert(value):
-                raise NotDense(f"it uses {path}, which may give something else at each call")
+                raise Unsupported(f"it uses {path}, which may give something else at each call")
             self._reached[id(value)] = path, value
             if isinstance(value, str):
                 self._texts.add(value)
@@ -182,7 +182,7 @@ def _standing(module: str | None) -> tuple[bool, bool]:
     package = inert.package_of(module)
     is_own = not inert.is_library(module) and package not in ("advmimo", "advmimo_cli")
     is_silent = package in (*inert.SILENT_PACKAGES, "importlib", "frozen_importlib")
-    return is_own, is_silent or module == "advmimo.backends.tracing"
+    return is_own, is_silent or module == "advmimo.graph.tracing"
 
 
 def _is_signal_handler(frame: FrameType) -> bool:

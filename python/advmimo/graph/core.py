@@ -1,0 +1,68 @@
+"""The graph itself, and building one."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from advmimo.graph.ops.base import Op, Shape, Unsupported
+
+
+class Node(NamedTuple):
+    op: Op
+    inputs: tuple[int, ...]
+    """The values that it reads."""
+    shape: Shape
+    """Of a row of its result."""
+
+
+class Graph(NamedTuple):
+    """Value 0 is the input. Node i reads earlier values and makes value i + 1.
+
+    The last value is the output.
+    """
+
+    input_shape: Shape
+    nodes: list[Node]
+
+    def shape(self, value: int = -1) -> Shape:
+        """Of a row of a value; by default, of the output."""
+        if value == 0 or not self.nodes:
+            return self.input_shape
+        return self.nodes[value - (value > 0)].shape
+
+    @property
+    def ops(self) -> list[Op]:
+        return [node.op for node in self.nodes]
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether each node reads the result before it, and nothing else."""
+        return all(node.inputs == (value,) for value, node in enumerate(self.nodes))
+
+    def add(self, op: Op, *inputs: int) -> int:
+        """Appends a node that reads `inputs`, or else the last value, and returns its value.
+
+        Raises `Unsupported` if the shapes do not fit.
+        """
+        nodes = self.nodes
+        last = len(nodes)
+        if not inputs or inputs == (last,):
+            inputs, shape = (last,), op.output_shape(nodes[-1].shape if last else self.input_shape)
+        elif all(0 <= value <= last for value in inputs):
+            shape = op.output_shape(*map(self.shape, inputs))
+        else:
+            raise Unsupported(f"node {last} reads {list(inputs)}, not all made before it")
+        nodes.append(Node(op, inputs, shape))
+        return last + 1
+
+
+def chain(ops: Iterable[Op], input_shape: Shape | None = None) -> Graph:
+    """One op after another. By default a row has the first shape that an op asks for."""
+    ops = list(ops)
+    if input_shape is None:
+        input_shape = next(filter(None, (op.input_shape() for op in ops)), None)
+    if input_shape is None:
+        raise Unsupported("the network has no dense layer")
+    graph = Graph(input_shape, [])
+    for op in ops:
+        graph.add(op)
+    return graph

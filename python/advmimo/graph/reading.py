@@ -1,0 +1,155 @@
+"""From a model to its graphs, if they are the same function.
+
+Nothing is cached: each call reads the structure and the weights as they are now.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from advmimo.errors import InputError
+from advmimo.graph.core import Graph
+from advmimo.graph.folding import fold
+from advmimo.graph.ops.activations import Identity
+from advmimo.graph.ops.base import OPS_BY_LAYER, Op, OpModule, Unsupported
+from advmimo.graph.tracing import Recording, trace
+from advmimo.graph.twin import GraphModule
+from advmimo.models.isolation import Model, SwitchOnCall
+from advmimo.models.joint import Joint
+
+# A stand-in takes no memory, however many rows it has.
+_OTHER_BATCH_SIZES = (1, 2, 3, 2**20)
+# A standard layer whose class has been given another `forward` is traced like any other module.
+_FORWARDS = {
+    kind: kind.forward
+    for kind in (nn.Sequential, GraphModule, OpModule, *OPS_BY_LAYER)
+    if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
+}
+
+
+def graphs_of(
+    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> list[Graph]:
+    """What the model, or each network of a `Joint`, does in eval mode to a batch of `shape`.
+
+    Raises `Unsupported`, with the reason, if no graph is sure to do the same.
+    """
+    if not isinstance(model, nn.Module):
+        raise Unsupported(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
+    if _has_global_hooks() or torch.is_autocast_enabled(device.type):
+        raise Unsupported("a global hook or autocast is active")
+    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
+    graphs = []
+    for member in members:
+        recording = Recording(shape, device, dtype)
+        if (output := _read(member, recording, (0,))) != len(recording.graph.nodes):
+            recording.add(Identity(), (output,))
+        graphs.append(recording.graph)
+        if 0 in recording.overwritten and len(graphs) < len(members):
+            raise Unsupported(
+                "a network of its Joint changes x in place before the next one reads it"
+            )
+    if len(graphs) > 1 and len({graph.shape() for graph in graphs}) > 1:
+        raise Unsupported("the networks of its Joint differ in their outputs")
+    return graphs
+
+
+def fixed_graphs(
+    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+) -> list[Graph]:
+    """The model's graphs, folded, if they are what it does to a row in a batch of any size."""
+
+    def folded(rows: int) -> list[Graph]:
+        graphs = graphs_of(model, (rows, *shape[1:]), device, dtype)
+        return [fold(graph, device, dtype) for graph in graphs]
+
+    try:
+        graphs = folded(shape[0] or 1)
+    except Unsupported as error:
+        raise InputError(f"the model is not a dense network: {error}") from error
+    for rows in _OTHER_BATCH_SIZES:
+        try:
+            others = folded(rows)
+        except Unsupported:
+            others = []
+        if not _are_equal(graphs, others):
+            raise InputError(
+                f"the model is another function for a batch of {rows:,} than for one of "
+                f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls"
+            )
+    return graphs
+
+
+def _are_equal(one: object, other: object) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        same_shape = one.shape == other.shape
+        return one is other or (same_shape and torch.allclose(one, other, 0, 0, equal_nan=True))
+    if isinstance(one, Op) and type(one) is type(other):
+        one, other = list(vars(one).values()), list(vars(other).values())
+    if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
+        return len(one) == len(other) and all(map(_are_equal, one, other))
+    return type(one) is type(other) and one == other
+
+
+def _read(module: nn.Module, recording: Recording, inputs: tuple[int, ...]) -> int:
+    """Records the module on these values, and returns the value of its result."""
+    kind = type(module)
+    if not _is_untouched(module):
+        raise Unsupported(f"its {kind.__name__} has a hook, or a method that was replaced")
+    is_standard = _FORWARDS.get(kind) is kind.forward
+    if is_standard and kind is nn.Sequential:
+        for child in module._modules.values():
+            assert child is not None
+            inputs = (_read(child, recording, inputs),)
+        return inputs[0]
+    try:
+        if is_standard and kind in OPS_BY_LAYER:
+            op = OPS_BY_LAYER[kind].from_module(module)
+            return recording.add(op, inputs, module.__dict__.get("inplace", False))
+        if is_standard and isinstance(module, OpModule):
+            return recording.add(module.op(), inputs)
+        if is_standard and isinstance(module, GraphModule):
+            values = [*inputs]
+            for layer, own in zip(module.layers, module.inputs, strict=True):
+                values.append(_read(layer, recording, tuple(values[value] for value in own)))
+            return values[-1]
+        if all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
+            return trace(module, recording, inputs[0])
+        raise Unsupported("it has a hook, compiled code or a parametrised weight")
+    except Unsupported as error:
+        cause = f"; {error}" if error.args else ""
+        raise Unsupported(f"its {kind.__name__} is not supported here{cause}") from error
+
+
+def _is_untouched(module: nn.Module) -> bool:
+    """No hook, which the kernel would not call, and no `forward` or way to eval mode replaced."""
+    own = module.__dict__
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in own
+        or "train" in own
+        or "eval" in own
+    )
+
+
+def _is_opaque(module: nn.Module) -> bool:
+    """Compiled code, whose operations a trace would not see, or a parametrised weight."""
+    compiled = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
+    compiled = compiled or module._compiled_call_impl is not None
+    return compiled or nn.utils.parametrize.is_parametrized(module)
+
+
+def _has_global_hooks() -> bool:
+    # Another thread's attack on a plain callable must not change the path of this one.
+    before = torch_module._global_forward_pre_hooks
+    return bool(
+        torch_module._global_forward_hooks
+        or (before and any(type(hook) is not SwitchOnCall for hook in list(before.values())))
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
