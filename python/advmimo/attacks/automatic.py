@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.attacks.base import BudgetedAttack, SharedOptions, draw_shares
+from advmimo.attacks.base import BudgetedAttack, SharedOptions, as_function, draw_shares
 from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
@@ -17,7 +17,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
 from advmimo.attacks.testbed import Findings, Testbed
 from advmimo.backends.dispatch import Run
-from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
+from advmimo.backends.search import Outcome, Schedule, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
 from advmimo.threats.region import Region
@@ -69,9 +69,6 @@ class Auto(BudgetedAttack):
             return run._replace(outcome=self._query(problem, outcome, unguided))
         return run
 
-    def _search(self, problem: Problem, search: Search) -> Run:
-        return problem.run(search, self.backend)
-
     def _with_restarts(self, problem: Problem) -> Run:
         x = problem.region.centre
         # In units of PGD's own step, so that its run is the same to the bit.
@@ -83,7 +80,7 @@ class Auto(BudgetedAttack):
             ]
         schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
         search = scheduled_search(problem, schedule, 2.0 * problem.region.eps / PGD.steps)
-        return self._search(problem, search)
+        return problem.run(search, self.backend)
 
     def _climb_from_samples(self, problem: Problem, so_far: Outcome) -> Outcome:
         x = problem.region.centre
@@ -95,17 +92,17 @@ class Auto(BudgetedAttack):
         sampling = scheduled_search(problem, Schedule(visits, points), 0.0)
         # A row that starts broken stops at once.
         start = torch.where(so_far.success[..., None], so_far.points, x)
-        best = self._search(problem, sampling._replace(start=start)).outcome.points
+        best = problem.run(sampling._replace(start=start), self.backend).outcome.points
         climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE)
-        return self._search(problem, climb).outcome
+        return problem.run(climb, self.backend).outcome
 
     def _softened(self, problem: Problem, factor: float) -> Outcome:
         """PGD on outputs `factor` times as large, scored on the model's own."""
         soft = problem._replace(
             models=[scaled(model, factor, problem.region.centre.device) for model in problem.models]
         )
-        found = self._search(soft, PGD(threat=self.threat_model)._search(soft)).outcome
-        scored = self._search(problem, problem.search()._replace(start=found.points))
+        found = soft.run(PGD(threat=self.threat_model)._search(soft), self.backend).outcome
+        scored = problem.run(problem.search()._replace(start=found.points), self.backend)
         return scored.outcome._replace(stuck=found.stuck & ~scored.outcome.success)
 
     def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
@@ -197,7 +194,7 @@ class MinEps(Auto):
             middle = (low + high) / 2
             start = centre + (best - centre) * (middle / high).nan_to_num(0)[:, None].to(best)
             smaller = part.scaled(middle)
-            run = self._search(part, warm_search(smaller, start[None], scales))
+            run = part.run(warm_search(smaller, start[None], scales), self.backend)
             found = run.outcome
             if len(unguided := run.unguided()[0].nonzero()[:, 0]):
                 again = self._run(smaller.select(0, unguided)).outcome
@@ -220,28 +217,7 @@ def _share_used(region: Region, points: Tensor) -> Tensor:
     return shares.amax(-1) if region.norm == "linf" else shares.square().sum(-1).sqrt()
 
 
-def auto(
-    model: Models,
-    x: Array,
-    objective: Objectives,
-    *,
-    eps: Amount | None = None,
-    restarts: int = Auto.restarts,
-    steps: int = Auto.steps,
-    samples: int = Auto.samples,
-    coarse_restarts: bool = Auto.coarse_restarts,
-    **shared: Unpack[SharedOptions],
-) -> Result[Array]:
-    """The strongest attack here; see `Auto`."""
-    attack = Auto(
-        eps=eps,
-        restarts=restarts,
-        steps=steps,
-        samples=samples,
-        coarse_restarts=coarse_restarts,
-        **shared,
-    )
-    return attack(model, x, objective)
+auto = as_function(Auto, "auto")
 
 
 def min_eps(

@@ -1,8 +1,9 @@
 """What all attacks share: a threat, a call on some rows, and a run over a test set."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import ClassVar, Self, TypedDict
+from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypedDict
 
 import torch
 from torch import Tensor
@@ -16,6 +17,8 @@ from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.errors import InputError, choose
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import NORMS, Norm
+
+Options = ParamSpec("Options")
 
 
 class SharedOptions(TypedDict, total=False):
@@ -106,6 +109,26 @@ class BudgetedAttack:
             generator.seed()
         shape = (len(problem.models), *x.shape)
         return draw_shares(shape, generator).to(x)
+
+
+class AttackFunction(Protocol[Options]):
+    def __call__(
+        self, model: Models, x: Array, objective: Objectives, *_: Options.args, **__: Options.kwargs
+    ) -> Result[Array]: ...
+
+
+def as_function(kind: Callable[Options, BudgetedAttack], name: str) -> AttackFunction[Options]:
+    """`kind(**options)(model, x, objective)` as one call, with the class's options and text."""
+
+    def attack(model: Models, x: Array, objective: Objectives, **options: Any) -> Result[Array]:
+        return kind(**options)(model, x, objective)  # type: ignore[call-arg]
+
+    call, options = inspect.signature(attack), inspect.signature(kind).parameters.values()
+    *arguments, _ = call.parameters.values()
+    attack.__signature__ = call.replace(parameters=[*arguments, *options])  # type: ignore[attr-defined]
+    attack.__name__ = attack.__qualname__ = name
+    attack.__module__, attack.__doc__ = kind.__module__, kind.__doc__
+    return attack  # type: ignore[return-value]
 
 
 def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:

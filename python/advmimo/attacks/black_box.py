@@ -1,9 +1,8 @@
 """An attack that needs only the model's outputs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, Unpack
 
 import torch
@@ -15,12 +14,11 @@ from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.isolation import check_weights, evaluating
 from advmimo.backends.reference import Projector
-from advmimo.backends.scoring import Batch, Scorer
+from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Outcome, fixed_shares, usable_step
 from advmimo.errors import BackendError, check_count
 from advmimo.objectives import can_select, is_broken
 from advmimo.results.runs import Execution
-from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount
 
 _DECAY = 0.7
@@ -83,14 +81,13 @@ class SPSA(BudgetedAttack):
         model, objective = problem.models[group], problem.objectives[group]
         check_weights(model)
         threshold = math.inf if objective.threshold is None else objective.threshold
-        scorer, best = Scorer(model, problem.region.row_shape), start.clone()
+        scorer, best = Scorer(model, objective, problem.region), start.clone()
         current = start.to(torch.float64, copy=True)
         momentum = torch.zeros_like(current)
         queries = torch.ones_like(wanted, dtype=torch.int64)
         stuck = wanted & (self.steps > 0)
         with evaluating(model):
-            whole = Batch(problem.region.to_inputs, objective)
-            value = scorer.value(best, whole) if len(best) else best.new_empty(0)
+            value = scorer.value(best) if len(best) else best.new_empty(0)
             for step in range(self.steps):
                 active = wanted & ~is_broken(value, threshold)
                 if not active.any():
@@ -98,9 +95,8 @@ class SPSA(BudgetedAttack):
                 rows = (active | (not can_select(objective))).nonzero()[:, 0]
                 part = problem.select(group, rows)
                 projector, point = Projector(part.region), current[rows]
-                score = partial(scorer.value, batch=Batch(part.region.to_inputs, *part.objectives))
-                draws = self._draws(part, step)
-                estimate, shares = _estimate(score, part.region, projector, point, draws)
+                scorer = Scorer(model, part.objectives[0], part.region)
+                estimate, shares = _estimate(scorer, projector, point, self._draws(part, step))
                 momentum[rows] = direction = _DECAY * momentum[rows] + estimate
                 is_flat = ~direction.any(1, keepdim=True)
                 stuck[rows] &= is_flat[:, 0]
@@ -109,7 +105,7 @@ class SPSA(BudgetedAttack):
                 onward = point + projector.direction(direction) * size
                 current[rows] = point = projector.confine(torch.where(is_flat, elsewhere, onward))
                 point = projector.project(point)
-                reached = score(point)
+                reached = scorer.value(point)
                 better = is_broken(reached, value[rows]) & active[rows]
                 best[rows[better]], value[rows[better]] = point[better], reached[better]
                 queries[rows] += 2 * self.pairs + 1
@@ -131,20 +127,16 @@ class FixedSPSA(SPSA):
 
 
 def _estimate(
-    score: Callable[[Tensor], Tensor],
-    region: Region,
-    projector: Projector,
-    point: Tensor,
-    draws: Iterable[Tensor],
+    scorer: Scorer, projector: Projector, point: Tensor, draws: Iterable[Tensor]
 ) -> tuple[Tensor, Tensor]:
     """The gradient's direction with an L1 norm of 1, or 0 if no probe told; and the last draw."""
-    estimate, reach = torch.zeros_like(point), region.eps * _PROBE_SHARE
-    if region.norm == "linf":
+    estimate, reach = torch.zeros_like(point), scorer.region.eps * _PROBE_SHARE
+    if scorer.region.norm == "linf":
         reach = usable_step(reach, projector.low, projector.high)
     for shares in draws:
         signs = torch.where(shares < 0.5, -1, 1).to(point).expand_as(point)
         offset = projector.direction(signs) * reach
-        ahead, behind = (score(projector.project(point + s * offset)) for s in (1, -1))
+        ahead, behind = (scorer.value(projector.project(point + s * offset)) for s in (1, -1))
         estimate += (ahead.double() - behind).nan_to_num(0, 0, 0)[:, None] * signs
     return (estimate / estimate.abs().sum(1, keepdim=True)).nan_to_num(0), shares
 

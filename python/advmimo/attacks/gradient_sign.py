@@ -2,14 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Unpack
 
 import torch
 from torch import Tensor
 
-from advmimo.attacks.base import BudgetedAttack, SharedOptions
-from advmimo.attacks.problem import Models, Objectives, Problem
-from advmimo.attacks.result import Array, Result
+from advmimo.attacks.base import BudgetedAttack, as_function
+from advmimo.attacks.problem import Problem
 from advmimo.attacks.testbed import Aim, Testbed
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search, row_chunks
@@ -41,7 +39,7 @@ class _SignAttack(BudgetedAttack):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class FGSM(_SignAttack):
-    """One step: x + eps · sign(∇ objective)."""
+    """The fast gradient sign method, one step: x + eps · sign(∇ objective)."""
 
     def _search(self, problem: Problem) -> Search:
         # In a box a longer step ends at the same corner, and gets there from the spare start too.
@@ -95,7 +93,7 @@ class _Iterative(_SignAttack):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PGD(_Iterative):
-    """Projected sign steps, by default of 2 eps / steps. It returns the last iterate."""
+    """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last."""
 
     steps: int = 40
     random_start: bool = False
@@ -136,68 +134,7 @@ class MIFGSM(_Iterative):
         return self._stepping(problem, travel=1.0)._replace(decay=float(self.decay))
 
 
-def fgsm(
-    model: Models,
-    x: Array,
-    objective: Objectives,
-    *,
-    eps: Amount | None = None,
-    **shared: Unpack[SharedOptions],
-) -> Result[Array]:
-    """The fast gradient sign method; see `FGSM`."""
-    return FGSM(eps=eps, **shared)(model, x, objective)
-
-
-def random_sign(
-    model: Models,
-    x: Array,
-    objective: Objectives,
-    *,
-    eps: Amount | None = None,
-    **shared: Unpack[SharedOptions],
-) -> Result[Array]:
-    """Noise of an attack's size; see `RandomSign`."""
-    return RandomSign(eps=eps, **shared)(model, x, objective)
-
-
-def pgd(
-    model: Models,
-    x: Array,
-    objective: Objectives,
-    *,
-    eps: Amount | None = None,
-    steps: int = PGD.steps,
-    step_size: Amount | None = None,
-    random_start: bool = False,
-    early_stop: bool = False,
-    **shared: Unpack[SharedOptions],
-) -> Result[Array]:
-    """Projected gradient descent; see `PGD`."""
-    attack = PGD(
-        eps=eps,
-        steps=steps,
-        step_size=step_size,
-        random_start=random_start,
-        early_stop=early_stop,
-        **shared,
-    )
-    return attack(model, x, objective)
-
-
-def mi_fgsm(
-    model: Models,
-    x: Array,
-    objective: Objectives,
-    *,
-    eps: Amount | None = None,
-    steps: int = MIFGSM.steps,
-    decay: float = MIFGSM.decay,
-    step_size: Amount | None = None,
-    early_stop: bool = False,
-    **shared: Unpack[SharedOptions],
-) -> Result[Array]:
-    """The momentum iterative fast gradient sign method; see `MIFGSM`."""
-    attack = MIFGSM(
-        eps=eps, steps=steps, decay=decay, step_size=step_size, early_stop=early_stop, **shared
-    )
-    return attack(model, x, objective)
+fgsm = as_function(FGSM, "fgsm")
+random_sign = as_function(RandomSign, "random_sign")
+pgd = as_function(PGD, "pgd")
+mi_fgsm = as_function(MIFGSM, "mi_fgsm")

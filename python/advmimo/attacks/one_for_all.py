@@ -9,14 +9,16 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from advmimo.attacks.base import BudgetedAttack, SharedOptions
-from advmimo.attacks.problem import Models, Objectives, Problem
+from advmimo.attacks.problem import Models, Objectives
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.dispatch import not_stuck_if_frozen
-from advmimo.backends.isolation import check_weights, differentiable, evaluating
-from advmimo.backends.scoring import Batch, Scorer
+from advmimo.backends.isolation import Model, check_weights, differentiable, evaluating
+from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import fixed_shares
 from advmimo.errors import InputError, check_count
+from advmimo.objectives import Objective
+from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount, Threat
 
 FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
@@ -64,7 +66,8 @@ class Universal(BudgetedAttack):
             fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
             seen = fitter._problem(model, *fit_on[:2])
         seen.check()
-        fits, eps = [self._fit(seen, group) for group in range(len(seen.models))], seen.region.eps
+        pairs, eps = zip(seen.models, seen.objectives, strict=True), seen.region.eps
+        fits = [self._fit(*pair, seen.region) for pair in pairs]
         deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
         run = problem.run(problem.search()._replace(start=region.centre + deltas), self.backend)
         success = run.outcome.success
@@ -87,26 +90,24 @@ class Universal(BudgetedAttack):
             for (rows, objective, threat), other in zip(halves, halves[::-1], strict=True)
         ]
 
-    def _fit(self, problem: Problem, group: int) -> _Fit:
-        model, row_shape = problem.models[group], problem.region.row_shape
+    def _fit(self, model: Model, objective: Objective, region: Region) -> _Fit:
         check_weights(model)
         with evaluating(model), differentiable(model):
-            scorer = Scorer(model, row_shape, rounding_slope=1)
-            fit = self._ascend(problem, group, scorer)
+            scorer = Scorer(model, objective, region, rounding_slope=1)
+            fit = self._ascend(scorer)
             if not scorer.rounding.rounded:
                 return fit
-            true = self._ascend(problem, group, Scorer(model, row_shape, rounding_slope=0))
+            true = self._ascend(Scorer(model, objective, region, rounding_slope=0))
         return (true if true.merit > fit.merit else fit)._replace(stuck=fit.stuck and true.stuck)
 
-    def _ascend(self, problem: Problem, group: int, scorer: Scorer) -> _Fit:
-        objective, region = problem.objectives[group], problem.region
-        x, batch = region.centre, Batch(region.to_inputs, objective)
+    def _ascend(self, scorer: Scorer) -> _Fit:
+        objective, region, x = scorer.objective, scorer.region, scorer.region.centre
         unit = x.new_zeros(1, x.shape[1], dtype=torch.float64)
         best, best_merit, stuck = unit, -math.inf, True
         spread = None
         for step in range(self.steps if len(x) else 0):
             moved = (x + unit * region.eps).clamp_min(region.low).clamp_max(region.high).to(x)
-            value, gradient = scorer.value_and_gradient(moved, batch)
+            value, gradient = scorer.value_and_gradient(moved)
             if objective.threshold is not None:
                 spread = spread or _spread(value.double(), objective.threshold)
                 # In logarithms, so that rows far from the threshold do not all weigh 0.

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 
 from advmimo.arrays import as_tensor
@@ -85,9 +86,14 @@ class Problem(NamedTuple):
 
     def result(self, kind: type[AnyResult], run: Run, **extras: Tensor) -> AnyResult:
         """`extras` are the further fields of `kind`, each `[models, ...]`."""
+        region, x_adv = self.region, run.outcome.points
+        if region.to_inputs is not None:
+            x_adv = torch.stack([region.inputs(each).detach() for each in x_adv])
+        elif len(region.row_shape) > 1:
+            x_adv = x_adv.unflatten(2, region.row_shape)
         found, has_threshold = run.outcome, self.objectives[0].threshold is not None
         return kind(
-            x_adv=self.as_given(self.region.inputs(found.points)),
+            x_adv=self.as_given(x_adv),
             value=self.as_given(found.value),
             success=self.as_given(found.success) if has_threshold else None,
             broken=self.as_given(found.broken) if has_threshold else None,

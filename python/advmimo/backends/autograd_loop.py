@@ -17,7 +17,7 @@ from advmimo.backends.isolation import (
     named_weights,
 )
 from advmimo.backends.reference import Iterate, Projector
-from advmimo.backends.scoring import Batch, Scorer, may_look
+from advmimo.backends.scoring import Scorer, may_look
 from advmimo.backends.search import (
     Outcome,
     Search,
@@ -43,13 +43,13 @@ def attack_loop(
             check_weights(model)
     outcomes, discrete = [], False
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
-        new_scorer = partial(Scorer, model, search.region.row_shape, can_query=search.can_query)
+        new_scorer = partial(Scorer, model, objective, search.region, can_query=search.can_query)
         with evaluating(model), differentiable(model):
             scorer = new_scorer(rounding_slope=1)
-            outcome = _search(scorer, objective, search, group, step)
+            outcome = _search(scorer, search, group, step)
             if scorer.rounding.rounded:
                 # Where rounding wraps a phase, as in x - round(x), the true gradient is the guide.
-                true = _search(new_scorer(rounding_slope=0), objective, search, group, step)
+                true = _search(new_scorer(rounding_slope=0), search, group, step)
                 outcome = better_of(outcome, true)
         outcomes.append(outcome)
         discrete |= scorer.rounding.discrete or scorer.rounding.detached
@@ -74,23 +74,21 @@ def _first_iterate(
     )
 
 
-def _search(
-    scorer: Scorer, objective: Objective, search: Search, group: int, step: Step
-) -> Outcome:
-    projector, batch = Projector(search.region), Batch(search.region.to_inputs, objective)
-    iterate = _first_iterate(search, projector, group, objective)
+def _search(scorer: Scorer, search: Search, group: int, step: Step) -> Outcome:
+    projector = Projector(search.region)
+    iterate = _first_iterate(search, projector, group, scorer.objective)
     if not len(iterate.x):
         # Many models cannot take an empty batch, and there is nothing to ask them.
         value = iterate.x.new_empty(0)
         return Outcome(iterate.x, value, value.bool(), step(iterate, value, None), value.bool())
-    rows = _LiveRows(iterate, projector, batch, search, step, scorer)
+    rows = _LiveRows(iterate, projector, search, step, scorer)
     scales = [1.0] * search.steps if search.schedule is None else search.schedule.scales.tolist()
     for taken, scale in enumerate(scales):
         if not (rows.restart(int(-1 - scale)) if scale < 0 else rows.step(scale, taken == 0)):
             break
     points = rows.finish()
     with torch.no_grad():
-        value = scorer.value(points, batch)
+        value = scorer.value(points)
     success = is_broken(value, iterate.threshold)
     return Outcome(points, value, success, step(iterate, value, None), rows.stuck & ~success)
 
@@ -102,16 +100,10 @@ class _LiveRows:
     """
 
     def __init__(
-        self,
-        iterate: Iterate,
-        projector: Projector,
-        batch: Batch,
-        search: Search,
-        step: Step,
-        scorer: Scorer,
+        self, iterate: Iterate, projector: Projector, search: Search, step: Step, scorer: Scorer
     ) -> None:
-        self._iterate, self._batch, self._scorer = iterate, batch, scorer
-        self._whole_batch, self._search, self._step = batch, search, step
+        self._iterate, self._search, self._step = iterate, search, step
+        self._scorer = self._whole_scorer = scorer
         self._ball = projector if search.region.norm == "l2" else None
         self._rows = torch.arange(len(iterate.x), device=iterate.x.device)
         self._result = iterate.x.clone()
@@ -120,7 +112,7 @@ class _LiveRows:
 
     def step(self, scale: float, is_first: bool) -> bool:
         live = self._iterate
-        value, gradient = self._scorer.value_and_gradient(live.x, self._batch)
+        value, gradient = self._scorer.value_and_gradient(live.x)
         if is_first:
             value, gradient = self._leave_flat_starts(value, gradient)
             if self._search.schedule is None and may_look(value) and self.stuck.all():
@@ -137,7 +129,7 @@ class _LiveRows:
     def restart(self, index: int) -> bool:
         live, schedule = self._iterate, self._search.schedule
         assert schedule is not None
-        value = self._scorer.value(live.x, self._batch)
+        value = self._scorer.value(live.x)
         self._keep(value)
         broken = is_broken(value, live.threshold)
         self._move(~(broken & live.early_stop), self._point_at(schedule.restarts[index]))
@@ -148,7 +140,7 @@ class _LiveRows:
         if self._search.schedule is None:
             self._result[self._rows] = self._iterate.x
         else:
-            self._keep(self._scorer.value(self._iterate.x, self._batch))
+            self._keep(self._scorer.value(self._iterate.x))
         return self._result
 
     def _leave_flat_starts(self, value: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,7 +151,7 @@ class _LiveRows:
             return value, gradient
         spare = self._point_at(fixed_shares(1, live.x.shape[1], live.x.device))
         tried = torch.where(flat[:, None], spare, live.x)
-        there, its_gradient = self._scorer.value_and_gradient(tried, self._batch)
+        there, its_gradient = self._scorer.value_and_gradient(tried)
         self.stuck = flat & self._is_flat(there, its_gradient)
         moves = flat & ~self.stuck
         self._move(moves, spare)
@@ -186,7 +178,7 @@ class _LiveRows:
             return True
         if broken == len(live.x):
             return False
-        can_drop = can_select(self._batch.objective) and not self._ball
+        can_drop = can_select(self._scorer.objective) and not self._ball
         if can_drop and broken >= len(live.x) * _DROP_AT_SHARE:
             self._drop_broken(value)
         return True
@@ -208,4 +200,4 @@ class _LiveRows:
         unbroken = is_broken(value, self._iterate.threshold).logical_not().nonzero()[:, 0]
         self._iterate, self._rows = self._iterate.select(unbroken), self._rows[unbroken]
         self._best_value = None if self._best_value is None else self._best_value[unbroken]
-        self._batch = self._whole_batch.select(self._rows)
+        self._scorer = self._whole_scorer.select(self._rows)

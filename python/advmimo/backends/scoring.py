@@ -1,8 +1,9 @@
 """An objective's value and input gradient on any model, by autograd."""
 
+import copy
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from advmimo.backends.isolation import Model, weight_dtype
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
 from advmimo.objectives import Objective
-from advmimo.threats.region import InputMap
+from advmimo.threats.region import Region
 
 
 def may_look(values: Tensor) -> bool:
@@ -21,18 +22,8 @@ def may_look(values: Tensor) -> bool:
     return values.is_cpu
 
 
-class Batch(NamedTuple):
-    """What belongs to the rows that are scored, before the model and after it."""
-
-    to_inputs: InputMap | None
-    objective: Objective
-
-    def select(self, rows: Tensor) -> "Batch":
-        return Batch(self.to_inputs and self.to_inputs.select(rows), self.objective.select(rows))
-
-
 class Scorer:
-    """The objective of the model's outputs, for flat rows of the attacker's variable.
+    """The objective of the model's outputs, at points `[n, d]` of a region.
 
     Gradients take `rounding_slope` for the derivative of rounding. With `can_query`, the caller
     has another way to go where a discrete step leaves no gradient at all, and gets zeros.
@@ -41,25 +32,30 @@ class Scorer:
     def __init__(
         self,
         model: Model,
-        row_shape: Sequence[int],
+        objective: Objective,
+        region: Region,
         rounding_slope: float = 1.0,
         can_query: bool = False,
     ) -> None:
-        self._model, self._row_shape, self._can_query = model, row_shape, can_query
-        self._dtype = weight_dtype(model)
+        self._model, self.objective, self.region = model, objective, region
+        self._dtype, self._can_query = weight_dtype(model), can_query
         self.rounding = ThroughRounding(rounding_slope)
         self._is_smooth = False
 
-    def value(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._value(self._model, x, batch)
+    def select(self, rows: Tensor) -> Self:
+        part = copy.copy(self)
+        part.objective, part.region = self.objective.select(rows), self.region.select(rows)
+        return part
 
-    def _value(self, model: Model, x: Tensor, batch: Batch) -> Tensor:
-        inputs = x.view(len(x), *self._row_shape)
-        inputs = inputs if batch.to_inputs is None else batch.to_inputs(inputs)
+    def value(self, x: Tensor) -> Tensor:
+        return self._value(self._model, x)
+
+    def _value(self, model: Model, x: Tensor) -> Tensor:
+        inputs = self.region.inputs(x)
         # A copy, in case the model writes to its input.
         outputs = model(inputs.to(self._dtype or inputs.dtype, copy=True))
         try:
-            value = batch.objective(outputs)
+            value = self.objective(outputs)
         except (AttributeError, TypeError):
             # The user's own objective may take a tuple or a dict, so they are not refused before.
             check_outputs(outputs)
@@ -69,24 +65,24 @@ class Scorer:
             raise InputError(f"the objective must give one score a row, [{len(x)}], not {found}")
         return value.reshape(len(x))
 
-    def value_and_gradient(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Where `may_look`, the gradient is finite in every row whose value is not NaN."""
-        value, gradient = self._differentiate(x, batch, mend=False)
+        value, gradient = self._differentiate(x, mend=False)
         if may_look(gradient) and not all_finite(gradient):
             spoilt = ~gradient.isfinite().all(1) & ~value.isnan()
-            mended = self._differentiate(x, batch, mend=True)[1]
+            mended = self._differentiate(x, mend=True)[1]
             gradient = torch.where(spoilt[:, None], mended, gradient)
         return value, gradient
 
-    def _differentiate(self, x: Tensor, batch: Batch, mend: bool) -> tuple[Tensor, Tensor]:
+    def _differentiate(self, x: Tensor, mend: bool) -> tuple[Tensor, Tensor]:
         x = x.detach().requires_grad_()
         # Watching slows every operation, so it stops once the model has shown no discrete step.
         if self._is_smooth:
-            value = self.value(x, batch)
+            value = self.value(x)
         else:
             # TorchScript's optimiser and `torch.compile` would hide the operations.
             with self.rounding, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                value = self._value(getattr(self._model, "_orig_mod", self._model), x, batch)
+                value = self._value(getattr(self._model, "_orig_mod", self._model), x)
             self.rounding.follow_up(_nodes_behind(value))
             self._is_smooth = not self.rounding.discrete
         gradient = None

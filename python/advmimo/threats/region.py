@@ -53,13 +53,9 @@ class Region(NamedTuple):
         return Region(self.centre[rows], eps, low, high, self.norm, self.row_shape, to_inputs)
 
     def inputs(self, points: Tensor) -> Tensor:
-        """What the model sees, `[models, n, ...]`, at `points` `[models, n, d]`."""
-        if len(self.row_shape) > 1:
-            points = points.unflatten(2, self.row_shape)
-        if self.to_inputs is None:
-            return points
-        with torch.no_grad():
-            return torch.stack([self.to_inputs(each) for each in points])
+        """What the model sees at `points` `[n, d]`."""
+        variable = points.unflatten(1, self.row_shape) if len(self.row_shape) > 1 else points
+        return variable if self.to_inputs is None else self.to_inputs(variable)
 
     def operand(self, amount: Amount, name: str) -> Operand:
         """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
