@@ -8,15 +8,13 @@ from itertools import pairwise
 
 import typer
 
-from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import AdvmimoError
 from advmimo.runtime.interrupts import interruptible
-from advmimo.tasks import settings_class
-from advmimo.tasks.power import System
+from advmimo.tasks.registry import DEFAULT_TASK
 from advmimo_cli.attack import attack
 from advmimo_cli.certify import certify
 from advmimo_cli.info import info
-from advmimo_cli.options import DEFAULT_TASK, with_settings
+from advmimo_cli.options import with_options
 from advmimo_cli.report import report
 from advmimo_cli.simulate import simulate
 from advmimo_cli.sweep import reproduce, sweep
@@ -34,14 +32,8 @@ def build_app(task: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    settings = settings_class(task), f"Settings of the {task} task"
-    for command in (attack, certify):
-        app.command()(with_settings(command, settings=settings))
-    for job in (train, audit):
-        app.command()(with_settings(job, defenses=(DefenseSettings, "Defences"), settings=settings))
-    app.command()(with_settings(simulate, settings=(System, "The system")))
-    for plain in (trace, sweep, reproduce, report, info):
-        app.command()(plain)
+    for command in (attack, certify, train, audit, simulate, trace, sweep, reproduce, report, info):
+        app.command()(with_options(command, task))
     return app
 
 

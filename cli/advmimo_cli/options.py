@@ -1,53 +1,40 @@
-"""Options that several commands share, and those made from a task's settings."""
+"""The commands' options: those of a run's specification, and those that say where to write."""
 
 import inspect
-from collections.abc import Callable
-from dataclasses import Field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, get_type_hints
+from types import NoneType
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
-from advmimo.errors import match_choice
-from advmimo.tasks import task_names
+from advmimo.experiments.specification import ModelRun, OnTask, setting_key
+from advmimo.runtime.options import Option, Specification, flag, options_of
+from advmimo.tasks import settings_class
 
-DEFAULT_TASK = "power"
+# In `--help`. The others go between, as they are declared.
+_FIRST = ("out", "task", "eps", "norm", "attack")
+_LAST = ("seed", "device", "backend", "workers", "cluster")
+_LAST_OF_ALL = ("save", "report", "disclose", "overwrite", "json")
+_PLACES = {name: place for place, name in enumerate(_FIRST, -len(_FIRST))} | {
+    name: place for place, name in enumerate(_LAST + _LAST_OF_ALL, 1)
+}
 
 
-def _task(typed: str) -> str:
-    return match_choice(typed, task_names()) or typed
+def _typer_option(option: Option, panel: str | None = None) -> Any:
+    shown = option.shown or bool(option.default) or type(option.default) is int
+    return typer.Option(
+        flag(option.name), help=option.help, show_default=shown, rich_help_panel=panel
+    )
 
 
-def _lower(typed: str) -> str:
-    return typed.lower()
-
-
-TaskName = Annotated[
-    str,
-    typer.Option(
-        "--task",
-        help=f"The task: {', '.join(task_names())}, or package.module:Class.",
-        callback=_task,
-    ),
-]
-Seed = Annotated[int, typer.Option(help="Seeds what is random, but never privacy's noise.")]
-Device = Annotated[str, typer.Option(help="A torch device, such as cpu or cuda.", callback=_lower)]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
-Budgets = Annotated[
-    list[str] | None,
-    typer.Option(help="The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."),
-]
-ModelFiles = Annotated[
-    list[Path] | None,
-    typer.Option(help="A checkpoint, or a file for each network in turn.", show_default="built-in"),
-]
-ModelClass = Annotated[
-    str | None, typer.Option(help="package.module:factory, for files of torch weights.")
-]
-TestSamples = Annotated[int | None, typer.Option(help="Test inputs.", show_default="the task's")]
-Backend = Annotated[str, typer.Option(help="auto, native or torch.", callback=_lower)]
+_OF_A_RUN = {each.name: each for each in options_of(ModelRun)}
+Device = Annotated[str, _typer_option(_OF_A_RUN["device"])]
+Backend = Annotated[str, _typer_option(_OF_A_RUN["backend"])]
 Workers = Annotated[
-    int | None, typer.Option(help="Processes on this machine.", show_default="one a core, up to 16")
+    int | None,
+    typer.Option(help="Processes on this machine.", show_default="one a core, up to 16"),
 ]
 Cluster = Annotated[
     str | None,
@@ -56,41 +43,78 @@ Cluster = Annotated[
 Report = Annotated[
     Path | None, typer.Option(help="Write a page, figures and tables to this folder.")
 ]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
 
-def with_settings(
-    command: Callable[..., None], **groups: tuple[type[Any], str]
-) -> Callable[..., None]:
-    """`command`, with an option for each field of each group's dataclass, under its heading.
+def with_options(command: Callable[..., None], task: str) -> Callable[..., None]:
+    """`command`, with an option for each field of each parameter that is a dataclass.
 
-    The parameter that is named as a group receives the fields that the user gave.
+    `Annotated[kind, "Heading"]` gives them a heading. An `OnTask` brings the settings of `task`.
     """
+    parameters: list[tuple[str, inspect.Parameter]] = []
+    kinds: dict[str, Any] = {}
+    for name, own in inspect.signature(command).parameters.items():
+        is_annotated = get_origin(own.annotation) is Annotated
+        kind, panel = get_args(own.annotation) if is_annotated else (own.annotation, None)
+        if not (isinstance(kind, type) and is_dataclass(kind)):
+            parameters.append((name, own))
+            continue
+        kinds[name] = kind
+        parameters += _parameters(name, kind, panel)
+        if issubclass(kind, OnTask):
+            parameters += _parameters("task", settings_class(task), f"Settings of the {task} task")
 
-    def run(**options: Any) -> None:
-        for group, (settings, _) in groups.items():
-            values = {field.name: options.pop(field.name) for field in fields(settings)}
-            options[group] = {name: value for name, value in values.items() if value is not None}
-        command(**options)
+    def run(**values: Any) -> None:
+        def given(group: str) -> dict[str, Any]:
+            names = [name for name in values if name.startswith(f"{group}__")]
+            found = {name.partition("__")[2]: values.pop(name) for name in names}
+            return {name: value for name, value in found.items() if value is not None}
 
-    parameters = [p for p in inspect.signature(command).parameters.values() if p.name not in groups]
-    for settings, heading in groups.values():
-        types = get_type_hints(settings)
-        parameters += [_option(field, types[field.name], heading) for field in fields(settings)]
+        for name, kind in kinds.items():
+            more = {"task_settings": given("task")} if issubclass(kind, OnTask) else {}
+            values[name] = kind(**given(name), **more)
+        command(**values)
+
+    parameters.sort(key=lambda pair: _PLACES.get(pair[0], 0))
+    ordered = [each.replace(kind=each.KEYWORD_ONLY) for _, each in parameters]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in ordered}
+    run.__signature__ = inspect.Signature(ordered)  # type: ignore[attr-defined]
     return run
 
 
-def _option(field: Field[Any], kind: Any, heading: str) -> inspect.Parameter:
-    option = typer.Option(
-        f"--{field.name.replace('_', '-')}",
-        help=field.metadata.get("help"),
-        show_default=False if field.default in (None, "") or kind is bool else str(field.default),
-        rich_help_panel=heading,
-    )
-    annotation = Annotated[kind | None, option]
-    return inspect.Parameter(
-        field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+def _parameters(
+    group: str, kind: type[Any], panel: str | None
+) -> list[tuple[str, inspect.Parameter]]:
+    """Each with the name that places it in `--help`."""
+    if issubclass(kind, Specification):
+        options = [each for each in options_of(kind) if each.help]
+    else:
+        options = list(map(_as_setting, options_of(kind)))
+    return [
+        (
+            "" if panel else each.name,
+            inspect.Parameter(
+                f"{group}__{each.field}",
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None if each.takes_several else each.default,
+                annotation=Annotated[_typed_as(each) | None, _typer_option(each, panel)],
+            ),
+        )
+        for each in options
+    ]
+
+
+def _as_setting(option: Option) -> Option:
+    """With no default, since a setting that is not given is the checkpoint's."""
+    is_plain = option.default in (None, "") or option.kind is bool
+    shown = "" if is_plain else str(option.default)
+    return replace(option, alias=setting_key(option.field), default=None, shown=shown)
+
+
+def _typed_as(option: Option) -> Any:
+    """Typer takes no union, and what may be text is passed on as text."""
+    kinds: Sequence[Any] = [kind for kind in option.kinds if kind is not NoneType]
+    kind = next((each for each in (Path, str) if each in kinds), kinds[0])
+    return list[kind] if option.takes_several else kind  # type: ignore[valid-type]

@@ -6,9 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING
 
 from advmimo.runtime.interrupts import stopping
 from advmimo.runtime.progress import Progress
@@ -17,10 +15,6 @@ if TYPE_CHECKING:
     from advmimo.experiments import Evaluation
 
 _LOG_EVERY_S = 5.0
-Disclose = Annotated[
-    bool,
-    Option("--disclose", help="Keep the map of users and the data's paths, for a private model."),
-]
 
 
 def print_json(value: object) -> None:

@@ -1,18 +1,19 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from advmimo.errors import choose
+from advmimo.experiments.specification import Seeded
 from advmimo.tasks import power
 from advmimo.tasks.power.settings import TRAINING_DROPS
-from advmimo_cli.options import Cluster, Device, Overwrite, Seed, Workers
+from advmimo_cli.options import Cluster, Overwrite, Workers
 from advmimo_cli.output import progress_display
 
 
 def simulate(
     *,
-    settings: dict[str, Any],
+    system: Annotated[power.System, "The system"],
     out: Annotated[Path, Option(help="The dataset to write, a .safetensors or .mat file.")],
     task: Annotated[str, Option(hidden=True)] = "power",
     drops: Annotated[int, Option(help="Random placements of the users.")] = TRAINING_DROPS,
@@ -20,8 +21,7 @@ def simulate(
     keep_gains: Annotated[
         bool, Option("--keep-gains", help="Also store the gains, from which SE follows.")
     ] = False,
-    seed: Seed = 0,
-    device: Device = "cpu",
+    seeded: Seeded,
     workers: Workers = None,
     cluster: Cluster = None,
     overwrite: Overwrite = False,
@@ -32,11 +32,11 @@ def simulate(
         power.simulate(
             drops,
             out,
-            system=power.System(**settings),
+            system=system,
             realisations=realisations,
-            seed=seed,
+            seed=seeded.seed,
             keep_gains=keep_gains,
-            device=device,
+            device=seeded.device,
             workers=workers,
             cluster=cluster,
             overwrite=overwrite,

@@ -9,6 +9,7 @@ import torch
 
 from advmimo import InputError, attacks, defenses
 from advmimo.experiments import AttackRun, CertifyRun, TrainingRun, evaluate, run_attacks
+from advmimo.experiments.attack_run import budgets_of
 from advmimo.report.terminal import title_of
 from advmimo.tasks import power
 
@@ -32,7 +33,7 @@ TASK = power.PowerTask(arch="model1")
     ids=repr,
 )
 def test_budgets(kind, eps, budgets):
-    assert kind(eps=eps).budgets(TASK) == budgets
+    assert budgets_of(kind(eps=eps), TASK) == budgets
 
 
 def test_one_value_stands_for_a_list_of_one():

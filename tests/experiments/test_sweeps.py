@@ -53,10 +53,10 @@ def test_grids_cross_their_lists_and_merge_what_is_the_same():
         training_size = ["all", "100%", 100]
         """
     )
-    attacks = {(point.attack.attack, point.attack.steps) for point in study.points}
+    attacks = {(*point.run.attacks, point.run.steps) for point in study.points}
     assert attacks == {("fgsm", None), ("pgd", 5), ("pgd", 10)}
     models = {
-        (tuple(p.model.defenses().names), p.model.rounds, p.model.training_size)
+        (tuple(p.model.defenses.names), p.model.defenses.rounds, p.model.count)
         for p in study.points
     }
     assert models == {

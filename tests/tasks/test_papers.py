@@ -20,12 +20,12 @@ def models_of(study):
 
 
 def test_power_study_has_the_papers_settings():
-    points = [p for p in paper_study("power").points if p.attack.attack != "certify"]
+    points = [p for p in paper_study("power").points if p.value("attack") != "certify"]
     assert len(points) == 2 * 4 * (2 * 4 + 3)
     for point in points:
-        spec = point.attack
+        spec = point.run
         assert (spec.samples, spec.steps) == (500, None)
-        assert spec.step_size == (0.01 if spec.attack == "pgd" else None)
+        assert spec.step_size == ("0.01" if spec.attacks == ("pgd",) else None)
         assert {point.settings["arch"], *(spec.surrogate or spec.feasible_for)} == {
             "model1",
             "model2",

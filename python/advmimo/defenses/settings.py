@@ -1,55 +1,53 @@
-"""Defences by name, as the CLI takes them. Free of torch, so that `--help` is quick."""
+"""Defences by name, as a run takes them. Free of torch, so that `--help` is quick."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from advmimo.errors import InputError, choose
-from advmimo.settings import setting
+from advmimo.errors import InputError
+from advmimo.runtime.options import Specification, flag, option, options_of
 
 DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser")
-_ATTACKING = ("adversarial", "iterative", "denoiser")
-# The defences that each setting belongs to.
-USED_BY = {
-    "eps": _ATTACKING,
-    "attack": _ATTACKING,
-    "attack_steps": _ATTACKING,
-    "clean_target": ("adversarial", "iterative"),
-    "rounds": ("iterative",),
-    "privacy_eps": ("dp",),
-    "privacy_delta": ("dp",),
-    "back_off": ("back_off",),
-}
+_ADVERSARIAL = ("adversarial", "iterative")
+_ATTACKING = {"used_by": (*_ADVERSARIAL, "denoiser"), "study_prefix": "training_"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class DefenseSettings:
-    defense: list[str] | None = setting(None, f"{', '.join(DEFENSES)}. Repeatable.")
-    eps: str | None = setting(None, "The training attack's budget; by default the task's.")
-    attack: list[str] | None = setting(None, "The training attack; by default pgd. Repeatable.")
-    attack_steps: int | None = setting(None, "Its steps; by default the task's.")
-    clean_target: bool = setting(False, "Train attacked rows toward the clean prediction.")
-    rounds: int | None = setting(None, "The most rounds of iterative training; by default 5.")
-    privacy_eps: float | None = setting(None, "The ε of differential privacy.")
-    privacy_delta: float | None = setting(None, "Its δ; by default 1e-5 or 1/(10N), if smaller.")
-    back_off: float | None = setting(None, "The factor on every output, such as 0.97.")
+class DefenseSettings(Specification):
+    defense: Sequence[str] = option((), f"{', '.join(DEFENSES)}. Repeatable.", choices=DEFENSES)
+    eps: float | str | None = option(
+        None, "The training attack's budget; by default the task's.", **_ATTACKING
+    )
+    attack: Sequence[str] = option(
+        (), "The training attack; by default pgd. Repeatable.", **_ATTACKING
+    )
+    attack_steps: int | None = option(None, "Its steps; by default the task's.", **_ATTACKING)
+    clean_target: bool = option(
+        False, "Train attacked rows toward the clean prediction.", used_by=_ADVERSARIAL
+    )
+    rounds: int | None = option(
+        None, "The most rounds of iterative training; by default 5.", used_by=("iterative",)
+    )
+    privacy_eps: float | None = option(
+        None, "The ε of differential privacy.", used_by=("dp",), positive=True
+    )
+    privacy_delta: float | None = option(
+        None, "Its δ; by default 1e-5 or 1/(10N), if smaller.", used_by=("dp",)
+    )
+    back_off: float | None = option(
+        None, "The factor on every output, such as 0.97.", used_by=("back_off",)
+    )
 
     def __post_init__(self) -> None:
-        for key in ("defense", "attack"):
-            if isinstance(getattr(self, key), str):
-                object.__setattr__(self, key, [getattr(self, key)])
-        if self.eps is not None:
-            object.__setattr__(self, "eps", str(self.eps))
-        names = self.names
+        super().__post_init__()
+        given = self.changes()
         # An option that is ignored would leave the user believing in a defence that is not there.
-        for key, defenses in USED_BY.items():
-            value = getattr(self, key)
-            if value is not None and value is not False and not set(defenses) & set(names):
-                raise InputError(
-                    f"--{key.replace('_', '-')} needs --defense {' or '.join(defenses)}"
-                )
-        for name, key in (("dp", "privacy_eps"), ("back_off", "back_off")):
-            if name in names and getattr(self, key) is None:
-                raise InputError(f"--defense {name} needs --{key.replace('_', '-')}")
+        for each in options_of(DefenseSettings):
+            if each.used_by and each.name in given and not set(each.used_by) & set(self.defense):
+                raise InputError(f"{flag(each.name)} needs --defense {' or '.join(each.used_by)}")
+        for name, needed in (("dp", "privacy_eps"), ("back_off", "back_off")):
+            if name in self.defense and needed not in given:
+                raise InputError(f"--defense {name} needs {flag(needed)}")
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys(choose("defense", name, DEFENSES) for name in self.defense or ()))
+        return list(dict.fromkeys(self.defense))

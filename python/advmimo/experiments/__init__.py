@@ -1,20 +1,48 @@
 """Whole jobs on a task: attacking its models, training and auditing them, and sweeps of these."""
 
-from advmimo.experiments.attack_run import AttackRun, run_attacks
-from advmimo.experiments.certify_run import CertifyRun, run_certify
-from advmimo.experiments.defense_run import audit_training, make_defenses, train_defended
-from advmimo.experiments.evaluation import Evaluation, evaluate
-from advmimo.experiments.naming import open_subject
-from advmimo.experiments.papers import paper_study, reproduce
-from advmimo.experiments.results import load_results
-from advmimo.experiments.sweeps import Study, load_study, parse_study, run_sweep
-from advmimo.experiments.training_run import (
-    TrainingRun,
-    cached_model,
-    default_model,
-    plan_for,
-    train_model,
-)
+from typing import TYPE_CHECKING
+
+from advmimo._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from advmimo.experiments.attack_run import run_attacks
+    from advmimo.experiments.certify_run import run_certify
+    from advmimo.experiments.defense_run import audit_training, make_defenses, train_defended
+    from advmimo.experiments.evaluation import Evaluation, evaluate
+    from advmimo.experiments.naming import open_subject
+    from advmimo.experiments.papers import paper_study, reproduce
+    from advmimo.experiments.results import load_results
+    from advmimo.experiments.specification import AttackRun, CertifyRun
+    from advmimo.experiments.sweeps import Study, load_study, parse_study, run_sweep
+    from advmimo.experiments.training_run import (
+        TrainingRun,
+        cached_model,
+        default_model,
+        plan_for,
+        train_model,
+    )
+else:
+    __getattr__ = lazy_attributes(
+        __name__,
+        {
+            "attack_run": ["run_attacks"],
+            "certify_run": ["run_certify"],
+            "defense_run": ["audit_training", "make_defenses", "train_defended"],
+            "evaluation": ["Evaluation", "evaluate"],
+            "naming": ["open_subject"],
+            "papers": ["paper_study", "reproduce"],
+            "results": ["load_results"],
+            "specification": ["AttackRun", "CertifyRun"],
+            "sweeps": ["Study", "load_study", "parse_study", "run_sweep"],
+            "training_run": [
+                "TrainingRun",
+                "cached_model",
+                "default_model",
+                "plan_for",
+                "train_model",
+            ],
+        },
+    )
 
 __all__ = [
     "AttackRun",

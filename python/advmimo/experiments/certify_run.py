@@ -3,8 +3,8 @@
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import ClassVar, cast
+from dataclasses import asdict
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -13,24 +13,18 @@ from advmimo import attacks, certify
 from advmimo.attacks.base import BudgetedAttack, is_list
 from advmimo.backends.dispatch import Backend
 from advmimo.backends.isolation import Model, evaluating
-from advmimo.errors import InputError, check_count, check_non_negative
-from advmimo.experiments.attack_run import ModelRun
-from advmimo.experiments.evaluation import MAX_SAMPLES, Evaluation, gathered_inputs
+from advmimo.errors import InputError
+from advmimo.experiments.attack_run import budgets_of, described
+from advmimo.experiments.evaluation import Evaluation, gathered_inputs
 from advmimo.experiments.naming import Subject, open_subject
 from advmimo.experiments.running import Aim, Runner, within_threat
+from advmimo.experiments.specification import CertifyRun, keyed
 from advmimo.experiments.training_run import default_model
 from advmimo.objectives import Objective
 from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.protocol import Trial
-
-
-@dataclass(frozen=True, kw_only=True)
-class CertifyRun(ModelRun):
-    time_limit_s: float = 60.0
-    """For the tighter bounds, over all budgets."""
-    command: ClassVar[str] = "certify"
 
 
 def run_certify(
@@ -43,11 +37,8 @@ def run_certify(
 def certify_subject(
     subject: Subject, run: CertifyRun, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
-    check_non_negative("the time limit", run.time_limit_s)
-    if run.samples is not None:
-        check_count("samples", run.samples, most=MAX_SAMPLES)
     device = resolve_device(run.device)
-    task, budgets = subject.task, sorted(set(run.budgets(subject.task)))
+    task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
     planned = [attacks.Auto(eps=eps, backend=cast(Backend, run.backend)) for eps in budgets]
     model = subject.model or default_model(task, device=device, progress=progress)
     with evaluating(model.to(device)):
@@ -63,9 +54,9 @@ def certify_subject(
         {"attack": "auto", "eps": eps, **task.physical_eps(eps, "linf"), **row}
         for eps, row in zip(budgets, found, strict=True)
     ]
-    settings = {"task": task.name, **asdict(task), "samples": len(trial.x), "seed": run.seed}
+    settings = {"task": task.name, **keyed(asdict(task)), "samples": len(trial.x), "seed": run.seed}
     evaluation = Evaluation(task, settings | {"device": str(device)}, rows, inputs)
-    return run.described(evaluation, subject, eps=budgets, time_limit_s=run.time_limit_s)
+    return described(evaluation, run, subject, eps=budgets)
 
 
 def _pairs(trial: Trial, model: nn.Module, aim: Aim) -> list[tuple[Model, Objective]]:

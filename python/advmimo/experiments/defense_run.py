@@ -9,9 +9,9 @@ from advmimo import defenses
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError
-from advmimo.experiments.commands import command_line
 from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
 from advmimo.experiments.results import as_results
+from advmimo.experiments.specification import command_line, keyed
 from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
@@ -22,6 +22,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.settings import stored_settings, threat_defaults
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
+from advmimo.threats.units import parse_number
 from advmimo.version import __version__
 
 
@@ -29,12 +30,9 @@ def make_defenses(
     task: Task, settings: DefenseSettings, trained: nn.Module | None = None
 ) -> list[Defense]:
     """`trained` is the model that a denoiser goes in front of."""
-    eps = parse_amount(task, settings.eps or task.default_eps, "eps")
-    if (
-        "dp" in settings.names
-        and task.units_depend_on_data
-        and (settings.eps or "0").strip()[-1].isalpha()
-    ):
+    typed = task.default_eps if settings.eps is None else str(settings.eps)
+    eps = parse_amount(task, typed, "eps")
+    if "dp" in settings.names and task.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
         )
@@ -117,15 +115,12 @@ def audit_training(
     run = replace(run, defenses=make_defenses(task, settings))
     plan, _ = plan_for(task, run, progress)
     row = audit(plan, seed=run.seed, device=run.device, progress=progress)
-    described = {"task": task.name, **asdict(task), "defenses": list(map(repr, run.defenses))}
-    changed = {
-        f.name: getattr(task, f.name) for f in fields(task) if getattr(task, f.name) != f.default
-    }
-    options = {"task": task_name(task), **changed, **asdict(settings), "samples": run.samples}
-    options |= {**run.recipe, "seed": run.seed, "device": run.device}
+    own = asdict(task) if plan.privacy is None else without_paths(task, asdict(task))
+    changed = {f.name: own[f.name] for f in fields(task) if getattr(task, f.name) != f.default}
+    options = {"task": task_name(task), **keyed(changed), **settings.changes()}
+    options |= {"samples": run.samples, **run.recipe, "seed": run.seed, "device": run.device}
+    described = {"task": task.name, **keyed(own), "defenses": list(map(repr, run.defenses))}
     described |= {"training": asdict(plan.recipe), "seed": run.seed}
-    if plan.privacy is not None:
-        described, options = without_paths(task, described), without_paths(task, options)
     return as_results(described | {"command": command_line("audit", options)}, [row])
 
 

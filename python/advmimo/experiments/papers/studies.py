@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from advmimo.errors import InputError, choose
-from advmimo.experiments.commands import command_line
 from advmimo.experiments.papers.verdicts import claims_of
+from advmimo.experiments.specification import command_line
 from advmimo.experiments.sweeps import Study, parse_study, run_sweep
 from advmimo.experiments.sweeps.scheduling import OnFailure
 from advmimo.io.files import PathLike

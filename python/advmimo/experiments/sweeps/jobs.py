@@ -8,19 +8,21 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from advmimo.errors import BackendError
-from advmimo.experiments.attack_run import AttackRun, check_black_box, plan_attacks
-from advmimo.experiments.certify_run import CertifyRun, certify_subject
+from advmimo.experiments.attack_run import budgets_of, check_black_box, plan_attacks
+from advmimo.experiments.certify_run import certify_subject
 from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.maps import map_of
-from advmimo.experiments.naming import Subject, parse_amount
+from advmimo.experiments.naming import Subject
 from advmimo.experiments.results import as_results
-from advmimo.experiments.sweeps.point import CERTIFY, ModelSpec, Point
+from advmimo.experiments.specification import AttackRun, CertifyRun
+from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
 from advmimo.io.files import SUFFIX
@@ -98,15 +100,15 @@ class TrainingJob:
     def _train(self, out: Path, overwrite: bool) -> None:
         spec = self.spec
         with one_thread():
-            task, count = unpack_task(self.task), spec.training_size
+            task, count = unpack_task(self.task), spec.count
             if spec.share is not None:
                 records, _ = task.records(None, resolve_device(self.device), silent)
                 count = max(round(spec.share * len(records.inputs)), 1)
-            assert not isinstance(count, str)
-            run = TrainingRun(samples=count, recipe=spec.recipe, seed=spec.seed, device=self.device)
+            recipe, fine_tune = spec.recipe.changes(), spec.start.fine_tune
+            run = TrainingRun(samples=count, recipe=recipe, seed=spec.seed, device=self.device)
             subject = Subject(task, self.base, self.base_info)
             train_defended(
-                subject, run, spec.defenses(), out, fine_tune=spec.fine_tune, overwrite=overwrite
+                subject, run, spec.defenses, out, fine_tune=fine_tune, overwrite=overwrite
             )
 
 
@@ -118,8 +120,8 @@ class AttackJob:
     task: bytes
     model: nn.Module
     info: Row
-    surrogate: nn.Module | None
-    feasible_for: nn.Module | None
+    others: Mapping[str, Any]
+    """The models that its points' `other_models` name."""
     device: str
     backend: str
 
@@ -127,13 +129,13 @@ class AttackJob:
         """Results of one row, for each point."""
         with one_thread():
             began, task = time.monotonic(), unpack_task(self.task)
-            budgets = [budget_of(point, task) for point in self.points]
+            budgets = [budgets_of(point.run, task)[0] for point in self.points]
             evaluation = self._evaluate(task, budgets)
             places = {row["eps"]: index for index, row in enumerate(evaluation.rows)}
             facts = self._model_facts() | {"seconds": (time.monotonic() - began) / len(budgets)}
             results = []
             for point, eps in zip(self.points, budgets, strict=True):
-                row = evaluation.rows[places[eps]] | facts | {"attack": point.attack.attack}
+                row = evaluation.rows[places[eps]] | facts | {"attack": point.value("attack")}
                 more = {}
                 if point.map:
                     more["map"] = evaluation.inputs and map_of(evaluation.inputs, places[eps])
@@ -141,21 +143,23 @@ class AttackJob:
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
-        run, keep_inputs = _run_of(self.points[0], budgets), any(point.map for point in self.points)
-        run = replace(run, device=self.device, backend=self.backend)
+        run = replace(self.points[0].run, eps=budgets, device=self.device, backend=self.backend)
+        keep_inputs = any(point.map for point in self.points)
         if isinstance(run, CertifyRun):
-            return certify_subject(Subject(task, self.model, {}), run, keep_inputs)
-        check_black_box(self.model, self.surrogate)
+            # A worker may not see the files, and has the model.
+            return certify_subject(
+                Subject(task, self.model, {}), replace(run, model=()), keep_inputs
+            )
+        check_black_box(self.model, self.others["surrogate"])
         return evaluate(
             task,
             self.model,
             plan_attacks(run, task),
-            surrogate=self.surrogate,
-            feasible_for=self.feasible_for,
             samples=run.samples,
             seed=run.seed,
             device=run.device,
             keep_inputs=keep_inputs,
+            **self.others,
         )
 
     def _model_facts(self) -> Row:
@@ -167,28 +171,8 @@ class AttackJob:
         }
 
 
-def budget_of(point: Point, task: Task) -> float:
-    return parse_amount(task, str(point.eps), "eps", point.attack.norm)
-
-
 def check_run(point: Point, task: Task) -> None:
     """Fails before a model is trained, not after, if the attack's options do not suit the task."""
-    run = _run_of(point, [budget_of(point, task)])
-    if isinstance(run, AttackRun):
-        plan_attacks(run, task)
-
-
-def _run_of(point: Point, budgets: list[float]) -> AttackRun | CertifyRun:
-    spec = point.attack
-    shared: Row = {"eps": budgets, "samples": spec.samples, "seed": point.model.seed}
-    if spec.attack == CERTIFY:
-        limit = CertifyRun.time_limit_s if spec.time_limit is None else spec.time_limit
-        return CertifyRun(time_limit_s=limit, **shared)
-    return AttackRun(
-        attacks=[spec.attack],
-        steps=spec.steps,
-        step_size=None if spec.step_size is None else str(spec.step_size),
-        early_stop=spec.early_stop,
-        norm=spec.norm,
-        **shared,
-    )
+    budgets_of(point.run, task)
+    if isinstance(point.run, AttackRun):
+        plan_attacks(point.run, task)

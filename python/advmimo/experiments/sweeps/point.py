@@ -1,163 +1,197 @@
 """One point of a study's grid: a model, and a run on it."""
 
+import math
 import re
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self, TypeVar
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
-from advmimo.attacks.base import NORMS
-from advmimo.defenses.settings import USED_BY, DefenseSettings
-from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
-from advmimo.experiments.evaluation import MAX_SAMPLES
+from advmimo.defenses.settings import DEFENSES, DefenseSettings
+from advmimo.errors import InputError, check_count, choose
 from advmimo.experiments.naming import ATTACKS, option_names
-from advmimo.results.rows import Row
+from advmimo.experiments.specification import (
+    SETTING_PREFIX,
+    AttackRun,
+    CertifyRun,
+    RecipeOptions,
+    StartingModel,
+    setting_key,
+)
+from advmimo.runtime.options import Option, Specification, options_of
+from advmimo.threats.units import parse_number
 
-CERTIFY = "certify"
-# A study's key for each of `DefenseSettings`' fields.
-_DEFENSE_KEYS = {name: name for name in USED_BY} | {
-    "eps": "training_eps",
-    "attack": "training_attack",
-    "attack_steps": "training_attack_steps",
-}
-_ATTACK_OPTIONS = ("steps", "step_size", "early_stop")
+S = TypeVar("S", bound=Specification)
 _SHARE = re.compile(r"(\d+\.?\d*|\.\d+)\s*%")
 
 
-@dataclass(frozen=True, kw_only=True)
+def _keys_of(part: type[Specification]) -> dict[str, Option]:
+    offered = (each for each in options_of(part) if each.help)
+    return {e.study_prefix + e.name: e for e in offered if e.study_prefix is not None}
+
+
+_PARTS = (AttackRun, CertifyRun, StartingModel, RecipeOptions, DefenseSettings)
+_KEYS_OF: dict[type[Specification], dict[str, Option]] = {part: _keys_of(part) for part in _PARTS}
+KEYS = {
+    key: replace(each, field=key) for keys in _KEYS_OF.values() for key, each in keys.items()
+} | {
+    each.field: each
+    for each in (
+        # A list is an axis, so a point has one attack and one budget, and joins names with +.
+        Option("attack", str, "pgd", choices=(*ATTACKS, CertifyRun.command)),
+        Option("eps", float | str),
+        Option("defense", str | None),
+        Option("training_attack", str | None),
+        Option("time_limit", float | None, least=0),
+        # A study's own.
+        Option("training_size", int | str | None),
+        Option("map", bool),
+    )
+}
+"""A study's keys, but for its task's settings."""
+HEAD = {"title": str, "task": str, "folder": str, "disclose": bool}
+"""Those that it has once, at the top."""
+
+
+def study_key(setting: str) -> str:
+    """What a study calls a task's setting: as a run does, and apart from the study's own keys."""
+    is_taken = setting in (*KEYS, *HEAD, "grid", "setting", "error")
+    return SETTING_PREFIX + setting if is_taken else setting_key(setting)
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     """All that decides a model, beside the task's settings."""
 
-    model: list[str] | None = None
-    model_class: str | None = None
-    defense: str | None = None
-    """Names joined by +."""
-    privacy_eps: float | None = None
-    privacy_delta: float | None = None
-    training_size: int | str | None = None
-    """A count, or a share such as "25%"."""
-    training_data: list[str] | None = None
-    training_steps: int | None = None
-    batch_size: int | None = None
-    learning_rate: float | None = None
-    fine_tune: bool = False
-    training_eps: float | str | None = None
-    training_attack: str | None = None
-    training_attack_steps: int | None = None
-    clean_target: bool = False
-    rounds: int | None = None
-    back_off: float | None = None
-    seed: int = 0
-
-    def applicable(self) -> Self:
-        """Checked, and without the options that none of its defences has."""
-        names = self._defense_names
-        unused = [key for name, key in _DEFENSE_KEYS.items() if not set(USED_BY[name]) & set(names)]
-        defense = "+".join(name for name in names if name != "dp") or None
-        made = replace(_without(self, unused), defense=defense)
-        if "dp" in names and self.privacy_eps is None:
-            raise InputError("the defense dp needs privacy_eps, which alone makes a model private")
-        made.defenses()
-        check_count("seed", self.seed, least=0)
-        for name in ("training_steps", "batch_size", "learning_rate", "privacy_eps"):
-            if getattr(self, name) is not None:
-                check_positive(name, getattr(self, name))
-        if isinstance(self.training_size, int):
-            check_count("training_size", self.training_size)
-        return replace(made, training_size=None) if made.share == 1 else made
-
-    @property
-    def share(self) -> float | None:
-        """Of all records, where `training_size` is given so."""
-        if not isinstance(self.training_size, str):
-            return None
-        text = self.training_size.strip().lower()
-        match = _SHARE.fullmatch("100%" if text == "all" else text)
-        if match is None or not 0 < float(match[1]) <= 100:
-            raise InputError(f'write training_size like 1000, "25%" or "all", not {text!r}')
-        return float(match[1]) / 100
+    start: StartingModel
+    recipe: RecipeOptions
+    defenses: DefenseSettings
+    count: int | None
+    """Of the records to train on."""
+    share: float | None
+    """Of all records, in place of a `count`."""
+    own_records: Mapping[str, Any] = field(hash=False)
+    """Settings of the task that name other files for the training than for the test."""
+    seed: int
 
     @property
     def asks_for_training(self) -> bool:
-        untrained = ModelSpec(model=self.model, model_class=self.model_class, seed=self.seed)
-        return self != untrained
-
-    @property
-    def recipe(self) -> Row:
-        changes = {
-            "steps": self.training_steps,
-            "batch_size": self.batch_size,
-            "learning_rate": self.learning_rate,
-        }
-        return {name: value for name, value in changes.items() if value is not None}
-
-    def defenses(self) -> DefenseSettings:
-        options = {name: getattr(self, key) for name, key in _DEFENSE_KEYS.items()}
-        options["eps"] = None if self.training_eps is None else str(self.training_eps)
-        options["attack"] = split_names(self.training_attack) or None
-        return DefenseSettings(defense=self._defense_names, **options)
-
-    @property
-    def _defense_names(self) -> list[str]:
-        private = [] if self.privacy_eps is None else ["dp"]
-        return list(dict.fromkeys(split_names(self.defense) + private))
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttackSpec:
-    """All that decides a run on a model, but its budget."""
-
-    attack: str = "pgd"
-    norm: str = "linf"
-    steps: int | None = None
-    step_size: float | str | None = None
-    early_stop: bool = False
-    samples: int | None = None
-    surrogate: list[str] | None = None
-    feasible_for: list[str] | None = None
-    time_limit: float | None = None
-
-    def applicable(self) -> Self:
-        """Checked, and without the options that its attack does not have."""
-        name = choose("attack", self.attack, [*ATTACKS, CERTIFY])
-        norm = choose("norm", self.norm, ("linf",) if name == CERTIFY else NORMS)
-        if self.samples is not None:
-            check_count("samples", self.samples, most=MAX_SAMPLES)
-        check_non_negative("time_limit", self.time_limit or 0)
-        if name == CERTIFY:
-            unused = [*_ATTACK_OPTIONS, "surrogate", "feasible_for"]
-        else:
-            unused = [key for key in _ATTACK_OPTIONS if key not in option_names(name)]
-            unused += ["time_limit"] + ["feasible_for"] * bool(self.surrogate)
-        return replace(_without(self, unused), attack=name, norm=norm)
-
-    @property
-    def shares_work_between_budgets(self) -> bool:
-        return self.attack in (CERTIFY, "min_eps")
+        changes = self.recipe.changes() | self.defenses.changes()
+        return any((changes, self.start.fine_tune, self.count, self.share, self.own_records))
 
 
 @dataclass(frozen=True)
 class Point:
-    settings: Row
-    """The task's."""
     model: ModelSpec
-    attack: AttackSpec
-    eps: float | str
-    map: bool | None = field(default=None, compare=False)
+    run: AttackRun | CertifyRun
+    """With one attack, at one budget."""
+    values: Mapping[str, Any] = field(compare=False, repr=False)
+    """By the study's keys, less those that do not apply here."""
+    map: bool | None = field(default=None, compare=False, repr=False)
 
     def value(self, key: str) -> Any:
-        for spec in (self.model, self.attack):
-            if key in spec.__dataclass_fields__:
-                return getattr(spec, key)
-        return self.eps if key == "eps" else self.settings.get(key)
+        value = self.values.get(key, KEYS[key].default if key in KEYS else None)
+        return (list(value) or None) if isinstance(value, tuple) else value
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The task's."""
+        return self.run.task_settings
+
+    @property
+    def eps(self) -> float | str:
+        eps: float | str = self.values["eps"]
+        return eps
+
+    @property
+    def other_models(self) -> dict[str, tuple[str, ...]]:
+        """The files or the name of each model that takes part beside the one that is tested."""
+        return {role: getattr(self.run, role, ()) for role in ("surrogate", "feasible_for")}
+
+    @property
+    def shares_work_between_budgets(self) -> bool:
+        return self.value("attack") in (CertifyRun.command, "min_eps")
 
 
-Spec = TypeVar("Spec", bound="ModelSpec | AttackSpec")
-
-
-def _without(spec: Spec, keys: list[str]) -> Spec:
-    defaults: Row = {each.name: each.default for each in fields(spec) if each.name in keys}
-    return replace(spec, **defaults)
+def point_of(
+    given: Mapping[str, Any], task: str, settings: Mapping[str, Any], own_records: Mapping[str, Any]
+) -> Point:
+    """From one value for each key. Options that its defences or its attack lack are dropped."""
+    values = {"attack": KEYS["attack"].default, **given}
+    kind = CertifyRun if values["attack"] == CertifyRun.command else AttackRun
+    if kind is CertifyRun:
+        choose("norm", values.get("norm", CertifyRun.norm), [CertifyRun.norm])
+    names = _defense_names(values)
+    count, share = _size(values.get("training_size"))
+    values["defense"] = "+".join(name for name in names if name != "dp") or None
+    values["eps"] = _budget(values["eps"])
+    for key in _unused(kind, names, values) + ["training_size"] * (not count and not share):
+        values.pop(key, None)
+    split = values | {
+        "defense": names,
+        "training_attack": split_names(values.get("training_attack")),
+    }
+    # As text, since that is how the command line gives a task an amount to convert.
+    typed = {key: str(values[key]) for key in ("eps", "step_size") if key in values}
+    run = _made(kind, values | typed, task=task, task_settings=settings)
+    model = ModelSpec(
+        _made(StartingModel, values),
+        _made(RecipeOptions, values),
+        _made(DefenseSettings, split),
+        count,
+        share,
+        own_records,
+        run.seed,
+    )
+    return Point(model, run, values, values.get("map"))
 
 
 def split_names(names: str | None) -> list[str]:
     parts = (part.strip().lower().replace("-", "_") for part in (names or "").split("+"))
     return [part for part in parts if part]
+
+
+def _made(part: type[S], values: Mapping[str, Any], **more: Any) -> S:
+    keys = _KEYS_OF[part]
+    return part(**{each.field: values[key] for key, each in keys.items() if key in values}, **more)
+
+
+def _unused(kind: type[Specification], defenses: list[str], values: Mapping[str, Any]) -> list[str]:
+    own, of_runs = _KEYS_OF[kind], _KEYS_OF[AttackRun] | _KEYS_OF[CertifyRun]
+    unused = [key for key in of_runs if key not in (*own, "attack", "norm")]
+    for key, each in (own | _KEYS_OF[DefenseSettings]).items():
+        no_defense_has = each.used_by and not set(each.used_by) & set(defenses)
+        if no_defense_has or (each.of_attack and key not in option_names(values["attack"])):
+            unused.append(key)
+    if "surrogate" in values:
+        unused.append("feasible_for")
+    if not (values.keys() - unused) & {"model", "surrogate", "feasible_for"}:
+        unused.append("model_class")
+    return unused
+
+
+def _defense_names(values: Mapping[str, Any]) -> list[str]:
+    names = [choose("defense", name, DEFENSES) for name in split_names(values.get("defense"))]
+    if "dp" in names and "privacy_eps" not in values:
+        raise InputError("the defense dp needs privacy_eps, which alone makes a model private")
+    return [*dict.fromkeys(name for name in names if name != "dp")] + ["dp"] * (
+        "privacy_eps" in values
+    )
+
+
+def _size(size: int | str | None) -> tuple[int | None, float | None]:
+    """A count of records or a share of them; neither for all."""
+    if not isinstance(size, str):
+        check_count("training_size", 1 if size is None else size)
+        return size, None
+    text = size.strip().lower()
+    match = _SHARE.fullmatch("100%" if text == "all" else text)
+    if match is None or not 0 < float(match[1]) <= 100:
+        raise InputError(f'write training_size like 1000, "25%" or "all", not {text!r}')
+    return None, None if float(match[1]) == 100 else float(match[1]) / 100
+
+
+def _budget(eps: float | str) -> float | str:
+    number, unit = parse_number(eps, "eps")
+    if not math.isfinite(number) or (number < 0 and not unit):
+        raise InputError(f"eps must be finite and not negative, not {eps}")
+    return eps if unit else number

@@ -7,7 +7,9 @@ from typing import Any
 
 from advmimo.experiments.naming import Subject
 from advmimo.experiments.results import as_results
-from advmimo.experiments.sweeps.point import Point
+from advmimo.experiments.specification import SETTING_PREFIX
+from advmimo.experiments.sweeps.point import KEYS, Point, study_key
+from advmimo.experiments.sweeps.study import training_keys
 from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
 from advmimo.results.rows import Row
 from advmimo.tasks.protocol import Task
@@ -27,7 +29,8 @@ class Run:
         """As the study has them; what it leaves open is as the task or the model's file has it."""
         row = {key: self.point.value(key) for key in keys}
         if self.subject is not None:
-            actual = _settings_of(self.subject) | _defenses_of(self.subject.info)
+            actual = {study_key(name): value for name, value in _settings_of(self.subject).items()}
+            actual |= _defenses_of(self.subject.info)
             row |= {key: actual.get(key) for key, value in row.items() if value is None}
         return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
 
@@ -36,6 +39,15 @@ class Run:
 
 
 def results_of(runs: Sequence[Run], settings: Row) -> Row:
+    keys = settings["keys"]
+    # A task's setting may have the name of something that a row reports.
+    reported = {key for run in runs if run.result for key in run.result["rows"][0]}
+    reported = (reported | {"checkpoint", "worker_environment"}) - KEYS.keys()
+    columns = {key: SETTING_PREFIX + key if key in reported else key for key in keys}
+
+    def placed(row: Row) -> Row:
+        return {columns.get(key, key): value for key, value in row.items()}
+
     rows: list[Row] = []
     maps = []
     environments: list[Row] = []
@@ -50,18 +62,21 @@ def results_of(runs: Sequence[Run], settings: Row) -> Row:
             "task_settings": _place_in(tasks, _settings_of(run.subject)),
             "worker_environment": _place_in(environments, run.result["environment"]),
         }
-        rows.append(run.coordinates(settings["keys"]) | run.result["rows"][0] | origin)
-    failures = [run.failure(settings["keys"]) for run in runs if run.error is not None]
+        rows.append(placed(run.coordinates(keys)) | run.result["rows"][0] | origin)
+    failures = [placed(run.failure(keys)) for run in runs if run.error is not None]
     more = {"maps": maps, "task_settings": tasks, "worker_environments": environments}
-    return as_results(settings, rows, failures=failures, **more)
+    return as_results(settings | {"keys": list(columns.values())}, rows, failures=failures, **more)
 
 
 def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
     """Without the data's `paths`. Each is numbered as it comes, so that rows can be told apart."""
     seen: dict[str, list[Any]] = {}
+    columns = (key for key in results["settings"]["keys"] if key not in KEYS)
+    settings = {key.removeprefix(SETTING_PREFIX): key for key in columns}
 
     def numbered(row: Row) -> Row:
-        keys = path_settings(task, row) + ["training_data"] * bool(row.get("training_data"))
+        paths = path_settings(task, {name: row[key] for name, key in settings.items()})
+        keys = [settings[name] for name in paths] + list(filter(row.get, training_keys(task)))
         places = {key: _place_in(seen.setdefault(key, []), row[key]) for key in keys}
         return row | {key: f"({key} {place + 1})" for key, place in places.items()}
 

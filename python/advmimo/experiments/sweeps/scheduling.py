@@ -1,129 +1,41 @@
-"""Running a study: each model once, then the runs that need it, keeping all that finishes."""
+"""A study's jobs: each model once, then the runs that need it, keeping all that finishes."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
-from advmimo.backends.dispatch import BACKENDS
-from advmimo.errors import AdvmimoError, InputError, choose
-from advmimo.experiments.commands import command_line
+from advmimo.errors import AdvmimoError, InputError
 from advmimo.experiments.results import (
-    REPORT_FILES,
-    RESULTS_NAME,
-    load_results,
     save_results,
 )
+from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
 from advmimo.experiments.sweeps.jobs import (
     AttackJob,
     TrainingJob,
     WithSameCode,
     check_run,
-    unpack_task,
 )
 from advmimo.experiments.sweeps.point import Point
-from advmimo.experiments.sweeps.record import Run, results_of, withheld
+from advmimo.experiments.sweeps.record import Run
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import path_settings
 from advmimo.io.checkpoints import load_checkpoint
-from advmimo.io.destinations import sole_writer, spare_name
 from advmimo.io.files import (
     SUFFIX,
-    DamagedFileError,
-    PathLike,
-    claim_folder,
     fingerprint,
     write_atomically,
 )
 from advmimo.results.rows import Row
-from advmimo.runtime.devices import resolve_device
-from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
-from advmimo.runtime.progress import Progress, silent
-from advmimo.runtime.workers import Cluster, Job, Workers, open_workers
+from advmimo.runtime.interrupts import uninterrupted
+from advmimo.runtime.progress import Progress
+from advmimo.runtime.workers import Job, Workers
 from advmimo.settings import as_paths
-from advmimo.tasks import task_class
 
-_STUDY_NAME = "study.used.toml"
 OnFailure = Callable[[Row], None]
 """Called once for each error, with the coordinates of the first run that had it."""
-
-
-def run_sweep(
-    study: Study,
-    out: PathLike,
-    *,
-    workers: int | None = None,
-    cluster: Cluster = None,
-    device: str = "cpu",
-    backend: str = "auto",
-    settings: Row | None = None,
-    progress: Progress = silent,
-    on_failure: OnFailure | None = None,
-) -> Row:
-    """The results, which are also in `out`. Runs that an earlier call finished there are kept.
-
-    A run that fails is listed under `failures`, and is tried again by the next call. `settings`
-    are added to those that the results record.
-    """
-    backend, device = choose("backend", backend, BACKENDS), str(device).lower()
-    if cluster is None:
-        resolve_device(device)
-    out, began = Path(out), time.monotonic()
-    with interruptible(), _holding(out):
-        sweep = _Sweep(study, out, device, backend, cluster is not None, on_failure)
-        with open_workers(sweep.jobs, device, workers, cluster) as pool:
-            sweep.run(pool, stopping(progress))
-        described = {
-            "task": study.task,
-            "title": study.title,
-            "keys": sweep.columns,
-            "study": study.text,
-            "device": device,
-            "backend": backend,
-            "command": _command(study, out, device, backend),
-            "seconds": time.monotonic() - began,
-        }
-        results = results_of(sweep.runs, described | (settings or {}))
-        if sweep.is_private and not study.disclose and (paths := sweep.data_paths()):
-            results = withheld(results, task_class(study.task), paths)
-        text = study.text_in(out) if sweep.sources.has_paths else study.text
-        with uninterrupted():
-            write_atomically(out / _STUDY_NAME, text.encode())
-            save_results(out / RESULTS_NAME, results)
-        return results
-
-
-@contextmanager
-def _holding(out: Path) -> Iterator[None]:
-    """Keeps other sweeps from the folder, and reports from its results."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out} is not a folder")
-    with ExitStack() as held:
-        with uninterrupted():
-            # First, or a report that is being made there would later pass for the sweep's own.
-            held.enter_context(sole_writer(out / RESULTS_NAME, "sweep or report"))
-            claim_folder(out, "sweep", ["models", "runs", _STUDY_NAME, *REPORT_FILES])
-            try:
-                held.enter_context(FileLock(out / ".lock", blocking=False))
-            except Timeout:
-                raise InputError(f"another sweep is running in {out}") from None
-            held.callback(unpack_task.cache_clear)
-        yield
-
-
-def _command(study: Study, out: Path, device: str, backend: str) -> str:
-    options = {
-        "out": out,
-        "device": None if device == "cpu" else device,
-        "backend": None if backend == "auto" else backend,
-    }
-    return command_line("sweep", options, [str(study.path or out / _STUDY_NAME)])
 
 
 @dataclass(eq=False)
@@ -142,7 +54,7 @@ class _Work(NamedTuple):
     """Empty for training."""
 
 
-class _Sweep:
+class Schedule:
     def __init__(
         self,
         study: Study,
@@ -213,7 +125,7 @@ class _Sweep:
         check_run(point, subject.task)
         # Read now, so that a file which changes later is not kept under this key.
         sources.packed(subject.task)
-        for other in (point.attack.surrogate, point.attack.feasible_for):
+        for other in point.other_models.values():
             sources.other_model(point, other)
         if key not in self._models:
             sources.packed(sources.training_task(point))
@@ -228,25 +140,25 @@ class _Sweep:
         folder = self._out / "runs" / model.key
         where = {"device": self._device.partition(":")[0], "backend": self._backend}
         for key, runs in model.groups.items():
-            together = runs if runs[0].point.attack.shares_work_between_budgets else []
+            together = runs if runs[0].point.shares_work_between_budgets else []
             others = sorted(str(run.point.eps) for run in together)
             for run in runs:
                 name = fingerprint({"run": key, "eps": run.point.eps, "with": others} | where)
                 run.file = folder / f"{name}.json"
                 try:
-                    run.result = _finished(run)
+                    run.result = stored_result(run)
                 except (AdvmimoError, OSError) as error:
                     self._fail([run], error)
-        attacks = self._attacks(model)
+        attacks, is_private = self._attacks(model), "dp" in model.point.model.defenses.names
         try:
-            untrained = bool(attacks) and _needs_training(model)
+            untrained = bool(attacks) and needs_training(model.file, is_private)
         except (AdvmimoError, OSError) as error:
             left = [run for work in attacks for run in work.runs if run.result is None]
             self._fail(left, error)
             return
         if untrained:
             # A private model never comes out the same twice, so its runs go with it.
-            _set_aside(folder)
+            set_aside(folder)
             for runs in model.groups.values():
                 for run in runs:
                     run.result = run.error = None
@@ -261,7 +173,7 @@ class _Sweep:
         for runs in model.groups.values():
             sound = [run for run in runs if run.error is None]
             if left := [run for run in sound if run.result is None]:
-                whole = runs[0].point.attack.shares_work_between_budgets
+                whole = runs[0].point.shares_work_between_budgets
                 work.append(_Work(model, sound if whole else left))
         return work
 
@@ -287,8 +199,7 @@ class _Sweep:
             sources.packed(task),
             network,
             info,
-            sources.other_model(point, point.attack.surrogate),
-            sources.other_model(point, point.attack.feasible_for),
+            {role: sources.other_model(point, each) for role, each in point.other_models.items()},
             self._device,
             self._backend,
         )
@@ -318,36 +229,3 @@ def _with_a_map(points: Sequence[Point]) -> list[Point]:
         last = max(i for i, each in enumerate(points) if (each.settings, each.model) == same)
         points[last] = replace(points[last], map=True)
     return points
-
-
-def _finished(run: Run) -> Row | None:
-    """A damaged result is made again. One that only cannot be read now raises, and stays."""
-    assert run.file is not None
-    try:
-        result = load_results(run.file) if run.file.exists() else None
-    except DamagedFileError:
-        return None
-    return result if result and ("map" in result or not run.point.map) else None
-
-
-def _needs_training(model: _Model) -> bool:
-    """Raises where there is a checkpoint that cannot be read now, or must not be made again."""
-    if model.file is None:
-        return False
-    if not model.file.exists():
-        return True
-    try:
-        load_checkpoint(model.file)
-    except DamagedFileError as error:
-        if model.point.model.privacy_eps is not None:
-            raise InputError(
-                f"{error}; restore it, or delete it to spend its privacy budget again"
-            ) from error
-        _set_aside(model.file)
-        return True
-    return False
-
-
-def _set_aside(path: Path) -> None:
-    if path.exists():
-        path.rename(spare_name(path, "superseded"))

@@ -50,7 +50,7 @@ class Sources:
     def subject(self, point: Point) -> Subject:
         settings = {key: self._placed(key, value) for key, value in point.settings.items()}
         self.code(point)
-        files, model_class = self._paths(point.model.model), point.model.model_class
+        files, model_class = self._paths(point.run.model), point.run.model_class
         return self._once(open_subject, self._study.task, settings, files, model_class)
 
     def is_trained(self, point: Point) -> bool:
@@ -62,19 +62,19 @@ class Sources:
 
     def is_private(self, point: Point) -> bool:
         """Whether any model of this run is."""
-        others = (point.attack.surrogate, point.attack.feasible_for)
-        files = self._paths(point.model.model) + [
+        others = point.other_models.values()
+        files = self._paths(point.run.model) + [
             f for each in others for f in self._model_paths(each)
         ]
         # A file that cannot be read fails its own runs, and may be private for all we know.
         try:
-            return point.model.privacy_eps is not None or self._any_private(tuple(files))
+            return point.model.defenses.privacy_eps is not None or self._any_private(tuple(files))
         except InputError:
             return True
 
     def code(self, point: Point) -> dict[str, OwnCode]:
         """The user's, by the names that the study gives, as it was before any of it ran."""
-        names = [name for name in (self._study.task, point.model.model_class or "") if ":" in name]
+        names = [name for name in (self._study.task, point.run.model_class or "") if ":" in name]
         return {name: self._once(code_named, name) for name in names}
 
     def training_task(self, point: Point) -> Task:
@@ -82,14 +82,13 @@ class Sources:
         task = self.subject(point).task
         kept = stored_names(task)
         changes = {each.name: each.default for each in fields(task) if each.name not in kept}
-        if point.model.training_data:
-            if "data" not in changes:
-                raise InputError(f"the {task.name} task has no use for training_data; give data")
-            changes["data"] = self._data_paths(point.model.training_data)
+        changes |= {
+            name: self._placed(name, each) for name, each in point.model.own_records.items()
+        }
         return replace(task, **changes)
 
-    def other_model(self, point: Point, sources: Sequence[str] | None) -> nn.Module | None:
-        task, model_class = self.subject(point).task, point.model.model_class
+    def other_model(self, point: Point, sources: Sequence[str]) -> nn.Module | None:
+        task, model_class = self.subject(point).task, point.run.model_class
         return self._once(named_model, task, "model", self._model_paths(sources), model_class)
 
     def packed(self, task: Task) -> bytes:
@@ -100,31 +99,31 @@ class Sources:
     def model_key(self, point: Point) -> str:
         spec, code = point.model, self.code(point)
         subject, task = self.subject(point), self.training_task(point)
-        files = [self._digest(path) for path in self._paths(spec.model)]
+        files = [self._digest(path) for path in self._paths(point.run.model)]
         # How foreign networks take their input is part of the model.
         tasks = [task, subject.task] if files else [task]
         facts: Row = {
             "advmimo": library_digest(),
             "task": self._study.task,
             "code": code,
-            "spec": asdict(spec) | {"model": files, "training_data": None},
+            "spec": asdict(replace(spec, start=replace(spec.start, model=files), own_records={})),
             "settings": [self._contents(each) | _SCORING_ONLY for each in tasks],
             # Its weights can lie in further files, as ONNX's do.
             "loaded": self._once(value_digest, subject.model),
         }
         if self._study.task in code:
-            count = spec.training_size if isinstance(spec.training_size, int) else None
-            facts["made"] = self._once(training_digest, task, self.is_trained(point), count)
+            facts["made"] = self._once(training_digest, task, self.is_trained(point), spec.count)
         return fingerprint(facts)
 
     def run_key(self, point: Point) -> str:
         """Of all but the model and the budget."""
-        spec, (task, model, _) = asdict(point.attack), self.subject(point)
-        for name in ("surrogate", "feasible_for"):
-            spec[name] = self._once(value_digest, self.other_model(point, spec[name]))
-        facts: Row = {"spec": spec, "of": self._contents(task)}
+        run, (task, model, _) = point.run, self.subject(point)
+        spec = replace(run, model=(), model_class=None, eps=()).changes()
+        for role, sources in point.other_models.items():
+            spec[role] = self._once(value_digest, self.other_model(point, sources))
+        facts: Row = {"command": run.command, "spec": spec, "of": self._contents(task)}
         if ":" in self._study.task:
-            facts["made"] = self._once(trial_digest, task, model, spec["samples"], point.model.seed)
+            facts["made"] = self._once(trial_digest, task, model, run.samples, run.seed)
         return fingerprint(facts)
 
     def _once(self, make: Callable[..., T], *arguments: Any) -> T:
@@ -159,14 +158,14 @@ class Sources:
                 self._digest(path)
         return paths
 
-    def _paths(self, names: Sequence[str] | None) -> list[str]:
+    def _paths(self, names: Sequence[str | Path]) -> list[str]:
         self.has_paths |= bool(names)
         # Absolute, since a file in the working folder could pass for a built-in name.
         folder = self._study.folder.absolute()
-        return [str(folder / os.path.expanduser(name)) for name in names or ()]  # noqa: PTH111
+        return [str(folder / os.path.expanduser(name)) for name in names]  # noqa: PTH111
 
-    def _model_paths(self, sources: Sequence[str] | None) -> list[str]:
-        if sources and len(sources) == 1 and not Path(sources[0]).suffix:
+    def _model_paths(self, sources: Sequence[str]) -> list[str]:
+        if len(sources) == 1 and not Path(sources[0]).suffix:
             return list(sources)
         return self._paths(sources)
 

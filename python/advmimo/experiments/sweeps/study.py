@@ -8,23 +8,24 @@ import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from types import NoneType
+from typing import Any, get_origin
 
 from advmimo.errors import InputError, match_choice
-from advmimo.experiments.naming import parse_number
-from advmimo.experiments.sweeps.point import AttackSpec, ModelSpec, Point, split_names
+from advmimo.experiments.specification import SETTING_PREFIX
+from advmimo.experiments.sweeps.point import HEAD, KEYS, Point, point_of, split_names, study_key
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
-from advmimo.settings import spelled_out
-from advmimo.tasks import task_class
+from advmimo.runtime.options import WORDS, Option, options_of
+from advmimo.settings import spelled_out, stored_names
+from advmimo.tasks import settings_class, task_class
 from advmimo.tasks.protocol import Task
 
 MAX_STUDY_BYTES = 2**20
 MAX_RUNS = 100_000
-_KINDS = {int: "a whole number", float: "a number", str: "text in quotes", bool: "true or false"}
+_WORDS = WORDS | {str: "text in quotes", bool: "true or false"}
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,16 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
         shared = _table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"not valid TOML: {error}") from error
-    title, name, way = (_typed(k, shared.pop(k, ""), str) for k in ("title", "task", "folder"))
-    disclose = _typed("disclose", shared.pop("disclose", False), bool)
+    title, name, way, disclose = (
+        Option(key, kind).checked(shared.pop(key, kind()), _WORDS) for key, kind in HEAD.items()
+    )
     if not name:
         raise InputError('a study needs a task, such as task = "power"')
     name = name if ":" in name else name.lower()
-    kind = task_class(name)
+    known = _Keys(name)
     grids = shared.pop("grid", None) or [{}]
     grids = [shared | _table(grid) for grid in (grids if isinstance(grids, list) else [grids])]
-    types = _types(kind)
-    axes = [{key: _axis(key, value, types) for key, value in grid.items()} for grid in grids]
+    axes = [dict(known.axis(*each) for each in grid.items()) for grid in grids]
     if sum(math.prod(map(len, each.values())) for each in axes) > MAX_RUNS:
         raise InputError(f"a study may have at most {MAX_RUNS:,} runs")
 
@@ -82,15 +83,15 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
 
     points: dict[str, Point] = {}
     given: set[str] = set()
-    used = {"map"}
+    used: set[str] = set()
     for values in itertools.chain.from_iterable(map(_combinations, axes)):
-        point = _point(kind, values)
+        point = known.point(values)
         given |= values.keys()
-        used |= {key for key, value in values.items() if point.value(key) or not value}
-        identity = repr(replace(point, map=None))
+        used |= {key for key, value in values.items() if key in point.values or not value}
+        identity = repr(point)
         points[identity] = point if point.map else points.get(identity, point)
     # An option that is ignored would leave the user believing in something that is not there.
-    if unused := sorted(given - used - {"defense", "training_size"}):
+    if unused := sorted(given - used - {"training_size"}):
         raise InputError(f"{unused[0]} applies to none of the study's defences or attacks")
     keys = [key for key in dict.fromkeys(itertools.chain(*axes)) if key != "map"]
     return Study(
@@ -101,43 +102,74 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
 def _table(table: object) -> Row:
     if not isinstance(table, dict):
         raise InputError("write each grid as a table, under [[grid]]")
-    keys = [key.lower().replace("-", "_").replace("defence", "defense") for key in table]
+    pairs = [
+        pair
+        for key, value in table.items()
+        for pair in (
+            [(f"{key}.{name}", each) for name, each in value.items()]
+            if isinstance(value, dict) and f"{key.lower()}." == SETTING_PREFIX
+            else [(key, value)]
+        )
+    ]
+    keys = [key.lower().replace("-", "_").replace("defence", "defense") for key, _ in pairs]
     if len(set(keys)) < len(keys):
         raise InputError(f"{max(keys, key=keys.count)} is given twice")
-    return dict(zip(keys, table.values(), strict=True))
+    return {key: value for key, (_, value) in zip(keys, pairs, strict=True)}
 
 
-def _types(kind: type[Task]) -> Row:
-    types = {"eps": float | str, "map": bool}
-    for owner in (ModelSpec, AttackSpec, kind):
-        hints = get_type_hints(owner)
-        types = {each.name: hints[each.name] for each in fields(owner)} | types
-    return types
+class _Keys:
+    """Those of a study of one task: a run's options, and the task's settings."""
+
+    def __init__(self, task: str) -> None:
+        self._task, self._kind = task, task_class(task)
+        settings = {each.field: each for each in options_of(settings_class(task))}
+        self._settings = {study_key(name): name for name in settings}
+        self._records = training_keys(self._kind)
+        own = (self._records | self._settings).items()
+        self._options = KEYS | {key: replace(settings[name], field=key) for key, name in own}
+
+    def axis(self, key: str, values: Any) -> tuple[str, list[Any]]:
+        if key not in self._options:
+            near = [each for each in (SETTING_PREFIX + key,) if each in self._options]
+            near += difflib.get_close_matches(key, self._options, 1)
+            every = ", ".join(sorted(self._options))
+            hint = f"did you mean {near[0]}?" if near else f"choose from {every}"
+            raise InputError(f"unknown key {key!r}; {hint}")
+        if values == []:
+            raise InputError(f"{key} is an empty list, which leaves no run")
+        listed = values if isinstance(values, list) else [values]
+        return key, [_typed(self._options[key], each) for each in listed]
+
+    def point(self, values: Row) -> Point:
+        kind = self._kind
+        settings = {name: values[key] for key, name in self._settings.items() if key in values}
+        settings = spelled_out(kind, dict(sorted(settings.items())))
+        kind(**settings)  # checks them, and reads no file
+        records = {name: values[key] for key, name in self._records.items() if key in values}
+        if stored := records.keys() & stored_names(kind):
+            name = min(stored)
+            raise InputError(f"the {kind.name} task has no use for training_{name}; give {name}")
+        spelled = {study_key(name): value for name, value in settings.items()}
+        for role in values.keys() & {"surrogate", "feasible_for"}:
+            spelled[role] = tuple(match_choice(n, kind.shipped_models) or n for n in values[role])
+        return point_of({"eps": kind.default_eps} | values | spelled, self._task, settings, records)
 
 
-def _axis(key: str, values: Any, types: Mapping[str, Any]) -> list[Any]:
-    if key not in types:
-        near = difflib.get_close_matches(key, list(types), 1)
-        hint = f"did you mean {near[0]}?" if near else f"choose from {', '.join(sorted(types))}"
-        raise InputError(f"unknown key {key!r}; {hint}")
-    if values == []:
-        raise InputError(f"{key} is an empty list, which leaves no run")
-    return [_typed(key, v, types[key]) for v in (values if isinstance(values, list) else [values])]
+def training_keys(kind: type[Task]) -> dict[str, str]:
+    """The keys that name other files for training than for the test, and the setting of each."""
+    return {
+        f"training_{each.field}": each.field for each in options_of(kind) if each.field == "data"
+    }
 
 
-def _typed(key: str, value: Any, kind: Any) -> Any:
-    """TOML has no null, so "none" stands for it."""
-    options = get_args(kind) if isinstance(kind, UnionType) else (kind,)
-    if type(None) in options and isinstance(value, str) and value.strip().lower() == "none":
+def _typed(option: Option, value: Any) -> Any:
+    """TOML has no null, so "none" stands for it. One value stands for a list of one."""
+    is_optional = NoneType in option.kinds or option.takes_several
+    if is_optional and isinstance(value, str) and value.strip().lower() == "none":
         return None
-    if any(get_origin(option) is list for option in options):
-        return [_typed(key, each, str) for each in (value if isinstance(value, list) else [value])]
-    if type(value) is int and float in options and int not in options:
-        return float(value)
-    if type(value) not in options:
-        wanted = " or ".join(_KINDS[option] for option in options if option in _KINDS)
-        raise InputError(f"{key} must be {wanted or kind}, not {value!r}")
-    return value
+    if list in map(get_origin, option.kinds) and not isinstance(value, list):
+        value = [value]
+    return option.checked(value, _WORDS)
 
 
 def _check_baselines(axes: Mapping[str, list[Any]]) -> None:
@@ -152,25 +184,3 @@ def _check_baselines(axes: Mapping[str, list[Any]]) -> None:
 def _combinations(axes: Mapping[str, list[Any]]) -> Iterator[Row]:
     for values in itertools.product(*axes.values()):
         yield {key: value for key, value in zip(axes, values, strict=True) if value is not None}
-
-
-def _point(kind: type[Task], values: Row) -> Point:
-    left = dict(values)
-
-    def take(spec: Any) -> Any:
-        return spec(**{f.name: left.pop(f.name) for f in fields(spec) if f.name in left})
-
-    model, attack = take(ModelSpec).applicable(), take(AttackSpec).applicable()
-    eps, wants_map = left.pop("eps", kind.default_eps), left.pop("map", None)
-    number, unit = parse_number(eps, "eps")
-    if not math.isfinite(number) or (number < 0 and not unit):
-        raise InputError(f"eps must be finite and not negative, not {eps}")
-    if model.model_class and not (model.model or attack.surrogate or attack.feasible_for):
-        model = replace(model, model_class=None)
-    for role in ("surrogate", "feasible_for"):
-        if names := getattr(attack, role):
-            spelled: Row = {role: [match_choice(n, kind.shipped_models) or n for n in names]}
-            attack = replace(attack, **spelled)
-    left = spelled_out(kind, left)
-    kind(**left)  # checks the settings, and reads no file
-    return Point(dict(sorted(left.items())), model, attack, eps if unit else number, wants_map)

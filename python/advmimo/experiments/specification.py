@@ -1,0 +1,203 @@
+"""What a run can be told. Free of torch, so that `--help` is quick.
+
+Each option is declared here, or among the defences' settings, and nowhere else: the command line,
+a study's keys, and a result's `settings` and `command` all follow from these fields.
+"""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from advmimo.defenses.settings import DefenseSettings
+from advmimo.errors import choose
+from advmimo.runtime.options import Specification, flag, option, options_of
+from advmimo.tasks.registry import DEFAULT_TASK, task_names
+
+MAX_SAMPLES = 1_000_000
+DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
+SETTING_PREFIX = "setting."
+"""Goes before the name of a task's setting, where a run has that name too."""
+_THE_TASKS = "the task's"
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnTask(Specification):
+    task: str = option(
+        DEFAULT_TASK,
+        f"The task: {', '.join(task_names())}, or package.module:Class.",
+        study_prefix=None,
+    )
+    task_settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those not given here are the checkpoint's, if the model is one."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if ":" not in self.task:
+            object.__setattr__(self, "task", choose("task", self.task, task_names()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles(Specification):
+    model: Sequence[str | Path] = option(
+        (), "A checkpoint, or a file for each network in turn.", shown="built-in"
+    )
+    model_class: str | None = option(
+        None, "package.module:factory, for files of torch weights.", recorded=False
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budgets(Specification):
+    eps: Sequence[float | str] = option(
+        (), "The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."
+    )
+    samples: int | None = option(None, "Test inputs.", shown=_THE_TASKS, least=1, most=MAX_SAMPLES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seeded(Specification):
+    seed: int = option(
+        0, "Seeds what is random, but never privacy's noise.", least=0, most=2**63 - 1
+    )
+    device: str = option("cpu", "A torch device, such as cpu or cuda.", study_prefix=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "device", self.device.lower())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
+    """Which model to test, and on what. What is left empty takes the task's default.
+
+    Where a field takes several values, one value will do: `eps="5m"`, `model="m.safetensors"`.
+    """
+
+    command: ClassVar[str]
+    backend: str = option(
+        "auto",
+        "auto, native or torch.",
+        choices="advmimo.backends.dispatch:BACKENDS",
+        study_prefix=None,
+    )
+    disclose: bool = option(
+        False,
+        "Keep the map of users and the data's paths, for a private model.",
+        study_prefix=None,
+        recorded=False,
+    )
+
+    @property
+    def model_files(self) -> Sequence[str | Path]:
+        """Of every model that takes part."""
+        return self.model
+
+    def recorded(self) -> dict[str, Any]:
+        """Its options, as a result's `settings` hold them."""
+        names = [each.field for each in options_of(type(self)) if each.help and each.recorded]
+        values = ((name, getattr(self, name)) for name in names)
+        return {name: list(value) if type(value) is tuple else value for name, value in values}
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackRun(ModelRun):
+    command: ClassVar[str] = "attack"
+    surrogate: Sequence[str] = option(
+        (), "Black box: attack this built-in model or file, and score the model."
+    )
+    feasible_for: Sequence[str] = option(
+        (), "Test only inputs that this built-in model or file gets right too."
+    )
+    attacks: Sequence[str] = option(
+        (),
+        "random_sign, fgsm, mi_fgsm, pgd, auto, min_eps, universal or spsa. Repeatable.",
+        shown="the first four",
+        alias="attack",
+        choices="advmimo.experiments.naming:ATTACKS",
+    )
+    steps: int | None = option(
+        None, "Steps of an iterative attack.", shown="its own", of_attack=True
+    )
+    step_size: float | str | None = option(
+        None, "The step of pgd and mi_fgsm, in the units of eps.", shown="from eps", of_attack=True
+    )
+    early_stop: bool = option(False, "Let a row stop once it is broken.", of_attack=True)
+    norm: str = option(
+        "linf",
+        "linf limits each feature; l2 the whole input.",
+        choices="advmimo.attacks.base:NORMS",
+    )
+
+    @property
+    def model_files(self) -> Sequence[str | Path]:
+        return [*self.model, *self.surrogate, *self.feasible_for]
+
+    @property
+    def attack_names(self) -> list[str]:
+        return list(dict.fromkeys(self.attacks or DEFAULT_ATTACKS))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CertifyRun(ModelRun):
+    command: ClassVar[str] = "certify"
+    norm: ClassVar[str] = "linf"
+    time_limit_s: float = option(
+        60.0, "Seconds for the tighter bounds, in all.", alias="time_limit", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StartingModel(ModelFiles):
+    model: Sequence[str | Path] = option(
+        (), "A trained model to add a defence to, or to fine-tune.", shown="built-in"
+    )
+    fine_tune: bool = option(False, "Start from that model, with a fifth of the steps and rate.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions(Seeded):
+    """The part of a `TrainingRun` that is no Python object."""
+
+    samples: int | None = option(None, "Records to train on.", shown="all", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions(Specification):
+    """Its `changes()` are a `TrainingRun`'s `recipe`."""
+
+    steps: int | None = option(
+        None, "Optimiser steps.", shown=_THE_TASKS, least=1, study_prefix="training_"
+    )
+    batch_size: int | None = option(None, "Records a step.", shown=_THE_TASKS, least=1)
+    learning_rate: float | None = option(
+        None, "The peak learning rate.", shown=_THE_TASKS, positive=True
+    )
+
+
+_PARTS = (AttackRun, CertifyRun, StartingModel, TrainingOptions, RecipeOptions, DefenseSettings)
+_TAKEN = {
+    *(name for part in _PARTS for each in options_of(part) for name in (each.field, each.name)),
+    *("out", "save", "report", "overwrite", "json", "help"),  # where a command's output goes
+    *("command", "defenses", "privacy", "training"),  # what a result's settings add
+}
+
+
+def setting_key(name: str) -> str:
+    """What a task's setting is called beside a run's options: `setting.samples` for `samples`."""
+    return SETTING_PREFIX + name if name in _TAKEN else name
+
+
+def keyed(task_settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {setting_key(name): value for name, value in task_settings.items()}
+
+
+def command_line(command: str, options: Mapping[str, Any], arguments: Sequence[str] = ()) -> str:
+    """Quoted for a POSIX shell. A list repeats its option, and True is a bare flag."""
+    words = ["advmimo", command, *arguments]
+    for name, values in options.items():
+        for value in values if isinstance(values, list | tuple) else [values]:
+            if value is not None and value is not False:
+                words += [flag(name)] if value is True else [flag(name), str(value)]
+    return shlex.join(words)

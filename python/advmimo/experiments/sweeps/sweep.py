@@ -1,0 +1,81 @@
+"""Running a study, from its folder to its results."""
+
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from advmimo.backends.dispatch import BACKENDS
+from advmimo.errors import choose
+from advmimo.experiments.results import (
+    RESULTS_NAME,
+    save_results,
+)
+from advmimo.experiments.specification import ModelRun, command_line
+from advmimo.experiments.sweeps.folder import STUDY_NAME, holding
+from advmimo.experiments.sweeps.jobs import (
+    unpack_task,
+)
+from advmimo.experiments.sweeps.record import results_of, withheld
+from advmimo.experiments.sweeps.scheduling import OnFailure, Schedule
+from advmimo.experiments.sweeps.study import Study
+from advmimo.io.files import (
+    PathLike,
+    write_atomically,
+)
+from advmimo.results.rows import Row
+from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
+from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.workers import Cluster, open_workers
+from advmimo.tasks import task_class
+
+
+def run_sweep(
+    study: Study,
+    out: PathLike,
+    *,
+    workers: int | None = None,
+    cluster: Cluster = None,
+    device: str = "cpu",
+    backend: str = "auto",
+    settings: Row | None = None,
+    progress: Progress = silent,
+    on_failure: OnFailure | None = None,
+) -> Row:
+    """The results, which are also in `out`. Runs that an earlier call finished there are kept.
+
+    A run that fails is listed under `failures`, and is tried again by the next call. `settings`
+    are added to those that the results record.
+    """
+    backend, device = choose("backend", backend, BACKENDS), str(device).lower()
+    if cluster is None:
+        resolve_device(device)
+    out, began = Path(out), time.monotonic()
+    with interruptible(), holding(out), ExitStack() as ending:
+        ending.callback(unpack_task.cache_clear)
+        sweep = Schedule(study, out, device, backend, cluster is not None, on_failure)
+        with open_workers(sweep.jobs, device, workers, cluster) as pool:
+            sweep.run(pool, stopping(progress))
+        described = {
+            "task": study.task,
+            "title": study.title,
+            "keys": sweep.columns,
+            "study": study.text,
+            "device": device,
+            "backend": backend,
+            "command": _command(study, out, device, backend),
+            "seconds": time.monotonic() - began,
+        }
+        results = results_of(sweep.runs, described | (settings or {}))
+        if sweep.is_private and not study.disclose and (paths := sweep.data_paths()):
+            results = withheld(results, task_class(study.task), paths)
+        text = study.text_in(out) if sweep.sources.has_paths else study.text
+        with uninterrupted():
+            write_atomically(out / STUDY_NAME, text.encode())
+            save_results(out / RESULTS_NAME, results)
+        return results
+
+
+def _command(study: Study, out: Path, device: str, backend: str) -> str:
+    options = {"out": out} | ModelRun(device=device, backend=backend).changes()
+    return command_line("sweep", options, [str(study.path or out / STUDY_NAME)])

@@ -1,0 +1,179 @@
+"""Declaring an option once: its name, type, default, help and limits. pydantic checks its values.
+
+torch and pydantic are imported only to check a value, so that `--help` is quick.
+"""
+
+import functools
+import math
+import os
+import pkgutil
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from types import NoneType, UnionType
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from advmimo.errors import InputError, choose
+
+T = TypeVar("T")
+WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
+_NAMED_CLASSES = {"Mapping": "a dict", "Module": "an nn.Module"}
+
+
+def option(default: T, description: str, **facts: Any) -> T:
+    """A field of a `Specification`, with its `--help` text. `facts` are attributes of `Option`."""
+    return field(default=default, metadata={"help": description, "option": facts})
+
+
+@dataclass(frozen=True)
+class Option:
+    """All that is declared of one field."""
+
+    field: str
+    kind: Any
+    default: Any = None
+    help: str | None = None
+    shown: str = ""
+    """What `--help` calls the default, where that is left open."""
+    alias: str = ""
+    """Its name on the command line and in a study, if that is not the field's."""
+    study_prefix: str | None = ""
+    """Goes before its name in a study, which does not have it if this is None."""
+    recorded: bool = True
+    """Whether it is among a result's `settings`."""
+    choices: Collection[str] | str = ()
+    """Taken in any letter case. As `module:NAME`, they are imported only when they are needed."""
+    least: int | None = None
+    most: int | None = None
+    positive: bool = False
+    of_attack: bool = False
+    """It is handed to each attack that has a field of its name."""
+    used_by: Sequence[str] = ()
+    """The defences that it belongs to."""
+
+    @property
+    def name(self) -> str:
+        return self.alias or self.field
+
+    @property
+    def takes_several(self) -> bool:
+        return get_origin(self.kind) is Sequence
+
+    @property
+    def kinds(self) -> tuple[Any, ...]:
+        """What one value may be."""
+        kind = get_args(self.kind)[0] if self.takes_several else self.kind
+        return get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+
+    def checked(self, value: Any, words: Mapping[type, str] = WORDS) -> Any:
+        """`value` as it is declared, from what a caller would naturally write; or an error.
+
+        One value stands for a sequence of one, and arrays, paths and devices for the numbers and
+        text that they hold. `words` are what an error calls the types.
+        """
+        value = _plain(value)
+        if not self.takes_several:
+            return self._one(value, words)
+        return tuple(self._one(each, words) for each in _several(value))
+
+    def _one(self, value: Any, words: Mapping[type, str]) -> Any:
+        if int in self.kinds and isinstance(value, float) and value.is_integer():
+            value = int(value)
+        validator = _validator(self.kinds, self.least, self.most, self.positive)
+        try:
+            value = validator.validate_python(value, strict=True)
+        except ValueError:
+            is_short = isinstance(value, str | int | float | None)
+            given = repr(value) if is_short else f"a {type(value).__name__}"
+            raise InputError(f"{self.field} must be {self._wanted(words)}, not {given}") from None
+        if not self.choices:
+            return value
+        is_named = isinstance(self.choices, str)
+        choices = pkgutil.resolve_name(str(self.choices)) if is_named else self.choices
+        return choose(self.name, value, choices)
+
+    def _wanted(self, words: Mapping[type, str]) -> str:
+        kinds = [kind for kind in self.kinds if kind is not NoneType]
+        names = [words[kind] for kind in kinds if kind in words] or [
+            _NAMED_CLASSES.get(kind.__name__, f"a {kind.__name__} object") for kind in kinds
+        ]
+        wanted = " or ".join(names)
+        if self.most is not None:
+            return f"{wanted} from {self.least} to {self.most:,}"
+        if self.positive or self.least is not None:
+            finite = " and finite" if float in kinds else ""
+            return f"{wanted}, {'above 0' if self.positive else f'at least {self.least}'}{finite}"
+        return wanted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specification:
+    """A frozen dataclass whose fields are checked, and spelled one way, as it is made.
+
+    Those that are declared with `option` are also the command line's options and a study's keys.
+    """
+
+    def __post_init__(self) -> None:
+        for each in options_of(type(self)):
+            if (value := getattr(self, each.field)) is not each.default:
+                object.__setattr__(self, each.field, each.checked(value))
+
+    def changes(self) -> dict[str, Any]:
+        """The options that are not at their defaults, by their names on the command line."""
+        values = ((each, getattr(self, each.field)) for each in options_of(type(self)))
+        return {each.name: value for each, value in values if each.help and value != each.default}
+
+
+@functools.cache
+def options_of(kind: type[Any]) -> tuple[Option, ...]:
+    """Of a `Specification`, or of any other dataclass, such as a task's settings."""
+    hints = get_type_hints(kind)
+    return tuple(
+        Option(
+            each.name,
+            hints[each.name],
+            None if each.default is MISSING else each.default,
+            each.metadata.get("help"),
+            **each.metadata.get("option", {}),
+        )
+        for each in fields(kind)
+    )
+
+
+def flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+@functools.cache
+def _validator(kinds: tuple[Any, ...], least: int | None, most: int | None, positive: bool) -> Any:
+    from pydantic import ConfigDict, Field, TypeAdapter
+
+    is_finite = float in kinds and (positive or least is not None)
+    limits = Field(
+        ge=least, le=most, gt=0 if positive else None, lt=math.inf if is_finite else None
+    )
+    kind: Any = Annotated[Union[kinds], limits]  # noqa: UP007
+    return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _several(value: Any) -> Iterable[Any]:
+    from torch import nn
+
+    if value is None:
+        return ()
+    is_one = isinstance(value, str | bytes | Mapping | nn.Module) or not isinstance(value, Iterable)
+    return [value] if is_one else map(_plain, value)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON and a command line can hold it."""
+    import torch
+
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return {key: _plain(each) for key, each in value.items()}
+    if type(value) in (list, tuple):
+        return [_plain(each) for each in value]
+    return str(value) if isinstance(value, torch.device) else value
