@@ -7,13 +7,16 @@ import torch
 from torch import nn
 
 from advmimo import InputError, Joint
+from advmimo.attacks.testbed import Aim
 from advmimo.experiments import CertifyRun
 from advmimo.experiments.certify_run import certify_subject
-from advmimo.experiments.naming import Subject
+from advmimo.experiments.naming import TaskAndModel
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.report import print_evaluation
 from advmimo.report.curves import curves
+from advmimo.results.metrics import plain
 from advmimo.tasks import SimpleTask
+from advmimo.threats.threat import Threat
 from advmimo.training import Records
 from tests.support import Foreign, linear
 
@@ -31,7 +34,7 @@ class Sum(SimpleTask):
 
 
 def certified(task, model, *eps):
-    return certify_subject(Subject(task, model, {}), CertifyRun(eps=eps, samples=40))
+    return certify_subject(TaskAndModel(task, model, {}), CertifyRun(eps=eps, samples=40))
 
 
 def with_objective(make):
@@ -67,24 +70,24 @@ def test_choice_is_certified_only_if_no_network_can_change_it():
 
 
 class EachNetworkTwice:
-    """A trial with two aims, the second of which has an objective for each network."""
+    """A test set with two aims, the second of which has an objective for each network."""
 
-    movable = bounds = None
+    threat = Threat(per_network=True)
     x = torch.linspace(0, 3.9, 40)[:, None]
-    objectives = (SumAbove(3.0), [SumAbove(1.0), SumAbove(10.0)])
 
-    def target(self, model):
-        return list(model)
+    def aims(self, model):
+        return [Aim(model, SumAbove(3.0)), Aim(model, [SumAbove(1.0), SumAbove(10.0)])]
 
-    def metrics(self, candidates):
+    def measure(self, candidates):
         assert [each.shape for each in candidates] == [(2, 40, 1)] * 2
         return {}, candidates[0]
 
     def certified(self, evidence):
-        return {"safe": evidence.sum(1).tolist()}
+        return plain(dict(zip(("first", "second"), evidence.sum(1).tolist(), strict=True)))
 
 
 def test_a_row_is_safe_only_under_every_objective():
-    task = type("Own", (Sum,), {"trial": lambda *arguments: EachNetworkTwice()})()
+    task = type("Own", (Sum,), {"test_set": lambda *arguments: EachNetworkTwice()})()
     model = Joint([linear([[1.0]]), nn.Sequential(linear([[1.0]]))])
-    assert certified(task, model, 0.25).rows[0]["safe"] == [8, 28]
+    (row,) = certified(task, model, 0.25).rows
+    assert (row["first"], row["second"]) == (8, 28)

@@ -1,6 +1,6 @@
 """An evaluation described by names, numbers and files, as `advmimo attack` takes it."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -10,14 +10,21 @@ from advmimo.attacks.protocol import Attack
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import (
-    Subject,
+    ATTACKS,
+    TaskAndModel,
     make_attack,
     named_model,
     open_subject,
     option_names,
-    parse_amount,
+    recorded_settings,
 )
-from advmimo.experiments.specification import AttackRun, CertifyRun, command_line, keyed
+from advmimo.experiments.specification import (
+    AttackRun,
+    CertifyRun,
+    command_line,
+    keyed,
+    setting_key,
+)
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.models.joint import each_network
@@ -27,16 +34,13 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import Task
 
-# The setting that picks a shipped model; it says nothing of a foreign file.
-_ARCHITECTURE = "arch"
-
 
 def budgets_of(run: AttackRun | CertifyRun, task: Task) -> list[float]:
-    return [parse_amount(task, eps, "eps", run.norm) for eps in run.eps or [task.default_eps]]
+    return [task.threat_model.parse(eps, run.norm) for eps in run.eps or [task.default_eps]]
 
 
 def described(
-    evaluation: Evaluation, run: AttackRun | CertifyRun, subject: Subject, **resolved: Any
+    evaluation: Evaluation, run: AttackRun | CertifyRun, subject: TaskAndModel, **resolved: Any
 ) -> Evaluation:
     """`evaluation`, with `run` among its settings; `resolved` is what its options came to."""
     withholds = not run.disclose and any_private(run.model_files)
@@ -48,8 +52,8 @@ def described(
     }
     left_open = {k: v for k, v in run.recorded().items() if k not in evaluation.settings}
     settings = evaluation.settings | left_open | made | resolved
-    if run.model and _ARCHITECTURE not in subject.info.get("settings", {}):
-        settings.pop(_ARCHITECTURE, None)
+    for name in asdict(subject.task.settings).keys() - recorded_settings(subject):
+        del settings[setting_key(name)]
     return replace(evaluation, settings=settings, withholds=withholds)
 
 
@@ -76,6 +80,7 @@ def run_attacks(
         seed=run.seed,
         device=run.device,
         keep_inputs=keep_inputs,
+        is_fitted=True,
         progress=progress,
     )
     resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)}
@@ -84,23 +89,18 @@ def run_attacks(
 
 def plan_attacks(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
     """Each attack at each budget, as `evaluate` takes them."""
-    names = run.attack_names
-    if "min_eps" in names and task.training_objective(torch.zeros(1, 1)).threshold is None:
-        raise InputError(f"min_eps needs a threshold, and the {task.name} task has none")
-    options = _attack_options(run, task)
+    names, objective = run.attack_names, task.training_setup.objective
+    for name in names:
+        if ATTACKS[name].needs_threshold and objective(torch.zeros(1, 1)).threshold is None:
+            raise InputError(f"{name} needs a threshold, and the {task.name} task has none")
+    options = _attack_options(run, task) | {"norm": run.norm, "backend": run.backend}
     budgets = budgets_of(run, task)
 
     def attack(name: str, eps: float) -> Attack:
-        shared = {"norm": run.norm, "backend": run.backend, "generator": stream(run.seed, name)}
-        return make_attack(name, eps=eps, **shared, **options)
+        return make_attack(name, eps=eps, generator=stream(run.seed, name), **options)
 
-    # One search for the smallest budgets gives the whole curve.
-    smallest = attack("min_eps", max(budgets)) if "min_eps" in names else None
-    return [
-        (name, eps, smallest if smallest and name == "min_eps" else attack(name, eps))
-        for eps in budgets
-        for name in names
-    ]
+    shared = {n: attack(n, max(budgets)) for n in names if ATTACKS[n].serves_smaller_budgets}
+    return [(name, eps, shared.get(name) or attack(name, eps)) for eps in budgets for name in names]
 
 
 def check_black_box(model: nn.Module, surrogate: nn.Module | None) -> None:
@@ -121,21 +121,21 @@ def _attack_options(run: AttackRun, task: Task) -> Row:
         if each.of_attack and each.name in changes
     }
     if run.step_size is not None:
-        options["step_size"] = parse_amount(task, run.step_size, "step size", run.norm)
+        options["step_size"] = task.threat_model.parse(run.step_size, run.norm, "step size")
     for key in options:
         if not any(key in option_names(name) for name in names):
             raise InputError(f"{key.replace('_', ' ')} does not apply to {' or '.join(names)}")
     return options
 
 
-def _undefended(subject: Subject, device: str, progress: Progress) -> nn.Module | None:
+def _undefended(subject: TaskAndModel, device: str, progress: Progress) -> nn.Module | None:
     """What a defended model is set beside."""
     if not subject.info.get("defenses"):
         return None
     if subject.model is not None and (added := subject.info.get("added_layers")):
         return each_network(subject.model, lambda layers: layers[:-added])
     try:
-        subject.task.shipped_model(None)
+        subject.task.model_source.shipped(None)
     except InputError:
         return None  # The task has none for these settings, and one would take long to train.
     return default_model(subject.task, device=device, progress=progress)

@@ -9,17 +9,18 @@ from advmimo import defenses
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError
-from advmimo.experiments.naming import Subject, attack_names, make_attack, parse_amount
+from advmimo.experiments.naming import TaskAndModel, attack_names, make_attack
 from advmimo.experiments.results import as_results
-from advmimo.experiments.specification import command_line, keyed
+from advmimo.experiments.specification import command_line, keyed, setting_key
 from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.destinations import reserved
 from advmimo.io.files import PathLike, check_destination
 from advmimo.results.rows import Row
+from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import stored_settings, threat_defaults
+from advmimo.settings import stored_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.threats.units import parse_number
@@ -31,17 +32,16 @@ def make_defenses(
 ) -> list[Defense]:
     """`trained` is the model that a denoiser goes in front of."""
     typed = task.default_eps if settings.eps is None else str(settings.eps)
-    eps = parse_amount(task, typed, "eps")
-    if "dp" in settings.names and task.units_depend_on_data and parse_number(typed, "eps")[1]:
+    eps, setup = task.threat_model.parse(typed), task.training_setup
+    if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
         )
-    for name, default in threat_defaults(task).items():
-        if getattr(task, name) != default:
-            raise InputError(
-                f"--{name.replace('_', '-')} is for attack and certify, not for training"
-            )
-    steps = task.training_attack_steps if settings.attack_steps is None else settings.attack_steps
+    if threats := _changed(task, "threat"):
+        raise InputError(
+            f"{flag(setting_key(threats[0]))} is for attack and certify, not for training"
+        )
+    steps = setup.attack_steps if settings.attack_steps is None else settings.attack_steps
     attacks = [
         make_attack(name, eps=eps, steps=steps, random_start=True)
         for name in attack_names(settings.attack or ["pgd"])
@@ -60,11 +60,11 @@ def make_defenses(
             made.append(defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta))
         elif name == "denoiser":
             assert trained is not None
-            made.append(defenses.Denoiser(task.undeploy(trained), attacks[0]))
-        elif task.output_limit is None:
+            made.append(defenses.Denoiser(setup.undeploy(trained), attacks[0]))
+        elif setup.output_limit is None:
             raise InputError(f"the {task.name} task has no limit on its outputs for {name} to keep")
         elif name == "projection":
-            made.append(defenses.Projection(*task.output_limit))
+            made.append(defenses.Projection(*setup.output_limit))
         else:
             assert settings.back_off is not None
             made.append(defenses.BackOff(settings.back_off))
@@ -72,7 +72,7 @@ def make_defenses(
 
 
 def train_defended(
-    subject: Subject,
+    subject: TaskAndModel,
     run: TrainingRun,
     settings: DefenseSettings,
     out: PathLike,
@@ -84,7 +84,7 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
-    asks_for_training = getattr(task, "data", None) or run.samples is not None or run.recipe
+    asks_for_training = _changed(task, "data") or run.samples is not None or run.recipe
     has_base = subject.model is not None or not asks_for_training
     only_adds = bool(names) and names <= {"projection", "back_off"} and has_base and not fine_tune
     if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
@@ -115,8 +115,9 @@ def audit_training(
     run = replace(run, defenses=make_defenses(task, settings))
     plan, _ = plan_for(task, run, progress)
     row = audit(plan, seed=run.seed, device=run.device, progress=progress)
-    own = asdict(task) if plan.privacy is None else without_paths(task, asdict(task))
-    changed = {f.name: own[f.name] for f in fields(task) if getattr(task, f.name) != f.default}
+    own = asdict(task.settings)
+    own = own if plan.privacy is None else without_paths(task, own)
+    changed = {name: own[name] for name in _changed(task)}
     options = {"task": task_name(task), **keyed(changed), **settings.changes()}
     options |= {"samples": run.samples, **run.recipe, "seed": run.seed, "device": run.device}
     described = {"task": task.name, **keyed(own), "defenses": list(map(repr, run.defenses))}
@@ -124,18 +125,24 @@ def audit_training(
     return as_results(described | {"command": command_line("audit", options)}, [row])
 
 
-def _base(subject: Subject, run: TrainingRun, progress: Progress) -> nn.Module:
+def _changed(task: Task, declared_as: str = "") -> list[str]:
+    """The settings that are not at their defaults: all, or those with a flag of `setting`."""
+    own = (f for f in fields(task.settings) if not declared_as or f.metadata.get(declared_as))
+    return [each.name for each in own if getattr(task.settings, each.name) != each.default]
+
+
+def _base(subject: TaskAndModel, run: TrainingRun, progress: Progress) -> nn.Module:
     return subject.model or default_model(subject.task, device=run.device, progress=progress)
 
 
-def _add_layers(subject: Subject, added: Sequence[Defense], model: nn.Module) -> Checkpoint:
+def _add_layers(subject: TaskAndModel, added: Sequence[Defense], model: nn.Module) -> Checkpoint:
     for defense in added:
         assert isinstance(defense, defenses.OutputDefense)
         model = defense.wrap(model)
     # A layer that sees no data keeps whatever privacy the model had.
     info: Row = {
         "task": subject.task.name,
-        "settings": stored_settings(subject.task),
+        "settings": stored_settings(subject.task.settings),
     } | subject.info
     if not info.get("defenses") or "added_layers" in info:
         info["added_layers"] = info.get("added_layers", 0) + len(added)

@@ -127,7 +127,7 @@ class AttackRun(ModelRun):
     norm: str = option(
         "linf",
         "linf limits each feature; l2 the whole input.",
-        choices="advmimo.attacks.base:NORMS",
+        choices="advmimo.threats.units:NORMS",
     )
 
     @property

@@ -12,7 +12,7 @@ from advmimo.experiments.results import (
     RESULTS_NAME,
     load_results,
 )
-from advmimo.experiments.sweeps.record import Run
+from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.destinations import sole_writer, spare_name
 from advmimo.io.files import (
@@ -42,7 +42,7 @@ def holding(out: Path) -> Iterator[None]:
         yield
 
 
-def stored_result(run: Run) -> Row | None:
+def stored_result(run: SweptRun) -> Row | None:
     """A damaged result is made again. One that only cannot be read now raises, and stays."""
     assert run.file is not None
     try:

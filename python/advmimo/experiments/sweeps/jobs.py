@@ -19,13 +19,14 @@ from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.maps import map_of
-from advmimo.experiments.naming import Subject
+from advmimo.experiments.naming import TaskAndModel
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import AttackRun, CertifyRun
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
 from advmimo.io.files import SUFFIX
+from advmimo.results import metrics
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
 from advmimo.runtime.devices import resolve_device
@@ -102,11 +103,11 @@ class TrainingJob:
         with one_thread():
             task, count = unpack_task(self.task), spec.count
             if spec.share is not None:
-                records, _ = task.records(None, resolve_device(self.device), silent)
+                records, _ = task.training_setup.records(None, resolve_device(self.device), silent)
                 count = max(round(spec.share * len(records.inputs)), 1)
             recipe, fine_tune = spec.recipe.changes(), spec.start.fine_tune
             run = TrainingRun(samples=count, recipe=recipe, seed=spec.seed, device=self.device)
-            subject = Subject(task, self.base, self.base_info)
+            subject = TaskAndModel(task, self.base, self.base_info)
             train_defended(
                 subject, run, spec.defenses, out, fine_tune=fine_tune, overwrite=overwrite
             )
@@ -131,15 +132,18 @@ class AttackJob:
             began, task = time.monotonic(), unpack_task(self.task)
             budgets = [budgets_of(point.run, task)[0] for point in self.points]
             evaluation = self._evaluate(task, budgets)
-            places = {row["eps"]: index for index, row in enumerate(evaluation.rows)}
-            facts = self._model_facts() | {"seconds": (time.monotonic() - began) / len(budgets)}
+            places = {run.eps: index for index, run in enumerate(evaluation.runs)}
+            facts = self._facts((time.monotonic() - began) / len(budgets))
             results = []
             for point, eps in zip(self.points, budgets, strict=True):
-                row = evaluation.rows[places[eps]] | facts | {"attack": point.value("attack")}
+                run = evaluation.runs[places[eps]]
+                run = replace(
+                    run, attack=point.value("attack"), measurements=run.measurements | facts
+                )
                 more = {}
                 if point.map:
                     more["map"] = evaluation.inputs and map_of(evaluation.inputs, places[eps])
-                results.append(as_results({"device": self.device}, [row], **more))
+                results.append(as_results({"device": self.device}, [run.as_row()], **more))
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
@@ -148,7 +152,7 @@ class AttackJob:
         if isinstance(run, CertifyRun):
             # A worker may not see the files, and has the model.
             return certify_subject(
-                Subject(task, self.model, {}), replace(run, model=()), keep_inputs
+                TaskAndModel(task, self.model, {}), replace(run, model=()), keep_inputs
             )
         check_black_box(self.model, self.others["surrogate"])
         return evaluate(
@@ -159,16 +163,19 @@ class AttackJob:
             seed=run.seed,
             device=run.device,
             keep_inputs=keep_inputs,
+            is_fitted=True,
             **self.others,
         )
 
-    def _model_facts(self) -> Row:
+    def _facts(self, seconds: float) -> metrics.Measurements:
         account = self.info.get("privacy") or {}
-        return {
-            "training_records": self.info.get("data", {}).get("records"),
-            "privacy_eps_spent": account.get("epsilon"),
-            "privacy_delta_spent": account.get("delta"),
+        facts = {
+            metrics.TRAINING_RECORDS: self.info.get("data", {}).get("records"),
+            metrics.PRIVACY_EPS_SPENT: account.get("epsilon"),
+            metrics.PRIVACY_DELTA_SPENT: account.get("delta"),
+            metrics.SECONDS: seconds,
         }
+        return metrics.plain(facts)
 
 
 def check_run(point: Point, task: Task) -> None:

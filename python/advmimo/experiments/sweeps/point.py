@@ -17,6 +17,7 @@ from advmimo.experiments.specification import (
     StartingModel,
     setting_key,
 )
+from advmimo.results.runs import CERTIFY
 from advmimo.runtime.options import Option, Specification, options_of
 from advmimo.threats.units import parse_number
 
@@ -37,7 +38,7 @@ KEYS = {
     each.field: each
     for each in (
         # A list is an axis, so a point has one attack and one budget, and joins names with +.
-        Option("attack", str, "pgd", choices=(*ATTACKS, CertifyRun.command)),
+        Option("attack", str, "pgd", choices=(*ATTACKS, CERTIFY)),
         Option("eps", float | str),
         Option("defense", str | None),
         Option("training_attack", str | None),
@@ -109,7 +110,9 @@ class Point:
 
     @property
     def shares_work_between_budgets(self) -> bool:
-        return self.value("attack") in (CertifyRun.command, "min_eps")
+        return (
+            isinstance(self.run, CertifyRun) or ATTACKS[self.run.attacks[0]].serves_smaller_budgets
+        )
 
 
 def point_of(
@@ -117,7 +120,7 @@ def point_of(
 ) -> Point:
     """From one value for each key. Options that its defences or its attack lack are dropped."""
     values = {"attack": KEYS["attack"].default, **given}
-    kind = CertifyRun if values["attack"] == CertifyRun.command else AttackRun
+    kind = CertifyRun if values["attack"] == CERTIFY else AttackRun
     if kind is CertifyRun:
         choose("norm", values.get("norm", CertifyRun.norm), [CertifyRun.norm])
     names = _defense_names(values)

@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from advmimo.backends.isolation import evaluating
 from advmimo.experiments.digests import value_digest
+from advmimo.results.metrics import flattened
 from advmimo.runtime.interrupts import interruptible
 from advmimo.runtime.progress import silent
 from advmimo.runtime.seeding import global_generator_at, stream
 from advmimo.runtime.workers import one_thread
-from advmimo.tasks.protocol import Task
+from advmimo.tasks.protocol import Sampling, Task
+from advmimo.tasks.registry import with_settings
 from advmimo.training import Records
 
 _CPU = torch.device("cpu")
@@ -24,35 +25,39 @@ def training_digest(task: Task, is_trained: bool, count: int | None) -> list[str
     """Of its shipped model; and for one that is trained, of the records, recipe and losses."""
 
     def parts(task: Task) -> list[Callable[[], object]]:
-        records = functools.cache(lambda: task.records(count, _CPU, silent)[0])
+        setup = task.training_setup
+        records = functools.cache(lambda: setup.records(count, _CPU, silent)[0])
 
         def losses() -> object:
             first = Records(*(each[:_ROWS_FOR_THE_LOSS] for each in records()))
-            batch = task.augment(first, stream(0, "probe"))
+            batch = setup.augment(first, stream(0, "probe"))
             pair = _new_network(task)(batch.inputs), batch.targets
-            return task.loss(*pair), task.attacked_loss(*pair), task.training_objective(pair[1])
+            return setup.loss(*pair), setup.attacked_loss(*pair), setup.objective(pair[1])
 
         training: list[Callable[[], object]] = [
             records,
-            lambda: [task.training_recipe(len(records().inputs), dp) for dp in (False, True)],
+            lambda: [setup.recipe(len(records().inputs), dp) for dp in (False, True)],
             lambda: _new_network(task),
             losses,
         ]
-        return [lambda: task.shipped_model(None), *(training if is_trained else [])]
+        return [lambda: task.model_source.shipped(None), *(training if is_trained else [])]
 
     return _repeatable(task, parts)
 
 
-def trial_digest(
+def sampling_digest(
     task: Task, model: nn.Module | None, samples: int | None, seed: int
 ) -> list[str | None]:
     """Of its test inputs, objectives and scores; on an untrained network if there is no other."""
 
     def made(task: Task) -> object:
-        tested = model or task.shipped_model(None) or task.deploy(_new_network(task))
+        tested = model or task.model_source.shipped(None)
+        tested = tested or task.training_setup.deploy(_new_network(task))
         with evaluating(tested):
-            trial = task.trial(tested, None, samples, seed, _CPU, silent)
-            return trial.x, trial.objectives, trial.movable, trial.bounds, trial.utility(tested)
+            drawn = task.test_set(tested, Sampling(samples, seed))
+            objectives = [aim.objective for aim in drawn.aims(tested)]
+            scores = flattened(drawn.utility(tested))
+            return drawn.x, objectives, drawn.threat.free, drawn.threat.bounds, scores
 
     return _repeatable(task, lambda task: [lambda: made(task)])
 
@@ -61,7 +66,7 @@ def _repeatable(
     task: Task, parts: Callable[[Task], list[Callable[[], object]]]
 ) -> list[str | None]:
     """A part that is drawn without a seed would never match, and the sweep would never resume."""
-    first, second = ([_digest(part) for part in parts(replace(task))] for _ in range(2))
+    first, second = ([_digest(part) for part in parts(with_settings(task))] for _ in range(2))
     return [one if one == other else None for one, other in zip(first, second, strict=True)]
 
 
@@ -74,4 +79,4 @@ def _digest(make: Callable[[], object]) -> str | None:
 
 
 def _new_network(task: Task) -> nn.Module:
-    return task.new_network(stream(0, "weights"), False).eval()
+    return task.training_setup.new_network(stream(0, "weights"), False).eval()

@@ -1,11 +1,11 @@
 """What a sweep records of its runs: a row for each, with what it was and where it came from."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from advmimo.experiments.naming import Subject
+from advmimo.experiments.naming import TaskAndModel, recorded_settings
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import SETTING_PREFIX
 from advmimo.experiments.sweeps.point import KEYS, Point, study_key
@@ -16,9 +16,9 @@ from advmimo.tasks.protocol import Task
 
 
 @dataclass(eq=False)
-class Run:
+class SweptRun:
     point: Point
-    subject: Subject | None = None
+    subject: TaskAndModel | None = None
     checkpoint: str | None = None
     """Within the sweep's folder, if the sweep trains the model."""
     file: Path | None = None
@@ -29,7 +29,9 @@ class Run:
         """As the study has them; what it leaves open is as the task or the model's file has it."""
         row = {key: self.point.value(key) for key in keys}
         if self.subject is not None:
-            actual = {study_key(name): value for name, value in _settings_of(self.subject).items()}
+            actual = {
+                study_key(name): value for name, value in recorded_settings(self.subject).items()
+            }
             actual |= _defenses_of(self.subject.info)
             row |= {key: actual.get(key) for key, value in row.items() if value is None}
         return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
@@ -38,7 +40,7 @@ class Run:
         return self.coordinates(keys) | {"error": self.error}
 
 
-def results_of(runs: Sequence[Run], settings: Row) -> Row:
+def results_of(runs: Sequence[SweptRun], settings: Row) -> Row:
     keys = settings["keys"]
     # A task's setting may have the name of something that a row reports.
     reported = {key for run in runs if run.result for key in run.result["rows"][0]}
@@ -59,7 +61,7 @@ def results_of(runs: Sequence[Run], settings: Row) -> Row:
             maps.append({"row": len(rows)} | run.result["map"])
         origin = {
             "checkpoint": run.checkpoint,
-            "task_settings": _place_in(tasks, _settings_of(run.subject)),
+            "task_settings": _place_in(tasks, recorded_settings(run.subject)),
             "worker_environment": _place_in(environments, run.result["environment"]),
         }
         rows.append(placed(run.coordinates(keys)) | run.result["rows"][0] | origin)
@@ -92,13 +94,6 @@ def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
         "failures": list(map(failure, results["failures"])),
         "task_settings": [without_paths(task, each) for each in results["task_settings"]],
     }
-
-
-def _settings_of(subject: Subject) -> Row:
-    settings = asdict(subject.task)
-    if subject.model is not None and "arch" not in subject.info.get("settings", {}):
-        settings.pop("arch", None)  # It picks a shipped model, and says nothing of a foreign file.
-    return settings
 
 
 def _defenses_of(info: Row) -> Row:

@@ -18,7 +18,7 @@ from advmimo.experiments.sweeps.jobs import (
     check_run,
 )
 from advmimo.experiments.sweeps.point import Point
-from advmimo.experiments.sweeps.record import Run
+from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import path_settings
@@ -44,13 +44,13 @@ class _Model:
     point: Point
     file: Path | None
     """Where it is kept, if the sweep trains it."""
-    groups: dict[str, list[Run]] = field(default_factory=dict)
+    groups: dict[str, list[SweptRun]] = field(default_factory=dict)
     """Runs that differ in their budgets alone."""
 
 
 class _Work(NamedTuple):
     model: _Model
-    runs: Sequence[Run] = ()
+    runs: Sequence[SweptRun] = ()
     """Empty for training."""
 
 
@@ -71,7 +71,7 @@ class Schedule:
         self.is_private = any(map(self.sources.is_private, study.points))
         # A map shows where users are.
         points = study.points if self.is_private else _with_a_map(study.points)
-        self.runs = [Run(point) for point in points]
+        self.runs = [SweptRun(point) for point in points]
         self._told: set[str | None] = set()
         self._models: dict[str, _Model] = {}
         for run in self.runs:
@@ -88,8 +88,8 @@ class Schedule:
         """Those that the study names, and those that its checkpoints do."""
         paths = set(self.sources.data_paths)
         for task in (run.subject.task for run in self.runs if run.subject is not None):
-            for name in path_settings(task, vars(task)):
-                paths.update(as_paths(getattr(task, name)) or ())
+            for name in path_settings(task, vars(task.settings)):
+                paths.update(as_paths(getattr(task.settings, name)) or ())
         return paths
 
     def run(self, workers: Workers, progress: Progress) -> None:
@@ -118,7 +118,7 @@ class Schedule:
                 self._fail(runs, finished.error)
             progress("Models and attacks", done, self.jobs)
 
-    def _place(self, run: Run) -> None:
+    def _place(self, run: SweptRun) -> None:
         point, sources = run.point, self.sources
         run.subject = subject = sources.subject(point)
         key, group = sources.model_key(point), sources.run_key(point)
@@ -192,7 +192,7 @@ class Schedule:
         if model.file is not None:
             checkpoint = load_checkpoint(model.file)
             network, info = checkpoint.model, checkpoint.info
-        network = task.shipped_model(None) if network is None else network
+        network = task.model_source.shipped(None) if network is None else network
         assert network is not None
         return AttackJob(
             [run.point for run in work.runs],
@@ -204,7 +204,7 @@ class Schedule:
             self._backend,
         )
 
-    def _keep(self, run: Run, result: Row) -> None:
+    def _keep(self, run: SweptRun, result: Row) -> None:
         assert run.file is not None
         try:
             save_results(run.file, result)
@@ -212,7 +212,7 @@ class Schedule:
         except ValueError:
             self._fail([run], InputError("its figures hold NaN or infinity"))
 
-    def _fail(self, runs: Sequence[Run], error: Exception) -> None:
+    def _fail(self, runs: Sequence[SweptRun], error: Exception) -> None:
         expected = isinstance(error, AdvmimoError | OSError)
         for run in runs:
             run.result, run.error = None, str(error) if expected else repr(error)

@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,21 +13,20 @@ from torch import nn
 
 from advmimo.errors import InputError, match_choice
 from advmimo.experiments.digests import OwnCode, library_digest, own_code, value_digest
-from advmimo.experiments.naming import Subject, named_model, open_subject
+from advmimo.experiments.naming import TaskAndModel, named_model, open_subject
 from advmimo.experiments.sweeps.point import Point
-from advmimo.experiments.sweeps.probes import training_digest, trial_digest
+from advmimo.experiments.sweeps.probes import sampling_digest, training_digest
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import any_private
 from advmimo.io.files import file_digest, fingerprint
 from advmimo.results.rows import Row
 from advmimo.runtime.importing import import_named
 from advmimo.runtime.workers import pack
-from advmimo.settings import stored_names
+from advmimo.settings import names_with, stored_names
 from advmimo.tasks import task_class
 from advmimo.tasks.protocol import Task
+from advmimo.tasks.registry import with_settings
 
-# They change how a model is scored, and not its weights.
-_SCORING_ONLY = {"speed_mph": None}
 T = TypeVar("T")
 
 
@@ -38,7 +37,7 @@ class Sources:
         self._study, self._kind = study, task_class(study.task)
         self._built_in = {
             each.name: each.metadata["names"]
-            for each in fields(self._kind)
+            for each in fields(self._kind.settings_type)
             if each.metadata.get("path")
         }
         self._digest, self._any_private = functools.cache(_digest), functools.cache(any_private)
@@ -47,7 +46,7 @@ class Sources:
         self.has_paths = False
         self.data_paths: set[str] = set()
 
-    def subject(self, point: Point) -> Subject:
+    def subject(self, point: Point) -> TaskAndModel:
         settings = {key: self._placed(key, value) for key, value in point.settings.items()}
         self.code(point)
         files, model_class = self._paths(point.run.model), point.run.model_class
@@ -78,14 +77,16 @@ class Sources:
         return {name: self._once(code_named, name) for name in names}
 
     def training_task(self, point: Point) -> Task:
-        """Without what only describes the test, such as the power task's `data`."""
+        """Without what only describes the test, such as the files that it is on."""
         task = self.subject(point).task
-        kept = stored_names(task)
-        changes = {each.name: each.default for each in fields(task) if each.name not in kept}
+        kept = stored_names(task.settings)
+        changes = {
+            each.name: each.default for each in fields(task.settings) if each.name not in kept
+        }
         changes |= {
             name: self._placed(name, each) for name, each in point.model.own_records.items()
         }
-        return replace(task, **changes)
+        return with_settings(task, **changes)
 
     def other_model(self, point: Point, sources: Sequence[str]) -> nn.Module | None:
         task, model_class = self.subject(point).task, point.run.model_class
@@ -102,12 +103,13 @@ class Sources:
         files = [self._digest(path) for path in self._paths(point.run.model)]
         # How foreign networks take their input is part of the model.
         tasks = [task, subject.task] if files else [task]
+        scoring_only = dict.fromkeys(names_with(task.settings, "scoring"))
         facts: Row = {
             "advmimo": library_digest(),
             "task": self._study.task,
             "code": code,
             "spec": asdict(replace(spec, start=replace(spec.start, model=files), own_records={})),
-            "settings": [self._contents(each) | _SCORING_ONLY for each in tasks],
+            "settings": [self._contents(each) | scoring_only for each in tasks],
             # Its weights can lie in further files, as ONNX's do.
             "loaded": self._once(value_digest, subject.model),
         }
@@ -123,7 +125,7 @@ class Sources:
             spec[role] = self._once(value_digest, self.other_model(point, sources))
         facts: Row = {"command": run.command, "spec": spec, "of": self._contents(task)}
         if ":" in self._study.task:
-            facts["made"] = self._once(trial_digest, task, model, run.samples, run.seed)
+            facts["made"] = self._once(sampling_digest, task, model, run.samples, run.seed)
         return fingerprint(facts)
 
     def _once(self, make: Callable[..., T], *arguments: Any) -> T:
@@ -134,7 +136,7 @@ class Sources:
         return made
 
     def _contents(self, task: Task) -> Row:
-        settings = asdict(task)
+        settings = asdict(task.settings)
         for name, built_in in self._built_in.items():
             value = settings[name]
             if value and value not in built_in:
@@ -175,15 +177,15 @@ def code_named(name: str) -> OwnCode:
 
 
 def _ships_a_model(task: Task) -> bool:
-    return task.shipped_model(None) is not None
+    return task.model_source.shipped(None) is not None
 
 
 def _known_by(argument: Any) -> object:
     """A `repr` leaves out a model's weights, and may leave out a task's settings."""
     if isinstance(argument, nn.Module):
         return id(argument)
-    if is_dataclass(argument):
-        return [getattr(argument, each.name) for each in fields(argument)]
+    if hasattr(argument, "settings_type"):
+        return [getattr(argument.settings, each.name) for each in fields(argument.settings)]
     return argument
 
 

@@ -19,8 +19,8 @@ from advmimo.experiments.sweeps.point import HEAD, KEYS, Point, point_of, split_
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
 from advmimo.runtime.options import WORDS, Option, options_of
-from advmimo.settings import spelled_out, stored_names
-from advmimo.tasks import settings_class, task_class
+from advmimo.settings import data_names, spelled_out, stored_names
+from advmimo.tasks import task_class
 from advmimo.tasks.protocol import Task
 
 MAX_STUDY_BYTES = 2**20
@@ -122,7 +122,7 @@ class _Keys:
 
     def __init__(self, task: str) -> None:
         self._task, self._kind = task, task_class(task)
-        settings = {each.field: each for each in options_of(settings_class(task))}
+        settings = {each.field: each for each in options_of(self._kind.settings_type)}
         self._settings = {study_key(name): name for name in settings}
         self._records = training_keys(self._kind)
         own = (self._records | self._settings).items()
@@ -143,23 +143,21 @@ class _Keys:
     def point(self, values: Row) -> Point:
         kind = self._kind
         settings = {name: values[key] for key, name in self._settings.items() if key in values}
-        settings = spelled_out(kind, dict(sorted(settings.items())))
-        kind(**settings)  # checks them, and reads no file
+        settings = spelled_out(kind.settings_type, dict(sorted(settings.items())))
+        shipped = kind(**settings).model_source.shipped_names  # checks them, and reads no file
         records = {name: values[key] for key, name in self._records.items() if key in values}
-        if stored := records.keys() & stored_names(kind):
+        if stored := records.keys() & stored_names(kind.settings_type):
             name = min(stored)
             raise InputError(f"the {kind.name} task has no use for training_{name}; give {name}")
         spelled = {study_key(name): value for name, value in settings.items()}
         for role in values.keys() & {"surrogate", "feasible_for"}:
-            spelled[role] = tuple(match_choice(n, kind.shipped_models) or n for n in values[role])
+            spelled[role] = tuple(match_choice(n, shipped) or n for n in values[role])
         return point_of({"eps": kind.default_eps} | values | spelled, self._task, settings, records)
 
 
 def training_keys(kind: type[Task]) -> dict[str, str]:
     """The keys that name other files for training than for the test, and the setting of each."""
-    return {
-        f"training_{each.field}": each.field for each in options_of(kind) if each.field == "data"
-    }
+    return {f"training_{name}": name for name in data_names(kind.settings_type)}
 
 
 def _typed(option: Option, value: Any) -> Any:
