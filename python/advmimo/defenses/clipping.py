@@ -59,10 +59,9 @@ class GhostClipper:
         return sums
 
     def _in_turn(self, plan: Plan, views: Records, snapshot: Snapshot) -> Iterator[Gradients]:
-        size = _records_at_once(sum(weight.numel() for weight in self._weights), views)
-        for first in range(0, len(views.inputs), size):
+        for chunk in _chunks(views, sum(weight.numel() for weight in self._weights)):
             found = []
-            for record in zip(*views.select(slice(first, first + size)), strict=True):
+            for record in zip(*chunk, strict=True):
                 snapshot.restore()
                 found.append(record_gradient(plan, *record))
             yield [WrittenOut(widened(torch.stack(each))) for each in zip(*found, strict=True)]
@@ -75,13 +74,10 @@ class GhostClipper:
             )
             snapshot.restore()
         trace = self._traces[shape]
-        size = _records_at_once(trace.elements, views)
-        for first in range(0, len(views.inputs), size):
-            if first:
+        for index, chunk in enumerate(_chunks(views, trace.elements)):
+            if index:
                 snapshot.restore()
-            yield batch_gradients(
-                plan, self._weights, trace, views.select(slice(first, first + size))
-            )
+            yield batch_gradients(plan, self._weights, trace, chunk)
 
 
 def record_gradient(plan: Plan, inputs: Tensor, targets: Tensor) -> list[Tensor]:
@@ -102,5 +98,6 @@ def record_gradient(plan: Plan, inputs: Tensor, targets: Tensor) -> list[Tensor]
     ]
 
 
-def _records_at_once(elements: int, views: Records) -> int:
-    return max((_CPU_ELEMENTS if views.inputs.is_cpu else _GPU_ELEMENTS) // elements, 1)
+def _chunks(views: Records, elements_a_record: int) -> Iterator[Records]:
+    size = max((_CPU_ELEMENTS if views.inputs.is_cpu else _GPU_ELEMENTS) // elements_a_record, 1)
+    return (views.select(slice(at, at + size)) for at in range(0, len(views.inputs), size))

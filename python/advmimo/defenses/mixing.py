@@ -37,6 +37,7 @@ class Trials:
         inputs, targets = records.select(slice(TRIAL_RECORDS, None))
         self.others = Records(_shrunk(inputs), _shrunk(targets))
         self.unshrunk = Records(inputs, targets)
+        self._places = torch.arange(TRIAL_RECORDS, device=inputs.device)
 
     def run(self, stage: Stage, batch: Records, seed: int = 0) -> Sequence[Tensor]:
         """With the same random numbers each time."""
@@ -50,9 +51,8 @@ class Trials:
 
     def mixed_by(self, stage: Stage) -> tuple[Tensor, Records] | None:
         """Rows whose results change when the rest are exchanged, and the batch that shows it."""
-        places = torch.arange(TRIAL_RECORDS, device=self.batch.inputs.device)
         # By each bit of a row's place, so that every row stays while any other goes.
-        halves = [(places >> bit) % 2 == side for bit in range(3) for side in (0, 1)]
+        halves = [(self._places >> bit) % 2 == side for bit in range(3) for side in (0, 1)]
         for seed, kept in enumerate(halves):
             before = self.run(stage, self.batch, seed)
             for others in (self.others, self.unshrunk):
@@ -73,10 +73,8 @@ class Trials:
                 stage(batch, generator)
             return [torch.rand(1), torch.rand(1, generator=generator, device=generator.device)]
 
-        places = torch.arange(TRIAL_RECORDS, device=self.batch.inputs.device)
-        first, *rest = (
-            self.run(next_draws, self.batch.select(row.expand(TRIAL_RECORDS))) for row in places
-        )
+        repeated = (self.batch.select(row.expand(TRIAL_RECORDS)) for row in self._places)
+        first, *rest = (self.run(next_draws, batch) for batch in repeated)
         return any(differ(first, each, 0) for each in rest)
 
     def minds_the_batch(self, stage: Stage) -> bool:
@@ -107,7 +105,7 @@ def differ(first: Sequence[Tensor], second: Sequence[Tensor], tolerance: float =
 
 def check_stage(name: str, stage: Stage, trials: Trials, holder: object) -> None:
     """`holder` is the user's object in which `stage` could keep something."""
-    afresh = partial(_undone, holder, stage)
+    afresh = unchanged(holder)(stage)
     with failures_of(name):
         _check_rows(name, trials.run(afresh, trials.batch))
         if trials.is_repeatable(afresh):
@@ -126,13 +124,6 @@ def _check_no_memory(name: str, stage: Stage, trials: Trials, holder: object) ->
         raise InputError(f"{name} remembers earlier batches, which voids differential privacy")
 
 
-def _undone(
-    holder: object, stage: Stage, batch: Records, generator: torch.Generator
-) -> Sequence[Tensor]:
-    with unchanged(holder):
-        return stage(batch, generator)
-
-
 def check_loss(name: str, loss: Loss, trials: Trials) -> None:
     """The inputs of `trials` are the network's outputs."""
 
@@ -140,7 +131,7 @@ def check_loss(name: str, loss: Loss, trials: Trials) -> None:
         return [loss(*batch)]
 
     with failures_of(name):
-        afresh = partial(_undone, loss, stage)
+        afresh = unchanged(loss)(stage)
         (values,) = trials.run(afresh, trials.batch)
         if values.shape not in ((TRIAL_RECORDS,), (TRIAL_RECORDS, 1)):
             raise InputError(

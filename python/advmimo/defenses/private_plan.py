@@ -31,14 +31,13 @@ def private_views(plan: Plan, batch: Records, step: Step) -> Records:
     batch = apart.augment(batch, step.generator)
     if plan.views is clean_view:
         return clean_view(plan, batch, step)
-    if _attacks(plan)[1]:
-        with unchanged(plan.network):
-            return plan.views(apart, batch, step)
 
     def views(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
         return plan.views(apart, Records(inputs, targets), step._replace(rows=rows))
 
     with unchanged(plan.network):
+        if _attacks(plan)[1]:
+            return plan.views(apart, batch, step)
         found = in_turn(views, *batch, step.rows, holder=(plan.network, plan.views))
         on_zeros(views, *batch, step.rows)
     return Records(*found)

@@ -40,9 +40,8 @@ def vectorised(of_record: Callable[..., Any], *batch: Any) -> Any:
 
 def has_backward_hooks(network: nn.Module) -> bool:
     """Under `vmap` they would be skipped without a word."""
-    return any(
-        module._backward_hooks or module._backward_pre_hooks for module in network.modules()
-    ) or any(weight._backward_hooks for weight in network.parameters())
+    on_modules = any(each._backward_hooks or each._backward_pre_hooks for each in network.modules())
+    return on_modules or any(weight._backward_hooks for weight in network.parameters())
 
 
 def in_turn(function: OfBatch, *batch: Tensor, holder: object) -> list[Tensor]:
