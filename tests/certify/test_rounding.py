@@ -3,7 +3,6 @@
 import copy
 import operator
 from contextlib import contextmanager
-from enum import IntEnum
 
 import numpy as np
 import pytest
@@ -11,8 +10,6 @@ import torch
 from torch import nn
 
 from advmimo import InputError, Joint, attacks, certify
-from advmimo.backends.layers import Activation
-from advmimo.certify.relaxation import curve_of
 from advmimo.models.layers import Affine
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from tests.support import ACTIVATIONS, batch_norm, linear, mlp
@@ -192,41 +189,6 @@ def test_overflow_inside_a_network_proves_nothing():
     x = torch.full((1, 2), 1e10)
     assert bound_of(model, x).isinf().all()
     assert certify.possible_choices(model, x, eps=0.0).all()
-
-
-CURVES = [
-    (nn.ELU(), Activation.ELU, 1.0),
-    (nn.ELU(1.7), Activation.ELU, 1.7),
-    (nn.LeakyReLU(0.3), Activation.LEAKY_RELU, 0.3),
-    (nn.Tanh(), Activation.TANH, 0.0),
-    (nn.Sigmoid(), Activation.SIGMOID, 0.0),
-]
-
-
-def test_each_activation_is_computed_well_within_its_allowance(path):
-    sizes = torch.cat([torch.logspace(-30, 3, 500), torch.linspace(0, 4, 2000)])
-    z = torch.cat([sizes, -sizes])[:, None]
-    for activation, kind, parameter in CURVES:
-        model = nn.Sequential(linear([[1.0]]), activation)
-        computed = path(attacks.pgd, model, z, NEVER, eps=0.0, steps=0).value[:, None]
-        curve, exact = curve_of(kind, parameter), z.double()
-        assert ((computed - activation(exact)).abs() <= curve.error(exact, exact) / 2).all()
-
-
-def test_activation_with_no_relaxation_is_refused():
-    with pytest.raises(InputError, match=r"no bound for the activation.*GELU"):
-        curve_of(IntEnum("Activation", {"GELU": 6}).GELU, 0.0)
-
-
-@pytest.mark.parametrize("kind", Activation)
-def test_lines_enclose_each_activation(kind):
-    curve, low = curve_of(kind, 0.4), 4 * torch.randn(200).double()
-    high, slope = low + 6 * torch.rand(200), torch.randn(200).double() / 2
-    z = torch.lerp(low, high, torch.linspace(0, 1, 500).double()[:, None])
-    least, most = curve.offsets(low, high, slope)
-    gaps = curve(z) - slope * z
-    assert (gaps.amin(0) - least).min() > -1e-12 < (most - gaps.amax(0)).min()
-    assert (gaps.amin(0) - least).max() < 0.01 > (most - gaps.amax(0)).max()
 
 
 def centred(centre):

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advmimo.backends.layers import Activation, Layer, Network
 from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.ops.dense import Dense
-from advmimo.graph.reading import fixed_graphs, graphs_of
+from advmimo.graph.reading import graphs_of
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
@@ -74,19 +73,3 @@ def _slice_weights(
 ) -> Tensor:
     like = torch.empty(0, dtype=torch.float32, device="cpu")
     return SumAbove(0.0, slice(start, stop, step)).weights((networks, width), like).view(1, -1)
-
-
-def dense_networks(
-    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
-) -> list[Network]:
-    return [
-        Network(
-            layers[0].input_shift,
-            [Layer(d.weight, d.bias, _old(d), d.activation.parameter, d.unfolded) for d in layers],
-        )
-        for layers in map(dense_layers, fixed_graphs(model, shape, device, dtype))
-    ]
-
-
-def _old(layer: Dense) -> Activation:
-    return Activation.__members__.get(layer.activation.name.upper(), Activation.NONE)

@@ -1,35 +1,36 @@
 """Bounds on an objective, for models and budgets as the attacks take them."""
 
 import math
+from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.base import Amount, Bounds, Models, Objectives, Problem, is_list, make_problem
 from advmimo.attacks.gradient_sign import pgd
+from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
 from advmimo.attacks.result import Array
-from advmimo.backends.isolation import Model, check_weights, weight_dtype
-from advmimo.backends.layers import Network
-from advmimo.backends.lowering import dense_networks
-from advmimo.backends.search import Operand, check_values
 from advmimo.certify.limits import (
-    activated,
     most_cost,
     most_error,
+    output_interval,
     possible_largest,
-    shifted,
     sum_limit,
 )
-from advmimo.certify.linear import (
-    Box,
-    chunks,
-    linear_ranges,
-    stages_of,
-)
-from advmimo.certify.rounding import LARGEST, ROUNDOFF
+from advmimo.certify.linear import Box, chunks
 from advmimo.errors import InputError, check_non_negative
+from advmimo.graph.core import Graph
+from advmimo.graph.folding import dense_layers
+from advmimo.graph.ops.base import Op
+from advmimo.graph.ops.dense import Dense
+from advmimo.graph.reading import fixed_graphs
+from advmimo.graph.relaxation import Boundable
+from advmimo.graph.rounding import LARGEST, ROUNDOFF
+from advmimo.models.isolation import Model, check_weights, weight_dtype
 from advmimo.models.joint import Joint
 from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
+from advmimo.threats.region import Operand, Region
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 
 DEFAULT_TIME_LIMIT_S = 30.0
 
@@ -39,52 +40,83 @@ def upper_bound(
     x: Array,
     objective: Objectives,
     *,
-    eps: Amount,
+    eps: Amount | None = None,
     bounds: Bounds | None = None,
+    threat: Threat | None = None,
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
 ) -> Array:
     """Float64 `[n]`: no point within `eps` of a row, and within `bounds`, scores higher.
 
+    `threat` is as the attacks take it, and may hold both; it must limit the model's input, in L∞.
     Every row gets a linear bound. For `SumAbove`, rows that this leaves above the threshold get
     tighter ones, nearest first, for up to `time_limit_s`. A list of models adds a leading axis.
     The bound is infinite where float32 might overflow. The model is taken in eval mode; one that
     is not a fixed dense network is refused with an `InputError`.
     """
     check_non_negative("time_limit_s", time_limit_s)
-    problem = make_problem(model, x, objective, eps, bounds)
-    limits = []
+    problem, limits = _problem(model, x, objective, as_threat(threat, eps, bounds=bounds)), []
+    seconds = time_limit_s / len(problem.models)
     with torch.inference_mode(False), torch.no_grad():
         for each, aim in zip(problem.models, problem.objectives, strict=True):
-            limits.append(_bound(each, aim, problem, time_limit_s / len(problem.models)))
-    result = torch.stack(limits) if is_list(model) else limits[0]
-    return result if isinstance(x, Tensor) else result.cpu().numpy()
+            limits.append(_bound(each, aim, problem.region, seconds))
+    return cast(Array, problem.as_given(torch.stack(limits)))
 
 
 def possible_choices(
-    model: Model, x: Tensor, *, eps: Amount, bounds: Bounds | None = None
+    model: Model,
+    x: Tensor,
+    *,
+    eps: Amount | None = None,
+    bounds: Bounds | None = None,
+    threat: Threat | None = None,
 ) -> Tensor:
     """Bool, shaped as the outputs: those that could be the largest somewhere within the budget."""
-    problem = make_problem(model, x, SumAbove(0.0), eps, bounds)
-    possible = []
+    region = _problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
     with torch.inference_mode(False), torch.no_grad():
-        networks, box = _lowered(model, problem)
-        for network in networks:
-            stages = stages_of(network)
-            parts = [
-                possible_largest(stages, part) for part in chunks(shifted(box, network), stages)
-            ]
-            possible.append(torch.cat(parts))
+        possible = [
+            torch.cat([possible_largest(graph, chunk) for chunk in chunks(graph, box)])
+            for graph, box in _networks(model, region)[0]
+        ]
     return torch.stack(possible, 1) if isinstance(model, Joint) else possible[0]
 
 
-def _lowered(model: Model, problem: Problem) -> tuple[list[Network], Box]:
-    check_values(problem.search())
+def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
+    if not threat.is_plain:
+        kind = type(threat).__name__
+        raise InputError(f"there is no bound for a {kind}, whose variable is not the model's input")
+    if threat.norm != "linf":
+        raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
+    problem = make_problem(model, x, objective, threat)
+    problem.check()
+    return problem
+
+
+def _networks(model: Model, region: Region) -> tuple[list[tuple[Graph, Box]], Box]:
+    """Each network of the model in float64, with the box that it meets; and the model's box."""
     check_weights(model)
     if isinstance(model, nn.Module):
         _check_dropout(model)
-    dtype = _precision(model, problem.x)
-    shape = (len(problem.x), *problem.row_shape)
-    return dense_networks(model, shape, problem.x.device, dtype), _box(problem, dtype)
+    x, dtype = region.centre, _precision(model, region.centre)
+    box, graphs = (
+        _box(region, dtype),
+        fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype),
+    )
+    return [_in_float64(graph, box) for graph in graphs], box
+
+
+def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
+    """A first layer's shift moves the box, where it cancels no worse than in the model."""
+    if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
+        dense_layers(graph)  # Refuses the op by name.
+    nodes = []
+    for node in graph.nodes:
+        op = cast(Boundable, node.op).in_float64()
+        if isinstance(op, Dense) and op.input_shift is not None:
+            if nodes or any(0 in other.inputs for other in graph.nodes[1:]):
+                raise InputError("there is no bound for a shift at the start of a branch")
+            box, op = Box(box.centre + op.input_shift, box.radius), replace(op, input_shift=None)
+        nodes.append(node._replace(op=cast(Op, op)))
+    return Graph(graph.input_shape, nodes), box
 
 
 def _precision(model: Model, x: Tensor) -> torch.dtype:
@@ -110,37 +142,34 @@ def _check_dropout(model: nn.Module) -> None:
                 )
 
 
-def _box(problem: Problem, dtype: torch.dtype) -> Box:
+def _box(region: Region, dtype: torch.dtype) -> Box:
     """Holds each point within the budget, both as it is and as `dtype` rounds it."""
-    x = problem.x.double()
+    x = region.centre.double()
 
     def edge(side: int, bound: Operand) -> Tensor:
         # A caller who adds eps in float32 has rounded it first.
-        outer = (side * x + problem.eps * (1 + 2 * ROUNDOFF)).clamp_max(side * bound)
+        outer = (side * x + region.eps * (1 + 2 * ROUNDOFF)).clamp_max(side * bound)
         outer = torch.maximum(outer, side * x)
         return side * torch.maximum(outer, outer.to(dtype))
 
-    low, high = edge(-1, problem.low), edge(1, problem.high)
+    low, high = edge(-1, region.low), edge(1, region.high)
     # For float64's rounding of the edges, the centre and the radius; a frozen feature has none.
     margin = torch.where(high > low, 2.0**-50 * torch.maximum(-low, high), 0)
     return Box((low + high) / 2, (high - low) / 2 + margin)
 
 
-def _bound(model: Model, objective: Objective, problem: Problem, seconds: float) -> Tensor:
+def _bound(model: Model, objective: Objective, region: Region, seconds: float) -> Tensor:
     if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
         raise InputError(
             f"cannot bound the objective {objective!r}; use SumAbove, SquaredError or ChoiceCost"
         )
-    networks, box = _lowered(model, problem)
+    networks, box = _networks(model, region)
     if isinstance(objective, SumAbove):
-        hopeless = _broken_rows(model, objective, problem, box) if seconds else box.radius[:, 0] < 0
-        limit = sum_limit(networks, objective, box, hopeless, seconds)
+        hopeless = _broken_rows(model, objective, region, box) if seconds else box.radius[:, 0] < 0
+        limit = sum_limit(networks, objective, hopeless, seconds)
     else:
         assert isinstance(objective, SquaredError | ChoiceCost)
-        ends = []
-        for network in networks:
-            stages = stages_of(network)
-            ends.append(activated(stages[-1], linear_ranges(stages, shifted(box, network))[-1]))
+        ends = [output_interval(*network) for network in networks]
         low, high = (torch.stack(side, 1) for side in zip(*ends, strict=True))
         shape = low.shape if isinstance(model, Joint) else low[:, 0].shape
         data = objective.data_for(shape, low).reshape(low.shape)
@@ -149,9 +178,9 @@ def _bound(model: Model, objective: Objective, problem: Problem, seconds: float)
     return torch.where(limit.abs() < LARGEST, limit, math.inf)
 
 
-def _broken_rows(model: Model, objective: SumAbove, problem: Problem, box: Box) -> Tensor:
+def _broken_rows(model: Model, objective: SumAbove, region: Region, box: Box) -> Tensor:
     """No bound can clear a row that an attack breaks, so no time is spent on one."""
-    centre, radius = (part.view(len(part), *problem.row_shape) for part in box)
+    centre, radius = (part.view(len(part), *region.row_shape) for part in box)
     success = pgd(model, centre, objective, eps=radius, early_stop=True).success
     assert success is not None
     return success

@@ -2,33 +2,35 @@
 
 Most of a linear bound's slack comes from a few neurons whose range covers the bend of their
 activation. Splitting one's range gives two cases, each with closer lines. A case's limits on the
-neuron enter the bound through a Lagrange multiplier, the tilt. Any slopes and tilts give a sound
-bound, so tuning them can only help.
+neuron enter the bound through a Lagrange multiplier, β. Any slopes and β give a sound bound, so
+tuning them can only help. This is α,β-CROWN.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advmimo.certify.linear import Box, Range, Stage, first_slopes, linear_ranges
+from advmimo.certify.linear import Box, Coefficients, Interval, node_intervals, nodes_of
+from advmimo.graph.core import Graph
+from advmimo.graph.relaxation import Relaxation
 
 _FIRST_ITERATIONS, _LATER_ITERATIONS = 20, 8
 _DEEPEST = 40
 
 
 class _Cases(NamedTuple):
-    """Each field has a leading axis of cases; neurons of all hidden stages lie side by side."""
+    """Each field has a leading axis of cases; neurons of all hidden nodes lie side by side."""
 
     row: Tensor
     limit: Tensor
     low: Tensor
     high: Tensor
-    shifts: Tensor
+    alphas: Tensor
     """`[cases, 2, neurons]`: of the slopes below and above, in units of the slope's spread."""
-    tilts: Tensor
+    betas: Tensor
     split: Tensor
 
     def select(self, chosen: Tensor) -> "_Cases":
@@ -36,23 +38,23 @@ class _Cases(NamedTuple):
 
 
 def refined_limit(
-    stages: Sequence[Stage],
-    ranges: Sequence[Range],
+    graph: Graph,
+    intervals: Sequence[Interval],
     box: Box,
     goal: Tensor,
     most_cases: int,
     deadline: float,
 ) -> Tensor:
-    """`[n]`: the most of the last stage's one output.
+    """`[n]`: the most of the graph's one output.
 
     A row is worked on until that is at most its `goal`, or it has `most_cases` open at once.
     """
-    search = _Search(stages, ranges, box)
+    search = _Search(graph, intervals, box)
     rows = torch.arange(len(goal), device=goal.device)
-    low, high = (torch.cat([known[side] for known in ranges[:-1]], 1) for side in (0, 1))
+    low, high = (torch.cat([known[side] for known in intervals[:-1]], 1) for side in (0, 1))
     zeros = torch.zeros_like(low)
     cases = _Cases(
-        rows, ranges[-1].high[:, 0], low, high, torch.stack([zeros] * 2, 1), zeros, zeros > 0
+        rows, intervals[-1].high[:, 0], low, high, torch.stack([zeros] * 2, 1), zeros, zeros > 0
     )
     cases = cases._replace(limit=cases.limit.nan_to_num(torch.inf, torch.inf))
     result = torch.full_like(goal, -torch.inf)
@@ -68,13 +70,13 @@ def refined_limit(
 
 
 def split_input_limit(
-    stages: Sequence[Stage], box: Box, goal: Tensor, most_cases: int, deadline: float
+    graph: Graph, box: Box, goal: Tensor, most_cases: int, deadline: float
 ) -> Tensor:
     """The same by halving the box, which pays only where few features can move."""
     rows, result = torch.arange(len(goal), device=goal.device), torch.full_like(goal, -torch.inf)
-    sensitivity = stages[0].weight.abs().sum(0)
+    sensitivity = nodes_of(graph)[0][0].bound_backward(None)[0].abs().sum(0)
     for depth in range(_DEEPEST + 1):
-        limit = linear_ranges(stages, box)[-1].high[:, 0].nan_to_num(torch.inf, torch.inf)
+        limit = node_intervals(graph, box)[-1].high[:, 0].nan_to_num(torch.inf, torch.inf)
         is_open = _still_open(limit > goal[rows], rows, most_cases, depth, deadline)
         result.scatter_reduce_(0, rows[~is_open], limit[~is_open], "amax")
         if not is_open.any():
@@ -94,98 +96,94 @@ def _still_open(
 
 
 class _Search:
-    def __init__(self, stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> None:
-        self._stages, self._ranges, self._box = stages, ranges, box
-        self._widths = [len(stage.bias) for stage in stages[:-1]]
+    def __init__(self, graph: Graph, intervals: Sequence[Interval], box: Box) -> None:
+        *self._hidden, self._last = nodes_of(graph)
+        self._intervals, self._box = intervals, box
+        self._widths = [known.low.shape[1] for known in intervals[:-1]]
 
     def tuned(self, cases: _Cases, iterations: int) -> tuple[_Cases, Tensor]:
-        """The cases after sign steps on their slopes and tilts, and each neuron's slack."""
-        ranges = self._ranges_of(cases)
-        first = torch.cat(
-            [torch.stack(list(pair), 1) for pair in first_slopes(self._stages, ranges)], 2
+        """The cases after sign steps on their slopes and β, and each neuron's slack."""
+        intervals = self._intervals_of(cases)
+        first = self._of_neurons(
+            intervals, lambda op, *ends: torch.stack(op.first_slopes(*ends), 1)
         )
-        spread = (first[:, :1] - first[:, 1:]).abs() + self._slope_spread(ranges)[:, None]
-        own_rounding = torch.cat([known.own_rounding() for known in ranges], 1)
-        limit, shifts, tilts = cases.limit, cases.shifts, cases.tilts
+        rise = self._of_neurons(
+            intervals, lambda op, low, high: op.derivative(high) - op.derivative(low)
+        )
+        spread = (first[:, :1] - first[:, 1:]).abs() + rise.abs()[:, None]
+        own_rounding = torch.cat([known.own_rounding() for known in intervals], 1)
+        limit, alphas, betas = cases.limit, cases.alphas, cases.betas
         for iteration in range(iterations):
-            slopes = first + shifts * spread
-            bound, weights, gaps, by_slope, by_tilt = self._bound(cases.row, ranges, slopes, tilts)
-            # A slope and a tilt may cancel, but what is left of them has an allowance of its own.
-            limit = torch.fmin(limit, bound + (tilts.abs() * own_rounding).sum(1))
+            slopes = first + alphas * spread
+            bound, weights, gaps, by_slope, by_beta = self._bound(
+                cases.row, intervals, slopes, betas
+            )
+            # A slope and a β may cancel, but what is left of them has an allowance of its own.
+            limit = torch.fmin(limit, bound + (betas.abs() * own_rounding).sum(1))
             size = 0.2 * 0.1 ** (iteration / iterations)
             used = torch.stack([weights < 0, weights > 0], 1)
-            shifts = shifts - size * used * by_slope.sign()[:, None]
-            tilts = tilts - 2 * size * cases.split * weights.abs() * by_tilt.sign()
-        return cases._replace(limit=limit, shifts=shifts, tilts=tilts), (
-            weights.abs() * gaps
-        ).nan_to_num(0)
+            alphas = alphas - size * used * by_slope.sign()[:, None]
+            betas = betas - 2 * size * cases.split * weights.abs() * by_beta.sign()
+        slack = (weights.abs() * gaps).nan_to_num(0)
+        return cases._replace(limit=limit, alphas=alphas, betas=betas), slack
 
     def branched(self, cases: _Cases, neuron: Tensor) -> _Cases:
         """Each case as two, cut where the activation of `neuron` is farthest from its chord."""
-        pairs = zip(self._stages, self._ranges_of(cases), strict=False)
-        cuts = torch.cat([stage.curve.bend(known.low, known.high) for stage, known in pairs], 1)
+        cuts = self._of_neurons(self._intervals_of(cases), Relaxation.branching_point)
         cut = cuts.gather(1, neuron)
         cases = cases._replace(
             split=cases.split.scatter(1, neuron, True),
-            shifts=cases.shifts.scatter(2, neuron[:, None].expand(-1, 2, -1), 0.0),
+            alphas=cases.alphas.scatter(2, neuron[:, None].expand(-1, 2, -1), 0.0),
         )
         below = cases._replace(high=cases.high.scatter(1, neuron, cut))
         above = cases._replace(low=cases.low.scatter(1, neuron, cut))
         return _Cases(*map(torch.cat, zip(below, above, strict=True)))
 
-    def _ranges_of(self, cases: _Cases) -> list[Range]:
-        sides = zip(
-            cases.low.split(self._widths, 1),
-            cases.high.split(self._widths, 1),
-            self._ranges,
-            strict=False,
-        )
-        return [Range(low, high, known.rounding[cases.row]) for low, high, known in sides]
+    def _intervals_of(self, cases: _Cases) -> list[Interval]:
+        lows, highs = cases.low.split(self._widths, 1), cases.high.split(self._widths, 1)
+        roundings = (known.rounding[cases.row] for known in self._intervals[:-1])
+        return list(map(Interval, lows, highs, roundings))
 
-    def _slope_spread(self, ranges: Sequence[Range]) -> Tensor:
-        pairs = zip(self._stages, ranges, strict=False)
-        return torch.cat(
-            [(s.curve.slope(r.high) - s.curve.slope(r.low)).abs() for s, r in pairs], 1
-        )
+    def _of_neurons(self, intervals: Sequence[Interval], function: Callable[..., Tensor]) -> Tensor:
+        """`function(activation, low, high)` of each hidden node, side by side."""
+        pairs = zip(self._hidden, intervals, strict=True)
+        return torch.cat([function(op.activation, *known[:2]) for (op, _), known in pairs], -1)
 
     def _bound(
-        self, rows: Tensor, ranges: Sequence[Range], slopes: Tensor, tilts: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        self, rows: Tensor, intervals: Sequence[Interval], slopes: Tensor, betas: Tensor
+    ) -> tuple[Tensor, ...]:
         """The bound; then for each neuron its weight in it, the slack of its line at the worst
-        point, and the bound's derivatives in its slope and its tilt."""
-        *hidden, last = self._stages
-        box = self._box.select(rows)
-        bound = (last.bias + self._ranges[-1].rounding[rows])[:, 0]
-        weights, lines = last.weight.expand(len(rows), -1), []
-        parts = zip(
-            hidden, ranges, slopes.split(self._widths, 2), tilts.split(self._widths, 1), strict=True
-        )
-        for (weight, bias, curve, _), (low, high, rounding), pair, tilt in reversed(list(parts)):
+        point, and the bound's derivatives in its slope and its β."""
+        (last, inputs), box, lines = self._last, self._box.select(rows), []
+        bound = (last.constant + self._intervals[-1].rounding[rows])[:, 0]
+        pending = Coefficients().add(inputs, last.bound_backward(bound.new_ones(len(rows), 1)))
+        pairs, own_betas = slopes.split(self._widths, 2), betas.split(self._widths, 1)
+        for at, (op, inputs) in reversed(list(enumerate(self._hidden))):
+            (low, high, rounding), pair, beta = intervals[at], pairs[at], own_betas[at]
+            weights = pending.pop(at + 1) if at + 1 in pending else torch.zeros_like(low)
             sign = weights.sign()
             slope = torch.where(sign > 0, pair[:, 1], pair[:, 0])
-            touch, offset = curve.touching(low, high, slope, sign)
-            end = torch.where(tilt > 0, low, high)
-            before = weights * slope + tilt
+            touch, intercept = op.activation.touching(low, high, slope, sign)
+            end = torch.where(beta > 0, low, high)
+            before = weights * slope + beta
             bound = bound + (
-                weights * offset - tilt * end + before * bias + before.abs() * rounding
+                weights * intercept - beta * end + before * op.constant + before.abs() * rounding
             ).sum(1)
-            lines.append((weights, slope, touch, offset, tilt, end))
-            weights = before @ weight
+            lines.append((weights, slope, touch, intercept, beta, end))
+            pending.add(inputs, op.bound_backward(before))
+        weights = pending[0]
         bound = bound + (weights * box.centre + weights.abs() * box.radius).sum(1)
 
         # Forward along the lines from the worst corner: the relaxed network's worst case.
-        values, columns = box.centre + weights.sign() * box.radius, []
-        for (weight, bias, curve, _), (low, high, _), line in zip(
-            hidden, ranges, reversed(lines), strict=True
+        values, columns = [box.centre + weights.sign() * box.radius], []
+        for (op, inputs), (low, high, _), line in zip(
+            self._hidden, intervals, lines[::-1], strict=True
         ):
-            own, slope, touch, offset, tilt, end = line
-            reached = values @ weight.T + bias
-            values = slope * reached + offset
+            own, slope, touch, intercept, beta, end = line
+            reached = op.product(*(values[value] for value in inputs)) + op.constant
+            values.append(slope * reached + intercept)
             inside = reached.clamp(low, high)
-            slack = (slope * inside + offset - curve(inside)).abs()
-            outside = reached - torch.where(tilt == 0, inside, end)
+            slack = (slope * inside + intercept - op.activation.forward(inside)).abs()
+            outside = reached - torch.where(beta == 0, inside, end)
             columns.append((own, slack, own * (reached - touch), outside))
-        weights, gaps, by_slope, by_tilt = (
-            torch.cat(same, 1) for same in zip(*columns, strict=True)
-        )
-        return bound, weights, gaps, by_slope, by_tilt
+        return bound, *(torch.cat(same, 1) for same in zip(*columns, strict=True))

@@ -1,26 +1,19 @@
-"""The most that each built-in objective can be over a box, for networks that are lowered."""
+"""The most that each built-in objective can be over a box, for graphs that the bounds take."""
 
 import math
 import time
 from collections.abc import Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from advmimo.backends.layers import Network
 from advmimo.certify.branching import refined_limit, split_input_limit
-from advmimo.certify.linear import (
-    Box,
-    Range,
-    Stage,
-    linear_ranges,
-    rounding_of,
-    stages_of,
-    sum_stage,
-    upper_limit,
-)
-from advmimo.certify.relaxation import Identity
-from advmimo.certify.rounding import ROUNDOFF, SMALLEST, relative_error
+from advmimo.certify.linear import Box, Crown, Interval, node_intervals, nodes_of
+from advmimo.graph.core import Graph
+from advmimo.graph.ops.activations import Identity
+from advmimo.graph.ops.dense import Dense, DenseRounding
+from advmimo.graph.rounding import ROUNDOFF, SMALLEST, relative_error
 from advmimo.objectives import CHOICE_SHARPNESS, SumAbove
 
 _CASE_LIMITS = (8, 64, 512)
@@ -30,26 +23,33 @@ _MOST_FEATURES_TO_SPLIT = 4
 _SOFTMAX_ROUNDINGS = 160
 
 
-def shifted(box: Box, network: Network) -> Box:
-    return box if network.input_shift is None else Box(box.centre + network.input_shift, box.radius)
+class _Sum(Dense):
+    """Of the outputs that its weight counts, among the `terms` of an objective's one sum."""
+
+    terms: int = 0
+
+    @cached_property
+    def rounding(self) -> DenseRounding:
+        return DenseRounding(self, terms=self.terms)
 
 
-def activated(stage: Stage, known: Range) -> tuple[Tensor, Tensor]:
-    low, high = stage.curve.offsets(known.low, known.high, torch.zeros_like(known.low))
-    error = stage.curve.error(known.low, known.high)
-    return low - error, high + error
+def output_interval(graph: Graph, box: Box) -> tuple[Tensor, Tensor]:
+    activation, (low, high, _) = nodes_of(graph)[-1][0].activation, node_intervals(graph, box)[-1]
+    (least, most), error = activation.interval(low, high), activation.rounding_error(low, high)
+    return least - error, most + error
 
 
 def sum_limit(
-    networks: Sequence[Network], objective: SumAbove, box: Box, hopeless: Tensor, seconds: float
+    networks: Sequence[tuple[Graph, Box]], objective: SumAbove, hopeless: Tensor, seconds: float
 ) -> Tensor:
     members = []
-    for network in networks:
-        stages, own = stages_of(network), shifted(box, network)
-        counts = objective.weights((1, len(stages[-1].bias)), box.centre)
-        stages.append(sum_stage(counts, int(counts.sum()) * len(networks)))
-        members.append((stages, own, linear_ranges(stages, own)))
-    limits = torch.stack([ranges[-1].high[:, 0] for _, _, ranges in members])
+    for network, box in networks:
+        graph = Graph(network.input_shape, [*network.nodes])
+        counts = objective.weights((1, *graph.shape()), box.centre).flatten(1)
+        terms = int(counts.sum()) * len(networks)
+        graph.add(_Sum(counts, counts.new_zeros(1), Identity(), terms=terms))
+        members.append((graph, box, node_intervals(graph, box)))
+    limits = torch.stack([intervals[-1].high[:, 0] for _, _, intervals in members])
     deadline = time.monotonic() + seconds
     few_features = int((box.radius > 0).any(0).sum()) <= _MOST_FEATURES_TO_SPLIT
     # Every row gets a little effort before any gets much.
@@ -57,15 +57,15 @@ def sum_limit(
         excess = torch.where(hopeless, 0, limits.sum(0) - objective.threshold)
         undecided = excess.argsort()[excess.sort().values > 0]
         for rows in undecided.split(max(_CASES_AT_ONCE // most_cases, 1)):
-            for index, (stages, own, ranges) in enumerate(members):
+            for index, (graph, box, intervals) in enumerate(members):
                 if time.monotonic() < deadline and len(rows):
-                    known = [Range(*(part[rows] for part in each)) for each in ranges]
+                    known = [Interval(*(part[rows] for part in each)) for each in intervals]
                     goal = objective.threshold - limits[:, rows].sum(0) + limits[index, rows]
-                    part = own.select(rows)
+                    part = box.select(rows)
                     if few_features and most_cases == _CASE_LIMITS[1]:
-                        found = split_input_limit(stages, part, goal, most_cases, deadline)
+                        found = split_input_limit(graph, part, goal, most_cases, deadline)
                     else:
-                        found = refined_limit(stages, known, part, goal, most_cases, deadline)
+                        found = refined_limit(graph, known, part, goal, most_cases, deadline)
                     limits[index, rows] = torch.fmin(limits[index, rows], found)
     return limits.sum(0)
 
@@ -100,17 +100,17 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
     return (means.amax(-1) + rounding + 2 * width * SMALLEST).sum(1)
 
 
-def possible_largest(stages: Sequence[Stage], box: Box) -> Tensor:
+def possible_largest(graph: Graph, box: Box) -> Tensor:
     """An output is ruled out if it is surely below the one that leads at the centre."""
-    *hidden, (weight, bias, curve, _) = stages
-    values = box.centre
-    for stage in stages:
-        values = stage.curve(values @ stage.weight.T + stage.bias)
-    leader = values.argmax(1, keepdim=True)
-    if not isinstance(curve, Identity):
-        low, high = activated(stages[-1], linear_ranges(stages, box)[-1])
+    last, inputs = nodes_of(graph)[-1]
+    if not isinstance(last.activation, Identity):
+        low, high = output_interval(graph, box)
         return ~(high < low.amax(1, keepdim=True))
-    ranges = linear_ranges(hidden, box)
-    rounding = rounding_of(stages, ranges, box)
-    lead = upper_limit(weight - weight[leader], stages, ranges, box) + bias - bias[leader]
+    values = [box.centre]
+    for op, own in nodes_of(graph):
+        values.append(op.activation.forward(op.product(*(values[at] for at in own)) + op.constant))
+    leader, crown = values[-1].argmax(1, keepdim=True), Crown(graph, box)
+    margins = [weight - weight[leader] for weight in last.bound_backward(None)]
+    lead = crown.upper_bound(inputs, margins) + last.constant - last.constant[leader]
+    rounding = crown.rounding(last, inputs)
     return ~(lead + rounding + rounding.gather(1, leader) < 0)

@@ -1,26 +1,18 @@
-"""Backward linear bounds (CROWN) for a dense network on a box around each row."""
+"""Backward linear bounds (CROWN) for a graph on a box around each row."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from advmimo.backends.layers import Layer, Network
-from advmimo.certify.relaxation import Curve, Identity, curve_of
-from advmimo.certify.rounding import LayerRounding, operand_error
+from advmimo.graph.core import Graph
+from advmimo.graph.relaxation import Boundable
+from advmimo.graph.rounding import Magnitude
 
 # Float64 numbers in a chunk's largest temporary.
 _CHUNK_ELEMENTS = 2**21
-
-
-class Stage(NamedTuple):
-    """A layer in float64."""
-
-    weight: Tensor
-    bias: Tensor
-    curve: Curve
-    rounding: LayerRounding
 
 
 class Box(NamedTuple):
@@ -33,8 +25,8 @@ class Box(NamedTuple):
         return Box(self.centre[rows], self.radius[rows])
 
 
-class Range(NamedTuple):
-    """Of a stage before its activation, `[n, width]` each."""
+class Interval(NamedTuple):
+    """Of a node before its activation, `[n, width]` each."""
 
     low: Tensor
     high: Tensor
@@ -42,7 +34,7 @@ class Range(NamedTuple):
     """How far float32 may put a value from the exact sum of its terms."""
 
     def own_rounding(self) -> Tensor:
-        """What float64 may lose of a line over this range, for each unit of its slope.
+        """What float64 may lose of a line over this interval, for each unit of its slope.
 
         `rounding` covers that for the line in use, but not for terms that cancel on the way to it.
         """
@@ -50,97 +42,81 @@ class Range(NamedTuple):
         return (self.low.shape[1] + 64) * 2.0**-50 * reach
 
 
-class Slopes(NamedTuple):
-    """Of the lines below and above a stage's activation, `[n, width]` each."""
+class Coefficients(dict[int, Tensor]):
+    """A linear function of a graph's values: the weights on each, `[..., width]`."""
 
-    below: Tensor
-    above: Tensor
-
-
-def stages_of(network: Network) -> list[Stage]:
-    stages = []
-    for layer in network.layers:
-        exact = layer.weight.detach().double()
-        bias = exact.new_zeros(len(exact)) if layer.bias is None else layer.bias.detach().double()
-        rounding = LayerRounding(layer, operand_error(exact.device))
-        stages.append(Stage(exact, bias, curve_of(layer.activation, layer.parameter), rounding))
-    return stages
+    def add(self, values: Sequence[int], weights: Sequence[Tensor]) -> "Coefficients":
+        for value, own in zip(values, weights, strict=True):
+            self[value] = self[value] + own if value in self else own
+        return self
 
 
-def sum_stage(weight: Tensor, terms: int) -> Stage:
-    """`weight` `[1, width]` counts outputs that are among the `terms` of one sum."""
-    rounding = LayerRounding(Layer(weight, None), terms=terms)
-    return Stage(weight, weight.new_zeros(1), Identity(), rounding)
+def nodes_of(graph: Graph) -> list[tuple[Boundable, tuple[int, ...]]]:
+    """Each node's op and the values that it reads, for a graph that the bounds have accepted."""
+    return [(cast(Boundable, node.op), node.inputs) for node in graph.nodes]
 
 
-def rounding_of(stages: Sequence[Stage], ranges: Sequence[Range], box: Box) -> Tensor:
-    """The allowance for the stage after those that have `ranges`, and for the activation before."""
-    rounding = stages[len(ranges)].rounding
-    if not ranges:
-        return rounding.allowance(box.centre.abs() + box.radius)
-    curve, (low, high, _) = stages[len(ranges) - 1].curve, ranges[-1]
-    size = torch.maximum(curve(low).abs(), curve(high).abs())
-    return rounding.allowance(size, curve.error(low, high))
-
-
-def chunks(box: Box, stages: Sequence[Stage]) -> Iterator[Box]:
-    widest = max(max(stage.weight.shape) for stage in stages) if stages else 1
+def chunks(graph: Graph, box: Box) -> Iterator[Box]:
+    widest = max(math.prod(graph.shape(value)) for value in range(len(graph.nodes) + 1))
     size = max(_CHUNK_ELEMENTS // (2 * widest**2), 1)
     return (box.select(slice(at, at + size)) for at in range(0, max(len(box.centre), 1), size))
 
 
-def linear_ranges(stages: Sequence[Stage], box: Box) -> list[Range]:
-    parts = zip(*(_ranges_of_chunk(stages, part) for part in chunks(box, stages)), strict=True)
-    return [Range(*map(torch.cat, zip(*same, strict=True))) for same in parts]
+def node_intervals(graph: Graph, box: Box) -> list[Interval]:
+    parts = []
+    for chunk in chunks(graph, box):
+        crown = Crown(graph, chunk)
+        parts.append([*crown.intervals, crown.interval(*crown.last)])
+    return [Interval(*map(torch.cat, zip(*same, strict=True))) for same in zip(*parts, strict=True)]
 
 
-def _ranges_of_chunk(stages: Sequence[Stage], box: Box) -> list[Range]:
-    ranges: list[Range] = []
-    for weight, bias, _, _ in stages:
-        both = torch.cat([weight, -weight])
-        high, negated = upper_limit(both, stages, ranges, box).chunk(2, 1)
-        rounding = rounding_of(stages, ranges, box)
-        ranges.append(Range(bias - negated - rounding, bias + high + rounding, rounding))
-    return ranges
+class Crown:
+    """Lines around each node but the `last`, in order, each from the lines of those before it."""
 
+    def __init__(self, graph: Graph, box: Box) -> None:
+        *self._hidden, self.last = nodes_of(graph)
+        self._box, self.intervals = box, list[Interval]()
+        self._magnitudes = [Magnitude(box.centre.abs() + box.radius)]
+        self._lines: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+        for op, inputs in self._hidden:
+            self._relax(op, self.interval(op, inputs))
 
-def first_slopes(stages: Sequence[Stage], ranges: Sequence[Range]) -> list[Slopes]:
-    """The chord on the curve's hollow side, and the midpoint's tangent on the other."""
-    slopes = []
-    for (_, _, curve, _), (low, high, _) in zip(stages, ranges, strict=False):
-        middle = (low + high) / 2
-        chord, tangent = curve.chord(low, high), curve.slope(middle)
-        convex = curve(middle) <= (curve(low) + curve(high)) / 2
-        slopes.append(
-            Slopes(torch.where(convex, tangent, chord), torch.where(convex, chord, tangent))
-        )
-    return slopes
+    def interval(self, op: Boundable, inputs: Sequence[int]) -> Interval:
+        both = [torch.cat([weight, -weight]) for weight in op.bound_backward(None)]
+        high, negated = self.upper_bound(inputs, both).chunk(2, 1)
+        rounding = self.rounding(op, inputs)
+        return Interval(op.constant - negated - rounding, op.constant + high + rounding, rounding)
 
+    def rounding(self, op: Boundable, inputs: Sequence[int]) -> Tensor:
+        """The allowance for a node, and for the activations that it reads."""
+        return op.allowance(*(self._magnitudes[value] for value in inputs))
 
-def upper_limit(
-    weights: Tensor,
-    stages: Sequence[Stage],
-    ranges: Sequence[Range],
-    box: Box,
-) -> Tensor:
-    """`[n, k]`: the most of `weights` `[k, width]` or `[n, k, width]` times the activations of the
-    last stage that has a range, or times the input if none has."""
-    slopes = first_slopes(stages, ranges)
-    total = box.centre.new_zeros(len(box.centre), weights.shape[-2])
-    for depth in reversed(range(len(ranges))):
-        (weight, bias, curve, _), (low, high, rounding), (below, above) = (
-            stages[depth],
-            ranges[depth],
-            slopes[depth],
-        )
-        lower = curve.offsets(low, high, below)[0] + below * bias - below.abs() * rounding
-        upper = curve.offsets(low, high, above)[1] + above * bias + above.abs() * rounding
-        margin = (below.abs() + above.abs()) * ranges[depth].own_rounding()
-        lower, upper = lower - margin, upper + margin
-        rising = weights.clamp_min(0)
-        total = total + _dot(weights, lower) + _dot(rising, upper - lower)
-        weights = torch.addcmul(weights * below[:, None], rising, (above - below)[:, None]) @ weight
-    return total + _dot(weights, box.centre) + _dot(weights.abs(), box.radius)
+    def upper_bound(self, values: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
+        """`[n, k]`: the most of `weights` times `values`, each `[k, width]` or `[n, k, width]`."""
+        pending, (centre, radius) = Coefficients().add(values, weights), self._box
+        total = centre.new_zeros(len(centre), weights[0].shape[-2])
+        while value := max(pending):
+            op, inputs = self._hidden[value - 1]
+            below, above, lower, upper = self._lines[value - 1]
+            own = pending.pop(value)
+            rising = own.clamp_min(0)
+            total = total + _dot(own, lower) + _dot(rising, upper - lower)
+            own = torch.addcmul(own * below[:, None], rising, (above - below)[:, None])
+            pending.add(inputs, op.bound_backward(own))
+        return total + _dot(pending[0], centre) + _dot(pending[0].abs(), radius)
+
+    def _relax(self, op: Boundable, known: Interval) -> None:
+        """Keeps the slopes below and above the node, and their intercepts, in its `product`."""
+        (low, high, rounding), activation, bias = known, op.activation, op.constant
+        below, above = activation.first_slopes(low, high)
+        lower = activation.intercepts(low, high, below)[0] + below * bias - below.abs() * rounding
+        upper = activation.intercepts(low, high, above)[1] + above * bias + above.abs() * rounding
+        margin = (below.abs() + above.abs()) * known.own_rounding()
+        self._lines.append((below, above, lower - margin, upper + margin))
+        least, most = activation.interval(low, high)
+        error = activation.rounding_error(low, high)
+        self._magnitudes.append(Magnitude(torch.maximum(-least, most), error))
+        self.intervals.append(known)
 
 
 def _dot(weights: Tensor, values: Tensor) -> Tensor:

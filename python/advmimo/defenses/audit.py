@@ -7,10 +7,10 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from advmimo.backends.isolation import evaluating
 from advmimo.defenses.clipping import clip_factors
 from advmimo.defenses.privacy import GaussianMechanism
 from advmimo.errors import InputError
+from advmimo.models.isolation import evaluating
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream

@@ -2,14 +2,19 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advmimo.errors import match_choice
 from advmimo.graph.ops.base import OPS, Op
+from advmimo.graph.relaxation import Relaxation
+from advmimo.graph.rounding import APPROXIMATION, ROUNDOFF, SMALLEST
+
+_TINY = 1e-300
 
 
-class Activation(Op):
+class Activation(Op, Relaxation):
     """A function of each number alone, with at most one parameter, whose default is torch's."""
 
     aliases: ClassVar[tuple[str, ...]] = ()
@@ -36,6 +41,15 @@ class Identity(Activation, name="identity", layer=nn.Identity):
     def forward(self, x: Tensor) -> Tensor:
         return x
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.ones_like(x)
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.zeros_like(low)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return []
+
 
 class ELU(Activation, name="elu", layer=nn.ELU, function="elu"):
     alpha: float = 1.0
@@ -43,10 +57,32 @@ class ELU(Activation, name="elu", layer=nn.ELU, function="elu"):
     def forward(self, x: Tensor) -> Tensor:
         return F.elu(x, self.alpha)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, 1, self.alpha * x.clamp_max(0).exp())
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return (low <= 0).double() * (APPROXIMATION * abs(self.alpha)) + SMALLEST
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        zero = torch.zeros_like(slope)
+        if not self.alpha:
+            return [zero]
+        point = (slope / self.alpha).clamp_min(_TINY).log()
+        return [point.clamp_max(0)] if self.alpha == 1 else [zero, point]
+
 
 class ReLU(Activation, name="relu", layer=nn.ReLU, function="relu"):
     def forward(self, x: Tensor) -> Tensor:
         return x.relu()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return (x > 0).to(x.dtype)
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, SMALLEST)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(slope)]
 
 
 class LeakyReLU(Activation, name="leaky_relu", layer=nn.LeakyReLU, function="leaky_relu"):
@@ -55,12 +91,42 @@ class LeakyReLU(Activation, name="leaky_relu", layer=nn.LeakyReLU, function="lea
     def forward(self, x: Tensor) -> Tensor:
         return F.leaky_relu(x, self.negative_slope)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, 1, torch.full_like(x, self.negative_slope))
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return (4 * ROUNDOFF * abs(self.negative_slope) + SMALLEST) * -low.clamp_max(0) + SMALLEST
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(slope)]
+
 
 class Tanh(Activation, name="tanh", layer=nn.Tanh, function="tanh"):
     def forward(self, x: Tensor) -> Tensor:
         return x.tanh()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return 1 - x.tanh().square()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, APPROXIMATION)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        # tanh' = 1 / cosh².
+        point = (1 / slope.clamp_min(_TINY)).clamp_min(1).sqrt().acosh()
+        return [point, -point]
+
 
 class Sigmoid(Activation, name="sigmoid", layer=nn.Sigmoid, function="sigmoid"):
     def forward(self, x: Tensor) -> Tensor:
         return x.sigmoid()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid() * (-x).sigmoid()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, APPROXIMATION)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        # It is (1 + tanh(x / 2)) / 2.
+        return [2 * point for point in Tanh().turning_points(4 * slope)]

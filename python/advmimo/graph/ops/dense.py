@@ -1,12 +1,21 @@
 """Dense layers: as a model has them, and with their neighbours folded in."""
 
+import math
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advmimo.graph.ops.activations import Activation
 from advmimo.graph.ops.base import Op, Shape, Unsupported, check_axes
+from advmimo.graph.relaxation import Boundable
+from advmimo.graph.rounding import LARGEST, ROUNDOFF, SMALLEST, Magnitude, operand_error
+
+# One for the bias, and one that covers the float64 arithmetic of the bound itself.
+_FURTHER_ROUNDINGS = 2
 
 
 class Linear(Op, name="linear", layer=nn.Linear, function="linear"):
@@ -66,7 +75,7 @@ class Unfolded(NamedTuple):
     after: tuple[Rescaling, ...] = ()
 
 
-class Dense(Op):
+class Dense(Op, Boundable):
     """activation(weight · (x + input_shift) + bias), on a flattened row. Only folding makes one."""
 
     weight: Tensor
@@ -89,3 +98,71 @@ class Dense(Op):
 
     def output_shape(self, row: Shape) -> Shape:
         return (self.weight.shape[0],)
+
+    def in_float64(self) -> Self:
+        bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
+        return replace(self, weight=self.weight.detach().double(), bias=bias.detach().double())
+
+    @property
+    def constant(self) -> Tensor:
+        assert self.bias is not None
+        return self.bias
+
+    def product(self, *inputs: Tensor) -> Tensor:
+        return inputs[0] @ self.weight.T
+
+    def bound_backward(self, coefficients: Tensor | None) -> list[Tensor]:
+        return [self.weight if coefficients is None else coefficients @ self.weight]
+
+    def allowance(self, *inputs: Magnitude) -> Tensor:
+        return self.rounding.allowance(*inputs[0])
+
+    @cached_property
+    def rounding(self) -> "DenseRounding":
+        return DenseRounding(self, operand_error(self.weight.device))
+
+
+class DenseRounding:
+    """How far a layer's computed values can lie from the exact result of its folded weights.
+
+    That holds for the model's own operations in torch, and for the folded layer in a kernel.
+    """
+
+    def __init__(self, layer: Dense, operand_error: float = 0.0, terms: int = 0) -> None:
+        """`terms` is the length of each sum; by default, its number of weights that are not 0."""
+        self._before, weight, bias, self._after = layer.as_written
+        self._weight = weight.detach().double().abs()
+        self._bias = 0.0 if bias is None else bias.detach().double().abs()
+        self._folded = self._weight if layer.unfolded is None else layer.weight.abs()
+        steps = (*self._before, *self._after)
+        roundings = (self._weight != 0).sum(1).double().clamp_min(terms)
+        roundings += _FURTHER_ROUNDINGS + sum(step.roundings for step in steps)
+        # The hardware for short operands also truncates its sums, where float32 rounds them.
+        roundoff = 2 * ROUNDOFF if operand_error else ROUNDOFF
+        self._share = (roundings * roundoff + 2 * operand_error).expm1()
+        gains = [self._weight.sum(1), *(step.scale.abs() for step in steps)]
+        self._gain = torch.stack([gain.max().clamp_min(1) for gain in gains]).prod()
+        self._underflow = 4 * SMALLEST * roundings * self._gain
+
+    def allowance(self, size: Tensor, error: Tensor | None) -> Tensor:
+        """`[n, outputs]`, for inputs `[n, inputs]` of at most `size` that are off by `error`.
+
+        It is NaN for a row in which something may overflow.
+        """
+        size = size if error is None else size + error
+        size, bulk = _rescaled(size, self._before, 1 + size.sum(1, keepdim=True))
+        size = size @ self._weight.T + self._bias
+        size, bulk = _rescaled(size, self._after, bulk + size.sum(1, keepdim=True))
+        allowance = self._share * size + self._underflow * bulk
+        if error is not None:
+            allowance += error @ self._folded.T
+        is_safe = (bulk * (1 + self._share.max()) < LARGEST) & (self._gain < LARGEST)
+        return torch.where(is_safe, allowance, math.nan)
+
+
+def _rescaled(size: Tensor, steps: tuple[Rescaling, ...], bulk: Tensor) -> tuple[Tensor, Tensor]:
+    """Σ|term| after the steps; and `bulk` `[n, 1]` with every value on the way added to it."""
+    for scale, shift, _ in steps:
+        size = size * scale.abs() + shift.abs()
+        bulk = bulk + size.sum(1, keepdim=True)
+    return size, bulk

@@ -1,0 +1,40 @@
+"""The most that float32 can put a result off, in whatever order a sum is added up.
+
+A term that goes through k roundings is off by a factor of at most (1 + 2⁻²⁴)ᵏ, and in a sum of n
+products none goes through more than n. Nothing here assumes that errors cancel.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ROUNDOFF = 2.0**-24
+SMALLEST = 2.0**-126
+"""Below this, float32 loses digits, and a processor may take 0."""
+APPROXIMATION = 8 * ROUNDOFF
+"""The kernels' polynomials and torch's own functions are within half of this."""
+LARGEST = 2.0**100
+"""Any 2²⁷ numbers below this add up without overflow."""
+# What a matrix product may cut off each operand, by torch's names for its precisions.
+_OPERAND_ERRORS = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
+
+
+class Magnitude(NamedTuple):
+    """Of a value, `[n, width]` each: the most of its exact size, and how far float32's is off."""
+
+    size: Tensor
+    error: Tensor | None = None
+
+
+def relative_error(roundings: int) -> float:
+    return math.expm1(roundings * ROUNDOFF)
+
+
+def operand_error(device: torch.device) -> float:
+    """0, unless torch has been told to multiply float32 matrices in TF32 or bfloat16."""
+    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    # From torch 2.9 on, each backend has a setting of its own.
+    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    return _OPERAND_ERRORS.get(precision or torch.get_float32_matmul_precision(), 0.0)
