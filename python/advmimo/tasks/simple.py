@@ -11,17 +11,8 @@ from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.objectives import ChoiceCost, Objective, is_broken
-from advmimo.results.metrics import (
-    BROKEN,
-    CERTIFIED,
-    CLEAN,
-    SAMPLES,
-    VALUE,
-    Measurement,
-    Measurements,
-    Metric,
-    plain,
-)
+from advmimo.results import metrics
+from advmimo.results.metrics import Measurement, Measurements, Metric, plain
 from advmimo.results.rows import Row, Summary
 from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.progress import Progress
@@ -177,8 +168,8 @@ class SimpleTestSet:
         values = torch.stack([self._objective(self._model(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)
         x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
-        found = self._scores(self._model, x_adv) | CLEAN.of_all(self.utility(self._model))
-        return found | plain({SAMPLES: len(self.x)}), x_adv
+        found = self._scores(self._model, x_adv) | metrics.CLEAN.of_all(self.utility(self._model))
+        return found | plain({metrics.SAMPLES: len(self.x)}), x_adv
 
     def utility(self, model: nn.Module) -> Measurements:
         return self._scores(model, self.x)
@@ -189,7 +180,7 @@ class SimpleTestSet:
                 # Which output is the largest says nothing of a regression's error.
                 return {}
             evidence = (evidence.sum(-1) == 1).reshape(len(evidence), -1).all(1)
-        return plain({CERTIFIED: float(evidence.double().mean())})
+        return plain({metrics.CERTIFIED: float(evidence.double().mean())})
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {}
@@ -198,9 +189,9 @@ class SimpleTestSet:
     def _scores(self, model: nn.Module, x: Tensor) -> Measurements:
         outputs, threshold = model(x), self._objective.threshold
         value = self._objective(outputs)
-        found = plain({VALUE: float(value.double().mean())})
+        found = plain({metrics.VALUE: float(value.double().mean())})
         if threshold is not None:
-            found |= plain({BROKEN: float(is_broken(value, threshold).double().mean())})
+            found |= plain({metrics.BROKEN: float(is_broken(value, threshold).double().mean())})
         for metric, values in self._task.row_metrics(outputs, self._targets).items():
             if not (isinstance(metric, Metric) and getattr(values, "shape", None) == (len(x),)):
                 raise InputError(

@@ -107,10 +107,8 @@ def _oriented(inputs: Samples, targets: Samples, settings: Settings) -> tuple[Sa
             f"the inputs are {list(tables[0].shape)} and the targets {list(tables[1].shape)}; "
             f"{remedy}"
         )
-    ((way, widths),) = fitting.items()
-    return inputs.as_rows("the input", widths[0], way), targets.as_rows(
-        "the target", widths[1], way
-    )
+    ((way, (features, beams)),) = fitting.items()
+    return inputs.as_rows("the input", features, way), targets.as_rows("the target", beams, way)
 
 
 def _check_targets(targets: Samples) -> None:

@@ -13,19 +13,9 @@ from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.runtime.seeding import stream
+from advmimo.tasks.power import measures
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
-from advmimo.tasks.power.measures import (
-    CELL,
-    CLEAN_FAILURE_RATE,
-    CLEAN_INFEASIBLE_DROPS,
-    DROPS_EXAMINED,
-    EQUAL_POWER,
-    OBJECTIVE,
-    OPTIMUM,
-    SE_SAMPLES,
-    SUM_SE,
-)
 from advmimo.tasks.power.metrics import (
     infeasibility,
     infeasible,
@@ -74,10 +64,10 @@ class PowerTestSet:
         (x_adv,) = candidates
         powers = _powers(self.model, x_adv, self.system)
         by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
-        sum_se = Measurement(float(by_cell.sum()), by_group={CELL: by_cell.tolist()})
-        aim = plain({OBJECTIVE: "sum_se" if _is_projected(self.model) else "sum_power"})
-        clean = CLEAN.of_all(self.utility(self.model))
-        return aim | infeasibility(powers) | {SUM_SE: sum_se} | clean | self.baselines, x_adv
+        sum_se = Measurement(float(by_cell.sum()), by_group={measures.CELL: by_cell.tolist()})
+        harm = infeasibility(powers) | {measures.SUM_SE: sum_se}
+        aim = plain({measures.OBJECTIVE: "sum_se" if _is_projected(self.model) else "sum_power"})
+        return aim | harm | CLEAN.of_all(self.utility(self.model)) | self.baselines, x_adv
 
     def utility(self, model: nn.Module) -> Measurements:
         return _sum_se(_powers(model, self.x[: len(self.gains.signal)], self.system), self.gains)
@@ -94,10 +84,7 @@ class PowerTestSet:
 
 
 def choose_drops(
-    settings: Settings,
-    own_drops: Drops | None,
-    model: nn.Module,
-    sampling: Sampling,
+    settings: Settings, own_drops: Drops | None, model: nn.Module, sampling: Sampling
 ) -> PowerTestSet:
     """Drops that are feasible in every cell, for the second model too if there is one.
 
@@ -122,9 +109,8 @@ def choose_drops(
     positions, failures, usable = _draw_until_enough(
         pool.positions_m[order], models, least, system, more, device
     )
-    chosen = usable.nonzero()[
-        : samples or (_MOST_OWN_DROPS if settings.data else DEFAULT_SAMPLES), 0
-    ]
+    most = samples or (_MOST_OWN_DROPS if settings.data else DEFAULT_SAMPLES)
+    chosen = usable.nonzero()[:most, 0]
     samples = len(chosen)
     x = to_inputs(positions[chosen], system).to(device)
 
@@ -140,20 +126,21 @@ def choose_drops(
     equal = torch.full_like(optimum, MAX_POWER_MW / system.users)
     counts = {
         SAMPLES: samples,
-        SE_SAMPLES: len(optimum),
-        DROPS_EXAMINED: len(positions),
-        CLEAN_INFEASIBLE_DROPS: int(failures.any(1).sum()),
+        measures.SE_SAMPLES: len(optimum),
+        measures.DROPS_EXAMINED: len(positions),
+        measures.CLEAN_INFEASIBLE_DROPS: int(failures.any(1).sum()),
     }
     baselines = plain(counts)
-    baselines[CLEAN_FAILURE_RATE] = share_of_outputs(failures.T)._replace(interval=None)
-    baselines |= OPTIMUM.of_all(_sum_se(optimum, gains)) | EQUAL_POWER.of_all(_sum_se(equal, gains))
+    baselines[measures.CLEAN_FAILURE_RATE] = share_of_outputs(failures.T)._replace(interval=None)
+    baselines |= measures.OPTIMUM.of_all(_sum_se(optimum, gains))
+    baselines |= measures.EQUAL_POWER.of_all(_sum_se(equal, gains))
     # The sum SE couples the cells, so one perturbation then meets them all.
     threat = replace(false_positions(settings), per_network=not _is_projected(model))
     return PowerTestSet(system, model, x, gains, baselines, threat)
 
 
 def _sum_se(powers_mw: Tensor, gains: Gains) -> Measurements:
-    return plain({SUM_SE: float(se_by_cell(powers_mw, gains).sum())})
+    return plain({measures.SUM_SE: float(se_by_cell(powers_mw, gains).sum())})
 
 
 def _draw_until_enough(
