@@ -70,32 +70,21 @@ def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def names_with(settings: Any, flag: str) -> list[str]:
-    """The fields of a dataclass that were declared with `flag`, such as "fitted"."""
-    return [each.name for each in fields(settings) if each.metadata.get(flag)]
+    """The fields of a dataclass that have a `flag` of `setting`; a plain field has the defaults."""
+    default = flag in ("binding", "stored")
+    return [each.name for each in fields(settings) if each.metadata.get(flag, default)]
 
 
 def data_names(settings: Any) -> list[str]:
     return names_with(settings, "data")
 
 
-def binding_names(task: Any) -> list[str]:
-    return [each.name for each in fields(task) if each.metadata.get("binding", True)]
+def stored_names(settings: Any) -> list[str]:
+    return names_with(settings, "stored")
 
 
-def fitted_names(task: Any) -> list[str]:
-    return [each.name for each in fields(task) if each.metadata.get("fitted")]
-
-
-def threat_defaults(task: Any) -> dict[str, Any]:
-    return {each.name: each.default for each in fields(task) if each.metadata.get("threat")}
-
-
-def stored_names(task: Any) -> list[str]:
-    return [each.name for each in fields(task) if each.metadata.get("stored", True)]
-
-
-def stored_settings(task: Any) -> dict[str, Any]:
-    return {name: getattr(task, name) for name in stored_names(task)}
+def stored_settings(settings: Any) -> dict[str, Any]:
+    return {name: getattr(settings, name) for name in stored_names(settings)}
 
 
 def as_paths(files: Any) -> list[str] | None:

@@ -16,6 +16,7 @@ from advmimo.report import print_evaluation
 from advmimo.report.curves import curves
 from advmimo.results.metrics import plain
 from advmimo.tasks import SimpleTask
+from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 from advmimo.training import Records
 from tests.support import Foreign, linear
@@ -64,7 +65,7 @@ def test_choice_is_certified_only_if_no_network_can_change_it():
     steady = linear([[0.0] * 3] * 2, 1.0)
     steady.bias.data[0] = 2.0
     model = Joint([steady, linear([[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])])
-    x = task.trial(model, None, 40, 0, torch.device("cpu"), None).x
+    x = task.test_set(model, Sampling(40)).x
     (row,) = certified(task, model, 0.1).rows
     assert row["certified_rate"] == pytest.approx(((x[:, 0] - x[:, 1]).abs() > 0.2).double().mean())
 

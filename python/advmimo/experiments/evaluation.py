@@ -13,7 +13,8 @@ from advmimo.errors import InputError, check_count
 from advmimo.experiments.maps import maps_of
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Labelled, labelled
-from advmimo.experiments.withholding import without_paths
+from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
+from advmimo.experiments.withholding import WITHHELD, path_settings
 from advmimo.io.files import PathLike
 from advmimo.models.origin import origin_of
 from advmimo.results.metrics import UNDEFENDED, plain
@@ -24,8 +25,6 @@ from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
-
-MAX_SAMPLES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -42,12 +41,13 @@ class Evaluation:
     @cached_property
     def rows(self) -> list[Row]:
         """A flat record for each run, as in JSON."""
-        return [run if isinstance(run, dict) else run.as_row() for run in self.runs]  # OLD
+        return [run.as_row() for run in self.runs]
 
     def as_json(self) -> Row:
         """Where the inputs were kept, `maps` has what a report draws of the last row."""
         if self.withholds:
-            return as_results(without_paths(self.task, self.settings), self.rows)
+            paths = map(setting_key, path_settings(self.task, asdict(self.task.settings)))
+            return as_results(self.settings | dict.fromkeys(paths, WITHHELD), self.rows)
         return as_results(self.settings, self.rows, **maps_of(self.inputs, len(self.rows) - 1))
 
     def save_inputs(self, path: PathLike) -> None:
@@ -82,7 +82,7 @@ def evaluate(
     The JSON of a private model has no map and no path of the data, unless you `disclose` them.
     The task's settings are checked against the model, unless it `is_fitted` by `open_subject`.
     """
-    check_task(type(task))
+    check_task(task)
     if samples is not None:
         check_count("samples", samples, most=MAX_SAMPLES)
     check_count("the number of attacks", len(attacks))
@@ -118,7 +118,7 @@ def evaluate(
 def described_settings(task: Task, test_set: TestSet, sampling: Sampling) -> Row:
     """The task's settings, and how its test set was drawn."""
     drawn = {"samples": len(test_set.x), "seed": sampling.seed, "device": str(sampling.device)}
-    return {"task": task.name, **asdict(task.settings), **drawn}
+    return {"task": task.name, **keyed(asdict(task.settings)), **drawn}
 
 
 def gathered_inputs(test_set: TestSet, attacked: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
-"""Attacks, budgets and model files, from the names and text that a user types."""
+"""Tasks, attacks and model files, from the names that a user types."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -10,22 +9,17 @@ from torch import nn
 
 from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
-from advmimo.errors import InputError, check_choice, check_non_negative, choose
+from advmimo.errors import InputError, check_choice, choose
+from advmimo.experiments.specification import setting_key
 from advmimo.experiments.withholding import WITHHELD
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.models.origin import was_trained_here
 from advmimo.results.rows import Row
-from advmimo.settings import (
-    as_paths,
-    binding_names,
-    data_names,
-    names_with,
-    spelled_out,
-    stored_names,
-)
-from advmimo.tasks import task_class
+from advmimo.runtime.options import flag
+from advmimo.settings import as_paths, data_names, names_with, spelled_out, stored_names
 from advmimo.tasks.protocol import ModelFiles, Task
+from advmimo.tasks.registry import check_task, task_class
 
 ATTACKS: dict[str, type[BudgetedAttack]] = {
     "random_sign": attacks.RandomSign,
@@ -37,7 +31,6 @@ ATTACKS: dict[str, type[BudgetedAttack]] = {
     "universal": attacks.Universal,
     "spsa": attacks.SPSA,
 }
-_AMOUNT = re.compile(r"\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]*)\s*")
 
 
 class TaskAndModel(NamedTuple):
@@ -47,9 +40,6 @@ class TaskAndModel(NamedTuple):
     model: nn.Module | None
     info: Row
     """What the first file records."""
-
-
-Subject = TaskAndModel  # OLD
 
 
 def open_subject(
@@ -68,6 +58,7 @@ def open_subject(
         check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
     files = _read(as_paths(paths) or (), model_class)
     made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), files))
+    check_task(made, task)
     if not files:
         return TaskAndModel(made, None, {})
     model = made.model_source.assemble(files)
@@ -111,7 +102,7 @@ def _agreed(kind: type[Task], given: Row, files: ModelFiles) -> Row:
     for path, file in files:
         # What the user saved with a model is taken at its word.
         left_to_task = names_with(declared, "fitted") if "advmimo" in file.info else []
-        binding = set(binding_names(declared)) - set(left_to_task)
+        binding = set(names_with(declared, "binding")) - set(left_to_task)
         if file.info.get("task", kind.name) != kind.name:
             raise InputError(
                 f"{path} was trained for the task {file.info['task']!r}, not {kind.name!r}"
@@ -119,14 +110,13 @@ def _agreed(kind: type[Task], given: Row, files: ModelFiles) -> Row:
         for key, value in file.info.get("settings", {}).items():
             # Data that the user names replaces the checkpoint's, whichever kind that was.
             replaced = key in data and any(name in given for name in data)
-            if key not in stored_names(declared):
-                continue
-            if replaced and (not defaults[key] or value == WITHHELD):
+            is_dropped = replaced and (not defaults[key] or value == WITHHELD)
+            if is_dropped or key not in stored_names(declared):
                 continue
             if value == WITHHELD and key not in given:
                 raise InputError(
                     f"{path} is private, so it does not record where its data is; "
-                    f"give --{key.replace('_', '-')}"
+                    f"give {flag(setting_key(key))}"
                 )
             if agreed.setdefault(key, value) != value and key in binding and value != WITHHELD:
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
@@ -145,22 +135,3 @@ def make_attack(name: str, **options: Any) -> BudgetedAttack:
     """With those of `options` that it takes and that are not None."""
     taken = option_names(name)
     return ATTACKS[name](**{k: v for k, v in options.items() if k in taken and v is not None})
-
-
-def parse_number(amount: float | str, name: str) -> tuple[float, str]:
-    """The number, and its unit if it has one."""
-    match = _AMOUNT.fullmatch(str(amount))
-    if match is None:
-        raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
-    return float(match[1]), match[2]
-
-
-def parse_amount(task: Task, amount: float | str, name: str, norm: str = "linf") -> float:
-    """In the model's input units, from a bare number or from one with a physical unit."""
-    if isinstance(amount, str):
-        value = task.to_input_units(*parse_number(amount, name), norm)
-        if value < 0:
-            raise InputError(f"{name} must not be negative, but is {amount}")
-        amount = abs(value)
-    check_non_negative(name, amount)
-    return amount

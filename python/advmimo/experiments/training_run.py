@@ -13,9 +13,9 @@ from torch import nn
 
 from advmimo.defenses import Denoiser
 from advmimo.defenses.protocol import Defense
-from advmimo.errors import check_choice, check_count
+from advmimo.errors import check_choice
 from advmimo.experiments.digests import library_digest, own_code, value_digest
-from advmimo.experiments.run_fields import conform_fields
+from advmimo.experiments.specification import TrainingOptions
 from advmimo.experiments.withholding import private_info
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
 from advmimo.io.destinations import Destination, reserved
@@ -27,7 +27,7 @@ from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generator_at, stream
-from advmimo.settings import binding_names, stored_settings
+from advmimo.settings import names_with, stored_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import check_task, is_built_in
 from advmimo.training import Plan, Recipe, train
@@ -37,21 +37,17 @@ _PRETRAINED = "private fine-tuning leaves the data of the first training unprote
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingRun:
+class TrainingRun(TrainingOptions):
     """What is left empty takes the task's default."""
 
-    samples: int | None = None
-    """The number of records to train on."""
     recipe: Mapping[str, Any] = field(default_factory=dict)
     """Changes to the fields of the task's `Recipe`."""
     defenses: Sequence[Defense] = ()
     start_from: nn.Module | None = None
     """A trained model to fine-tune a copy of, briefly and gently."""
-    seed: int = 0
-    device: torch.device | str = "cpu"
 
     def __post_init__(self) -> None:
-        conform_fields(self)
+        super().__post_init__()
         for name in self.recipe:
             check_choice("part of a recipe", name, [each.name for each in fields(Recipe)])
 
@@ -94,23 +90,21 @@ def default_model(
     progress: Progress = silent,
 ) -> nn.Module:
     """The shipped model, or else one trained by the task's default recipe."""
-    check_task(type(task))
+    check_task(task)
     shipped = task.model_source.shipped(name)
     if shipped is not None:
         return shipped
     # A user's own task can be edited in ways that no key would notice.
     make = cached_model if is_built_in(task) else train_model
-    return make(task, TrainingRun(device=device), progress=progress).model
+    return make(task, TrainingRun(device=str(device)), progress=progress).model
 
 
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
     """The task's plan with the run's defences applied, and where its records came from."""
-    check_task(type(task))
+    check_task(task)
     # Privacy first, so that no other defence sets records aside for a use that it forbids.
     defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))
     private = any(getattr(defense, "private", False) for defense in defenses)
-    if run.samples is not None:
-        check_count("samples", run.samples)
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
     training = task.training_setup
@@ -180,7 +174,7 @@ class _Job:
         """All that decides the weights: the records themselves, not where they came from."""
         settings = self._task.settings
         return self._info | {
-            "settings": {name: getattr(settings, name) for name in binding_names(settings)},
+            "settings": {name: getattr(settings, name) for name in names_with(settings, "binding")},
             "data": value_digest((self._plan.records, self._networks)),
             "code": [library_digest(), self._code],
         }

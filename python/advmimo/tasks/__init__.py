@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from advmimo._lazy import lazy_attributes
-from advmimo.tasks.registry import DEFAULT_TASK, settings_class, task_class, task_names
+from advmimo.tasks.registry import settings_class, task_class, task_names
 
 if TYPE_CHECKING:
     from advmimo.tasks import beam, power
@@ -11,12 +11,4 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazy_attributes(__name__, {"simple": ["SimpleTask"]})
 
-__all__ = [
-    "DEFAULT_TASK",
-    "SimpleTask",
-    "beam",
-    "power",
-    "settings_class",
-    "task_class",
-    "task_names",
-]
+__all__ = ["SimpleTask", "beam", "power", "settings_class", "task_class", "task_names"]

@@ -137,17 +137,3 @@ class Task(Protocol):
 
     def test_set(self, model: nn.Module, sampling: Sampling, /) -> TestSet:
         """For a model that the task is fitted to, with no input that it was trained on."""
-
-
-# OLD: until running.py and certify_run.py have moved.
-Trial = Any
-
-
-class AimedModel(NamedTuple):
-    target: Any
-    objective: Any
-
-
-@runtime_checkable
-class ChoosesAims(Protocol):
-    def aims(self, model: nn.Module, /) -> Sequence[AimedModel]: ...

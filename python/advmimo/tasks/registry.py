@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import inspect
 import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -49,26 +48,26 @@ def task_class(name: str) -> type["Task"]:
     return cast(type["Task"], getattr(module, f"{name.title()}Task"))
 
 
-def check_task(kind: Any, name: str = "") -> None:
-    """That the class `kind`, which the user may know by another `name`, is a `Task`."""
+def check_task(task: Any, name: str = "") -> None:
+    """Of a task, or of as much as its class shows. The user may know it by another `name`."""
     from advmimo.tasks.protocol import Task
 
+    kind = task if isinstance(task, type) else type(task)
     name = name or kind.__name__
-    if not isinstance(kind, type):
-        raise InputError(f"{name} is no Task: it must be a class")
-    members = [each for each in (*Task.__annotations__, *vars(Task)) if each[0] != "_"]
-    # An annotation will do, for what `__init__` sets.
-    declared = [each for base in kind.__mro__ for each in inspect.get_annotations(base)]
-    missing = [each for each in members if not hasattr(kind, each) and each not in declared]
-    if missing and hasattr(kind, "trial"):
+    if callable(getattr(kind, "trial", None)):
         raise InputError(
-            f"{name} follows the Task protocol of advmimo 0.1.0, which has changed: subclass "
-            f"advmimo.tasks.SimpleTask, or give it {', '.join(missing)} (see help(advmimo.Task))"
+            f"{name} has trial, from the Task protocol of advmimo 0.1.0. Give it test_set instead, "
+            "and the other members in help(advmimo.Task), which SimpleTask has already"
         )
-    if missing or not hasattr(kind, "name"):
-        raise InputError(f"{name} is no Task: it needs {', '.join(missing or ['name'])}")
-    if not dataclasses.is_dataclass(getattr(kind, "settings_type", None)):
+    parts = [each for each in vars(Task) if each[0] != "_"]
+    wanted = [*Task.__annotations__, *(() if task is kind else parts)]
+    if missing := [each for each in wanted if each not in dir(task)]:
+        raise InputError(f"{name} is no Task: it needs {', '.join(missing)}")
+    if not dataclasses.is_dataclass(task.settings_type):
         raise InputError(f"{name} is no Task: its settings_type must be a dataclass")
+    for each in dataclasses.fields(kind) if task.settings_type is kind else ():
+        if each.name in (*parts, "reporting"):
+            raise InputError(f"{name}: rename the setting {each.name}, which is a member of Task")
 
 
 def with_settings(task: "Task", **changes: Any) -> "Task":

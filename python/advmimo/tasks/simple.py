@@ -17,7 +17,6 @@ from advmimo.results.rows import Row, Summary
 from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
-from advmimo.tasks._old import OldForm
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
 from advmimo.tasks.stuck import with_stuck_column
 from advmimo.threats.threat import Threat
@@ -135,8 +134,6 @@ class SimpleTask:
         generator = stream(sampling.seed, "test records")
         records = self.draw(sampling.samples or 500, generator).to(sampling.device)
         return SimpleTestSet(self, model, records)
-
-    trial = OldForm.trial  # OLD
 
     def summary(self, rows: Sequence[Row]) -> Summary:
         keys = [key for key, value in rows[0].items() if isinstance(value, float)]

@@ -1,7 +1,7 @@
 """Beam prediction as a `Task`."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row, Summary
-from advmimo.tasks._old import OldForm
 from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.models import assemble
 from advmimo.tasks.beam.scenario import Scenario
@@ -23,7 +22,8 @@ from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 
 
-class BeamTask(OldForm):
+@dataclass(init=False, unsafe_hash=True)
+class BeamTask:
     """A network for each base station scores its beams, from the pilots that all of them hear.
 
     It takes the fields of `Settings`, as in `BeamTask(scenario="room", split="area")`.
@@ -31,18 +31,11 @@ class BeamTask(OldForm):
 
     name: ClassVar[str] = "beam"
     settings_type: ClassVar[type[Any]] = Settings
-    __dataclass_fields__ = Settings.__dataclass_fields__  # OLD
     default_eps: ClassVar[float] = 0.01
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
         self.settings = Settings(**settings)
-
-    def __repr__(self) -> str:
-        return repr(self.settings).replace("Settings", type(self).__name__, 1)
-
-    def __eq__(self, other: Any) -> bool:  # OLD
-        return self.settings == other.settings
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's files, since a worker may not see this disk."""

@@ -1,7 +1,7 @@
 """Power allocation as a `Task`."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -10,7 +10,6 @@ from torch import nn
 
 from advmimo.models.origin import origin_of
 from advmimo.results.rows import Row, Summary
-from advmimo.tasks._old import OldForm
 from advmimo.tasks.power import models
 from advmimo.tasks.power.held_out import without_training_drops
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, Settings
@@ -23,7 +22,8 @@ from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 
 
-class PowerTask(OldForm):
+@dataclass(init=False, unsafe_hash=True)
+class PowerTask:
     """A network for each cell maps all users' positions to the powers of its own users.
 
     It takes the fields of `Settings`, as in `PowerTask(precoder="mmmse", arch="model1")`.
@@ -31,18 +31,11 @@ class PowerTask(OldForm):
 
     name: ClassVar[str] = "power"
     settings_type: ClassVar[type[Any]] = Settings
-    __dataclass_fields__ = Settings.__dataclass_fields__  # OLD
     default_eps: ClassVar[float] = 0.2
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
         self.settings = Settings(**settings)
-
-    def __repr__(self) -> str:
-        return repr(self.settings).replace("Settings", type(self).__name__, 1)
-
-    def __eq__(self, other: Any) -> bool:  # OLD
-        return self.settings == other.settings
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's drops, since a worker may not see this disk."""

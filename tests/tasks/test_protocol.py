@@ -1,0 +1,124 @@
+"""Tasks of a user's own, with and without `SimpleTask`, and what is asked of a class."""
+
+from dataclasses import dataclass, make_dataclass
+
+import pytest
+import torch
+from torch import nn
+
+from advmimo import InputError, Task
+from advmimo.attacks import PGD
+from advmimo.attacks.testbed import Aim
+from advmimo.experiments import AttackRun, TrainingRun, evaluate, run_attacks, train_model
+from advmimo.io import save_checkpoint
+from advmimo.objectives import SquaredError
+from advmimo.results.metrics import Metric, plain
+from advmimo.tasks import SimpleTask, power
+from advmimo.tasks.protocol import ModelSource, Training
+from advmimo.threats.threat import Threat
+from advmimo.training import Recipe, Records
+from tests.support import linear
+
+ATTACKS = [("pgd", PGD(eps=0.1))]
+ERROR = Metric("top1", "Error")
+SUMMING = linear([[1.0, 1.0]])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sum(SimpleTask):
+    name = "sum"
+    samples: int = 2
+
+    def draw(self, count, generator):
+        x = torch.rand(count, self.samples, generator=generator)
+        return Records(x, x.sum(1, keepdim=True))
+
+    def training_objective(self, targets):
+        return SquaredError(targets)
+
+    def row_metrics(self, outputs, targets):
+        return {ERROR: (outputs - targets).abs()[:, 0]}
+
+
+def test_own_metric_and_setting_may_have_a_name_that_advmimo_uses():
+    biased = linear([[1.0, 1.0]], 0.5)
+    evaluation = evaluate(Sum(), biased, ATTACKS, undefended=SUMMING, samples=30)
+    (row,) = evaluation.rows
+    found = [row[key] for key in ("undefended_top1", "clean_top1", "top1", "top1_high")]
+    assert found == pytest.approx([0, 0.5, 0.7, 0.7], abs=1e-5)
+    assert (evaluation.settings["samples"], evaluation.settings["setting.samples"]) == (30, 2)
+
+
+@pytest.mark.parametrize("scores", [{"top1": torch.zeros(5)}, {ERROR: torch.zeros(5, 1)}])
+def test_own_metric_needs_a_value_for_each_row(scores):
+    task = type("Own", (Sum,), {"row_metrics": lambda *_: scores})()
+    with pytest.raises(InputError, match=r"tensor of shape \[5\].*'top1'"):
+        evaluate(task, SUMMING, ATTACKS, samples=5)
+
+
+@dataclass(frozen=True)
+class Slope:
+    slope: float = 1.0
+
+
+class Line:
+    """It inherits nothing, is its own test set, and lets only the first of two inputs move."""
+
+    name, settings_type, default_eps = "line", Slope, 0.1
+    threat_model = threat = Threat(free=[True, False])
+    model_source = ModelSource(assemble=lambda files: files[0][1].model, shipped=lambda name: None)
+    x = torch.rand(64, 2, generator=torch.Generator().manual_seed(0)) - 0.5
+
+    def __init__(self, **settings):
+        self.settings = Slope(**settings)
+        self.targets = self.settings.slope * self.x.sum(1, keepdim=True)
+        self.training_setup = Training(
+            records=lambda *_: (Records(self.x, self.targets), {"source": "a line"}),
+            recipe=lambda *_: Recipe(steps=150, learning_rate=0.1),
+            new_network=lambda *_: nn.Sequential(nn.Linear(2, 1)),
+            objective=SquaredError,
+            attack_steps=1,
+        )
+
+    def fitted_to(self, model, given):
+        return self
+
+    def test_set(self, model, sampling):
+        self.model = model
+        return self
+
+    def search_aims(self, model):
+        return [Aim(model, SquaredError(self.targets - 1))]
+
+    def measure(self, candidates):
+        error = (self.model(candidates[0]) - self.targets).detach().mean()
+        return plain({ERROR: float(error)}), candidates[0]
+
+
+def test_a_task_with_no_base_class_is_trained_and_attacked():
+    assert isinstance(Line(), Task)
+    run = AttackRun(task=f"{__name__}:Line", task_settings={"slope": 3.0}, attacks="pgd")
+    assert run_attacks(run).rows[0]["top1"] == pytest.approx(0.3, abs=0.01)
+
+
+@pytest.mark.parametrize("base", [object, Sum])
+def test_a_class_of_the_old_protocol_is_told_what_to_do(base):
+    task = type("Old", (base,), {"name": "old", "trial": lambda *_: None})()
+    with pytest.raises(InputError, match=r"Old has trial, .*0\.1\.0.*test_set"):
+        evaluate(task, SUMMING, ATTACKS)
+    with pytest.raises(InputError, match=r"Old has trial"):
+        train_model(task, TrainingRun())
+
+
+def test_a_setting_cannot_hide_a_member():
+    kind = make_dataclass("Own", [("test_set", str, "a.csv")], bases=(Sum,), frozen=True)
+    with pytest.raises(InputError, match="rename the setting test_set"):
+        evaluate(kind(), SUMMING, ATTACKS)
+
+
+def test_a_command_fits_the_task_once(tmp_path, monkeypatch):
+    calls, fitted_to = [], power.PowerTask.fitted_to
+    monkeypatch.setattr(power.PowerTask, "fitted_to", lambda *a: calls.append(1) or fitted_to(*a))
+    save_checkpoint(tmp_path / "m.safetensors", power.load_networks("model1"))
+    run_attacks(AttackRun(model=tmp_path / "m.safetensors", attacks="fgsm", samples=5))
+    assert len(calls) == 1
