@@ -20,7 +20,7 @@ from advmimo.tasks.power.settings import PRECODERS, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import optimal_powers
 
-_SHIPPED_DROPS = 600
+_SHIPPED_DROPS, _DROPS_AT_ONCE = 600, 2000
 # For a system with no shipped drops, they are simulated.
 SIMULATED_DROPS, _REALISATIONS = 64, 25
 _MARGIN = 0.08
@@ -69,9 +69,12 @@ def probe_at(positions_m: Tensor, system: System) -> Probe:
 
 @torch.no_grad()
 def powers_of(networks: Sequence[nn.Module], inputs: Tensor, system: System) -> Tensor:
-    """`[n, cell, ue]` in mW, on the CPU."""
-    outputs = (check_outputs(network(inputs)) for network in networks)
-    return torch.stack([each[:, : system.users].cpu() for each in outputs], 1)
+    """`[n, cell, ue]` in mW, from inputs `[n, 2 L K]`, or from such inputs for each cell."""
+    cells = (
+        torch.cat([check_outputs(network(part)) for part in x.split(_DROPS_AT_ONCE)])
+        for network, x in zip(networks, inputs.expand(len(networks), -1, -1), strict=True)
+    )
+    return torch.stack([outputs[:, : system.users] for outputs in cells], 1)
 
 
 def check_order(powers: Tensor, probe: Probe, names: Sequence[str]) -> None:

@@ -62,7 +62,7 @@ def fitted_precoder(settings: Settings, model: nn.Module, given: Collection[str]
         probe = fit.probe_of(settings.system)
         inputs = probe.inputs.to(next(model.parameters(), probe.inputs).device)
         with evaluating(model):
-            powers = fit.powers_of(members(model), inputs, settings)
+            powers = fit.powers_of(members(model), inputs, settings).cpu()
         fit.check_order(powers, probe, [f"network {cell + 1}" for cell in range(settings.cells)])
         verdict = fit.precoder_of(powers, probe)
         precoder, figures = verdict.likelier or chosen, f": {verdict.figures}"

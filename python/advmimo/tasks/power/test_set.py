@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import check_outputs
 from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.models.joint import members
@@ -14,6 +13,7 @@ from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import measures
+from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
 from advmimo.tasks.power.metrics import (
@@ -62,7 +62,7 @@ class PowerTestSet:
     def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
         """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
         (x_adv,) = candidates
-        powers = _powers(self.model, x_adv, self.system)
+        powers = powers_of(members(self.model), x_adv, self.system)
         by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
         sum_se = Measurement(float(by_cell.sum()), by_group={measures.CELL: by_cell.tolist()})
         harm = infeasibility(powers) | {measures.SUM_SE: sum_se}
@@ -70,7 +70,8 @@ class PowerTestSet:
         return aim | harm | CLEAN.of_all(self.utility(self.model)) | self.baselines, x_adv
 
     def utility(self, model: nn.Module) -> Measurements:
-        return _sum_se(_powers(model, self.x[: len(self.gains.signal)], self.system), self.gains)
+        x = self.x[: len(self.gains.signal)]
+        return _sum_se(powers_of(members(model), x, self.system), self.gains)
 
     def certified(self, evidence: Tensor) -> Measurements:
         return {CERTIFIED: share_of_outputs(evidence)}
@@ -78,7 +79,7 @@ class PowerTestSet:
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {
             "positions_m": to_positions(x_adv, self.system),
-            "powers_mw": _powers(self.model, x_adv, self.system),
+            "powers_mw": powers_of(members(self.model), x_adv, self.system),
         }
         return extras | ({"base_stations_m": base_stations(self.system)} if x_adv is self.x else {})
 
@@ -93,7 +94,7 @@ def choose_drops(
     """
     samples, seed, device, second_model, progress = sampling
     system, generator = settings.system, stream(seed, "test drops")
-    models = [model] if second_model is None else [model, second_model]
+    models = [members(each) for each in (model, second_model) if each is not None]
     if own_drops is not None:
         pool = own_drops
         order = torch.arange(len(pool.positions_m))
@@ -145,7 +146,7 @@ def _sum_se(powers_mw: Tensor, gains: Gains) -> Measurements:
 
 def _draw_until_enough(
     batch: Tensor,
-    models: Sequence[nn.Module],
+    models: Sequence[Sequence[nn.Module]],
     samples: int,
     system: System,
     generator: torch.Generator | None,
@@ -155,7 +156,7 @@ def _draw_until_enough(
     parts, examined, found = [], 0, 0
     while True:
         inputs = to_inputs(batch, system).to(device)
-        failures = torch.stack([infeasible(_powers(m, inputs, system)) for m in models]).cpu()
+        failures = torch.stack([infeasible(powers_of(m, inputs, system)) for m in models]).cpu()
         usable = ~failures.any(2).any(0)
         parts.append((batch, failures[0], usable))
         examined, found = examined + len(batch), found + int(usable.sum())
@@ -173,16 +174,6 @@ def _draw_until_enough(
                 f"only {found:,} of the data's drops are feasible in every cell, not {samples:,}"
             )
         batch = draw_positions(system, _DROPS_AT_ONCE, generator)
-
-
-@torch.no_grad()
-def _powers(model: nn.Module, inputs: Tensor, system: System) -> Tensor:
-    """`[n, cell, ue]` in mW, from `[n, 2 L K]`, or that for each cell."""
-    cells = [
-        torch.cat([check_outputs(network(part)) for part in x.split(_DROPS_AT_ONCE)])
-        for network, x in zip(members(model), inputs.expand(system.cells, -1, -1), strict=True)
-    ]
-    return torch.stack([outputs[:, : system.users] for outputs in cells], 1)
 
 
 def _is_projected(model: nn.Module) -> bool:
