@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import can_read
-from advmimo.attacks.problem import Models, Objectives, Problem, is_list  # noqa: F401  # OLD
-from advmimo.attacks.problem import make_problem as new_problem
+from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Findings, Parts, Testbed
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
@@ -94,7 +93,7 @@ class BudgetedAttack:
         return testbed.in_parts(attack, label)
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
-        return new_problem(model, x, objective, self.threat_model)
+        return make_problem(model, x, objective, self.threat_model)
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
@@ -134,7 +133,3 @@ def as_function(kind: Callable[Options, BudgetedAttack], name: str) -> AttackFun
 def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     """Uniform in [0, 1), on the generator's device."""
     return torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32)
-
-
-def make_problem(model, x, objective, eps, bounds):  # type: ignore  # OLD
-    return new_problem(model, x, objective, as_threat(None, eps, "linf", bounds))

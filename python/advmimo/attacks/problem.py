@@ -32,26 +32,6 @@ class Problem(NamedTuple):
     can_query: bool = False
     """See `Search`."""
 
-    @property
-    def x(self):  # type: ignore  # OLD
-        return self.region.centre
-
-    @property
-    def eps(self):  # type: ignore  # OLD
-        return self.region.eps
-
-    @property
-    def low(self):  # type: ignore  # OLD
-        return self.region.low
-
-    @property
-    def high(self):  # type: ignore  # OLD
-        return self.region.high
-
-    @property
-    def row_shape(self):  # type: ignore  # OLD
-        return self.region.row_shape
-
     def search(self, step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False) -> Search:
         """From the centre, by default with no step; each attack changes what else it needs."""
         return Search(self.region, step_size, steps, early_stop, can_query=self.can_query)

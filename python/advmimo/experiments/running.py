@@ -74,21 +74,3 @@ def _own_eps(attack: Attack) -> float | None:
         return attack.threat_model.largest_eps
     eps = getattr(attack, "eps", None)
     return None if eps is None else Threat(eps=eps).largest_eps
-
-
-def within_threat(attack, trial):  # type: ignore  # OLD
-    eps = attack.eps if trial.movable is None else torch.as_tensor(trial.movable) * attack.eps
-    return replace(attack, eps=eps, bounds=trial.bounds)
-
-
-class Runner:  # OLD
-    def __init__(self, trial, model, progress):  # type: ignore
-        aims = trial.aims(model) if hasattr(trial, "aims") else None
-        aims = aims or [(trial.target(model), each) for each in trial.objectives]
-        threat = Threat(free=trial.movable, bounds=trial.bounds)
-        self._testbed = Testbed(trial.x, threat, aims, progress)
-
-    def candidates(self, attack, eps, label):  # type: ignore
-        found = LabelledAttack(label.split(" at ")[0], eps, attack).run(self._testbed)
-        how = found.execution._asdict()
-        return found.candidates, {k: v for k, v in how.items() if v is not None or k == "kernel"}
