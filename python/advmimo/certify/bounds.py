@@ -19,7 +19,7 @@ from advmimo.certify.limits import (
 )
 from advmimo.certify.linear import Box, chunks
 from advmimo.errors import InputError, check_non_negative
-from advmimo.graph.core import Graph
+from advmimo.graph.core import Graph, Node
 from advmimo.graph.folding import dense_layers
 from advmimo.graph.ops.base import Op
 from advmimo.graph.ops.dense import Dense
@@ -108,7 +108,7 @@ def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
     """A first layer's shift moves the box, where it cancels no worse than in the model."""
     if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
         dense_layers(graph)  # Refuses the op by name.
-    nodes = []
+    nodes: list[Node] = []
     for node in graph.nodes:
         op = cast(Boundable, node.op).in_float64()
         if isinstance(op, Dense) and op.input_shift is not None:

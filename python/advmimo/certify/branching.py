@@ -37,31 +37,29 @@ class _Cases(NamedTuple):
         return _Cases(*(field[chosen] for field in self))
 
 
-def refined_limit(
-    graph: Graph,
-    intervals: Sequence[Interval],
-    box: Box,
-    goal: Tensor,
-    most_cases: int,
-    deadline: float,
-) -> Tensor:
-    """`[n]`: the most of the graph's one output.
+class Effort(NamedTuple):
+    """A row is worked on until its limit is at most its `goal`, or it has `most_cases` open."""
 
-    A row is worked on until that is at most its `goal`, or it has `most_cases` open at once.
-    """
-    search = _Search(graph, intervals, box)
-    rows = torch.arange(len(goal), device=goal.device)
-    low, high = (torch.cat([known[side] for known in intervals[:-1]], 1) for side in (0, 1))
-    zeros = torch.zeros_like(low)
-    cases = _Cases(
-        rows, intervals[-1].high[:, 0], low, high, torch.stack([zeros] * 2, 1), zeros, zeros > 0
-    )
-    cases = cases._replace(limit=cases.limit.nan_to_num(torch.inf, torch.inf))
-    result = torch.full_like(goal, -torch.inf)
+    goal: Tensor
+    most_cases: int
+    deadline: float
+
+    def still_open(self, undecided: Tensor, rows: Tensor, depth: int) -> Tensor:
+        crowded = torch.bincount(rows[undecided], minlength=len(self.goal)) * 2 > self.most_cases
+        return undecided & ~crowded[rows] & (depth < _DEEPEST and time.monotonic() < self.deadline)
+
+
+def split_neuron_limit(graph: Graph, box: Box, known: Sequence[Interval], effort: Effort) -> Tensor:
+    """`[n]`: the most of the graph's one output, given each node's interval."""
+    search, result = _Search(graph, known, box), torch.full_like(effort.goal, -torch.inf)
+    low, high = (torch.cat([each[side] for each in known[:-1]], 1) for side in (0, 1))
+    rows, zeros = torch.arange(len(low), device=low.device), torch.zeros_like(low)
+    limit = known[-1].high[:, 0].nan_to_num(torch.inf, torch.inf)
+    cases = _Cases(rows, limit, low, high, torch.stack([zeros] * 2, 1), zeros, zeros > 0)
     for depth in range(_DEEPEST + 1):
         cases, slack = search.tuned(cases, _LATER_ITERATIONS if depth else _FIRST_ITERATIONS)
-        undecided = (cases.limit > goal[cases.row]) & (slack.amax(1) > 0)
-        is_open = _still_open(undecided, cases.row, most_cases, depth, deadline)
+        undecided = (cases.limit > effort.goal[cases.row]) & (slack.amax(1) > 0)
+        is_open = effort.still_open(undecided, cases.row, depth)
         result.scatter_reduce_(0, cases.row[~is_open], cases.limit[~is_open], "amax")
         if not is_open.any():
             break
@@ -69,15 +67,14 @@ def refined_limit(
     return result
 
 
-def split_input_limit(
-    graph: Graph, box: Box, goal: Tensor, most_cases: int, deadline: float
-) -> Tensor:
+def split_input_limit(graph: Graph, box: Box, effort: Effort) -> Tensor:
     """The same by halving the box, which pays only where few features can move."""
+    goal = effort.goal
     rows, result = torch.arange(len(goal), device=goal.device), torch.full_like(goal, -torch.inf)
     sensitivity = nodes_of(graph)[0][0].bound_backward(None)[0].abs().sum(0)
     for depth in range(_DEEPEST + 1):
         limit = node_intervals(graph, box)[-1].high[:, 0].nan_to_num(torch.inf, torch.inf)
-        is_open = _still_open(limit > goal[rows], rows, most_cases, depth, deadline)
+        is_open = effort.still_open(limit > goal[rows], rows, depth)
         result.scatter_reduce_(0, rows[~is_open], limit[~is_open], "amax")
         if not is_open.any():
             break
@@ -88,13 +85,6 @@ def split_input_limit(
     return result
 
 
-def _still_open(
-    undecided: Tensor, rows: Tensor, most_cases: int, depth: int, deadline: float
-) -> Tensor:
-    crowded = torch.bincount(rows[undecided], minlength=int(rows.max()) + 1) * 2 > most_cases
-    return undecided & ~crowded[rows] & (depth < _DEEPEST and time.monotonic() < deadline)
-
-
 class _Search:
     def __init__(self, graph: Graph, intervals: Sequence[Interval], box: Box) -> None:
         *self._hidden, self._last = nodes_of(graph)
@@ -103,13 +93,10 @@ class _Search:
 
     def tuned(self, cases: _Cases, iterations: int) -> tuple[_Cases, Tensor]:
         """The cases after sign steps on their slopes and β, and each neuron's slack."""
-        intervals = self._intervals_of(cases)
-        first = self._of_neurons(
-            intervals, lambda op, *ends: torch.stack(op.first_slopes(*ends), 1)
-        )
-        rise = self._of_neurons(
-            intervals, lambda op, low, high: op.derivative(high) - op.derivative(low)
-        )
+        roundings = (known.rounding[cases.row] for known in self._intervals[:-1])
+        intervals = list(map(Interval, *self._ends(cases), roundings))
+        first = self._of_neurons(cases, lambda op, *ends: torch.stack(op.first_slopes(*ends), 1))
+        rise = self._of_neurons(cases, lambda op, a, b: op.derivative(b) - op.derivative(a))
         spread = (first[:, :1] - first[:, 1:]).abs() + rise.abs()[:, None]
         own_rounding = torch.cat([known.own_rounding() for known in intervals], 1)
         limit, alphas, betas = cases.limit, cases.alphas, cases.betas
@@ -129,8 +116,7 @@ class _Search:
 
     def branched(self, cases: _Cases, neuron: Tensor) -> _Cases:
         """Each case as two, cut where the activation of `neuron` is farthest from its chord."""
-        cuts = self._of_neurons(self._intervals_of(cases), Relaxation.branching_point)
-        cut = cuts.gather(1, neuron)
+        cut = self._of_neurons(cases, Relaxation.branching_point).gather(1, neuron)
         cases = cases._replace(
             split=cases.split.scatter(1, neuron, True),
             alphas=cases.alphas.scatter(2, neuron[:, None].expand(-1, 2, -1), 0.0),
@@ -139,15 +125,13 @@ class _Search:
         above = cases._replace(low=cases.low.scatter(1, neuron, cut))
         return _Cases(*map(torch.cat, zip(below, above, strict=True)))
 
-    def _intervals_of(self, cases: _Cases) -> list[Interval]:
-        lows, highs = cases.low.split(self._widths, 1), cases.high.split(self._widths, 1)
-        roundings = (known.rounding[cases.row] for known in self._intervals[:-1])
-        return list(map(Interval, lows, highs, roundings))
+    def _ends(self, cases: _Cases) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        return cases.low.split(self._widths, 1), cases.high.split(self._widths, 1)
 
-    def _of_neurons(self, intervals: Sequence[Interval], function: Callable[..., Tensor]) -> Tensor:
+    def _of_neurons(self, cases: _Cases, function: Callable[..., Tensor]) -> Tensor:
         """`function(activation, low, high)` of each hidden node, side by side."""
-        pairs = zip(self._hidden, intervals, strict=True)
-        return torch.cat([function(op.activation, *known[:2]) for (op, _), known in pairs], -1)
+        activations = (op.activation for op, _ in self._hidden)
+        return torch.cat(list(map(function, activations, *self._ends(cases))), -1)
 
     def _bound(
         self, rows: Tensor, intervals: Sequence[Interval], slopes: Tensor, betas: Tensor
@@ -176,10 +160,8 @@ class _Search:
 
         # Forward along the lines from the worst corner: the relaxed network's worst case.
         values, columns = [box.centre + weights.sign() * box.radius], []
-        for (op, inputs), (low, high, _), line in zip(
-            self._hidden, intervals, lines[::-1], strict=True
-        ):
-            own, slope, touch, intercept, beta, end = line
+        for (op, inputs), (low, high, _) in zip(self._hidden, intervals, strict=True):
+            own, slope, touch, intercept, beta, end = lines.pop()
             reached = op.product(*(values[value] for value in inputs)) + op.constant
             values.append(slope * reached + intercept)
             inside = reached.clamp(low, high)

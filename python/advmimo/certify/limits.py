@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from advmimo.certify.branching import refined_limit, split_input_limit
+from advmimo.certify.branching import Effort, split_input_limit, split_neuron_limit
 from advmimo.certify.linear import Box, Crown, Interval, node_intervals, nodes_of
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Identity
@@ -61,11 +61,11 @@ def sum_limit(
                 if time.monotonic() < deadline and len(rows):
                     known = [Interval(*(part[rows] for part in each)) for each in intervals]
                     goal = objective.threshold - limits[:, rows].sum(0) + limits[index, rows]
-                    part = box.select(rows)
+                    part, effort = box.select(rows), Effort(goal, most_cases, deadline)
                     if few_features and most_cases == _CASE_LIMITS[1]:
-                        found = split_input_limit(graph, part, goal, most_cases, deadline)
+                        found = split_input_limit(graph, part, effort)
                     else:
-                        found = refined_limit(graph, known, part, goal, most_cases, deadline)
+                        found = split_neuron_limit(graph, part, known, effort)
                     limits[index, rows] = torch.fmin(limits[index, rows], found)
     return limits.sum(0)
 
