@@ -10,7 +10,8 @@ from torch import nn
 
 from advmimo import Joint, attacks
 from advmimo.defenses import AdversarialTraining, BackOff, Denoiser, IterativeTraining, Projection
-from advmimo.io import load_checkpoint, load_model
+from advmimo.defenses.outputs import unwrapped
+from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.models.layers import SumLimit
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.tasks import power
@@ -124,6 +125,37 @@ def test_output_defences_wrap_every_network():
     assert train(plan)(plan.records.inputs).max().item() == pytest.approx(0.5, rel=1e-5)
 
 
+class Residual(nn.Module):
+    """Its last dense layer is not its output, and its rows may have several axes."""
+
+    def __init__(self, inputs=4):
+        super().__init__()
+        self.head, self.body = nn.Linear(inputs, 3), mlp(inputs, 7, inputs)
+
+    def forward(self, x):
+        x = x.flatten(1)
+        return self.head(x + self.body(x)).exp()
+
+
+@pytest.mark.parametrize("make", [Residual, lambda: Joint([Residual(), Residual()])])
+def test_defences_wrap_any_module(make):
+    model, x = make(), torch.randn(9, 2, 2)
+    assert torch.equal(BackOff(0.9).wrap(model)(x), 0.9 * model(x))
+    assert torch.equal(Projection(3, 0.5).wrap(model)(x), SumLimit(3, 0.5)(model(x)))
+    plan = Plan(network=model, records=Records(x, model(x).detach()), recipe=Recipe(steps=2))
+    plan = Denoiser(model, attacks.FGSM(eps=0.1), (8,)).apply(plan)
+    assert torch.equal(train(plan)(x), model(plan.network(x)))
+
+
+def test_output_defences_come_off_a_stored_model_again(tmp_path):
+    model, x = Joint([mlp(4, 5, 3), mlp(4, 3)]), torch.randn(9, 4)
+    defended = Projection(3, 0.5).wrap(BackOff(0.9).wrap(model))
+    save_checkpoint(tmp_path / "m.safetensors", defended)
+    loaded = load_model(tmp_path / "m.safetensors")
+    assert torch.equal(loaded(x), defended(x))
+    assert torch.equal(unwrapped(loaded, 2)(x), model(x))
+
+
 def test_denoiser_learns_in_front_of_a_network_that_stays_as_it_was():
     """The second input is always 0, so an attack on it can be removed entirely."""
     inputs = torch.randn(2000, 2) * torch.tensor([1.0, 0.0])
@@ -135,7 +167,7 @@ def test_denoiser_learns_in_front_of_a_network_that_stays_as_it_was():
     )
     plan = replace(plan, objective=lambda targets: SumAbove(0.0))
     model = train(Denoiser(network, attack, (16,)).apply(plan))
-    assert model[-1].weight.tolist() == network[0].weight.tolist() == [[1, 5]]
+    assert model[-1][0].weight.tolist() == network[0].weight.tolist() == [[1, 5]]
     assert network[0].weight.requires_grad
     fooled = attack(network, inputs, SumAbove(0.0)).x_adv
     assert (model(fooled) - inputs[:, :1]).abs().mean() < 0.1 * (

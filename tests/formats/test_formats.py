@@ -10,7 +10,8 @@ import torch
 
 import advmimo
 from advmimo.experiments import load_results, load_study
-from advmimo.io import load_checkpoint
+from advmimo.io import load_checkpoint, save_checkpoint
+from advmimo.io.checkpoints import FORMAT
 from advmimo.report import write_report
 from advmimo.tasks import beam, power
 from advmimo.training import train
@@ -42,6 +43,24 @@ def test_checkpoint(release, expected):
     loaded, known = load_checkpoint(release / "checkpoint.safetensors"), expected["checkpoint"]
     assert_close(loaded.model(torch.tensor(known["x"])), known["outputs"])
     assert loaded.info == known["info"]
+
+
+def test_checkpoint_is_the_same_after_it_is_stored_anew(release, tmp_path):
+    old = load_checkpoint(release / "checkpoint.safetensors")
+    save_checkpoint(tmp_path / "m.safetensors", old.model, old.info)
+    new = load_checkpoint(tmp_path / "m.safetensors")
+    assert (repr(new.model), new.info) == (repr(old.model), old.info)
+    assert all(layer in repr(new.model) for layer in ("BatchNorm1d(4", "Dropout(p=0.1"))
+    torch.testing.assert_close(new.model.state_dict(), old.model.state_dict(), rtol=0, atol=0)
+
+
+def test_version_1_keeps_a_layer_frozen():
+    with FORMAT.read(power.shipped.FOLDER / "model1_mr.safetensors") as (header, _):
+        assert header["format_version"] == 1
+    *trained, weight, bias = power.load_networks("model1", "mr")[0].parameters()
+    assert all(each.requires_grad for each in trained)
+    assert not weight.requires_grad
+    assert not bias.requires_grad
 
 
 def test_dataset(release, expected):

@@ -1,6 +1,7 @@
 """Checkpoints and Keras files, sound and damaged."""
 
 import json
+import math
 import os
 import pickle
 import random
@@ -14,6 +15,7 @@ from torch import nn
 
 from advmimo import InputError, Joint
 from advmimo.io import files, load_checkpoint, load_model, save_checkpoint
+from advmimo.io.checkpoints import FORMAT
 from tests.support import mlp
 
 
@@ -48,6 +50,69 @@ def test_shared_layers_are_stored_once_and_loaded_apart(tmp_path):
     assert second[0].weight.any()
 
 
+def test_a_loaded_model_trains_as_the_saved_one_does(tmp_path):
+    model, x = nn.Sequential(every_layer(), nn.Sequential(nn.Linear(3, 2))), torch.randn(9, 4)
+    model[0][0].bias.requires_grad_(False)
+    model[1].requires_grad_(False)
+    save_checkpoint(tmp_path / "m.safetensors", model)
+    loaded = load_model(tmp_path / "m.safetensors")
+    assert [type(layer) for layer in loaded] == [*map(type, model[0]), nn.Linear]
+    for network in (model, loaded):
+        torch.manual_seed(0)
+        network.train()(x).square().sum().backward()
+        torch.optim.SGD(network.parameters(), 0.1).step()
+    states = (list(network.state_dict().values()) for network in (loaded, model))
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def rewritten(path, change):
+    """A checkpoint of `mlp(4, 6, 3)`, after `change(graph, tensors)`."""
+    save_checkpoint(path, mlp(4, 6, 3))
+    with FORMAT.read(path) as (header, tensors):
+        change(header["networks"][0], tensors)
+    FORMAT.write(path, header, tensors)
+    return path
+
+
+def node(index, **changes):
+    return lambda graph, tensors: graph["nodes"][index].update(changes)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (node(1, inputs=[2]), r"node 1 reads \[2\], not all made before it"),
+        (node(0, inputs=[3]), "not all made before it"),
+        (node(2, inputs=[99]), "not all made before it"),
+        *((node(1, inputs=bad), "no list of values") for bad in ([-1], [], [0.5], "x")),
+        (node(1, inputs=[0, 1]), "node 1 gives 2 inputs to elu"),
+        (node(2, inputs=[0]), "a layer of 4 outputs feeds one of 6 inputs"),
+        (node(1, op="os.system"), "unknown op 'os.system'"),
+        (node(1, arguments={"alpha": "big"}), "the alpha of a elu layer cannot be 'big'"),
+        (node(1, arguments={"alpha": math.nan}), "NaN"),
+        (node(1, arguments={}, tensors={"alpha": "0.0.bias"}), "cannot be a tensor"),
+        (node(1, arguments={"inplace": True}), "damaged.*inplace"),
+        (node(0, tensors={"weight": "gone"}), "'gone' is missing"),
+        (node(0, tensors={"weight": "0.0.weight", "bias": "0.2.bias"}), r"bias of shape \[3\]"),
+        (lambda graph, tensors: graph.update(input_shape=[5]), "5 outputs feeds one of 4"),
+        (lambda graph, tensors: graph.update(input_shape=[-1, 4]), "no shape of an input"),
+        (lambda graph, tensors: tensors["0.2.weight"].fill_(math.inf), "weight .* infinity"),
+        (lambda graph, tensors: graph.update(nodes=graph["nodes"] * 4000), "12,000 layers"),
+    ],
+)
+def test_a_bad_graph_is_named(tmp_path, change, message):
+    with pytest.raises(InputError, match=f"m.safetensors: .*{message}"):
+        load_model(rewritten(tmp_path / "m.safetensors", change))
+
+
+def test_a_graph_that_is_no_chain_is_stored_with_its_wiring(tmp_path):
+    path, x = rewritten(tmp_path / "m.safetensors", node(2, inputs=[1])), torch.randn(9, 4)
+    model = load_model(path)
+    first, _, last = model.layers
+    save_checkpoint(path, nn.Sequential(nn.Tanh(), model, nn.ReLU()))
+    assert torch.equal(load_model(path)(x), last(first(x.tanh())).relu())
+
+
 def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     path = tmp_path / "m.safetensors"
     save_checkpoint(path, mlp(4, 3))
@@ -66,7 +131,7 @@ def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_other_kinds_and_newer_versions_are_named(tmp_path):
     path, w = tmp_path / "m.safetensors", {"w": torch.ones(1)}
     for write, message in [
-        (lambda: files.Format("checkpoint", 2).write(path, {}, w), "version 2; upgrade advmimo"),
+        (lambda: files.Format("checkpoint", 3).write(path, {}, w), "version 3; upgrade advmimo"),
         (lambda: files.Format("power dataset", 1).write(path, {}, w), "holds a power dataset"),
         (lambda: safetensors.torch.save_file(w, path), "--model-class"),
     ]:
@@ -142,7 +207,8 @@ def test_keras_file_gives_its_function(tmp_path, options, activation):
     [
         ({"middle": [("Lambda", {"name": "mine"})]}, r"'mine' \(Lambda\) is not supported"),
         ({"middle": [("ReLU", {"name": "capped", "max_value": 6})]}, "'capped'"),
-        ({"activation": "swish"}, "'swish' of 'a' is not supported"),
+        ({"activation": "mish"}, "'mish' of 'a' is not supported"),
+        ({"activation": "LeakyReLU"}, "'LeakyReLU' of 'a' is not supported"),
         ({"wiring": ["in", "in"]}, "branches"),
     ],
 )

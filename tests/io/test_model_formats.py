@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from advmimo import InputError, attacks, backends
+from advmimo.graph.weights import affine
 from advmimo.io import load_model, save_checkpoint
 from advmimo.objectives import SumAbove
 from tests.support import batch_norm, mlp
@@ -170,10 +171,8 @@ def test_state_dicts_need_their_class_and_whole_models_are_refused(tmp_path):
 
 
 def test_converted_layers_can_be_stored(tmp_path):
-    from advmimo.io.layers import affine_layer
-
     model, x = (
-        nn.Sequential(affine_layer([1.0, 2], 3.0), nn.Linear(2, 4), nn.LayerNorm(4)),
+        nn.Sequential(affine([1.0, 2], 3.0).module(), nn.Linear(2, 4), nn.LayerNorm(4)),
         torch.randn(5, 2),
     )
     save_checkpoint(tmp_path / "m.safetensors", model)

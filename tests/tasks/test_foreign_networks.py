@@ -7,8 +7,8 @@ from torch import nn
 
 from advmimo import InputError, Joint, attacks
 from advmimo.experiments import evaluate, open_subject
+from advmimo.graph.weights import affine, linear
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
-from advmimo.io.layers import affine_layer, linear_layer
 from advmimo.tasks import power
 from advmimo.tasks.power.user_data import flat_positions
 
@@ -104,9 +104,9 @@ IN_TURN = torch.arange(40).view(20, 2).T.flatten()
     [
         ([], "--scaling zscore_db", "with --scaling zscore"),
         ([], "--scaling metres", "with --scaling zscore"),
-        ([affine_layer(scale=250 / 145.445)], "", "from the base station over 250 m"),
-        ([linear_layer(torch.eye(40)[IN_TURN])], "", "with x and y in turn"),
-        ([linear_layer(torch.eye(40).roll(1, 0))], "", "nothing to do with the optimum"),
+        ([affine(scale=250 / 145.445).module()], "", "from the base station over 250 m"),
+        ([linear(torch.eye(40)[IN_TURN]).module()], "", "with x and y in turn"),
+        ([linear(torch.eye(40).roll(1, 0)).module()], "", "nothing to do with the optimum"),
     ],
 )
 def test_wrong_scaling_is_named(run, before, options, message):
@@ -148,7 +148,7 @@ BEAM = "attack --task beam --antennas-y 2 --antennas-z 2 --data d.npz --split al
 def beam_networks(run):
     """For two base stations, with data on which they are always right."""
     weights, inputs = torch.randn(2, 8, 12), 0.1 * torch.randn(300, 12)
-    networks = [[linear_layer(weight, 0.3 * torch.randn(8))] for weight in weights]
+    networks = [[linear(weight, 0.3 * torch.randn(8)).module()] for weight in weights]
     with torch.no_grad():
         scores = torch.stack([network[0](inputs) for network in networks], 1)
     np.savez("d.npz", inputs=inputs, targets=(10 * (scores - scores.amax(-1, True))).exp())
@@ -164,10 +164,10 @@ def test_beam_networks_that_fit_run(run, beam_networks):
     [
         ((1, 0), [], "for base station 2 of 2, so check the networks' order"),
         ((0, 0), [], "n2.safetensors: "),
-        ((0, 1), [affine_layer(scale=1e-3)], "on inputs 1e+03 times as large"),
-        ((0, 1), [affine_layer(scale=100.0)], "on inputs 0.01 times as large"),
-        ((0, 1), [linear_layer(torch.eye(12)[[*range(0, 12, 2), *range(1, 12, 2)]])], "in turn"),
-        ((0, 1), [linear_layer(torch.eye(12).roll(1, 0))], "no better than one constant beam"),
+        ((0, 1), [affine(scale=1e-3).module()], "on inputs 1e+03 times as large"),
+        ((0, 1), [affine(scale=100.0).module()], "on inputs 0.01 times as large"),
+        ((0, 1), [linear(torch.eye(12)[[*range(0, 12, 2), *range(1, 12, 2)]]).module()], "in turn"),
+        ((0, 1), [linear(torch.eye(12).roll(1, 0)).module()], "no better than one constant beam"),
     ],
 )
 def test_beam_networks_that_do_not_fit_are_named(run, beam_networks, order, before, message):

@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from advmimo import InputError, Joint
+from advmimo.graph.weights import affine
 from advmimo.io import save_checkpoint
-from advmimo.io.layers import affine_layer
 from advmimo.io.spreadsheets import read_csv
 from advmimo.tasks import beam, power
 from advmimo.tasks.power import geometry, test_set
@@ -224,8 +224,8 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
     assert expected["success_rate"] > 0.05
     np.savez("s.npz", mean=np.full(40, 400.0), std=np.full(40, 50.0))
     for before, options in [
-        (affine_layer(centres, 1 / 145.445), "--scaling metres"),
-        (affine_layer((centres - 400) / 50, 50 / 145.445), "--statistics s.npz"),
+        (affine(centres, 1 / 145.445).module(), "--scaling metres"),
+        (affine((centres - 400) / 50, 50 / 145.445).module(), "--statistics s.npz"),
     ]:
         save_foreign([before])
         (row,) = run(f"{command} {options}")["rows"]
@@ -234,15 +234,15 @@ def test_a_metre_is_a_metre_under_every_scaling(run):
             expected["kernel"],
         )
         assert "give a unit" in run(f"{command} {options} --eps 0.2", 1)
-    save_foreign([affine_layer(centres, 1 / 145.445)])
+    save_foreign([affine(centres, 1 / 145.445).module()])
     assert "--scaling" in run(command, 1)
     run("train --model m.safetensors --scaling metres --defense projection --out p.safetensors")
     (projected,) = run(command.replace("m.safetensors", "p.safetensors") + " --samples 4")["rows"]
     assert projected["clean_sum_se"] == pytest.approx(projected["undefended_sum_se"], abs=0.01)
     for factor, message in ((0.4, "not to nearly 500"), (1.09, "drops are feasible")):
-        save_foreign(after=[affine_layer(scale=factor)])
+        save_foreign(after=[affine(scale=factor).module()])
         assert message in run(command, 1)
-    save_foreign(after=[affine_layer(scale=1e-3)])
+    save_foreign(after=[affine(scale=1e-3).module()])
     assert "they look like W" in run(command, 1)
 
 

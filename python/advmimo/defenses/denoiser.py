@@ -10,8 +10,8 @@ from torch import nn
 
 from advmimo.attacks.protocol import Attack
 from advmimo.defenses.training_attacks import attacked_inputs
-from advmimo.io.layers import build_network, linear_layer
-from advmimo.models.joint import each_network
+from advmimo.graph.weights import linear
+from advmimo.models.joint import wrapped
 from advmimo.objectives import SquaredError
 from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, squared_error
@@ -41,23 +41,21 @@ class Denoiser:
             )
             return Records(inputs, clean)
 
-        def wrap(denoiser: nn.Module) -> nn.Module:
-            return plan.wrap(each_network(frozen, lambda layers: [*denoiser.children(), *layers]))
-
         return replace(
             plan,
-            network=self._autoencoder(plan.records.inputs.shape[1]).to(plan.records.inputs.dtype),
+            network=self._autoencoder(plan.records.inputs.shape[1:]).to(plan.records.inputs.dtype),
             loss=squared_error,
             attacked_loss=None,
             objective=SquaredError,
             augment=augment,
-            wrap=wrap,
+            wrap=lambda denoiser: plan.wrap(wrapped(frozen, before=denoiser)),
             voids_privacy="a private denoiser leaves the data of the network behind it unprotected",
         )
 
-    def _autoencoder(self, width: int) -> nn.Module:
-        generator, layers = stream(0, "denoiser"), []
+    def _autoencoder(self, row: torch.Size) -> nn.Module:
+        generator, width, layers = stream(0, "denoiser"), row.numel(), []
         for before, after in pairwise((width, *self.hidden_widths, width)):
             weight = torch.randn(after, before, generator=generator, dtype=torch.float32)
-            layers += [linear_layer(weight / math.sqrt(before)), nn.ELU()]
-        return build_network(layers[:-1])
+            layers += [linear(weight / math.sqrt(before)).module(), nn.ELU()]
+        dense = nn.Sequential(*layers[:-1]).eval()
+        return dense if len(row) == 1 else nn.Sequential(nn.Flatten(), dense, nn.Unflatten(1, row))

@@ -6,8 +6,11 @@ import torch
 from torch import nn
 
 from advmimo.errors import InputError
-from advmimo.io.layers import end_widths, linear_layer
-from advmimo.models.joint import each_network
+from advmimo.graph.ops.base import Unsupported
+from advmimo.graph.storing import graph_of_layers
+from advmimo.graph.twin import twin
+from advmimo.graph.weights import affine, linear
+from advmimo.models.joint import map_networks, networks_of, wrapped
 from advmimo.models.layers import SumLimit
 from advmimo.training.plan import Plan
 
@@ -17,8 +20,8 @@ class OutputDefense:
         return replace(plan, wrap=lambda network: self.wrap(plan.wrap(network)))
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """A trained `nn.Sequential`, or a `Joint` of them, with the layer added."""
-        return each_network(model, lambda layers: [*layers, self._layer(nn.Sequential(*layers))])
+        """Any trained module, or each network of a `Joint`, followed by the layer."""
+        return wrapped(model, after=self._layer(networks_of(model)[0]).train(model.training))
 
     def _layer(self, network: nn.Module) -> nn.Module:
         raise NotImplementedError
@@ -48,5 +51,20 @@ class BackOff(OutputDefense):
             )
 
     def _layer(self, network: nn.Module) -> nn.Module:
-        layer = linear_layer(self.factor * torch.eye(end_widths(network)[1]))
-        return layer.requires_grad_(False).to(next(network.parameters()))
+        like = next(network.parameters(), torch.empty(0))
+        try:
+            width = graph_of_layers(network).shape()[-1]
+        except Unsupported:
+            return affine(scale=self.factor).module().to(like.device)
+        # The kernel would fold a plain scale into the weights before it, and round otherwise.
+        return linear(self.factor * torch.eye(width), trainable=False).module().to(like)
+
+
+def unwrapped(model: nn.Module, count: int) -> nn.Module:
+    """A checkpoint's model as it was before its last `count` output defences."""
+
+    def without(network: nn.Module) -> nn.Module:
+        graph = graph_of_layers(network)
+        return twin(graph._replace(nodes=graph.nodes[:-count]))
+
+    return map_networks(model, without)

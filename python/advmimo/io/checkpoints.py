@@ -1,18 +1,22 @@
-"""advmimo's own model files: dense networks and a record of how they were made."""
+"""advmimo's own model files: each network's graph, and a record of how they were made."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
-from advmimo.errors import InputError
+from advmimo.errors import check_choice
+from advmimo.graph.core import Graph
+from advmimo.graph.ops.base import OPS
+from advmimo.graph.storing import describe, graph_of_layers, restore
+from advmimo.graph.twin import twin
 from advmimo.io.files import Format, PathLike
-from advmimo.io.layers import build_layer, build_network, check_size, describe_layer
+from advmimo.io.limits import check_model_size
 from advmimo.models.joint import Joint
 from advmimo.models.origin import keep_origin
 
-FORMAT = Format("checkpoint", 1)
+FORMAT = Format("checkpoint", 2)
 
 
 @dataclass(frozen=True)
@@ -27,51 +31,30 @@ class Checkpoint:
             keep_origin(self.model, self.info)
 
 
-def check_storable(model: nn.Module) -> None:
-    for network in model if type(model) is Joint else [model]:
-        if type(network) is not nn.Sequential:
-            raise InputError(f"a checkpoint holds nn.Sequential, not {type(network).__name__}")
-        for layer in network:
-            describe_layer(layer)
+def check_storable(model: nn.Module) -> list[Graph]:
+    """The graphs that a checkpoint of `model` holds, or an error that names the layer."""
+    return [graph_of_layers(each) for each in (model if type(model) is Joint else [model])]
 
 
 def save_checkpoint(
     path: PathLike, model: nn.Module, info: Mapping[str, Any] | None = None
 ) -> None:
-    """Stores an `nn.Sequential` or a `Joint` of them. Shared tensors are stored once."""
-    check_storable(model)
-    tensors: dict[str, Tensor] = {}
-    stored_as: dict[int, str] = {}
-
-    def store(prefix: str, layer: nn.Module) -> dict[str, Any]:
-        kind, arguments = describe_layer(layer)
-        state = layer.state_dict(keep_vars=True)
-        for name, tensor in state.items():
-            tensors[stored_as.setdefault(id(tensor), f"{prefix}.{name}")] = tensor
-        return {
-            "kind": kind,
-            "arguments": arguments,
-            "tensors": {name: stored_as[id(tensor)] for name, tensor in state.items()},
-            "trainable": all(parameter.requires_grad for parameter in layer.parameters()),
-        }
-
-    networks = []
-    for index, network in enumerate(model if type(model) is Joint else [model]):
-        assert isinstance(network, nn.Sequential)
-        networks.append([store(f"{index}.{depth}", layer) for depth, layer in enumerate(network)])
-    header = {"joint": type(model) is Joint, "networks": networks, "info": dict(info or {})}
-    FORMAT.write(path, header, tensors)
+    """Stores an `nn.Sequential`, nested or not, or a `Joint` of them; shared tensors only once."""
+    names: dict[Tensor, str] = {}
+    graphs = [describe(graph, names, str(at)) for at, graph in enumerate(check_storable(model))]
+    header = {"joint": type(model) is Joint, "networks": graphs, "info": dict(info or {})}
+    FORMAT.write(path, header, {name: tensor for tensor, name in names.items()})
 
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
     with FORMAT.read(path) as (header, tensors):
-        layers = [layer for network in header["networks"] for layer in network]
-        used = (tensors[name] for layer in layers for name in layer["tensors"].values())
-        check_size(len(layers), sum(tensor.numel() for tensor in used))
-        networks = [
-            build_network(_restore(layer, tensors) for layer in network)
-            for network in header["networks"]
-        ]
+        graphs = header["networks"]
+        if header["format_version"] == 1:
+            graphs = list(map(_from_version_1, graphs))
+        nodes = [node for graph in graphs for node in graph["nodes"]]
+        used = (tensors[name] for node in nodes for name in node["tensors"].values())
+        check_model_size(len(nodes), sum(tensor.numel() for tensor in used))
+        networks = [twin(restore(graph, tensors)) for graph in graphs]
         return Checkpoint(Joint(networks) if header["joint"] else networks[0], dict(header["info"]))
 
 
@@ -81,6 +64,14 @@ def read_info(path: PathLike) -> dict[str, Any]:
         return dict(header["info"])
 
 
-def _restore(layer: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> nn.Module:
-    state = {name: tensors[stored] for name, stored in layer["tensors"].items()}
-    return build_layer(layer["kind"], layer["arguments"], state).requires_grad_(layer["trainable"])
+def _from_version_1(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """It had a list of layers, each with all the arguments of torch's constructor."""
+    nodes = []
+    for index, layer in enumerate(layers):
+        check_choice("layer", layer["kind"], OPS)
+        kept = layer["arguments"].keys() & OPS[layer["kind"]].field_names
+        parameters = layer["tensors"].keys() & {"weight", "bias"}
+        node = {"op": layer["kind"], "inputs": [index], "tensors": layer["tensors"]}
+        node["arguments"] = {name: layer["arguments"][name] for name in kept}
+        nodes.append(node | {"trainable": dict.fromkeys(parameters, layer["trainable"])})
+    return {"input_shape": None, "nodes": nodes}

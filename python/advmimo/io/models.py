@@ -6,9 +6,9 @@ from torch import nn
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint
 from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
-from advmimo.io.layers import end_widths
 from advmimo.io.onnx_files import load_onnx
 from advmimo.io.state_dicts import Factory, load_state_dict
+from advmimo.models.widths import input_width
 
 _WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl", SUFFIX)
 
@@ -26,7 +26,7 @@ def read_model(path: PathLike, model_class: Factory | None = None) -> Checkpoint
 def _casts_its_input(model: nn.Module) -> bool:
     try:
         with torch.random.fork_rng([]):
-            model(torch.zeros(2, end_widths(model)[0], dtype=torch.float32))
+            model(torch.zeros(2, input_width(model), dtype=torch.float32))
     except (RuntimeError, ValueError):
         return False
     return True

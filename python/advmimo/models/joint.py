@@ -37,17 +37,29 @@ def members(model: nn.Module) -> list[nn.Module]:
     return list(model)
 
 
-def each_network(
-    model: nn.Module, change: Callable[[list[nn.Module]], list[nn.Module]]
-) -> nn.Module:
-    """An `nn.Sequential`, or a `Joint` of them, with each one's list of layers changed."""
+def networks_of(model: nn.Module) -> list[nn.Module]:
+    """A `Joint`'s, or else the model alone."""
+    return list(model) if isinstance(model, Joint) else [model]
+
+
+def map_networks(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
+    """`change` of the model, or a `Joint` of that of each of its networks."""
     if isinstance(model, Joint):
-        return Joint(each_network(network, change) for network in model)
-    if not isinstance(model, nn.Sequential):
-        raise InputError(
-            f"layers can only be added to an nn.Sequential, not {type(model).__name__}"
-        )
-    return nn.Sequential(*change(list(model))).train(model.training)
+        return Joint(map_networks(network, change) for network in model)
+    return change(model)
+
+
+def wrapped(
+    model: nn.Module, before: nn.Module | None = None, after: nn.Module | None = None
+) -> nn.Module:
+    """Any module, or each network of a `Joint`, between two others. No weight is copied."""
+
+    def wrap(network: nn.Module) -> nn.Module:
+        whole = nn.Sequential(*(part for part in (before, network, after) if part is not None))
+        whole.training = network.training
+        return whole
+
+    return map_networks(model, wrap) if before or after else model
 
 
 def gather_networks(
@@ -59,7 +71,7 @@ def gather_networks(
     """The `count` networks of some files, in order and in float32, each through `prepare`."""
     networks = []
     for path, model in files:
-        for network in model if isinstance(model, Joint) else [model]:
+        for network in networks_of(model):
             try:
                 networks.append(prepare(network.float(), path))
             except InputError as error:
@@ -70,3 +82,10 @@ def gather_networks(
             "give one checkpoint that holds them all, or a file for each in order"
         )
     return Joint(networks)
+
+
+def each_network(
+    model: nn.Module, change: Callable[[list[nn.Module]], list[nn.Module]]
+) -> nn.Module:
+    """Until its last caller uses `defenses.outputs.unwrapped`."""
+    return map_networks(model, lambda each: nn.Sequential(*change(list(each.children()))).eval())

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from advmimo import Joint, attacks
 from advmimo.experiments import evaluate
@@ -91,11 +92,25 @@ def test_model2_closes_two_thirds_of_the_gap_to_the_optimum(precoder):
     assert 2 / 3 <= gained / possible < 1
 
 
+class Doubled(nn.Sequential):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def with_hook(network):
+    network.register_forward_hook(lambda module, inputs, outputs: 2 * outputs)
+    return network
+
+
+@pytest.mark.parametrize(
+    "written", [lambda own: own, Doubled, with_hook, lambda own: nn.Sequential(nn.Tanh(), own)]
+)
 @pytest.mark.parametrize("cells", [4, 6, 9])
-def test_each_cells_network_is_the_trained_one_on_the_shifted_drop(cells):
+def test_each_cells_network_is_the_trained_one_on_the_shifted_drop(cells, written):
     system = power.System(cells=cells, users=2)
     trained = networks.new_network(system, "model1", seeded())
     trained[8].weight.data.normal_()
+    trained = written(trained)
     positions = power.draw_positions(system, 5, seeded())
     outputs = networks.for_every_cell(trained, system)(power.to_inputs(positions, system))
     torus, stations = 500 * torch.tensor(system.grid), power.geometry.base_stations(system)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import nn
 
-from advmimo.io.layers import build_network, random_layer
+from advmimo.graph.weights import random_linear
 from advmimo.models.joint import Joint
 
 HIDDEN_WIDTHS = (256, 256, 256, 256)
@@ -28,8 +28,8 @@ def _new_network(
     layers: list[nn.Module] = []
     for before, after in pairwise((inputs, *HIDDEN_WIDTHS)):
         spread = math.sqrt(2 / before) * (1 if layers else _INPUT_GAIN)
-        layers.append(random_layer(before, after, spread, generator))
+        layers.append(random_linear(before, after, spread, generator).module())
         layers += [nn.BatchNorm1d(after, dtype=torch.float32)] if batch_norm else []
         layers += [nn.ReLU(), nn.Dropout(DROPOUT)]
-    head = random_layer(HIDDEN_WIDTHS[-1], beams, 1e-3, generator)
-    return build_network([*layers, head])
+    head = random_linear(HIDDEN_WIDTHS[-1], beams, 1e-3, generator)
+    return nn.Sequential(*layers, head.module()).eval()

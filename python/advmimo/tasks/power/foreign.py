@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
-from advmimo.io.layers import affine_layer
 from advmimo.io.tables import read_arrays
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import fit
@@ -36,27 +36,20 @@ class Decibels(nn.Module):
         return 10 * metres.clamp_min(1e-3).log10()
 
 
-def input_adapter(settings: Settings) -> list[nn.Module]:
-    """Layers from the task's own inputs to the networks', so that a metre is a metre under each."""
+def input_adapter(settings: Settings) -> nn.Sequential:
+    """From the task's own inputs to the networks', so that a metre is a metre under each."""
     if settings.scaling == "zscore" and not settings.statistics:
-        return []
+        return nn.Sequential()
     stations = base_stations(settings)[None, :, None].expand(1, -1, settings.users, -1)
     centres = flat_positions(stations)[0]
+    to_metres = affine(scale=INPUT_UNIT_M, shift=centres).module()
     if settings.scaling == "metres":
-        return [affine_layer(scale=INPUT_UNIT_M, shift=centres)]
+        return nn.Sequential(to_metres).eval()
     mean, std = _statistics(settings)
     if settings.scaling == "zscore":
-        return [affine_layer(scale=INPUT_UNIT_M / std, shift=(centres - mean) / std)]
-    return [
-        affine_layer(scale=INPUT_UNIT_M, shift=centres),
-        Decibels(),
-        affine_layer(mean, 1 / std),
-    ]
-
-
-def with_adapter(network: nn.Module, adapter: Sequence[nn.Module]) -> nn.Module:
-    layers = list(network) if type(network) is nn.Sequential else [network]
-    return nn.Sequential(*adapter, *layers).eval() if adapter else network
+        to_scores = affine(scale=INPUT_UNIT_M / std, shift=(centres - mean) / std)
+        return nn.Sequential(to_scores.module()).eval()
+    return nn.Sequential(to_metres, Decibels(), affine(mean, 1 / std).module()).eval()
 
 
 def check_networks(
@@ -95,7 +88,7 @@ def _other_readings(
         if scaling != settings.scaling or settings.statistics:
             other = Settings(**asdict(settings.system), scaling=scaling)
             cause = f"with --scaling {scaling}" + " and no --statistics" * bool(settings.statistics)
-            yield cause, (bare, nn.Sequential(*input_adapter(other))(inputs))
+            yield cause, (bare, input_adapter(other)(inputs))
     metres = flat_positions(to_positions(inputs, settings)).float()
     side = CELL_WIDTH_M * max(settings.grid)
     for mean, std in ((0, 1000), (0, side), (side / 2, side / 2), (side / 2, side / 12**0.5)):
@@ -153,3 +146,8 @@ def _statistics_of(positions_m: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
     values = flat_positions(positions_m)
     values = Decibels()(values) if scaling == "zscore_db" else values
     return values.mean(0), values.std(0)
+
+
+def with_adapter(network: nn.Module, adapter: nn.Module) -> nn.Module:
+    """Until its last caller uses `models.joint.wrapped`."""
+    return nn.Sequential(adapter, network).eval() if adapter else network

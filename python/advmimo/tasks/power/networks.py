@@ -6,8 +6,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from advmimo.io.layers import build_network, linear_layer, random_layer
-from advmimo.models.joint import Joint
+from advmimo.graph.core import chain
+from advmimo.graph.ops.activations import ELU
+from advmimo.graph.ops.base import Op, Unsupported
+from advmimo.graph.ops.dense import Linear
+from advmimo.graph.storing import graph_of_layers
+from advmimo.graph.twin import twin
+from advmimo.graph.weights import linear, random_linear
+from advmimo.models.joint import Joint, wrapped
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
 
@@ -18,38 +24,54 @@ _PENALTY_WEIGHT = 0.3
 _PENALTY_WIDTH = 0.002
 
 
-def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Sequential:
+def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Module:
     """An untrained network for cell 0: `[n, 2 L K]` to K powers and their sum, in mW.
 
     The last trained layer works in units of equal power, Pmax / K, which suits an optimiser far
     better than mW; a frozen layer converts. The last layer is the frozen [I | 1] that adds the sum.
     """
     users = system.users
-    layers: list[nn.Module] = []
+    ops: list[Op] = []
     for inputs, outputs in pairwise((system.input_width, *HIDDEN_WIDTHS[arch])):
-        spread = math.sqrt(2 / (inputs + outputs)) if layers else _FIRST_LAYER_SPREAD / inputs**0.5
-        layers += [random_layer(inputs, outputs, spread, generator), nn.ELU()]
-    head = random_layer(outputs, users, 1e-3, generator, bias=1.0)
-    to_mw = _frozen(MAX_POWER_MW / users * torch.eye(users))
+        spread = math.sqrt(2 / (inputs + outputs)) if ops else _FIRST_LAYER_SPREAD / inputs**0.5
+        ops += [random_linear(inputs, outputs, spread, generator), ELU()]
+    head = random_linear(outputs, users, 1e-3, generator, bias=1.0)
     summing = _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
-    return build_network([*layers, head, to_mw, nn.ELU(), summing])
+    return twin(chain([*ops, head, _to_mw(users), ELU(), summing]))
 
 
 def for_every_cell(network: nn.Module, system: System) -> Joint:
-    """The published architecture for each cell, from a `new_network` that has been trained.
+    """A network for each cell, which is cell 0's `network` with its inputs reordered.
 
-    A cell's network is cell 0's with its inputs reordered, so all share the later layers.
+    A first dense layer takes the order into its weights, so a trained `new_network` becomes the
+    published architecture. All other weights are shared.
     """
-    first, *rest = network.children()
-    assert isinstance(first, nn.Linear)
-    with torch.no_grad():
-        head, to_mw = rest[-4:-2]
-        if isinstance(head, nn.Linear) and isinstance(to_mw, nn.Linear):
-            rest[-4:-2] = [linear_layer(to_mw(head.weight.T).T, to_mw(head.bias))]
-        by_cell = first.weight.unflatten(1, (2, system.cells, system.users))
-        moved = [by_cell[:, :, cell_order(system, cell).argsort()] for cell in range(system.cells)]
-        firsts = [linear_layer(weight.flatten(1), first.bias) for weight in moved]
-    return Joint(nn.Sequential(own, *rest) for own in firsts)
+    places = torch.arange(system.input_width).view(2, system.cells, system.users)
+    orders = [places[:, cell_order(system, cell)].flatten() for cell in range(system.cells)]
+    match _published_ops(network, system.users):
+        case [Linear(weight, bias), *rest]:
+            firsts = (linear(weight[:, order.argsort()], bias) for order in orders)
+            return Joint(twin(chain([first, *rest])) for first in firsts)
+    like = next(network.parameters(), torch.empty(0, dtype=torch.float32))
+    moves = (_frozen(torch.eye(len(order))[order]).module().to(like) for order in orders[1:])
+    return Joint([network, *(wrapped(network, before=move.eval()) for move in moves)])
+
+
+def _published_ops(network: nn.Module, users: int) -> list[Op]:
+    """With the conversion to mW folded into the layer before it; none, unless a plain chain."""
+    try:
+        graph = graph_of_layers(network)
+    except Unsupported:
+        return []
+    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in network.modules())
+    to_mw, ops = _to_mw(users).weight, list[Op]()
+    for op in graph.ops if graph.is_chain and not has_hooks else ():
+        match ops[-1:], op:
+            case [Linear(weight, Tensor() as bias)], Linear(own) if own.equal(to_mw.to(own)):
+                ops[-1] = linear(own @ weight, op.forward(bias))
+            case _:
+                ops.append(op)
+    return ops
 
 
 def with_sum(powers_mw: Tensor) -> Tensor:
@@ -71,5 +93,9 @@ def excess_penalty(outputs: Tensor) -> Tensor:
     return _PENALTY_WEIGHT * nn.functional.softplus(excess, beta=1 / _PENALTY_WIDTH)
 
 
-def _frozen(weight: Tensor) -> nn.Module:
-    return linear_layer(weight.float()).requires_grad_(False)
+def _to_mw(users: int) -> Linear:
+    return _frozen(MAX_POWER_MW / users * torch.eye(users))
+
+
+def _frozen(weight: Tensor) -> Linear:
+    return linear(weight.float(), trainable=False)

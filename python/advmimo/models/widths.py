@@ -1,0 +1,27 @@
+"""How many numbers a network takes and gives."""
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+
+
+def input_width(network: nn.Module) -> int:
+    """That of its first dense layer, or 0."""
+    return next((each.in_features for each in network.modules() if isinstance(each, nn.Linear)), 0)
+
+
+@torch.no_grad()
+def output_width(network: nn.Module, inputs: int, source: str) -> int:
+    """By trying rows of `inputs` numbers, which `source` gives, since a module can be anything."""
+    try:
+        outputs = network(torch.zeros(2, inputs, dtype=torch.float32))
+    except (RuntimeError, ValueError) as error:
+        if (own := input_width(network)) not in (0, inputs):
+            raise InputError(
+                f"the network's input width is {own}, but {source} give {inputs}"
+            ) from error
+        raise InputError(f"the network fails on rows of {inputs} numbers: {error}") from error
+    if not isinstance(outputs, Tensor) or outputs.ndim != 2:
+        raise InputError("the network must give one tensor, [n, outputs]")
+    return outputs.shape[1]
