@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from advmimo.experiments.specification import AttackRun
+from advmimo.experiments.specification import AttackRun, CertifyRun
 from advmimo_cli.options import Json, Overwrite, Report
 from advmimo_cli.output import progress_display, report_writer, show_evaluation
 
@@ -32,4 +32,17 @@ def attack(
         show_evaluation(evaluation, json)
         if inputs_file is not None:
             inputs_file.store(evaluation.save_inputs)
+        write_report(evaluation)
+
+
+def certify(
+    *, run: CertifyRun, report: Report = None, overwrite: Overwrite = False, json: Json = False
+) -> None:
+    """Say what share of inputs an attack breaks, and what share no attack can."""
+    from advmimo.experiments import run_certify
+
+    with report_writer(report, overwrite) as write_report:
+        with progress_display() as progress:
+            evaluation = run_certify(run, keep_inputs=report is not None, progress=progress)
+        show_evaluation(evaluation, json)
         write_report(evaluation)

@@ -11,8 +11,7 @@ import typer
 from advmimo.errors import AdvmimoError
 from advmimo.runtime.interrupts import interruptible
 from advmimo.tasks.registry import DEFAULT_TASK
-from advmimo_cli.attack import attack
-from advmimo_cli.certify import certify
+from advmimo_cli.attack import attack, certify
 from advmimo_cli.info import info
 from advmimo_cli.options import with_options
 from advmimo_cli.report import report

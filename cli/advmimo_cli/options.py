@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import MISSING, is_dataclass, replace
+from itertools import count
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, get_args, get_origin
@@ -15,11 +16,10 @@ from advmimo.tasks import settings_class
 
 # In `--help`. The others go between, as they are declared.
 _FIRST = ("out", "task", "eps", "norm", "attack")
-_LAST = ("seed", "device", "backend", "workers", "cluster")
-_LAST_OF_ALL = ("save", "report", "disclose", "overwrite", "json")
-_PLACES = {name: place for place, name in enumerate(_FIRST, -len(_FIRST))} | {
-    name: place for place, name in enumerate(_LAST + _LAST_OF_ALL, 1)
-}
+_LAST = ("seed", "workers", "cluster", "device", "backend", "save", "report", "disclose")
+_PLACES = dict(zip(_FIRST, count(-len(_FIRST)))) | dict(
+    zip((*_LAST, "overwrite", "json"), count(1))
+)
 
 
 def _typer_option(option: Option, panel: str | None = None) -> Any:
@@ -108,7 +108,7 @@ def _parameters(
 
 def _as_setting(option: Option) -> Option:
     """With no default, since a setting that is not given is the checkpoint's."""
-    is_plain = option.default in (None, "") or option.kind is bool
+    is_plain = option.default in (None, "", MISSING) or option.kind is bool
     shown = "" if is_plain else str(option.default)
     return replace(option, alias=setting_key(option.field), default=None, shown=shown)
 

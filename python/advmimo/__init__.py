@@ -24,20 +24,9 @@ if TYPE_CHECKING:
     from advmimo.models.joint import Joint
     from advmimo.objectives import Objective
     from advmimo.tasks.protocol import Task
-
-    __version__: str
+    from advmimo.version import __version__ as __version__
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "attacks.protocol": ["Attack"],
-            "defenses.protocol": ["Defense"],
-            "models.joint": ["Joint"],
-            "objectives": ["Objective"],
-            "tasks.protocol": ["Task"],
-            "version": ["__version__"],
-        },
-    )
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = [
     "AdvmimoError",

@@ -9,7 +9,14 @@ import pytest
 import torch
 
 from advmimo import InputError
-from advmimo.experiments import AttackRun, load_results, load_study, parse_study, run_attacks
+from advmimo.experiments import (
+    AttackRun,
+    attack_run,
+    load_results,
+    load_study,
+    parse_study,
+    run_attacks,
+)
 from advmimo.experiments import run_sweep as run_anywhere
 from advmimo.experiments.sweeps import jobs
 from advmimo.experiments.sweeps.sources import Sources
@@ -173,14 +180,14 @@ def test_failed_runs_are_reported_and_cost_no_other(run, tmp_path):
 
 
 def test_budget_that_fails_costs_no_other(tmp_path, monkeypatch):
-    def evaluate(task, model, planned, real=jobs.evaluate, **options):
+    def evaluate(task, model, planned, real=attack_run.evaluate, **options):
         return (
             1 / 0
             if any(eps == 0.2 for _, eps, _ in planned)
             else real(task, model, planned, **options)
         )
 
-    monkeypatch.setattr(jobs, "evaluate", evaluate)
+    monkeypatch.setattr(attack_run, "evaluate", evaluate)
     results = run_sweep(POWER + "eps = [0.1, 0.2, 0.3]", tmp_path)
     assert [row["eps"] for row in results["rows"]] == [0.1, 0.3]
     assert [failure["eps"] for failure in results["failures"]] == [0.2]

@@ -9,7 +9,8 @@ from torch import nn
 from advmimo import InputError, Joint
 from advmimo.attacks.testbed import Aim
 from advmimo.experiments import CertifyRun
-from advmimo.experiments.certify_run import certify_subject
+from advmimo.experiments.attack_run import described
+from advmimo.experiments.certify_run import certify_model
 from advmimo.experiments.naming import TaskAndModel
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.report import print_evaluation
@@ -35,7 +36,8 @@ class Sum(SimpleTask):
 
 
 def certified(task, model, *eps):
-    return certify_subject(TaskAndModel(task, model, {}), CertifyRun(eps=eps, samples=40))
+    run = CertifyRun(eps=eps, samples=40)
+    return described(certify_model(run, task, model), run, TaskAndModel(task, model, {}))
 
 
 def with_objective(make):

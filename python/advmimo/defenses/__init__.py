@@ -10,15 +10,7 @@ if TYPE_CHECKING:
     from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
     from advmimo.defenses.privacy import DifferentialPrivacy
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "adversarial": ["AdversarialTraining", "IterativeTraining"],
-            "denoiser": ["Denoiser"],
-            "outputs": ["BackOff", "OutputDefense", "Projection"],
-            "privacy": ["DifferentialPrivacy"],
-        },
-    )
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = [
     "AdversarialTraining",

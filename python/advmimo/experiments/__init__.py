@@ -22,27 +22,7 @@ if TYPE_CHECKING:
         train_model,
     )
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "attack_run": ["run_attacks"],
-            "certify_run": ["run_certify"],
-            "defense_run": ["audit_training", "make_defenses", "train_defended"],
-            "evaluation": ["Evaluation", "evaluate"],
-            "naming": ["open_subject"],
-            "papers": ["paper_study", "reproduce"],
-            "results": ["load_results"],
-            "specification": ["AttackRun", "CertifyRun"],
-            "sweeps": ["Study", "load_study", "parse_study", "run_sweep"],
-            "training_run": [
-                "TrainingRun",
-                "cached_model",
-                "default_model",
-                "plan_for",
-                "train_model",
-            ],
-        },
-    )
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = [
     "AttackRun",

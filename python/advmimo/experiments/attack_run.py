@@ -62,32 +62,40 @@ def run_attacks(
 ) -> Evaluation:
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task = subject.task
-    planned = plan_attacks(run, task)
+    check_run(run, task)
     surrogate = named_model(task, "surrogate", run.surrogate, run.model_class)
     feasible_for = named_model(task, "model", run.feasible_for, run.model_class)
-    model = subject.model
-    if model is None:
-        model = default_model(task, device=run.device, progress=progress)
-    check_black_box(model, surrogate)
-    evaluation = evaluate(
+    evaluation = attack_model(
+        run,
         task,
-        model,
-        planned,
+        subject.model or default_model(task, device=run.device, progress=progress),
         surrogate=surrogate,
         feasible_for=feasible_for,
         undefended=_undefended(subject, run.device, progress),
-        samples=run.samples,
-        seed=run.seed,
-        device=run.device,
         keep_inputs=keep_inputs,
-        is_fitted=True,
         progress=progress,
     )
-    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)}
-    return described(evaluation, run, subject, **resolved, **_attack_options(run, task))
+    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)} | _attack_options(
+        run, task
+    )
+    return described(evaluation, run, subject, **resolved)
 
 
-def plan_attacks(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
+def attack_model(run: AttackRun, task: Task, model: nn.Module, **options: Any) -> Evaluation:
+    """`run` on models that are loaded and fit the task, with further `options` of `evaluate`."""
+    _check_black_box(model, options.get("surrogate"))
+    options |= {"samples": run.samples, "seed": run.seed, "device": run.device, "is_fitted": True}
+    return evaluate(task, model, _plan(run, task), **options)
+
+
+def check_run(run: AttackRun | CertifyRun, task: Task) -> None:
+    """Fails before a model is trained, not after, if the run's options do not suit the task."""
+    budgets_of(run, task)
+    if isinstance(run, AttackRun):
+        _plan(run, task)
+
+
+def _plan(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
     """Each attack at each budget, as `evaluate` takes them."""
     names, objective = run.attack_names, task.training_setup.objective
     for name in names:
@@ -103,7 +111,7 @@ def plan_attacks(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
     return [(name, eps, shared.get(name) or attack(name, eps)) for eps in budgets for name in names]
 
 
-def check_black_box(model: nn.Module, surrogate: nn.Module | None) -> None:
+def _check_black_box(model: nn.Module, surrogate: nn.Module | None) -> None:
     if surrogate is None or len(list(model.modules())) != len(list(surrogate.modules())):
         return
     ones, others = list(model.parameters()), list(surrogate.parameters())

@@ -15,7 +15,7 @@ from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, described
 from advmimo.experiments.evaluation import Evaluation, described_settings, gathered_inputs
-from advmimo.experiments.naming import TaskAndModel, make_attack, open_subject
+from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
 from advmimo.experiments.training_run import default_model
 from advmimo.objectives import Objective
@@ -23,7 +23,7 @@ from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Execution, Run
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
-from advmimo.tasks.protocol import Sampling, TestSet
+from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.threats.threat import Threat
 
 _ATTACK = "auto"
@@ -42,15 +42,20 @@ def run_certify(
     run: CertifyRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
-    return certify_subject(subject, run, keep_inputs, progress)
-
-
-def certify_subject(
-    subject: TaskAndModel, run: CertifyRun, keep_inputs: bool = False, progress: Progress = silent
-) -> Evaluation:
-    device = resolve_device(run.device)
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
-    model = subject.model or default_model(task, device=device, progress=progress)
+    model = subject.model or default_model(task, device=run.device, progress=progress)
+    evaluation = certify_model(run, task, model, keep_inputs, progress)
+    return described(evaluation, run, subject, eps=budgets)
+
+
+def certify_model(
+    run: CertifyRun,
+    task: Task,
+    model: nn.Module,
+    keep_inputs: bool = False,
+    progress: Progress = silent,
+) -> Evaluation:
+    device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
     sampling = Sampling(run.samples, run.seed, device, progress=progress)
     with evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)
@@ -65,8 +70,7 @@ def certify_subject(
         Run.of(_ATTACK, eps, how, plain(threat.physical_eps()) | found, is_certificate=True)
         for eps, threat, (how, found, _) in zip(budgets, threats, levels, strict=True)
     ]
-    evaluation = Evaluation(task, described_settings(task, test_set, sampling), runs, inputs)
-    return described(evaluation, run, subject, eps=budgets)
+    return Evaluation(task, described_settings(task, test_set, sampling), runs, inputs)
 
 
 def _pairs(test_set: TestSet, model: nn.Module) -> list[Pairs]:

@@ -1,6 +1,6 @@
 """Defences from their names, and the jobs of `advmimo train` and `advmimo audit`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields, replace
 
 from torch import nn
@@ -20,7 +20,7 @@ from advmimo.io.files import PathLike, check_destination
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import stored_settings
+from advmimo.settings import data_names, names_with, stored_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.threats.units import parse_number
@@ -37,7 +37,7 @@ def make_defenses(
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
         )
-    if threats := _changed(task, "threat"):
+    if threats := _changed(task, names_with(task.settings, "threat")):
         raise InputError(
             f"{flag(setting_key(threats[0]))} is for attack and certify, not for training"
         )
@@ -84,7 +84,9 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
-    asks_for_training = _changed(task, "data") or run.samples is not None or run.recipe
+    asks_for_training = (
+        _changed(task, data_names(task.settings)) or run.samples is not None or run.recipe
+    )
     has_base = subject.model is not None or not asks_for_training
     only_adds = bool(names) and names <= {"projection", "back_off"} and has_base and not fine_tune
     if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
@@ -117,7 +119,7 @@ def audit_training(
     row = audit(plan, seed=run.seed, device=run.device, progress=progress)
     own = asdict(task.settings)
     own = own if plan.privacy is None else without_paths(task, own)
-    changed = {name: own[name] for name in _changed(task)}
+    changed = {name: own[name] for name in _changed(task, own)}
     options = {"task": task_name(task), **keyed(changed), **settings.changes()}
     options |= {"samples": run.samples, **run.recipe, "seed": run.seed, "device": run.device}
     described = {"task": task.name, **keyed(own), "defenses": list(map(repr, run.defenses))}
@@ -125,9 +127,9 @@ def audit_training(
     return as_results(described | {"command": command_line("audit", options)}, [row])
 
 
-def _changed(task: Task, declared_as: str = "") -> list[str]:
-    """The settings that are not at their defaults: all, or those with a flag of `setting`."""
-    own = (f for f in fields(task.settings) if not declared_as or f.metadata.get(declared_as))
+def _changed(task: Task, names: Collection[str]) -> list[str]:
+    """Those of the settings `names` that are not at their defaults."""
+    own = (each for each in fields(task.settings) if each.name in names)
     return [each.name for each in own if getattr(task.settings, each.name) != each.default]
 
 

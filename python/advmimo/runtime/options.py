@@ -8,7 +8,7 @@ import math
 import os
 import pkgutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -105,6 +105,9 @@ class Option:
         return wanted
 
 
+_OPTIONS: dict[type, list[Option]] = {}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Specification:
     """A frozen dataclass whose fields are checked, and spelled one way, as it is made.
@@ -123,20 +126,21 @@ class Specification:
         return {each.name: value for each, value in values if each.help and value != each.default}
 
 
-@functools.cache
-def options_of(kind: type[Any]) -> tuple[Option, ...]:
+def options_of(kind: type[Any]) -> list[Option]:
     """Of a `Specification`, or of any other dataclass, such as a task's settings."""
-    hints = get_type_hints(kind)
-    return tuple(
-        Option(
-            each.name,
-            hints[each.name],
-            None if each.default is MISSING else each.default,
-            each.metadata.get("help"),
-            **each.metadata.get("option", {}),
-        )
-        for each in fields(kind)
-    )
+    if kind not in _OPTIONS:
+        hints = get_type_hints(kind)
+        _OPTIONS[kind] = [
+            Option(
+                f.name,
+                hints[f.name],
+                f.default,
+                f.metadata.get("help"),
+                **f.metadata.get("option", {}),
+            )
+            for f in fields(kind)
+        ]
+    return _OPTIONS[kind]
 
 
 def flag(name: str) -> str:
@@ -147,10 +151,8 @@ def flag(name: str) -> str:
 def _validator(kinds: tuple[Any, ...], least: int | None, most: int | None, positive: bool) -> Any:
     from pydantic import ConfigDict, Field, TypeAdapter
 
-    is_finite = float in kinds and (positive or least is not None)
-    limits = Field(
-        ge=least, le=most, gt=0 if positive else None, lt=math.inf if is_finite else None
-    )
+    below = math.inf if float in kinds and (positive or least is not None) else None
+    limits = Field(ge=least, le=most, gt=0 if positive else None, lt=below)
     kind: Any = Annotated[Union[kinds], limits]  # noqa: UP007
     return TypeAdapter(kind, config=ConfigDict(arbitrary_types_allowed=True))
 

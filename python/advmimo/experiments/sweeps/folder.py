@@ -7,18 +7,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from advmimo.errors import InputError
-from advmimo.experiments.results import (
-    REPORT_FILES,
-    RESULTS_NAME,
-    load_results,
-)
+from advmimo.experiments.results import REPORT_FILES, RESULTS_NAME, load_results
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.destinations import sole_writer, spare_name
-from advmimo.io.files import (
-    DamagedFileError,
-    claim_folder,
-)
+from advmimo.io.files import DamagedFileError, claim_folder
 from advmimo.results.rows import Row
 from advmimo.runtime.interrupts import uninterrupted
 

@@ -8,20 +8,19 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from advmimo.errors import BackendError
-from advmimo.experiments.attack_run import budgets_of, check_black_box, plan_attacks
-from advmimo.experiments.certify_run import certify_subject
+from advmimo.experiments.attack_run import attack_model, budgets_of
+from advmimo.experiments.certify_run import certify_model
 from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
-from advmimo.experiments.evaluation import Evaluation, evaluate
+from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.maps import map_of
 from advmimo.experiments.naming import TaskAndModel
 from advmimo.experiments.results import as_results
-from advmimo.experiments.specification import AttackRun, CertifyRun
+from advmimo.experiments.specification import CertifyRun
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
@@ -121,7 +120,7 @@ class AttackJob:
     task: bytes
     model: nn.Module
     info: Row
-    others: Mapping[str, Any]
+    others: Mapping[str, nn.Module | None]
     """The models that its points' `other_models` name."""
     device: str
     backend: str
@@ -150,22 +149,8 @@ class AttackJob:
         run = replace(self.points[0].run, eps=budgets, device=self.device, backend=self.backend)
         keep_inputs = any(point.map for point in self.points)
         if isinstance(run, CertifyRun):
-            # A worker may not see the files, and has the model.
-            return certify_subject(
-                TaskAndModel(task, self.model, {}), replace(run, model=()), keep_inputs
-            )
-        check_black_box(self.model, self.others["surrogate"])
-        return evaluate(
-            task,
-            self.model,
-            plan_attacks(run, task),
-            samples=run.samples,
-            seed=run.seed,
-            device=run.device,
-            keep_inputs=keep_inputs,
-            is_fitted=True,
-            **self.others,
-        )
+            return certify_model(run, task, self.model, keep_inputs)
+        return attack_model(run, task, self.model, keep_inputs=keep_inputs, **self.others)
 
     def _facts(self, seconds: float) -> metrics.Measurements:
         account = self.info.get("privacy") or {}
@@ -176,10 +161,3 @@ class AttackJob:
             metrics.SECONDS: seconds,
         }
         return metrics.plain(facts)
-
-
-def check_run(point: Point, task: Task) -> None:
-    """Fails before a model is trained, not after, if the attack's options do not suit the task."""
-    budgets_of(point.run, task)
-    if isinstance(point.run, AttackRun):
-        plan_attacks(point.run, task)

@@ -110,9 +110,8 @@ class Point:
 
     @property
     def shares_work_between_budgets(self) -> bool:
-        return (
-            isinstance(self.run, CertifyRun) or ATTACKS[self.run.attacks[0]].serves_smaller_budgets
-        )
+        name = self.values["attack"]
+        return name == CERTIFY or ATTACKS[name].serves_smaller_budgets
 
 
 def point_of(
@@ -120,7 +119,7 @@ def point_of(
 ) -> Point:
     """From one value for each key. Options that its defences or its attack lack are dropped."""
     values = {"attack": KEYS["attack"].default, **given}
-    kind = CertifyRun if values["attack"] == CERTIFY else AttackRun
+    kind: Any = CertifyRun if values["attack"] == CERTIFY else AttackRun
     if kind is CertifyRun:
         choose("norm", values.get("norm", CertifyRun.norm), [CertifyRun.norm])
     names = _defense_names(values)
@@ -129,17 +128,14 @@ def point_of(
     values["eps"] = _budget(values["eps"])
     for key in _unused(kind, names, values) + ["training_size"] * (not count and not share):
         values.pop(key, None)
-    split = values | {
-        "defense": names,
-        "training_attack": split_names(values.get("training_attack")),
-    }
+    split = {"defense": names, "training_attack": split_names(values.get("training_attack"))}
     # As text, since that is how the command line gives a task an amount to convert.
     typed = {key: str(values[key]) for key in ("eps", "step_size") if key in values}
     run = _made(kind, values | typed, task=task, task_settings=settings)
     model = ModelSpec(
         _made(StartingModel, values),
         _made(RecipeOptions, values),
-        _made(DefenseSettings, split),
+        _made(DefenseSettings, values | split),
         count,
         share,
         own_records,
@@ -176,9 +172,8 @@ def _defense_names(values: Mapping[str, Any]) -> list[str]:
     names = [choose("defense", name, DEFENSES) for name in split_names(values.get("defense"))]
     if "dp" in names and "privacy_eps" not in values:
         raise InputError("the defense dp needs privacy_eps, which alone makes a model private")
-    return [*dict.fromkeys(name for name in names if name != "dp")] + ["dp"] * (
-        "privacy_eps" in values
-    )
+    private = ["dp"] if "privacy_eps" in values else []
+    return [name for name in dict.fromkeys(names) if name != "dp"] + private
 
 
 def _size(size: int | str | None) -> tuple[int | None, float | None]:

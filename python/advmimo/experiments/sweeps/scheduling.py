@@ -7,27 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.experiments.results import (
-    save_results,
-)
+from advmimo.experiments.attack_run import check_run
+from advmimo.experiments.results import save_results
 from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
-from advmimo.experiments.sweeps.jobs import (
-    AttackJob,
-    TrainingJob,
-    WithSameCode,
-    check_run,
-)
+from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, WithSameCode
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import path_settings
 from advmimo.io.checkpoints import load_checkpoint
-from advmimo.io.files import (
-    SUFFIX,
-    fingerprint,
-    write_atomically,
-)
+from advmimo.io.files import SUFFIX, fingerprint, write_atomically
 from advmimo.results.rows import Row
 from advmimo.runtime.interrupts import uninterrupted
 from advmimo.runtime.progress import Progress
@@ -122,11 +112,9 @@ class Schedule:
         point, sources = run.point, self.sources
         run.subject = subject = sources.subject(point)
         key, group = sources.model_key(point), sources.run_key(point)
-        check_run(point, subject.task)
+        check_run(point.run, subject.task)
         # Read now, so that a file which changes later is not kept under this key.
         sources.packed(subject.task)
-        for other in point.other_models.values():
-            sources.other_model(point, other)
         if key not in self._models:
             sources.packed(sources.training_task(point))
             trained = sources.is_trained(point)
@@ -199,7 +187,7 @@ class Schedule:
             sources.packed(task),
             network,
             info,
-            {role: sources.other_model(point, each) for role, each in point.other_models.items()},
+            sources.other_models(point),
             self._device,
             self._backend,
         )

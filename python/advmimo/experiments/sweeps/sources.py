@@ -88,9 +88,12 @@ class Sources:
         }
         return with_settings(task, **changes)
 
-    def other_model(self, point: Point, sources: Sequence[str]) -> nn.Module | None:
+    def other_models(self, point: Point) -> dict[str, nn.Module | None]:
         task, model_class = self.subject(point).task, point.run.model_class
-        return self._once(named_model, task, "model", self._model_paths(sources), model_class)
+        return {
+            role: self._once(named_model, task, "model", self._model_paths(sources), model_class)
+            for role, sources in point.other_models.items()
+        }
 
     def packed(self, task: Task) -> bytes:
         """The same bytes for the same settings, so that a worker knows a task that it has."""
@@ -121,8 +124,7 @@ class Sources:
         """Of all but the model and the budget."""
         run, (task, model, _) = point.run, self.subject(point)
         spec = replace(run, model=(), model_class=None, eps=()).changes()
-        for role, sources in point.other_models.items():
-            spec[role] = self._once(value_digest, self.other_model(point, sources))
+        spec |= {k: self._once(value_digest, v) for k, v in self.other_models(point).items()}
         facts: Row = {"command": run.command, "spec": spec, "of": self._contents(task)}
         if ":" in self._study.task:
             facts["made"] = self._once(sampling_digest, task, model, run.samples, run.seed)

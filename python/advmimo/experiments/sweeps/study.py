@@ -20,7 +20,7 @@ from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
 from advmimo.runtime.options import WORDS, Option, options_of
 from advmimo.settings import data_names, spelled_out, stored_names
-from advmimo.tasks import task_class
+from advmimo.tasks import DEFAULT_TASK, task_class
 from advmimo.tasks.protocol import Task
 
 MAX_STUDY_BYTES = 2**20
@@ -69,7 +69,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
         Option(key, kind).checked(shared.pop(key, kind()), _WORDS) for key, kind in HEAD.items()
     )
     if not name:
-        raise InputError('a study needs a task, such as task = "power"')
+        raise InputError(f'a study needs a task, such as task = "{DEFAULT_TASK}"')
     name = name if ":" in name else name.lower()
     known = _Keys(name)
     grids = shared.pop("grid", None) or [{}]
@@ -102,15 +102,11 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
 def _table(table: object) -> Row:
     if not isinstance(table, dict):
         raise InputError("write each grid as a table, under [[grid]]")
-    pairs = [
-        pair
-        for key, value in table.items()
-        for pair in (
-            [(f"{key}.{name}", each) for name, each in value.items()]
-            if isinstance(value, dict) and f"{key.lower()}." == SETTING_PREFIX
-            else [(key, value)]
-        )
-    ]
+    pairs = []
+    for key, value in table.items():
+        # TOML reads `setting.samples = 3` as a table.
+        is_dotted = isinstance(value, dict) and f"{key.lower()}." == SETTING_PREFIX
+        pairs += [(f"{key}.{k}", v) for k, v in value.items()] if is_dotted else [(key, value)]
     keys = [key.lower().replace("-", "_").replace("defence", "defense") for key, _ in pairs]
     if len(set(keys)) < len(keys):
         raise InputError(f"{max(keys, key=keys.count)} is given twice")
@@ -165,7 +161,7 @@ def _typed(option: Option, value: Any) -> Any:
     is_optional = NoneType in option.kinds or option.takes_several
     if is_optional and isinstance(value, str) and value.strip().lower() == "none":
         return None
-    if list in map(get_origin, option.kinds) and not isinstance(value, list):
+    if any(get_origin(kind) is list for kind in option.kinds) and not isinstance(value, list):
         value = [value]
     return option.checked(value, _WORDS)
 

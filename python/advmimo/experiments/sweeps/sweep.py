@@ -4,24 +4,14 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from advmimo.backends.dispatch import BACKENDS
-from advmimo.errors import choose
-from advmimo.experiments.results import (
-    RESULTS_NAME,
-    save_results,
-)
+from advmimo.experiments.results import RESULTS_NAME, save_results
 from advmimo.experiments.specification import ModelRun, command_line
 from advmimo.experiments.sweeps.folder import STUDY_NAME, holding
-from advmimo.experiments.sweeps.jobs import (
-    unpack_task,
-)
+from advmimo.experiments.sweeps.jobs import unpack_task
 from advmimo.experiments.sweeps.record import results_of, withheld
 from advmimo.experiments.sweeps.scheduling import OnFailure, Schedule
 from advmimo.experiments.sweeps.study import Study
-from advmimo.io.files import (
-    PathLike,
-    write_atomically,
-)
+from advmimo.io.files import PathLike, write_atomically
 from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
@@ -47,7 +37,8 @@ def run_sweep(
     A run that fails is listed under `failures`, and is tried again by the next call. `settings`
     are added to those that the results record.
     """
-    backend, device = choose("backend", backend, BACKENDS), str(device).lower()
+    where = ModelRun(device=device, backend=backend)
+    device, backend = where.device, where.backend
     if cluster is None:
         resolve_device(device)
     out, began = Path(out), time.monotonic()
@@ -56,6 +47,7 @@ def run_sweep(
         sweep = Schedule(study, out, device, backend, cluster is not None, on_failure)
         with open_workers(sweep.jobs, device, workers, cluster) as pool:
             sweep.run(pool, stopping(progress))
+        options, file = {"out": out} | where.changes(), study.path or out / STUDY_NAME
         described = {
             "task": study.task,
             "title": study.title,
@@ -63,7 +55,7 @@ def run_sweep(
             "study": study.text,
             "device": device,
             "backend": backend,
-            "command": _command(study, out, device, backend),
+            "command": command_line("sweep", options, [str(file)]),
             "seconds": time.monotonic() - began,
         }
         results = results_of(sweep.runs, described | (settings or {}))
@@ -74,8 +66,3 @@ def run_sweep(
             write_atomically(out / STUDY_NAME, text.encode())
             save_results(out / RESULTS_NAME, results)
         return results
-
-
-def _command(study: Study, out: Path, device: str, backend: str) -> str:
-    options = {"out": out} | ModelRun(device=device, backend=backend).changes()
-    return command_line("sweep", options, [str(study.path or out / STUDY_NAME)])
