@@ -4,7 +4,7 @@
 #
 # It needs nvcc, compute-sanitizer, and a Python with torch, scikit-build-core, pybind11, cmake,
 # ninja, pytest, pytest-benchmark, pytest-xdist, hypothesis, scipy, h5py, safetensors, filelock,
-# matplotlib, jinja2, rich and typer.
+# matplotlib, jinja2, rich, typer and pydantic.
 # ADVMIMO_REHEARSAL=1 tries what can be tried without a GPU.
 set -uo pipefail
 cd "$(dirname "$0")/.."
