@@ -3,22 +3,24 @@
 import ast
 import importlib
 import importlib.util
-import inspect
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 
 def lazy_attributes(package: str, *_: object) -> Callable[[str], object]:
     """A module `__getattr__` that gives submodules, and what is imported under `TYPE_CHECKING`."""
+    source = ast.parse(Path(str(sys.modules[package].__file__)).read_bytes())
+    imports = (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom))
+    homes = {each.name: str(node.module) for node in imports for each in node.names}
 
     def get(name: str) -> object:
+        if homes.get(name, package) != package:
+            value = getattr(importlib.import_module(homes[name]), name)
+            setattr(sys.modules[package], name, value)
+            return value
         if name.isidentifier() and importlib.util.find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")
-        for node in ast.walk(ast.parse(inspect.getsource(sys.modules[package]))):
-            if isinstance(node, ast.ImportFrom) and name in (each.name for each in node.names):
-                value = getattr(importlib.import_module(str(node.module)), name)
-                setattr(sys.modules[package], name, value)
-                return value
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return get

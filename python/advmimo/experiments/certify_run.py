@@ -84,11 +84,6 @@ def _pairs(test_set: TestSet, model: nn.Module) -> list[Pairs]:
     return found
 
 
-def _box(threat: Threat) -> Any:  # OLD: until certify takes threat=
-    free = 1 if threat.free is None else torch.as_tensor(threat.free).double()
-    return {"eps": free * threat.largest_eps, "bounds": threat.bounds}
-
-
 def _limits(
     test_set: TestSet, model: nn.Module, threats: list[Threat], run: CertifyRun, progress: Progress
 ) -> list[_Level]:
@@ -102,7 +97,7 @@ def _limits(
     for threat in threats:
         eps = threat.largest_eps
         progress(f"Bounding at {eps:.3g}", 0, 1)
-        possible = certify.possible_choices(model, x, **_box(threat))
+        possible = certify.possible_choices(model, x, threat=threat)
         proven = test_set.certified(possible) or _value_bound(pairs, x, threat)
         attack = make_attack(_ATTACK, eps=eps, backend=run.backend)
         found = attack.evaluate(testbed, eps, f"Attacking at {eps:.3g}")
@@ -113,7 +108,7 @@ def _limits(
 
 def _value_bound(pairs: Pairs, x: Tensor, threat: Threat) -> Measurements:
     networks, objectives = zip(*pairs, strict=True)
-    bound = certify.upper_bound(networks, x, objectives, **_box(threat))
+    bound = certify.upper_bound(networks, x, objectives, threat=threat)
     if not bound.isfinite().all():
         raise InputError("there is no finite bound at so large an eps; float32 may overflow")
     return plain({VALUE_BOUND: float(bound.mean())})
@@ -160,7 +155,7 @@ def _verdicts(
             network,
             x[undecided],
             objective.select(undecided),
-            **_box(threats[level - 1].select(x, undecided)),
+            threat=threats[level - 1].select(x, undecided),
             time_limit_s=max(deadline - time.monotonic(), 0) * share,
         )
         threshold = math.inf if objective.threshold is None else objective.threshold

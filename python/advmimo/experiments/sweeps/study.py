@@ -20,8 +20,8 @@ from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
 from advmimo.runtime.options import WORDS, Option, options_of
 from advmimo.settings import data_names, spelled_out, stored_names
-from advmimo.tasks import DEFAULT_TASK, task_class
 from advmimo.tasks.protocol import Task
+from advmimo.tasks.registry import DEFAULT_TASK, task_class
 
 MAX_STUDY_BYTES = 2**20
 MAX_RUNS = 100_000
@@ -102,7 +102,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
 def _table(table: object) -> Row:
     if not isinstance(table, dict):
         raise InputError("write each grid as a table, under [[grid]]")
-    pairs = []
+    pairs: list[tuple[str, Any]] = []
     for key, value in table.items():
         # TOML reads `setting.samples = 3` as a table.
         is_dotted = isinstance(value, dict) and f"{key.lower()}." == SETTING_PREFIX
