@@ -137,9 +137,14 @@ class Residual(nn.Module):
         return self.head(x + self.body(x)).exp()
 
 
-@pytest.mark.parametrize("make", [Residual, lambda: Joint([Residual(), Residual()])])
-def test_defences_wrap_any_module(make):
-    model, x = make(), torch.randn(9, 2, 2)
+class Ensemble(Joint):
+    def forward(self, x):
+        return super().forward(x).mean(1)
+
+
+@pytest.mark.parametrize("join", [lambda networks: networks[0], Joint, Ensemble])
+def test_defences_wrap_any_module(join):
+    model, x = join([Residual(), Residual()]), torch.randn(9, 2, 2)
     assert torch.equal(BackOff(0.9).wrap(model)(x), 0.9 * model(x))
     assert torch.equal(Projection(3, 0.5).wrap(model)(x), SumLimit(3, 0.5)(model(x)))
     plan = Plan(network=model, records=Records(x, model(x).detach()), recipe=Recipe(steps=2))

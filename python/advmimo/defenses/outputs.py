@@ -10,7 +10,7 @@ from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.storing import graph_of_layers
 from advmimo.graph.twin import twin
 from advmimo.graph.weights import affine, linear
-from advmimo.models.joint import map_networks, networks_of, wrapped
+from advmimo.models.joint import map_networks, wrapped
 from advmimo.models.layers import SumLimit
 from advmimo.training.plan import Plan
 
@@ -21,7 +21,7 @@ class OutputDefense:
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """Any trained module, or each network of a `Joint`, followed by the layer."""
-        return wrapped(model, after=self._layer(networks_of(model)[0]).train(model.training))
+        return map_networks(model, lambda each: wrapped(each, after=self._layer(each).eval()))
 
     def _layer(self, network: nn.Module) -> nn.Module:
         raise NotImplementedError

@@ -37,14 +37,10 @@ def members(model: nn.Module) -> list[nn.Module]:
     return list(model)
 
 
-def networks_of(model: nn.Module) -> list[nn.Module]:
-    """A `Joint`'s, or else the model alone."""
-    return list(model) if isinstance(model, Joint) else [model]
-
-
 def map_networks(model: nn.Module, change: Callable[[nn.Module], nn.Module]) -> nn.Module:
     """`change` of the model, or a `Joint` of that of each of its networks."""
-    if isinstance(model, Joint):
+    # A subclass may combine its networks in another way.
+    if type(model) is Joint:
         return Joint(map_networks(network, change) for network in model)
     return change(model)
 
@@ -71,7 +67,7 @@ def gather_networks(
     """The `count` networks of some files, in order and in float32, each through `prepare`."""
     networks = []
     for path, model in files:
-        for network in networks_of(model):
+        for network in model if isinstance(model, Joint) else [model]:
             try:
                 networks.append(prepare(network.float(), path))
             except InputError as error:
