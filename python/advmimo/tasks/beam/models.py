@@ -5,9 +5,9 @@ from pathlib import Path
 from torch import nn
 
 from advmimo.errors import InputError
-from advmimo.io.layers import output_width
 from advmimo.models.joint import Joint, gather_networks
 from advmimo.models.origin import keep_origin, network_names, was_trained_here
+from advmimo.models.widths import output_width
 from advmimo.tasks.beam.users import SplitUsers
 from advmimo.tasks.protocol import ModelFiles
 

@@ -146,8 +146,3 @@ def _statistics_of(positions_m: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
     values = flat_positions(positions_m)
     values = Decibels()(values) if scaling == "zscore_db" else values
     return values.mean(0), values.std(0)
-
-
-def with_adapter(network: nn.Module, adapter: nn.Module) -> nn.Module:
-    """Until its last caller uses `models.joint.wrapped`."""
-    return nn.Sequential(adapter, network).eval() if adapter else network

@@ -8,11 +8,11 @@ from torch import nn
 
 from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
-from advmimo.io.layers import output_width
-from advmimo.models.joint import Joint, gather_networks, members
+from advmimo.models.joint import Joint, gather_networks, members, wrapped
 from advmimo.models.origin import keep_origin, network_names, origin_of, was_trained_here
+from advmimo.models.widths import output_width
 from advmimo.tasks.power import fit
-from advmimo.tasks.power.foreign import check_networks, input_adapter, with_adapter
+from advmimo.tasks.power.foreign import check_networks, input_adapter
 from advmimo.tasks.power.settings import Settings, System
 from advmimo.tasks.power.shipped import load_networks
 from advmimo.tasks.protocol import ModelFiles
@@ -41,7 +41,7 @@ def assemble(settings: Settings, files: ModelFiles) -> Joint:
                 "powers, with or without their sum"
             )
         bare.append(network)
-        return with_adapter(network, adapter) if path in foreign else network
+        return wrapped(network, before=adapter) if path in foreign else network
 
     models = [(path, file.model) for path, file in files]
     joint, info = gather_networks(models, settings.cells, "cells", prepare), files[0][1].info
