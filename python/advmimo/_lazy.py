@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def lazy_attributes(package: str, *_: object) -> Callable[[str], object]:
+def lazy_attributes(package: str) -> Callable[[str], object]:
     """A module `__getattr__` that gives submodules, and what is imported under `TYPE_CHECKING`."""
     source = ast.parse(Path(str(sys.modules[package].__file__)).read_bytes())
     imports = (node for node in ast.walk(source) if isinstance(node, ast.ImportFrom))

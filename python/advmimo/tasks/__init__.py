@@ -9,6 +9,6 @@ if TYPE_CHECKING:
     from advmimo.tasks import beam, power
     from advmimo.tasks.simple import SimpleTask
 else:
-    __getattr__ = lazy_attributes(__name__, {"simple": ["SimpleTask"]})
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = ["SimpleTask", "beam", "power", "settings_class", "task_class", "task_names"]

@@ -9,6 +9,7 @@ from torch import nn
 
 from advmimo import InputError, Joint, attacks
 from advmimo.experiments import evaluate
+from advmimo.results.metrics import flattened
 from advmimo.results.statistics import clustered_interval
 from advmimo.tasks import power
 from advmimo.tasks.power import metrics
@@ -17,7 +18,7 @@ from tests.support import linear, seeded
 
 def test_excess_is_the_mean_over_infeasible_outputs_and_nan_is_infeasible():
     powers = torch.tensor([[[510.0], [500.0]], [[530.0], [math.nan]], [[10.0], [504.0]]])
-    row = metrics.infeasibility(powers)
+    row = flattened(metrics.infeasibility(powers))
     assert row["success_rate_by_cell"] == pytest.approx([2 / 3, 2 / 3])
     assert row["excess_mw_by_cell"] == pytest.approx([20, 4])
     assert row["excess_mw"] == pytest.approx(44 / 3)

@@ -13,17 +13,7 @@ if TYPE_CHECKING:
     from advmimo.tasks.beam.trace_recipe import TraceRecipe, load_recipe
     from advmimo.tasks.beam.tracing import trace
 else:
-    __getattr__ = lazy_attributes(
-        __name__,
-        {
-            "features": ("coordinated_rate", "pilots", "targets"),
-            "responses": ("codebook",),
-            "scenario": ("Scenario", "load_scenario"),
-            "task": ("BeamTask",),
-            "trace_recipe": ("TraceRecipe", "load_recipe"),
-            "tracing": ("trace",),
-        },
-    )
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = [
     "PRESETS",

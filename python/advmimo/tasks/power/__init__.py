@@ -15,17 +15,7 @@ if TYPE_CHECKING:
     from advmimo.tasks.power.solver import max_product_powers, sinr, spectral_efficiency
     from advmimo.tasks.power.task import PowerTask
 else:
-    _HOMES = {
-        "dataset": ("Dataset", "load_dataset"),
-        "gains": ("Gains",),
-        "generation": ("simulate",),
-        "geometry": ("draw_positions", "to_inputs", "to_positions"),
-        "shipped": ("load_networks", "load_test_drops"),
-        "simulation": ("channel_gains", "optimal_powers"),
-        "solver": ("max_product_powers", "sinr", "spectral_efficiency"),
-        "task": ("PowerTask",),
-    }
-    __getattr__ = lazy_attributes(__name__, _HOMES)
+    __getattr__ = lazy_attributes(__name__)
 
 __all__ = [
     "INPUT_UNIT_M",
