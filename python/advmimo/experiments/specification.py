@@ -19,6 +19,7 @@ MAX_SAMPLES = 1_000_000
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
 SETTING_PREFIX = "setting."
 """Goes before the name of a task's setting, where a run has that name too."""
+_TASKS = task_names()
 _THE_TASKS = "the task's"
 
 
@@ -26,7 +27,7 @@ _THE_TASKS = "the task's"
 class OnTask(Specification):
     task: str = option(
         DEFAULT_TASK,
-        f"The task: {', '.join(task_names())}, or package.module:Class.",
+        f"The task: {', '.join(_TASKS)}, or package.module:Class.",
         study_prefix=None,
     )
     task_settings: Mapping[str, Any] = field(default_factory=dict)
@@ -35,7 +36,7 @@ class OnTask(Specification):
     def __post_init__(self) -> None:
         super().__post_init__()
         if ":" not in self.task:
-            object.__setattr__(self, "task", choose("task", self.task, task_names()))
+            object.__setattr__(self, "task", choose("task", self.task, _TASKS))
 
 
 @dataclass(frozen=True, kw_only=True)

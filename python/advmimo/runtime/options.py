@@ -54,11 +54,11 @@ class Option:
     def name(self) -> str:
         return self.alias or self.field
 
-    @property
+    @functools.cached_property
     def takes_several(self) -> bool:
         return get_origin(self.kind) is Sequence
 
-    @property
+    @functools.cached_property
     def kinds(self) -> tuple[Any, ...]:
         """What one value may be."""
         kind = get_args(self.kind)[0] if self.takes_several else self.kind
@@ -85,11 +85,11 @@ class Option:
             is_short = isinstance(value, str | int | float | None)
             given = repr(value) if is_short else f"a {type(value).__name__}"
             raise InputError(f"{self.field} must be {self._wanted(words)}, not {given}") from None
-        if not self.choices:
-            return value
-        is_named = isinstance(self.choices, str)
-        choices = pkgutil.resolve_name(str(self.choices)) if is_named else self.choices
-        return choose(self.name, value, choices)
+        return choose(self.name, value, self._choices) if self.choices else value
+
+    @functools.cached_property
+    def _choices(self) -> Any:
+        return pkgutil.resolve_name(self.choices) if isinstance(self.choices, str) else self.choices
 
     def _wanted(self, words: Mapping[type, str]) -> str:
         kinds = [kind for kind in self.kinds if kind is not NoneType]
