@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
+from advmimo.defenses.outputs import unwrapped
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import Evaluation, evaluate
 from advmimo.experiments.naming import (
@@ -27,7 +28,6 @@ from advmimo.experiments.specification import (
 )
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
-from advmimo.models.joint import each_network
 from advmimo.results.rows import Row
 from advmimo.runtime.options import options_of
 from advmimo.runtime.progress import Progress, silent
@@ -141,7 +141,7 @@ def _undefended(subject: TaskAndModel, device: str, progress: Progress) -> nn.Mo
     if not subject.info.get("defenses"):
         return None
     if subject.model is not None and (added := subject.info.get("added_layers")):
-        return each_network(subject.model, lambda layers: layers[:-added])
+        return unwrapped(subject.model, added)
     try:
         subject.task.model_source.shipped(None)
     except InputError:

@@ -78,10 +78,3 @@ def gather_networks(
             "give one checkpoint that holds them all, or a file for each in order"
         )
     return Joint(networks)
-
-
-def each_network(
-    model: nn.Module, change: Callable[[list[nn.Module]], list[nn.Module]]
-) -> nn.Module:
-    """Until its last caller uses `defenses.outputs.unwrapped`."""
-    return map_networks(model, lambda each: nn.Sequential(*change(list(each.children()))).eval())

@@ -192,7 +192,7 @@ def _known_by(argument: Any) -> object:
 
 
 def _digest(name: str) -> str:
-    """A folder of rays can take gigabytes, so it is known by its files' sizes and times."""
+    """A folder of data can take gigabytes, so it is known by its files' sizes and times."""
     path = Path(name)
     if path.is_dir():
         files = sorted(each for each in path.rglob("*") if each.is_file())
