@@ -39,7 +39,7 @@ def report_writer(out: Path | None, overwrite: bool) -> Iterator[Callable[["Eval
         yield lambda _: None
         return
     with reserved_report(out, overwrite=overwrite) as write:
-        yield lambda evaluation: print(f"Wrote {write(evaluation.as_json())}.", file=sys.stderr)
+        yield lambda done: print(f"Wrote {write(done.as_json(), done.task)}.", file=sys.stderr)
 
 
 @contextmanager

@@ -15,9 +15,13 @@ def report(
         Path | None,
         Option(help="The folder to write to.", show_default="that folder, or RESULTS.report"),
     ] = None,
+    task: Annotated[
+        str | None,
+        Option(help="Your own task, as package.module:Class, to draw its figures too."),
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Write a page, figures and tables from results."""
     from advmimo.report import report_file
 
-    print(f"Wrote {report_file(results, out, overwrite=overwrite)}.")
+    print(f"Wrote {report_file(results, out, task=task, overwrite=overwrite)}.")

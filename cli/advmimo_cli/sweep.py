@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -34,9 +35,9 @@ def sweep(
             device=device,
             backend=backend,
             progress=progress,
-            on_failure=_print_failure,
+            on_failure=partial(_print_failure, loaded.task),
         )
-    _finish(results, out, json)
+    _finish(results, loaded.task, out, json)
 
 
 def reproduce(
@@ -66,21 +67,21 @@ def reproduce(
             cluster=cluster,
             device=device,
             progress=progress,
-            on_failure=_print_failure,
+            on_failure=partial(_print_failure, paper),
         )
-    _finish(results, out, json)
+    _finish(results, paper, out, json)
 
 
-def _print_failure(failure: dict[str, Any]) -> None:
+def _print_failure(task: str, failure: dict[str, Any]) -> None:
     from advmimo.report import failure_text
 
-    print(f"Failed: {failure_text(failure)}", file=sys.stderr, flush=True)
+    print(f"Failed: {failure_text(failure, task)}", file=sys.stderr, flush=True)
 
 
-def _finish(results: dict[str, Any], out: Path, json: bool) -> None:
+def _finish(results: dict[str, Any], task: str, out: Path, json: bool) -> None:
     from advmimo.report import print_sweep, write_report
 
-    page = write_report(results, out, overwrite=True)
+    page = write_report(results, out, task=task, overwrite=True)
     if json:
         print_json(results)
     else:

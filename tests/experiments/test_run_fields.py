@@ -10,7 +10,7 @@ import torch
 from advmimo import InputError, attacks, defenses
 from advmimo.experiments import AttackRun, CertifyRun, TrainingRun, evaluate, run_attacks
 from advmimo.experiments.attack_run import budgets_of
-from advmimo.report.terminal import title_of
+from advmimo.report import print_evaluation
 from advmimo.tasks import power
 
 TASK = power.PowerTask(arch="model1")
@@ -113,11 +113,12 @@ def test_attack_with_no_budget_of_its_own_is_held_to_its_label():
         evaluated(("own", own))
 
 
-def test_given_model_is_not_called_the_default():
+def test_given_model_is_not_called_the_default(capsys):
     evaluation = evaluate(
         power.PowerTask(),
         power.load_networks("model1"),
         [("fgsm", attacks.FGSM(eps=0.1))],
         samples=5,
     )
-    assert title_of(evaluation.settings) == "White-box attacks on the given model"
+    print_evaluation(evaluation)
+    assert capsys.readouterr().out.startswith("White-box attacks on the given model\n")

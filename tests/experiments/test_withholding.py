@@ -20,7 +20,7 @@ from advmimo.experiments import (
     train_model,
 )
 from advmimo.io import load_model
-from advmimo.report import curves
+from advmimo.results import curves
 from advmimo.tasks import beam, power
 
 SECRET = "hospital"

@@ -11,8 +11,9 @@ import torch
 from advmimo import attacks
 from advmimo.experiments import TrainingRun, evaluate, load_results, train_model
 from advmimo.report import tables, write_report
-from advmimo.report.curves import curves
+from advmimo.results.curves import curves
 from advmimo.tasks import beam
+from tests.report.support import typed
 
 HOSTILE = "=1+1 <script>alert(1)</script> $\\frac{ & % _x_ \\input{/etc/passwd} \"'"
 
@@ -126,14 +127,17 @@ def test_report_replaces_only_its_own_files(run, tmp_path):
 def test_one_budget_shows_both_sides_and_l2_has_its_own_unit():
     row = {"eps": 0.1, "eps_metres": 14.5, "success_rate": 0.2}
     rows = [row | {"attack": "pgd"}, row | {"attack": "certify", "certified_rate": 0.3}]
-    (picture,) = curves({"settings": {"norm": "l2"}, "rows": rows})
+    (picture,) = curves(
+        typed({"settings": {"task": "power", "norm": "l2"}, "environment": {}, "rows": rows})
+    )
     (axes,) = picture.figure.axes
     assert [bar.get_height() for bar in axes.patches] == pytest.approx([20, 20, 70])
-    assert "L2" in axes.get_xlabel()
+    assert axes.get_xlabel() == "eps = 14.5 (m, L2 norm)"
 
 
 def test_negative_numbers_stay_numbers_in_csv():
-    assert tables.as_csv([{"db": -3.5, "typed": "-3dB"}]).splitlines()[1] == '-3.5,"\'-3dB"'
+    table = tables.full_table([{"db": -3.5, "typed": "-3dB"}])
+    assert tables.as_csv(table).splitlines()[1] == '-3.5,"\'-3dB"'
 
 
 @pytest.mark.parametrize(

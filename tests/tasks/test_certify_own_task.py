@@ -14,12 +14,13 @@ from advmimo.experiments.certify_run import certify_model
 from advmimo.experiments.naming import TaskAndModel
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.report import print_evaluation
-from advmimo.report.curves import curves
+from advmimo.results.curves import curves
 from advmimo.results.metrics import plain
 from advmimo.tasks import SimpleTask
 from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 from advmimo.training import Records
+from tests.report.support import typed
 from tests.support import Foreign, linear
 
 
@@ -51,7 +52,7 @@ def test_regression_gets_a_bound_on_its_error_and_no_verdict(capsys):
         assert row["value"] <= row["value_bound"] == pytest.approx((3 * row["eps"]) ** 2, rel=1e-4)
     print_evaluation(evaluation)
     assert "bound" in capsys.readouterr().out
-    (picture,) = curves(evaluation.as_json())
+    (picture,) = curves(typed(evaluation.as_json()))
     (ceiling,) = picture.figure.findobj(lambda part: part.get_gid() == "proven ceiling")
     assert list(ceiling.get_ydata()) == [row["value_bound"] for row in evaluation.rows]
 

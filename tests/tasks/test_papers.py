@@ -9,10 +9,12 @@ import torch
 
 from advmimo import InputError
 from advmimo.experiments import AttackRun, paper_study, run_attacks
-from advmimo.experiments.papers import claims_of, power_claims
+from advmimo.experiments.papers import claims_of
 from advmimo.report import write_report
 from advmimo.results import statistics
 from advmimo.tasks import beam, power
+from advmimo.tasks.power import claims as power_claims
+from tests.report.support import typed
 
 
 def models_of(study):
@@ -91,7 +93,7 @@ def made_up(paper, metrics):
     study, generator = paper_study(paper), random.Random(0)
     rows = [{key: point.value(key) for key in [*study.keys, "seed"]} for point in study.points]
     rows = [{k: v[0] if isinstance(v, list) else v for k, v in row.items()} for row in rows]
-    settings = {"paper": paper, "title": "", "study": study.text, "keys": study.keys}
+    settings = {"task": paper, "paper": paper, "title": "", "study": study.text, "keys": study.keys}
     rows = [row | metrics(row, generator) for row in rows]
     return {"format_version": 1, "settings": settings, "environment": {}, "rows": rows}
 
@@ -188,9 +190,7 @@ def test_report_of_a_paper_whose_runs_all_failed(paper, tmp_path):
 
 
 def test_second_papers_figures_have_labelled_axes():
-    from advmimo.report.beam_figures import beam_figures
-
-    pictures = list(beam_figures(beam_where_privacy_helps(2)["rows"]))
+    pictures = list(beam.BeamTask.reporting.figures(typed(beam_where_privacy_helps(2))))
     assert [picture.name[:4] for picture in pictures] == [
         "fig5",
         "fig6",

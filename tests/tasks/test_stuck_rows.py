@@ -11,8 +11,10 @@ from advmimo.experiments import evaluate
 from advmimo.objectives import ChoiceCost
 from advmimo.report import print_evaluation, print_sweep
 from advmimo.report.tables import results_table
+from advmimo.results.metrics import STUCK
 from advmimo.tasks import SimpleTask, power
 from advmimo.training import Records
+from tests.report.support import typed
 from tests.support import linear
 
 PLANNED = [("pgd", attacks.PGD(eps=0.01, steps=2)), ("random_sign", attacks.RandomSign(eps=0.01))]
@@ -37,7 +39,7 @@ def test_stuck_rows_are_counted_and_shown(capsys, monkeypatch):
     ]
     print_sweep(evaluation.as_json())
     assert "no evidence of robustness" in " ".join(capsys.readouterr().out.split())
-    headers, lines, _ = results_table(evaluation.as_json())
+    headers, (lines,), _ = results_table(typed(evaluation.as_json()))
     assert lines[0][headers.index("Stuck (% never moved)")] == f"{100 * flat:.1f}"
 
 
@@ -60,6 +62,8 @@ def test_tables_are_silent_where_none_is_stuck_or_results_do_not_say(capsys):
         print_sweep(evaluation.as_json())
         assert "stuck" not in capsys.readouterr().out.lower()
         assert not any(row.pop("stuck_rate", 0) for row in evaluation.rows)
+        for each in evaluation.runs:
+            each.measurements.pop(STUCK, None)
 
 
 def test_min_eps_breaks_all_that_pgd_does_at_each_budget():

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from advmimo.attacks.testbed import Testbed
 from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError, check_count
-from advmimo.experiments.maps import maps_of
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
@@ -47,8 +46,11 @@ class Evaluation:
         """Where the inputs were kept, `maps` has what a report draws of the last row."""
         if self.withholds:
             paths = map(setting_key, path_settings(self.task, asdict(self.task.settings)))
-            return as_results(self.settings | dict.fromkeys(paths, WITHHELD), self.rows)
-        return as_results(self.settings, self.rows, **maps_of(self.inputs, len(self.rows) - 1))
+            return as_results(self.settings | dict.fromkeys(paths, WITHHELD), self.rows, self.task)
+        last = len(self.runs) - 1
+        drawn = self.inputs and self.task.reporting.map_of(self.inputs, last)
+        maps = {"maps": [{"row": last} | drawn]} if drawn else {}
+        return as_results(self.settings, self.rows, self.task, **maps)
 
     def save_inputs(self, path: PathLike) -> None:
         if self.inputs is None:

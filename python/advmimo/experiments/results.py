@@ -1,4 +1,8 @@
-"""Results on disk: one JSON object of settings, environment and rows."""
+"""Results on disk: one JSON object of settings, environment and rows.
+
+Version 2 adds `schema`, what a task from outside the package declares. All other results are
+written as version 1, whose schema is that of the built-in task that they name, or else the default.
+"""
 
 import json
 from collections.abc import Sequence
@@ -8,9 +12,13 @@ from typing import Any
 from advmimo.errors import InputError
 from advmimo.experiments.environment import environment
 from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
+from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
 from advmimo.results.rows import Row
+from advmimo.results.schema import Schema
+from advmimo.tasks.protocol import Task
+from advmimo.tasks.registry import task_class, task_names
 
-RESULTS_VERSION = 1
+RESULTS_VERSION = 2
 RESULTS_NAME = "results.json"
 PAGE_NAME = "report.html"
 REPORT_FILES = (
@@ -24,11 +32,54 @@ REPORT_FILES = (
 )
 INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_RESULTS_BYTES = 2**30
+AnyTask = Task | type[Task] | str
+"""A task, its class, or what `--task` takes."""
 
 
-def as_results(settings: Row, rows: Sequence[Row], **more: Any) -> Row:
-    head = {"format_version": RESULTS_VERSION, "settings": settings, "environment": environment()}
-    return head | {"rows": list(rows)} | more
+def as_results(settings: Row, rows: Sequence[Row], task: AnyTask | None = None, **more: Any) -> Row:
+    head = {"format_version": 1, "settings": settings, "environment": environment()}
+    results = head | {"rows": list(rows)} | more
+    if task is None or (own := declared_by(task)) is _built_in(settings.get("task")):
+        return results
+    stored = _schemas().dump_python(own, mode="json") | {"has_figures": own.figures is not None}
+    return results | {"format_version": RESULTS_VERSION, "schema": stored}
+
+
+def reporting_of(results: Row, task: AnyTask | None = None) -> Reporting:
+    """The code of a task from outside is imported only if the caller names it, never the file."""
+    named = results["settings"].get("task")
+    if task is not None:
+        own = _task(task)
+        kind = own if isinstance(own, type) else type(own)
+        if named not in (task, own.name) and not str(named).endswith(f":{kind.__qualname__}"):
+            raise InputError(f"the results are of the task {named}, not {own.name}")
+        return own.reporting
+    if "schema" in results:
+        return Reporting(**vars(_schemas().validate_python(results["schema"])))
+    return _built_in(named)
+
+
+def lacks_figures(results: Row, reporting: Reporting) -> bool:
+    """Whether the task of `results` draws figures that `reporting` cannot."""
+    return reporting.figures is None and results.get("schema", {}).get("has_figures", False)
+
+
+def declared_by(task: AnyTask) -> Reporting:
+    return _task(task).reporting
+
+
+def _schemas() -> Any:
+    from pydantic import TypeAdapter  # slow to import
+
+    return TypeAdapter(Schema)
+
+
+def _task(task: AnyTask) -> Task | type[Task]:
+    return task_class(task) if isinstance(task, str) else task
+
+
+def _built_in(name: str | None) -> Reporting:
+    return task_class(name).reporting if name and name in task_names() else DEFAULT_REPORTING
 
 
 def save_results(path: PathLike, results: Row) -> None:

@@ -8,24 +8,29 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from advmimo.errors import InputError
-from advmimo.experiments.papers import claims_of, rules_of
 from advmimo.experiments.results import (
     PAGE_NAME,
     REPORT_FILES,
     RESULTS_NAME,
+    AnyTask,
+    lacks_figures,
     load_results,
+    reporting_of,
     save_results,
 )
 from advmimo.io.destinations import sole_writer
 from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.report import tables
-from advmimo.report.labels import failure_text
-from advmimo.report.terminal import defense_lines, privacy_text, title_of
+from advmimo.report.words import budget_text, defense_lines, failure_line, title_of
+from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
+from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
+from advmimo.results.stored import PrivacyBudget, Results
 from advmimo.runtime.interrupts import interruptible, uninterrupted
 
 _LIST_NAME = ".advmimo-report"
 _MOST_ROWS_SHOWN = 2000
+_NO_OWN_FIGURES = "The task has figures of its own, which advmimo report draws if given --task."
 _CLAIM_COLUMNS = "".join(f"p{{{share}\\linewidth}}" for share in (0.08, 0.33, 0.1, 0.24, 0.1))
 
 
@@ -40,13 +45,13 @@ def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]
 
 
 @contextmanager
-def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Callable[[Row], Path]]:
+def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Callable[..., Path]]:
     """Keeps other writers from `out` while the results are made, and gives what writes them."""
 
-    def write(results: Row) -> Path:
+    def write(results: Row, task: AnyTask | None = None) -> Path:
         page, folder = check_report(out, overwrite=overwrite)
         with interruptible():
-            text, files = _rendered(results)
+            text, files = _rendered(results, reporting_of(results, task))
         # As one, or a page would stand beside the figures of other results.
         with uninterrupted():
             save_results(folder / RESULTS_NAME, results)
@@ -62,13 +67,24 @@ def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Calla
         yield write
 
 
-def write_report(results: Row, out: PathLike, *, overwrite: bool = False) -> Path:
-    """Of a sweep's results, or an evaluation's `as_json()`. It gives the page's path."""
+def write_report(
+    results: Row, out: PathLike, *, task: AnyTask | None = None, overwrite: bool = False
+) -> Path:
+    """Of a sweep's results, or an evaluation's `as_json()`. It gives the page's path.
+
+    A task of your own draws its figures only if you give it, its class or its name as `task`.
+    """
     with reserved_report(out, overwrite=overwrite) as write:
-        return write(results)
+        return write(results, task)
 
 
-def report_file(results: PathLike, out: PathLike | None = None, *, overwrite: bool = False) -> Path:
+def report_file(
+    results: PathLike,
+    out: PathLike | None = None,
+    *,
+    task: AnyTask | None = None,
+    overwrite: bool = False,
+) -> Path:
     """`write_report` from stored results: in their own folder, or beside their file."""
     source = Path(results)
     if out is None and source.is_dir():
@@ -80,45 +96,47 @@ def report_file(results: PathLike, out: PathLike | None = None, *, overwrite: bo
     with reserved_report(out or source.with_suffix(".report"), overwrite=overwrite) as write:
         loaded = load_results(source)
         try:
-            return write(loaded)
+            return write(loaded, task)
         except InputError:
             raise
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{source}: not results as advmimo writes them ({error!r})") from error
 
 
-def _rendered(results: Row) -> tuple[str, dict[str, bytes]]:
+def _rendered(stored: Row, reporting: Reporting) -> tuple[str, dict[str, bytes]]:
     """The page, and the other files by name."""
     import jinja2
 
-    settings, claims, table = results["settings"], claims_of(results), tables.results_table(results)
-    files = {
-        "results.csv": tables.as_csv(results["rows"]).encode(),
-        "results.tex": tables.as_latex(table).encode(),
+    results = Results.read(stored, reporting)
+    setup, verdicts = results.setup, reporting.verdicts(results)
+    table, claims = tables.results_table(results), tables.claims_table(verdicts)
+    texts = {
+        "results.csv": tables.as_csv(tables.full_table(stored["rows"])),
+        "results.tex": tables.as_latex(table),
     }
-    if claims:
-        files["claims.csv"] = tables.as_csv(claims).encode()
-        files["claims.tex"] = tables.as_latex(tables.claims_table(claims), _CLAIM_COLUMNS).encode()
-    pictures = []
-    for name, caption, png, pdf in _figures(results):
+    if verdicts:
+        texts["claims.csv"] = tables.as_csv(tables.full_table([v.as_row() for v in verdicts]))
+        texts["claims.tex"] = tables.as_latex(claims, _CLAIM_COLUMNS)
+    files, pictures = {name: text.encode() for name, text in texts.items()}, []
+    for name, caption, png, pdf in _figures(results, reporting):
         files |= {f"figures/{name}.png": png, f"figures/{name}.pdf": pdf}
         pictures.append({"name": name, "caption": caption, "png": base64.b64encode(png).decode()})
     template = jinja2.Template(
         Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True
     )
     text = template.render(
-        title=title_of(settings),
-        notes=_notes(results),
+        title=title_of(setup, reporting),
+        notes=_notes(results) + [_NO_OWN_FIGURES] * lacks_figures(stored, reporting),
         claims=claims,
-        rules=rules_of(results) if claims else "",
-        failures=[failure_text(failure) for failure in results.get("failures", ())],
+        rules=reporting.paper.rules(results) if reporting.paper and verdicts else "",
+        failures=[failure_line(failure, reporting) for failure in results.failures],
         pictures=pictures,
         table=table,
         most_rows=_MOST_ROWS_SHOWN,
         facts=_facts(results),
-        command=settings.get("command"),
-        study=settings.get("study"),
-        settings=json.dumps({k: v for k, v in settings.items() if k != "study"}, indent=2),
+        command=setup.command,
+        study=setup.study,
+        settings=json.dumps(setup.settings, indent=2),
     )
     return text, files
 
@@ -138,47 +156,41 @@ def _retire_others(folder: Path, names: list[str]) -> None:
     write_atomically(listing, "\n".join(names).encode())
 
 
-def _notes(results: Row) -> list[str]:
-    notes, rows = defense_lines(results["settings"]), results["rows"]
-    if results["settings"].get("norm") == "l2":
+def _notes(results: Results) -> list[str]:
+    notes = defense_lines(results.setup)
+    if results.setup.norm == "l2":
         notes.append("eps limits the L2 norm of a whole input.")
-    if private := [row for row in rows if row.get("privacy_eps_spent")]:
-        most = {
-            key: max(row[f"privacy_{name}_spent"] for row in private)
-            for key, name in (("epsilon", "eps"), ("delta", "delta"))
-        }
+    if private := [run for run in results.runs if run.get(PRIVACY_EPS_SPENT)]:
+        spent = (PRIVACY_EPS_SPENT, PRIVACY_DELTA_SPENT)
+        most = PrivacyBudget(*(max(run[each] for run in private) for each in spent))
         notes.append(
-            f"No private model spends more than {privacy_text(most)}. Models from the same data "
+            f"No private model spends more than {budget_text(most)}. Models from the same data "
             "add their budgets, and this page, which reads the data, is not private."
         )
     return notes
 
 
-def _figures(results: Row) -> Iterator[tuple[str, str, bytes, bytes]]:
+def _figures(results: Results, reporting: Reporting) -> Iterator[tuple[str, str, bytes, bytes]]:
     # matplotlib is slow to import, and a table in the terminal does without it.
-    from advmimo.report import beam_figures, curves, drawing, maps, power_figures
+    from advmimo.results import curves, drawing
 
-    papers = {"power": power_figures.power_figures, "beam": beam_figures.beam_figures}
-    paper = results["settings"].get("paper")
-    pictures = papers[paper](results["rows"]) if paper in papers else curves.curves(results)
     with drawing.styled():
-        for name, caption, figure in itertools.chain(pictures, maps.maps(results)):
+        common = () if results.setup.is_paper else curves.curves(results)
+        own = reporting.figures(results) if reporting.figures else ()
+        for name, caption, figure in itertools.chain(common, own):
             yield name, caption, drawing.rendered(figure, "png"), drawing.rendered(figure, "pdf")
 
 
-def _facts(results: Row) -> dict[str, str]:
-    rows, settings = results["rows"], results["settings"]
-    machines = results.get("worker_environments") or [results["environment"]]
-
+def _facts(results: Results) -> dict[str, str]:
     def listed(values: Iterator[object]) -> str:
         return ", ".join(dict.fromkeys(str(value) for value in values if value is not None))
 
     facts = {
-        name: listed(machine.get(name.lower()) for machine in machines)
+        name: listed(machine.get(name.lower()) for machine in results.machines)
         for name in ("advmimo", "torch", "Python", "Platform")
     }
     return facts | {
-        "Device": str(settings.get("device", "")),
-        "Backends": listed(row.get("backend") for row in rows),
-        "Seeds": listed(row.get("seed", settings.get("seed")) for row in rows),
+        "Device": results.setup.device,
+        "Backends": listed(run.backend for run in results.runs),
+        "Seeds": listed(run.point.get("seed", results.setup.seed) for run in results.runs),
     }

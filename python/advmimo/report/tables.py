@@ -1,15 +1,19 @@
-"""Tables as CSV and LaTeX, in which what a user typed stays text."""
+"""The tables of a report, and any table as CSV or LaTeX, in which what a user typed stays text."""
 
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
-from advmimo.report.labels import Metric, coordinates_of, heading, headline, metrics_of, value_text
+from advmimo.results.claims import Verdict
+from advmimo.results.metrics import CERTIFIED, STUCK, Metric
 from advmimo.results.rows import Row
+from advmimo.results.runs import Run
+from advmimo.results.stored import Results
+from advmimo.results.tables import Column, Table, column, tabulate
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
-_BRIEF = ("eps_metres", "eps_db", "certified_rate", "stuck_rate")
 _ROWS_ON_A_PAGE = 40
 _LATEX = str.maketrans(
     {character: f"\\{character}" for character in "#$%&_{}"}
@@ -29,41 +33,41 @@ _LATEX = str.maketrans(
 )
 
 
-class Table(NamedTuple):
-    headers: Sequence[str]
-    lines: Sequence[Sequence[str]]
-    text_columns: int
-    """The first so many are words, and the rest numbers."""
-
-
-def results_table(results: Row, brief: bool = False) -> Table:
-    keys, rows = coordinates_of(results), results["rows"]
-    metrics = metrics_of(rows)
+def results_table(results: Results, brief: bool = False) -> Table:
+    """A `brief` one has the budget, the first curve, and the shares proven safe and stuck."""
+    schema, keys = results.schema, results.axes
+    metrics = [metric for metric in schema.columns(results.runs) if metric.key not in keys]
     if brief:
-        metrics = [m for m in metrics if m.key in _BRIEF or m in headline(rows)[:1]]
-    metrics = [metric for metric in metrics if metric.key not in keys]
+        wanted = (*schema.curves(results.runs)[:1], CERTIFIED, STUCK)
+        metrics = [each for each in metrics if each.shown_as == "budget" or each in wanted]
+
+    def coordinate(key: str, run: Run) -> str:
+        return schema.value_text(key, run.coordinates.get(key))
+
+    columns = [Column(schema.heading(key), partial(coordinate, key)) for key in keys]
+    columns += [column(each, each.heading, partial(_with_interval, each)) for each in metrics]
+    return tabulate(columns, [results.runs], len(keys) - ("eps" in keys))
+
+
+def claims_table(verdicts: Sequence[Verdict]) -> Table:
     lines = [
-        [*(value_text(key, row.get(key)) for key in keys), *(_figure(row, m) for m in metrics)]
-        for row in rows
+        [claim.place, claim.text, claim.paper, found.ours, found.verdict]
+        for claim, found in verdicts
     ]
-    headers = [*map(heading, keys), *(metric.heading for metric in metrics)]
-    return Table(headers, lines, len(keys) - ("eps" in keys))
+    return Table(["Where", "Claim", "Paper", "Ours (95% interval)", "Verdict"], [lines], 5)
 
 
-def claims_table(claims: Sequence[Row]) -> Table:
-    keys = ("place", "claim", "paper", "ours", "verdict")
-    lines = [[claim[key] for key in keys] for claim in claims]
-    return Table(["Where", "Claim", "Paper", "Ours (95% interval)", "Verdict"], lines, len(keys))
-
-
-def as_csv(rows: Sequence[Row]) -> str:
-    """At full precision. A list takes a column for each entry, counted from 1."""
+def full_table(rows: Sequence[Row]) -> Table:
+    """Every key, at full precision. A list takes a column for each entry, counted from 1."""
     flat = [_flattened(row) for row in rows]
     keys = list(dict.fromkeys(key for row in flat for key in row))
+    return Table(keys, [[[row.get(key) for key in keys] for row in flat]])
+
+
+def as_csv(table: Table) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_inert, keys))
-    writer.writerows([_inert(row.get(key)) for key in keys] for row in flat)
+    lines = (map(_inert, line) for line in (table.headers, *table.lines))
+    csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(lines)
     return text.getvalue()
 
 
@@ -100,16 +104,10 @@ def _stacked(header: str) -> str:
     return rf"\shortstack{{{name}\\({unit}}}" if bracket else name
 
 
-def _figure(row: Row, metric: Metric) -> str:
-    def text(key: str) -> str:
-        value = metric.scale * row[key]
-        return f"{value:.{metric.digits}f}" if abs(value) < 1e6 else f"{value:.3g}"
-
-    if row.get(metric.key) is None:
-        return ""
-    if f"{metric.key}_low" not in row or metric.unit == "%":
-        return text(metric.key)
-    return f"{text(metric.key)} ({text(f'{metric.key}_low')} to {text(f'{metric.key}_high')})"
+def _with_interval(metric: Metric, run: Run) -> str:
+    value, low, high = map(metric.text, run.estimate(metric))
+    is_shown = metric.shown_as == "curve" and run.measurements[metric].interval
+    return f"{value} ({low} to {high})" if is_shown else value
 
 
 def _flattened(row: Row) -> Row:

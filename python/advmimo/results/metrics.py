@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from advmimo.errors import check_count
@@ -95,7 +95,7 @@ class Baseline:
     """What an attacked model is set beside. Its keys are the metrics', after `key` and a `_`."""
 
     key: str
-    name: str = field(compare=False)
+    name: str
 
     def of(self, metric: Metric) -> Metric:
         name = f"{self.key.replace('_', ' ').capitalize()} {metric.noun}"
@@ -122,8 +122,8 @@ STUCK = percentage("stuck_rate", "Stuck", "% never moved")
 SAMPLES, QUERIES, SECONDS = fact("samples"), fact("queries"), fact("seconds")
 TRAINING_RECORDS = fact("training_records")
 PRIVACY_EPS_SPENT, PRIVACY_DELTA_SPENT = fact("privacy_eps_spent"), fact("privacy_delta_spent")
-COMMON = (BROKEN, VALUE, CERTIFIED, VALUE_BOUND, STUCK, SAMPLES, QUERIES, SECONDS)
-COMMON_TO_SWEEPS = (TRAINING_RECORDS, PRIVACY_EPS_SPENT, PRIVACY_DELTA_SPENT)
+_FACTS = (SAMPLES, QUERIES, SECONDS, TRAINING_RECORDS, PRIVACY_EPS_SPENT, PRIVACY_DELTA_SPENT)
+COMMON = (BROKEN, VALUE, CERTIFIED, VALUE_BOUND, STUCK, *_FACTS)
 
 
 def plain(
@@ -154,7 +154,7 @@ def unflattened(row: Row) -> Measurements:
         if whole not in found:
             continue
         if group is None and {f"{whole}_low", f"{whole}_high"} <= row.keys():
-            part = {"interval": (row[f"{whole}_low"], row[f"{whole}_high"])}
+            part: Row = {"interval": (row[f"{whole}_low"], row[f"{whole}_high"])}
         elif group == "fold":
             part = {"by_fold": value or ()}
         elif group is not None and isinstance(value, list | None):

@@ -1,17 +1,14 @@
-"""Results as flat records, and as text."""
+"""The stored form of results."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Row = dict[str, Any]
 """A flat record of numbers, lists of numbers and text."""
 
 
-class Summary(NamedTuple):
-    """Results as text, for a report to lay out."""
-
-    above: Sequence[str]
-    headers: Sequence[str]
-    sections: Sequence[Sequence[Sequence[str]]]
-    """Groups of table rows."""
-    below: Sequence[str] = ()
+def rounded(values: "Tensor") -> list[Any]:
+    """As nested lists, with the three decimals that a map needs."""
+    return values.double().round(decimals=3).tolist()

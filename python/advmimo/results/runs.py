@@ -76,13 +76,13 @@ class Run:
 
     def __contains__(self, metric: Metric) -> bool:
         """Whether it was measured, and applies."""
-        return self.measurements.get(metric, Measurement(None)).value is not None
+        return self.get(metric) is not None
 
     def __getitem__(self, metric: Metric) -> float:
         return cast(float, self.measurements[metric].value)
 
     def get(self, metric: Metric) -> float | None:
-        return self[metric] if metric in self else None
+        return cast(float | None, self.measurements.get(metric, Measurement(None)).value)
 
     def estimate(self, metric: Metric) -> Estimate:
         """Where there is no interval, its ends are the value."""

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _Z_95 = 1.959964
 FOLDS = 20
@@ -18,7 +19,7 @@ class Estimate(NamedTuple):
     high: float
 
 
-def clustered_interval(events: Tensor) -> tuple[float, float]:
+def clustered_interval(events: "Tensor") -> tuple[float, float]:
     """A 95% interval for the mean of bool `events` `[members, clusters]`.
 
     The members of a cluster (a drop's cells) are correlated, so this is Wilson's interval at the
@@ -37,14 +38,14 @@ def clustered_interval(events: Tensor) -> tuple[float, float]:
     return min(max(centre - half, 0.0), rate), max(min(centre + half, 1.0), rate)
 
 
-def mean_interval(values: Tensor) -> tuple[float, float]:
+def mean_interval(values: "Tensor") -> tuple[float, float]:
     """A normal 95% interval for the mean of independent `values` `[n]`."""
     mean = float(values.double().mean())
     half = _Z_95 * float(values.double().std()) / math.sqrt(len(values)) if len(values) > 1 else 0
     return mean - half, mean + half
 
 
-def fold_means(values: Tensor) -> list[float]:
+def fold_means(values: "Tensor") -> list[float]:
     """The means of consecutive parts of `[n]`. Runs on the same test inputs pair fold by fold."""
     return [float(part.mean()) for part in values.double().tensor_split(min(FOLDS, len(values)))]
 

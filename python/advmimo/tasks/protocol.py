@@ -12,6 +12,7 @@ from advmimo.attacks.testbed import Aim
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
 from advmimo.results.metrics import Measurements
+from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress, silent
 from advmimo.threats.threat import Threat
@@ -117,6 +118,8 @@ class Task(Protocol):
     settings_type: ClassVar[type[Any]]
     """A dataclass, whose fields are the task's options on the command line and in a study."""
     default_eps: ClassVar[float]
+    reporting: ClassVar[Reporting]
+    """Its metrics, and its words, figures and paper."""
 
     @property
     def settings(self) -> Any:

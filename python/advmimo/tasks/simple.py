@@ -13,12 +13,12 @@ from advmimo.errors import InputError
 from advmimo.objectives import ChoiceCost, Objective, is_broken
 from advmimo.results import metrics
 from advmimo.results.metrics import Measurement, Measurements, Metric, plain
-from advmimo.results.rows import Row, Summary
+from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
+from advmimo.results.rows import Row
 from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
-from advmimo.tasks.stuck import with_stuck_column
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
@@ -35,6 +35,7 @@ class SimpleTask:
     name: ClassVar[str]
     settings_type: ClassVar[type[Any]]
     default_eps: ClassVar[float] = 0.1
+    reporting: ClassVar[Reporting] = DEFAULT_REPORTING
     training_attack_steps: ClassVar[int] = 5
     units_depend_on_data: ClassVar[bool] = False
     shipped_models: ClassVar[Sequence[str]] = ()
@@ -55,7 +56,7 @@ class SimpleTask:
         raise NotImplementedError
 
     def row_metrics(self, outputs: Tensor, targets: Tensor) -> Mapping[Metric, Tensor]:
-        """The task's own metrics, `[rows]` each. Results hold their means, clean and attacked."""
+        """The metrics of its `reporting`, `[rows]` each. Results hold their means."""
         return {}
 
     def records(
@@ -134,14 +135,6 @@ class SimpleTask:
         generator = stream(sampling.seed, "test records")
         records = self.draw(sampling.samples or 500, generator).to(sampling.device)
         return SimpleTestSet(self, model, records)
-
-    def summary(self, rows: Sequence[Row]) -> Summary:
-        keys = [key for key, value in rows[0].items() if isinstance(value, float)]
-        keys = [key for key in keys if key != "stuck_rate"]
-        lines = [[row["attack"], *(f"{row[key]:.4g}" for key in keys)] for row in rows]
-        headers = ["attack", *(key.replace("_", "\n") for key in keys)]
-        above = [f"{self.name}, on {rows[0]['samples']:,} test inputs."]
-        return with_stuck_column(Summary(above, headers, [lines]), rows)
 
 
 class SimpleTestSet:

@@ -13,6 +13,7 @@ from advmimo.report.tables import results_table
 from advmimo.tasks import beam
 from advmimo.tasks.beam.measures import GAIN_RATIO
 from advmimo.tasks.protocol import Sampling
+from tests.report.support import typed
 from tests.support import linear, mlp
 
 PGD = attacks.PGD(eps=0.05, steps=10)
@@ -113,7 +114,7 @@ def test_tables_of_logits_have_no_mse_column(task, classifier, capsys):
     screen = capsys.readouterr().out
     assert "× 1000" not in screen
     assert "no MSE" in screen
-    assert not any("MSE" in header for header in results_table(evaluation.as_json()).headers)
+    assert not any("MSE" in header for header in results_table(typed(evaluation.as_json())).headers)
 
 
 @pytest.mark.slow

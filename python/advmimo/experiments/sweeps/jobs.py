@@ -17,7 +17,6 @@ from advmimo.experiments.certify_run import certify_model
 from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation
-from advmimo.experiments.maps import map_of
 from advmimo.experiments.naming import TaskAndModel
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import CertifyRun
@@ -141,8 +140,9 @@ class AttackJob:
                 )
                 more = {}
                 if point.map:
-                    more["map"] = evaluation.inputs and map_of(evaluation.inputs, places[eps])
-                results.append(as_results({"device": self.device}, [run.as_row()], **more))
+                    inputs = evaluation.inputs
+                    more["map"] = inputs and task.reporting.map_of(inputs, places[eps])
+                results.append(as_results({"device": self.device}, [run.as_row()], None, **more))
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:

@@ -12,6 +12,7 @@ from advmimo.experiments.sweeps.point import KEYS, Point, study_key
 from advmimo.experiments.sweeps.study import training_keys
 from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
 from advmimo.results.rows import Row
+from advmimo.results.stored import defense_names
 from advmimo.tasks.protocol import Task
 
 
@@ -67,7 +68,8 @@ def results_of(runs: Sequence[SweptRun], settings: Row) -> Row:
         rows.append(placed(run.coordinates(keys)) | run.result["rows"][0] | origin)
     failures = [placed(run.failure(keys)) for run in runs if run.error is not None]
     more = {"maps": maps, "task_settings": tasks, "worker_environments": environments}
-    return as_results(settings | {"keys": list(columns.values())}, rows, failures=failures, **more)
+    settings = settings | {"keys": list(columns.values())}
+    return as_results(settings, rows, settings["task"], failures=failures, **more)
 
 
 def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
@@ -97,7 +99,7 @@ def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
 
 
 def _defenses_of(info: Row) -> Row:
-    names = [defense.partition("(")[0] for defense in info.get("defenses", ())]
+    names = defense_names(info)
     return {"defense": names or None, "privacy_eps": (info.get("privacy") or {}).get("epsilon")}
 
 

@@ -13,7 +13,7 @@ EPS_NOISE_DB = replace(EPS_DB, key="eps_noise_db", unit="dB to noise", shown_as=
 MSE = Metric("mse", "MSE", "× 10⁻³", scale=1000, digits=2)
 TOP1 = _share("top1", "Top-1", "%", shown_as="column")
 TOP3 = _share("top3", "Top-3", "%", shown_as="hidden")
-RATE, EFFECTIVE_RATE, RATE_FLOOR = map(_rate, ("rate", "effective_rate", "rate_floor"))
+RATE, EFFECTIVE_RATE, RATE_FLOOR = _rate("rate"), _rate("effective_rate"), _rate("rate_floor")
 RATE_FLOOR_RATIO = percentage("rate_floor_ratio", "Proven floor")
 GAIN_FLOOR_RATIO = percentage("gain_floor_ratio", "Proven floor")
 RATE_RATIO = _share("rate_ratio", "Rate", "% of the genie's", bound=Bound(RATE_FLOOR_RATIO.key))
@@ -21,6 +21,10 @@ GAIN_RATIO = _share("gain_ratio", "Gain", "% of the best", bound=Bound(GAIN_FLOO
 POSSIBLE_BEAMS = Metric("possible_beams", digits=0, shown_as="hidden")
 USERS, USERS_WITHOUT_PATH = fact("users"), fact("users_without_path")
 INPUT_SCALE, INPUT_RMS = fact("input_scale"), fact("input_rms")
+METRICS = (
+    *(EPS_DB, EPS_NOISE_DB, RATE_RATIO, GAIN_RATIO, RATE_FLOOR_RATIO, GAIN_FLOOR_RATIO, TOP1, TOP3),
+    *(MSE, RATE, EFFECTIVE_RATE, RATE_FLOOR, POSSIBLE_BEAMS, INPUT_SCALE, INPUT_RMS),
+)
 GENIE, EXHAUSTIVE = Baseline("genie", "genie"), Baseline("exhaustive", "exhaustive")
 CONSTANT = Baseline("constant", "constant beam")
 STATION = "station"

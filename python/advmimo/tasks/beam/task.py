@@ -1,6 +1,6 @@
 """Beam prediction as a `Task`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 from torch import Tensor, nn
 
 from advmimo.models.origin import origin_of, was_trained_here
-from advmimo.results.rows import Row, Summary
+from advmimo.results.reporting import Reporting
+from advmimo.results.rows import Row
 from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.models import assemble
+from advmimo.tasks.beam.reporting import REPORTING
 from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import Settings
-from advmimo.tasks.beam.summary import summarise, summarise_arrays
 from advmimo.tasks.beam.test_set import BeamTestSet
 from advmimo.tasks.beam.threats import added_to_pilots
 from advmimo.tasks.beam.training import beam_training, check_trainable
@@ -32,6 +33,7 @@ class BeamTask:
     name: ClassVar[str] = "beam"
     settings_type: ClassVar[type[Any]] = Settings
     default_eps: ClassVar[float] = 0.01
+    reporting: ClassVar[Reporting] = REPORTING
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
@@ -79,11 +81,6 @@ class BeamTask:
     def test_set(self, model: nn.Module, sampling: Sampling) -> BeamTestSet:
         users = held_out.users_to_test(self.users, model)
         return BeamTestSet(users, model, self.threat_model, sampling)
-
-    def summary(self, rows: Sequence[Row]) -> Summary:
-        return (
-            summarise(self.users, rows) if isinstance(self.users, Users) else summarise_arrays(rows)
-        )
 
     @cached_property
     def _source(self) -> Scenario | tuple[Tensor, Tensor]:

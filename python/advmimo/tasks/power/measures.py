@@ -15,3 +15,4 @@ SE_SAMPLES, OBJECTIVE = fact("se_samples"), fact("objective")
 OPTIMUM, EQUAL_POWER = Baseline("optimal", "optimum"), Baseline("equal_power", "equal power")
 CELL = "cell"
 """What a measurement is grouped by."""
+NAMES = {"model1": "Model 1", "model2": "Model 2", "mr": "MR", "mmmse": "M-MMSE"}

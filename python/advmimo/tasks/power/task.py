@@ -1,6 +1,6 @@
 """Power allocation as a `Task`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from advmimo.models.origin import origin_of
-from advmimo.results.rows import Row, Summary
+from advmimo.results.reporting import Reporting
+from advmimo.results.rows import Row
 from advmimo.tasks.power import models
 from advmimo.tasks.power.held_out import without_training_drops
+from advmimo.tasks.power.reporting import REPORTING
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, Settings
-from advmimo.tasks.power.summary import summarise
 from advmimo.tasks.power.test_set import PowerTestSet, choose_drops
 from advmimo.tasks.power.threats import false_positions
 from advmimo.tasks.power.training import power_training
@@ -32,6 +33,7 @@ class PowerTask:
     name: ClassVar[str] = "power"
     settings_type: ClassVar[type[Any]] = Settings
     default_eps: ClassVar[float] = 0.2
+    reporting: ClassVar[Reporting] = REPORTING
     settings: Settings
 
     def __init__(self, **settings: Any) -> None:
@@ -68,9 +70,6 @@ class PowerTask:
         drops = self._own_drops
         drops = drops and without_training_drops(drops, origin_of(model), self.settings.system)
         return choose_drops(self.settings, drops, model, sampling)
-
-    def summary(self, rows: Sequence[Row]) -> Summary:
-        return summarise(self.settings, rows)
 
     @cached_property
     def _own_drops(self) -> Drops | None:

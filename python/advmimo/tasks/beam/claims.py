@@ -3,30 +3,32 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from advmimo.experiments.papers.claims import (
+from advmimo.results.claims import (
     HOLDS,
     UNDECIDED,
     Claim,
     Finding,
     NotRunError,
     Reading,
-    distinct,
     estimate,
     in_each_case,
     interval_text,
-    matching,
     mean,
     points,
     verdict_above,
 )
+from advmimo.results.metrics import CLEAN, Metric
 from advmimo.results.rows import Row
+from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.statistics import Estimate
+from advmimo.results.stored import Results
+from advmimo.tasks.beam.measures import CONSTANT, MSE, RATE_RATIO
 
 PRIVACY_EPS = 8
 ATTACKS = ("fgsm", "mi_fgsm", "pgd")
 # The budget that the defended models were trained at.
 EPS = 0.01
-RULES = (
+_RULES = (
     "The paper gives few numbers, so each row says what was measured. Unless it says otherwise: "
     f"PGD at {EPS}, privacy at ε = {PRIVACY_EPS}, advmimo's recipe, and points of the genie's "
     "rate. Each scenario is a case, with its seeds averaged. A comparison holds if its 95% "
@@ -37,22 +39,23 @@ _UNDER_PGD: Row = {"attack": "pgd", "eps": EPS}
 _PLAIN: Row = {"defense": None, "privacy_eps": None}
 _PRIVATE: Row = {"defense": None, "privacy_eps": PRIVACY_EPS}
 _TRAINED: Row = {"defense": "iterative"}
+_CLEAN_RATE = CLEAN.of(RATE_RATIO)
 _ABOUT_EIGHT = 7.5
 _SUCCESS_LOSS = 0.1
 _STATIC_GROWTH = 1.1
 
 
-def full_size(rows: Sequence[Row], recipe: str = "default") -> list[Row]:
-    return [
-        row for row in matching(rows, training_size=None) if row.get("recipe", "default") == recipe
-    ]
+def full_size(runs: Sequence[Run], recipe: str = "default") -> list[Run]:
+    whole = matching(runs, training_size=None)
+    return [run for run in whole if run.point.get("recipe", "default") == recipe]
 
 
-def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[Claim]:
+def claims(results: Results) -> Iterator[Claim]:
     """A scenario whose runs all failed is still a case, so no claim holds without it."""
-    rows, by_table = full_size(every_row), full_size(every_row, "paper")
-    scenarios = [{"scenario": name} for name in distinct([*rows, *failures], "scenario")]
-    budgets = sorted(distinct(rows, "eps"))
+    runs, by_table = full_size(results.runs), full_size(results.runs, "paper")
+    names = dict.fromkeys(each.point.get("scenario") for each in (*runs, *results.failures))
+    scenarios = [{"scenario": name} for name in names]
+    budgets = sorted(distinct(runs, "eps"))
 
     def each(
         statistic: Callable[[Reading, Row], float],
@@ -61,15 +64,15 @@ def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[C
         limit: float = 0.0,
         below: bool = False,
     ) -> Callable[[], Finding]:
-        return partial(in_each_case, rows, statistic, cases, text, limit, below)
+        return partial(in_each_case, runs, statistic, cases, text, limit, below)
 
     def crossed(*choices: Row) -> list[Row]:
         return [scenario | choice for scenario in scenarios for choice in choices]
 
     eightfold = "DP is eight times more robust"
     for text, own, harm, defense in (
-        ("the rise in MSE, after iterative training", rows, _mse_rise, _TRAINED),
-        ("the rate lost, after iterative training", rows, _rate_lost, _TRAINED),
+        ("the rise in MSE, after iterative training", runs, _mse_rise, _TRAINED),
+        ("the rate lost, after iterative training", runs, _rate_lost, _TRAINED),
         ("the rise in MSE, undefended, with Table II's recipes", by_table, _mse_rise, {}),
     ):
         yield Claim(
@@ -88,7 +91,7 @@ def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[C
         "V-B",
         "Fewer of six FGSM attacks succeed on the private model (by taking a tenth of its rate)",
         "2 against 4",
-        partial(_fewer_successes, rows, scenarios, budgets),
+        partial(_fewer_successes, runs, scenarios, budgets),
     )
     yield Claim(
         "VI",
@@ -159,7 +162,7 @@ def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[C
         f"A larger privacy budget raises the rate (ε = {PRIVACY_EPS} against 1, no attack)",
         "yes",
         each(
-            _lead({"privacy_eps": PRIVACY_EPS}, {"privacy_eps": 1}, "clean_rate_ratio"),
+            _lead({"privacy_eps": PRIVACY_EPS}, {"privacy_eps": 1}, _CLEAN_RATE),
             [
                 first | {"defense": defense}
                 for first in scenarios[:1]
@@ -175,47 +178,49 @@ def beam_claims(every_row: Sequence[Row], failures: Sequence[Row]) -> Iterator[C
     )
 
 
-def seed_spread(every_row: Sequence[Row]) -> float | None:
-    """The most that two seeds' rates differ, over the genie's, among all runs that have several."""
-    seeds: dict[tuple[object, ...], list[float]] = {}
-    for row in full_size(every_row):
-        run = tuple(row[key] for key in ("scenario", "defense", "privacy_eps", "attack", "eps"))
-        seeds.setdefault(run, []).append(row["rate_ratio"])
-    return max(
-        (max(rates) - min(rates) for rates in seeds.values() if len(rates) > 1), default=None
-    )
+def rules(results: Results) -> str:
+    """With the most that two seeds' rates differ, over the genie's, where there are several."""
+    keys = ("scenario", "defense", "privacy_eps", "attack", "eps")
+    rates = ([run[RATE_RATIO] for run in same] for same in grouped(full_size(results.runs), keys))
+    text = f"{_RULES} The intervals leave out the chance in training"
+    if spreads := [max(each) - min(each) for each in rates if len(each) > 1]:
+        most = f"{100 * max(spreads):.1f} points"
+        text += f": where there are several seeds, two of them differ by at most {most}"
+    return f"{text}."
 
 
 def _times(found: Estimate) -> str:
     return interval_text(found, "×", digits=2)
 
 
-def _lead(higher: Row, lower: Row, key: str = "rate_ratio") -> Callable[[Reading, Row], float]:
+def _lead(higher: Row, lower: Row, metric: Metric = RATE_RATIO) -> Callable[[Reading, Row], float]:
     def statistic(read: Reading, case: Row) -> float:
-        return read(key, **_UNDER_PGD | case | higher) - read(key, **_UNDER_PGD | case | lower)
+        return read(metric, **_UNDER_PGD | case | higher) - read(
+            metric, **_UNDER_PGD | case | lower
+        )
 
     return statistic
 
 
 def _mse_ratio(upper: Row, lower: Row) -> Callable[[Reading, Row], float]:
-    return lambda read, case: read("mse", **case | upper) / read("mse", **case | lower)
+    return lambda read, case: read(MSE, **case | upper) / read(MSE, **case | lower)
 
 
 def _rate_lost(read: Reading, where: Row) -> float:
-    return read("clean_rate_ratio", **where) - read("rate_ratio", **where)
+    return read(_CLEAN_RATE, **where) - read(RATE_RATIO, **where)
 
 
 def _mse_rise(read: Reading, where: Row) -> float:
-    return read("mse", **where) - read("clean_mse", **where)
+    return read(MSE, **where) - read(CLEAN.of(MSE), **where)
 
 
 def _over_constant(read: Reading, case: Row) -> float:
     where = case | _UNDER_PGD
-    return read("clean_rate_ratio", **where) - read("constant_rate_ratio", **where)
+    return read(_CLEAN_RATE, **where) - read(CONSTANT.of(RATE_RATIO), **where)
 
 
 def _eightfold(
-    rows: Sequence[Row],
+    runs: Sequence[Run],
     scenarios: Sequence[Row],
     harm: Callable[[Reading, Row], float],
     defense: Row,
@@ -226,19 +231,19 @@ def _eightfold(
         return mean([measure(read, _UNDER_PGD | case | kind | defense) for case in scenarios])
 
     def clean(read: Reading, where: Row) -> float:
-        return read("clean_rate_ratio", **where)
+        return read(_CLEAN_RATE, **where)
 
     # A difference, since a ratio's interval means little where the private harm is near zero.
     lead = estimate(
-        rows,
+        runs,
         lambda read: overall(read, harm, _PLAIN) - _ABOUT_EIGHT * overall(read, harm, _PRIVATE),
     )
-    found = estimate(rows, lambda read: overall(read, harm, _PLAIN) / overall(read, harm, _PRIVATE))
-    plain, private = (100 * overall(Reading(rows), clean, kind) for kind in (_PLAIN, _PRIVATE))
+    found = estimate(runs, lambda read: overall(read, harm, _PLAIN) / overall(read, harm, _PRIVATE))
+    plain, private = (100 * overall(Reading(runs), clean, kind) for kind in (_PLAIN, _PRIVATE))
     size = interval_text(found, "×", digits=2 if found.value < 100 else 0)
     text = f"{size}; the clean rate is {private:.0f}% with DP, {plain:.0f}% without"
     verdict = verdict_above(lead, 0)
-    if verdict == HOLDS and overall(Reading(rows), _over_constant, _PRIVATE) <= 0:
+    if verdict == HOLDS and overall(Reading(runs), _over_constant, _PRIVATE) <= 0:
         return Finding(
             f"{text}, so the private model is no better than a constant beam", UNDECIDED, found
         )
@@ -246,18 +251,18 @@ def _eightfold(
 
 
 def _fewer_successes(
-    rows: Sequence[Row], scenarios: Sequence[Row], budgets: Sequence[float]
+    runs: Sequence[Run], scenarios: Sequence[Row], budgets: Sequence[float]
 ) -> Finding:
     """A count has no spread to jackknife, so its interval comes from the budgets left in doubt."""
     if not budgets:
         raise NotRunError
 
     def margin(read: Reading, where: Row) -> float:
-        return _rate_lost(read, where) / read("clean_rate_ratio", **where) - _SUCCESS_LOSS
+        return _rate_lost(read, where) / read(_CLEAN_RATE, **where) - _SUCCESS_LOSS
 
     def successes(kind: Row) -> Estimate:
         runs = [s | kind | {"attack": "fgsm", "eps": eps} for s in scenarios for eps in budgets]
-        margins = [estimate(rows, partial(margin, where=where)) for where in runs]
+        margins = [estimate(runs, partial(margin, where=where)) for where in runs]
         ends = zip(*margins, strict=True)
         return Estimate(*(sum(each > 0 for each in end) / len(scenarios) for end in ends))
 

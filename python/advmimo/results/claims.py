@@ -1,9 +1,11 @@
-"""Turning rows into verdicts. A statistic is any function of a `Reading` of the rows."""
+"""Turning runs into verdicts. A statistic is any function of a `Reading` of the runs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from advmimo.results.metrics import Metric
 from advmimo.results.rows import Row
+from advmimo.results.runs import Run, matching
 from advmimo.results.statistics import Estimate, jackknife, mean_without
 
 HOLDS, FAILS, UNDECIDED, NOT_RUN = "holds", "does not hold", "undecided", "not run"
@@ -21,16 +23,26 @@ class Claim(NamedTuple):
     text: str
     paper: str
     test: Callable[[], Finding]
+    is_one_of_many: bool = False
+    """One of the percentages that the paper quotes, which the terminal only counts."""
 
-    def tested(self) -> Row:
+    def tested(self) -> "Verdict":
         try:
-            ours, verdict, estimate = self.test()
+            return Verdict(self, self.test())
         except NotRunError:
-            ours, verdict, estimate = "", NOT_RUN, None
+            return Verdict(self, Finding("", NOT_RUN))
         except ZeroDivisionError:
-            ours, verdict, estimate = "a ratio to zero", UNDECIDED, None
+            return Verdict(self, Finding("a ratio to zero", UNDECIDED))
+
+
+class Verdict(NamedTuple):
+    claim: Claim
+    finding: Finding
+
+    def as_row(self) -> Row:
+        claim, (ours, verdict, estimate) = self
         numbers = estimate._asdict() if estimate else dict.fromkeys(Estimate._fields)
-        texts = {"place": self.place, "claim": self.text, "paper": self.paper, "ours": ours}
+        texts = {"place": claim.place, "claim": claim.text, "paper": claim.paper, "ours": ours}
         return texts | {"verdict": verdict} | numbers
 
 
@@ -38,36 +50,27 @@ class NotRunError(LookupError):
     """The study lacks a run that a claim needs, or that run failed."""
 
 
-def matching(rows: Iterable[Row], **where: Any) -> list[Row]:
-    for key, value in where.items():
-        rows = [row for row in rows if row.get(key) == value]
-    return list(rows)
-
-
-def distinct(rows: Iterable[Row], key: str) -> list[Any]:
-    return list(dict.fromkeys(row.get(key) for row in rows))
-
-
 class Reading:
-    """Gives a metric's mean over the matching rows, perhaps without one `fold` of test inputs."""
+    """Gives a metric's mean over the matching runs, perhaps without one `fold` of test inputs."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, runs: Sequence[Run]) -> None:
         self.fold: int | None = None
         self.folds = 1
-        self._rows = rows
-        self._matched: dict[tuple[Any, ...], list[Row]] = {}
+        self._runs = runs
+        self._matched: dict[tuple[Any, ...], list[Run]] = {}
 
-    def __call__(self, key: str, **where: Any) -> float:
-        rows = self.rows(**where)
+    def __call__(self, metric: Metric, **where: Any) -> float:
+        runs = self.runs(**where)
+        by_fold = [run.measurements[metric].by_fold or [run[metric]] for run in runs]
         if self.fold is not None:
-            return mean([mean_without(row[f"{key}_by_fold"], self.fold) for row in rows])
-        self.folds = max(self.folds, *(len(row[f"{key}_by_fold"]) for row in rows))
-        return mean([row[key] for row in rows])
+            return mean([mean_without(means, self.fold) for means in by_fold])
+        self.folds = max(self.folds, *map(len, by_fold))
+        return mean([run[metric] for run in runs])
 
-    def rows(self, **where: Any) -> list[Row]:
+    def runs(self, **where: Any) -> list[Run]:
         asked = tuple(where.items())
         if asked not in self._matched:
-            self._matched[asked] = matching(self._rows, **where)
+            self._matched[asked] = matching(self._runs, **where)
         if not self._matched[asked]:
             raise NotRunError(where)
         return self._matched[asked]
@@ -82,8 +85,8 @@ def mean(values: Sequence[float]) -> float:
     return sum(values) / len(values)
 
 
-def estimate(rows: Sequence[Row], statistic: Statistic) -> Estimate:
-    read = Reading(rows)
+def estimate(runs: Sequence[Run], statistic: Statistic) -> Estimate:
+    read = Reading(runs)
 
     def without(fold: int | None) -> float:
         read.fold = fold
@@ -103,7 +106,7 @@ def verdict_above(found: Estimate, floor: float) -> str:
 
 
 def in_each_case(
-    rows: Sequence[Row],
+    runs: Sequence[Run],
     statistic: Callable[[Reading, Any], float],
     cases: Sequence[Any],
     text: Callable[[Estimate], str],
@@ -116,7 +119,7 @@ def in_each_case(
         raise NotRunError
 
     def of(case: Any) -> Estimate:
-        return estimate(rows, lambda read: statistic(read, case))
+        return estimate(runs, lambda read: statistic(read, case))
 
     found = list(map(of, cases))
     verdicts = [verdict_above(each, limit) for each in found]

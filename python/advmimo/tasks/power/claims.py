@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 
-from advmimo.experiments.papers.claims import (
+from advmimo.results.claims import (
     FAILS,
     HOLDS,
     UNDECIDED,
@@ -15,23 +15,17 @@ from advmimo.experiments.papers.claims import (
     Reading,
     in_each_case,
     interval_text,
-    matching,
     points,
 )
+from advmimo.results.metrics import CERTIFIED, SAMPLES
 from advmimo.results.rows import Row
+from advmimo.results.runs import CERTIFY, Run, matching
+from advmimo.results.schema import ATTACK_NAMES
 from advmimo.results.statistics import Estimate
+from advmimo.results.stored import Results
+from advmimo.tasks.power.measures import BROKEN, EPS_METRES, NAMES
 from advmimo.tasks.power.settings import INPUT_UNIT_M
 
-NAMES = {
-    "model1": "Model 1",
-    "model2": "Model 2",
-    "mr": "MR",
-    "mmmse": "M-MMSE",
-    "random_sign": "random signs",
-    "fgsm": "FGSM",
-    "mi_fgsm": "MI-FGSM",
-    "pgd": "PGD",
-}
 # The budgets of each panel of Fig. 1.
 PANELS = {
     ("model1", "mr"): (0.3, 0.4),
@@ -70,14 +64,15 @@ _TRUE_20_CM = 0.2 / INPUT_UNIT_M
 _PRECODERS = ("mr", "mmmse")
 
 
-def power_claims(rows: Sequence[Row]) -> Iterator[Claim]:
-    white = [row for row in matching(rows, surrogate=None) if row["attack"] != "certify"]
-    black = matching(rows, surrogate="model1")
+def claims(results: Results) -> Iterator[Claim]:
+    runs = results.runs
+    white = [run for run in matching(runs, surrogate=None) if not run.is_certificate]
+    black = matching(runs, surrogate="model1")
     yield Claim("IV-A", "eps = 0.2 moves a user 28 cm", "28.2 cm", partial(_distance, white))
     for precoder in _PRECODERS:
         share = WHITE_BOX["model2", precoder, 0.2]["pgd"]
         text = f"Moving users 28 cm breaks most outputs of Model 2, {NAMES[precoder]}"
-        yield Claim("IV-A", text, f"{share}%", partial(_at_28_cm, rows, precoder, share))
+        yield Claim("IV-A", text, f"{share}%", partial(_at_28_cm, runs, precoder, share))
     yield Claim(
         "Abstract",
         "In some setting of Fig. 1, white-box attacks reach",
@@ -92,19 +87,20 @@ def power_claims(rows: Sequence[Row]) -> Iterator[Claim]:
         for (arch, precoder, eps), shares in figures.items():
             for attack, share in shares.items():
                 where = {"arch": arch, "precoder": precoder, "eps": eps, "attack": attack}
-                text = f"{kind}{NAMES[arch]}, {NAMES[precoder]}: {NAMES[attack]} at {eps}"
-                yield Claim(place, text, f"{share}%", partial(_same_share, own, where, share))
+                text = f"{kind}{NAMES[arch]}, {NAMES[precoder]}: {ATTACK_NAMES[attack]} at {eps}"
+                test = partial(_same_share, own, where, share)
+                yield Claim(place, text, f"{share}%", test, is_one_of_many=True)
 
 
-def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
+def _comparisons(white: Sequence[Run], black: Sequence[Run]) -> Iterator[Claim]:
     settings = [
         {"arch": arch, "precoder": precoder, "eps": eps}
         for (arch, precoder), budgets in PANELS.items()
         for eps in budgets
     ]
 
-    def lead(rows: Sequence[Row], cases: Sequence[tuple[Row, Row]]) -> "partial[Finding]":
-        return partial(in_each_case, rows, _difference, cases, points)
+    def lead(runs: Sequence[Run], cases: Sequence[tuple[Row, Row]]) -> "partial[Finding]":
+        return partial(in_each_case, runs, _difference, cases, points)
 
     def between(
         key: str, higher: object, lower: object, cases: Sequence[Row]
@@ -117,7 +113,8 @@ def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
         return partial(in_each_case, black, _difference, cases, points, 0.01, below=True)
 
     for higher, lower in (("pgd", "mi_fgsm"), ("mi_fgsm", "fgsm")):
-        text = f"{NAMES[higher]} breaks more than {NAMES[lower]}, in each setting of Fig. 1"
+        stronger, weaker = ATTACK_NAMES[higher], ATTACK_NAMES[lower]
+        text = f"{stronger} breaks more than {weaker}, in each setting of Fig. 1"
         yield Claim(
             "IV-A, V", text, "always", lead(white, between("attack", higher, lower, settings))
         )
@@ -163,11 +160,7 @@ def _comparisons(white: Sequence[Row], black: Sequence[Row]) -> Iterator[Claim]:
 
 
 def _difference(read: Reading, case: tuple[Row, Row]) -> float:
-    return read("success_rate", **case[0]) - read("success_rate", **case[1])
-
-
-def _share(row: Row) -> Estimate:
-    return Estimate(row["success_rate"], row["success_rate_low"], row["success_rate_high"])
+    return read(BROKEN, **case[0]) - read(BROKEN, **case[1])
 
 
 def _agrees(found: Estimate, percent: float) -> bool:
@@ -175,17 +168,17 @@ def _agrees(found: Estimate, percent: float) -> bool:
     return abs(percent / 100 - found.value) <= math.sqrt(2) * reach + 0.005
 
 
-def _same_share(rows: Sequence[Row], where: Row, percent: float) -> Finding:
-    found = _share(Reading(rows).rows(**where)[0])
+def _same_share(runs: Sequence[Run], where: Row, percent: float) -> Finding:
+    found = Reading(runs).runs(**where)[0].estimate(BROKEN)
     return Finding(
         interval_text(found, "%", 100), HOLDS if _agrees(found, percent) else FAILS, found
     )
 
 
-def _highest(white: Sequence[Row]) -> Finding:
+def _highest(white: Sequence[Run]) -> Finding:
     read = Reading(white)
     found = max(
-        _share(read.rows(arch=arch, precoder=precoder, eps=eps, attack="pgd")[0])
+        read.runs(arch=arch, precoder=precoder, eps=eps, attack="pgd")[0].estimate(BROKEN)
         for (arch, precoder), budgets in PANELS.items()
         for eps in budgets
     )
@@ -193,25 +186,25 @@ def _highest(white: Sequence[Row]) -> Finding:
     return Finding(interval_text(found, "%", 100), HOLDS if reached else FAILS, found)
 
 
-def _distance(white: Sequence[Row]) -> Finding:
-    axis_m = Reading(white).rows(eps=0.2)[0]["eps_metres"]
+def _distance(white: Sequence[Run]) -> Finding:
+    axis_m = Reading(white).runs(eps=0.2)[0][EPS_METRES]
     metres = math.sqrt(2) * axis_m
     verdict = HOLDS if math.isclose(metres, 0.282, rel_tol=0.01) else FAILS
     text = f"{metres:.1f} m ({axis_m:.1f} m an axis), since the inputs are z-scored"
     return Finding(text, verdict, Estimate(metres, metres, metres))
 
 
-def _at_28_cm(rows: Sequence[Row], precoder: str, percent: float) -> Finding:
+def _at_28_cm(runs: Sequence[Run], precoder: str, percent: float) -> Finding:
     """An attack can only confirm the claim, and a certificate can only refute it."""
-    bounded = matching(rows, attack="certify", arch="model2", precoder=precoder)
-    row = next((each for each in bounded if math.isclose(each["eps"], _TRUE_20_CM)), None)
-    if row is None:
+    bounded = matching(runs, attack=CERTIFY, arch="model2", precoder=precoder)
+    run = next((each for each in bounded if math.isclose(each.eps, _TRUE_20_CM)), None)
+    if run is None:
         raise NotRunError
-    found, at_most = _share(row), 1 - row["certified_rate"]
-    refuted = 1 - row["certified_rate_low"] < percent / 100
+    found, at_most = run.estimate(BROKEN), 1 - run[CERTIFIED]
+    refuted = 1 - run.estimate(CERTIFIED).low < percent / 100
     confirmed = found.value >= percent / 100 or _agrees(found, percent)
     # A ceiling is rounded up.
     ceiling = math.ceil(round(10_000 * at_most, 6)) / 100
-    proof = f"proven to be at most {ceiling:g}% on these {row['samples']} drops"
+    proof = f"proven to be at most {ceiling:g}% on these {run[SAMPLES]} drops"
     text = f"{interval_text(found, '%', 100)}; {proof}"
     return Finding(text, FAILS if refuted else HOLDS if confirmed else UNDECIDED, found)

@@ -1,22 +1,23 @@
-"""What every figure shares: its size and style, and lines and bars from rows."""
+"""What every figure shares: its size and style, and lines and bars from runs."""
 
 import io
 import math
 import textwrap
 import threading
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from advmimo.report.labels import Metric
+from advmimo.results.metrics import Baseline, Metric
 from advmimo.results.rows import Row
+from advmimo.results.runs import Run
 
 # Okabe and Ito's colours. Markers, dashes and hatches say the same again, for print.
 BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
@@ -59,13 +60,6 @@ _STYLE: Any = {
 }
 # matplotlib's style is global.
 _ONE_THREAD_DRAWS = threading.RLock()
-
-
-class Picture(NamedTuple):
-    name: str
-    """Of its files."""
-    caption: str
-    figure: Figure
 
 
 @contextmanager
@@ -130,35 +124,42 @@ def ordered_style(index: int, count: int) -> Row:
     return {"color": colour, "marker": MARKERS[index % len(MARKERS)]}
 
 
-def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
-    groups: dict[str, list[Row]] = {}
-    for row in rows:
-        groups.setdefault(repr([row.get(key) for key in keys]), []).append(row)
-    return list(groups.values())
+def spread(same: Sequence[Run], metric: Metric) -> tuple[float, float, float]:
+    """The mean of runs that differ in their seeds, and the span of their intervals."""
+    found = [[metric.scale * each for each in run.estimate(metric)] for run in same]
+    return fmean(each[0] for each in found), min(map(min, found)), max(map(max, found))
 
 
-def spread(same: Sequence[Row], metric: Metric) -> tuple[float, float, float]:
-    """The mean of rows that differ in their seeds, and the span of their intervals."""
-    values = [metric.scale * row[metric.key] for row in same]
-    low, high = (
-        [metric.scale * row[key if key in row else metric.key] for row in same]
-        for key in (f"{metric.key}_low", f"{metric.key}_high")
-    )
-    return fmean(values), min(*low, *values), max(*high, *values)
+def along(
+    runs: Sequence[Run], x: Callable[[Run], float], metric: Metric
+) -> list[tuple[float, ...]]:
+    """Each `x`, in order; and there, `spread`'s means, lows and highs."""
+    xs = sorted(set(map(x, runs)))
+    spreads = (spread([run for run in runs if x(run) == each], metric) for each in xs)
+    return [tuple(xs), *zip(*spreads, strict=True)]
 
 
-def line(axes: Axes, rows: Sequence[Row], x: str, metric: Metric, name: str, **style: Any) -> None:
-    points = sorted((same[0][x], *spread(same, metric)) for same in grouped(rows, [x]))
-    if points:
-        xs, means, lows, highs = zip(*points, strict=True)
-        axes.plot(xs, means, gid=name, **style)
+def line(
+    axes: Axes, runs: Sequence[Run], x: Callable[[Run], float], metric: Metric, **style: Any
+) -> None:
+    if runs:
+        xs, means, lows, highs = along(runs, x, metric)
+        axes.plot(xs, means, **style)
         axes.fill_between(xs, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
 
 
-def level(axes: Axes, rows: Sequence[Row], metric: Metric, name: str, dashes: str = ":") -> None:
-    """A baseline, where the rows have it."""
-    if known := [row for row in rows if row.get(metric.key) is not None]:
-        axes.axhline(spread(known, metric)[0], color="black", lw=0.9, ls=dashes, gid=name)
+def level(
+    axes: Axes, runs: Sequence[Run], metric: Metric, baseline: Baseline, dashes: str = ":"
+) -> None:
+    """The baseline's score, where the runs have it."""
+    metric = baseline.of(metric)
+    if known := [run for run in runs if metric in run]:
+        axes.axhline(spread(known, metric)[0], color="black", lw=0.9, ls=dashes, gid=baseline.name)
+
+
+def base_stations(axes: Axes, positions_m: Sequence[Sequence[float]]) -> None:
+    look: Row = {"color": "black", "mec": "white", "mew": 0.5, "ms": 7, "clip_on": False}
+    axes.plot(*zip(*positions_m, strict=True), "^", gid="base station", **look)
 
 
 def bar(

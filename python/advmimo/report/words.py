@@ -1,0 +1,47 @@
+"""Sentences that the terminal and the page share."""
+
+import decimal
+
+from advmimo.experiments.results import AnyTask, declared_by
+from advmimo.results.rows import Row
+from advmimo.results.schema import Schema
+from advmimo.results.stored import Failure, Kind, PrivacyBudget, Setup
+
+
+def title_of(setup: Setup, schema: Schema) -> str:
+    if setup.kind is Kind.SWEEP:
+        return setup.title or "A sweep"
+    if setup.kind is Kind.AUDIT:
+        return "An audit of privacy"
+    picked = (setup.settings.get(each.key) for each in schema.labels if each.picks_model)
+    default = f"the default {next(picked, None) or 'model'}"
+    model = "the given model" if setup.models is None else ", ".join(setup.models) or default
+    if setup.surrogates:
+        return f"Black-box attacks on {model}, made on {', '.join(setup.surrogates)}"
+    return f"{'White-box attacks on' if setup.kind is Kind.ATTACKS else 'Certificates for'} {model}"
+
+
+def defense_lines(setup: Setup) -> list[str]:
+    budget = f" ({budget_text(setup.privacy)})" if setup.privacy else ""
+    return [f"Defences: {', '.join(setup.defenses)}{budget}."] if setup.defenses else []
+
+
+def budget_text(budget: PrivacyBudget) -> str:
+    """Rounded up, so that it never claims more than the accountant does."""
+    upward = decimal.Context(prec=3, rounding=decimal.ROUND_CEILING)
+    epsilon, delta = (float(upward.create_decimal(repr(each))) for each in budget)
+    return f"ε = {epsilon:g}, δ = {delta:g}"
+
+
+def privacy_text(account: Row) -> str:
+    """The ε and δ of a checkpoint's `info["privacy"]`, rounded up."""
+    return budget_text(PrivacyBudget.read(account))
+
+
+def failure_line(failure: Failure, schema: Schema) -> str:
+    return f"{schema.point_text(failure.point)}: {' '.join(failure.error.split())}"
+
+
+def failure_text(failure: Row, task: AnyTask | None = None) -> str:
+    """One of a sweep's `failures`, in the words of its `task` if that is given."""
+    return failure_line(Failure.read(failure), Schema() if task is None else declared_by(task))

@@ -1,0 +1,79 @@
+"""All that a task says about its results, so that a report can know no task."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from advmimo.results.claims import Claim, Verdict
+from advmimo.results.metrics import SAMPLES, STUCK
+from advmimo.results.rows import Row
+from advmimo.results.runs import Run
+from advmimo.results.schema import Schema
+from advmimo.results.stored import Results
+from advmimo.results.tables import Column, column
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
+
+class Picture(NamedTuple):
+    name: str
+    """Of its files."""
+    caption: str
+    figure: "Figure"
+
+
+class Screen(NamedTuple):
+    """An evaluation in the terminal. A column that is blank for every attack is left out."""
+
+    above: Sequence[str]
+    columns: Sequence[Column]
+    """After the attack and its eps."""
+    baselines: Sequence[Run] = ()
+    """Lines under those of the attacks."""
+    below: Sequence[str] = ()
+
+
+class Paper(NamedTuple):
+    """What `advmimo reproduce` redoes."""
+
+    study: Callable[..., str]
+    """Its TOML, given those of `options` that are set."""
+    claims: Callable[[Results], Iterable[Claim]]
+    rules: Callable[[Results], str]
+    """How the verdicts were reached, in a paragraph."""
+    options: Sequence[str] = ()
+
+
+def default_screen(task: Any, runs: Sequence[Run]) -> Screen:
+    schema: Schema = task.reporting
+    starts = tuple(f"{each.key}_" for each in schema.every_baseline)
+    own = [each for each in schema.columns(runs) if each != STUCK]
+    inputs = f", on {runs[0][SAMPLES]:,} test inputs" if SAMPLES in runs[0] else ""
+    return Screen(
+        [f"{task.name}{inputs}."],
+        [column(each) for each in own if not each.key.startswith(starts)],
+        list(map(runs[0].baseline, schema.every_baseline)),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reporting(Schema):
+    """A task's `reporting`. Each part is optional: `Reporting(metrics=[Metric("error")])`."""
+
+    screen: Callable[[Any, Sequence[Run]], Screen] = default_screen
+    """From the task and the runs of an evaluation."""
+    map_of: Callable[[Mapping[str, "Tensor"], int], Row | None] = lambda inputs, index: None
+    """The little of an evaluation's kept inputs that a map of run `index` needs, as JSON."""
+    figures: Callable[[Results], Iterable[Picture]] | None = None
+    """They follow the curves; for a paper's study, they take their place."""
+    paper: Paper | None = None
+
+    def verdicts(self, results: Results) -> list[Verdict]:
+        """On the paper's claims, if `results` are those of its study."""
+        claims = self.paper.claims(results) if self.paper and results.setup.is_paper else ()
+        return [claim.tested() for claim in claims]
+
+
+DEFAULT_REPORTING = Reporting()

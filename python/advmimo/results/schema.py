@@ -1,0 +1,141 @@
+"""What the keys of a task's results mean. It is data alone, so a file of results can hold it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from advmimo.errors import InputError
+from advmimo.results.metrics import CLEAN, COMMON, STUCK, UNDEFENDED, Baseline, Metric
+from advmimo.results.runs import RUN_KEYS, Run
+
+_LONGEST_NAME = 40
+
+
+@dataclass(frozen=True)
+class Label:
+    """How a setting, or another key of a study, is put in words."""
+
+    key: str
+    heading: str = ""
+    words: Mapping[str, str] = field(default_factory=dict)
+    """For its values."""
+    absent: str = ""
+    """What it means to have no value."""
+    unset: str = ""
+    """The same, under its heading in a table."""
+    stands_alone: bool = False
+    """Its value needs no heading before it."""
+    picks_model: bool = False
+    """Its values are models for the same inputs, whose curves can share a panel."""
+
+
+@dataclass(frozen=True)
+class EpsAxis:
+    """The key that curves are drawn against, and its unit under each norm."""
+
+    key: str = "eps"
+    linf_unit: str = "input units"
+    l2_unit: str = "input units, L2 norm"
+
+
+ATTACK_NAMES = {
+    "random_sign": "random signs",
+    "fgsm": "FGSM",
+    "mi_fgsm": "MI-FGSM",
+    "pgd": "PGD",
+    "spsa": "SPSA",
+    "min_eps": "smallest eps",
+}
+SURROGATE = Label("surrogate", absent="white box", unset="none")
+_LABELS = (
+    Label("attack", words=ATTACK_NAMES, stands_alone=True),
+    Label("model", stands_alone=True),
+    Label("defense", "defence", absent="undefended", unset="none", stands_alone=True),
+    Label("privacy_eps", "privacy ε", absent="non-private", unset="none"),
+    Label("training_size", unset="all"),
+    SURROGATE,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    metrics: Sequence[Metric] = ()
+    """In the order of their columns. Any other number in the results gets a plain column."""
+    baselines: Sequence[Baseline] = ()
+    """Beside the model under no attack, and the undefended one."""
+    labels: Sequence[Label] = ()
+    eps_axis: EpsAxis = field(default_factory=EpsAxis)
+
+    def __post_init__(self) -> None:
+        for metric in self.metrics:
+            # The key names a figure's file too.
+            if metric.key in RUN_KEYS or not re.fullmatch(r"\w+", metric.key):
+                raise InputError(
+                    f"a metric's key cannot be {metric.key!r}; it takes letters, digits and _, "
+                    f"and is none of {', '.join(RUN_KEYS)}"
+                )
+
+    @property
+    def every_baseline(self) -> list[Baseline]:
+        return [CLEAN, UNDEFENDED, *self.baselines]
+
+    def columns(self, runs: Sequence[Run]) -> list[Metric]:
+        """The metrics that `runs` have and that are worth a column, budgets first."""
+        measured = {metric for run in runs for metric in run.measurements if metric in run}
+        if not any(run.get(STUCK) for run in runs):
+            measured.discard(STUCK)
+        known = [each for each in dict.fromkeys([*self.metrics, *COMMON]) if each in measured]
+        lead = [metric for metric in known if metric.shown_as == "curve"][:1]
+        known += [each.of(metric) for metric in lead for each in (CLEAN, *self.baselines)]
+        shown = (
+            metric
+            for metric in dict.fromkeys([*known, *self._undeclared(runs)])
+            if metric in measured and metric.shown_as != "hidden"
+        )
+        return sorted(shown, key=lambda metric: metric.shown_as != "budget")
+
+    def curves(self, runs: Sequence[Run]) -> list[Metric]:
+        """Those worth a figure; failing any, the first column that every run has."""
+        shared = [metric for metric in self.columns(runs) if all(metric in run for run in runs)]
+        others = [metric for metric in shared if metric.shown_as == "column" and metric != STUCK]
+        return [metric for metric in shared if metric.shown_as == "curve"] or others[:1]
+
+    def _undeclared(self, runs: Sequence[Run]) -> list[Metric]:
+        derived = {each.of(metric) for metric in self.metrics for each in self.every_baseline}
+        return [
+            Metric(metric.key, "eps", metric.key[4:].replace("db", "dB"), shown_as="budget")
+            if metric.key.startswith("eps_")
+            else Metric(metric.key, shown_as="column")
+            for run in runs[:1]
+            for metric, each in run.measurements.items()
+            if isinstance(each.value, float) and not (metric in derived or metric.key in run.point)
+        ]
+
+    def label(self, key: str) -> Label:
+        return next((each for each in (*self.labels, *_LABELS) if each.key == key), Label(key))
+
+    def heading(self, key: str) -> str:
+        return self.label(key).heading or key.replace("_", " ")
+
+    def value_text(self, key: str, value: Any) -> str:
+        if value is None:
+            return self.label(key).unset
+        text = f"{value:.4g}" if isinstance(value, float) else str(value)
+        return self.label(key).words.get(text, text)
+
+    def short_text(self, key: str, value: Any) -> str:
+        """For a figure, where a long path would push all else out."""
+        text = " ".join(self.value_text(key, value).split())
+        return text if len(text) <= _LONGEST_NAME else f"…{text[1 - _LONGEST_NAME :]}"
+
+    def point_text(self, point: Mapping[str, Any], keys: Sequence[str] | None = None) -> str:
+        """Such as "PGD, iterative, privacy ε 8"; by default of every key."""
+
+        def part(key: str) -> str:
+            if point.get(key) is None:
+                return self.label(key).absent
+            prefix = "" if self.label(key).stands_alone else f"{self.heading(key)} "
+            return prefix + self.short_text(key, point[key])
+
+        return ", ".join(filter(None, map(part, point if keys is None else keys)))

@@ -1,0 +1,63 @@
+"""What the beam task tells a report."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from advmimo.errors import InputError
+from advmimo.io.files import PathLike
+from advmimo.results.reporting import Paper, Picture, Reporting
+from advmimo.results.schema import Label
+from advmimo.results.stored import Results
+from advmimo.tasks.beam import claims, measures
+from advmimo.tasks.beam.maps import map_of
+from advmimo.tasks.beam.screen import screen
+
+# The DeepMIMO names that each shipped scenario stands in for, the preferred one first.
+_STANDS_IN_FOR = {
+    "street": ("o1_60", "o1_28"),
+    "street_blocked": ("o1b_28", "o1_28b"),
+    "street_vehicles": ("o2_dyn_3p5",),
+    "room": ("i1_2p4", "i1_2p5"),
+    "room_blocked": ("i2_28b",),
+    "conference_room": ("i3_60", "i3_2p4"),
+}
+
+
+def _study(quick: bool = False, deepmimo: PathLike | None = None) -> str:
+    """Each of the paper's scenarios that the folder `deepmimo` holds replaces its stand-in."""
+    text = Path(__file__).with_name(f"study{'_quick' * quick}.toml").read_text("utf-8")
+    if deepmimo is None:
+        return text
+    folders = {each.name.lower(): each for each in Path(deepmimo).iterdir() if each.is_dir()}
+    wanted = {name: names for name, names in _STANDS_IN_FOR.items() if f'"{name}"' in text}
+    found = {
+        shipped: folders[name].absolute()
+        for shipped, names in wanted.items()
+        for name in reversed(names)
+        if name in folders
+    }
+    if not found:
+        names = ", ".join(name for names in wanted.values() for name in names)
+        raise InputError(f"{deepmimo} holds no folder with one of these names: {names}")
+    for shipped, folder in found.items():
+        text = text.replace(f'"{shipped}"', json.dumps(str(folder), ensure_ascii=False))
+    # DeepMIMO is public, and its folders' names label the figures.
+    return f"disclose = true\n{text}"
+
+
+def _figures(results: Results) -> Iterator[Picture]:
+    from advmimo.tasks.beam.figures import figures  # matplotlib is slow to import
+
+    return figures(results)
+
+
+REPORTING = Reporting(
+    metrics=measures.METRICS,
+    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
+    labels=(Label("scenario", stands_alone=True),),
+    screen=screen,
+    map_of=map_of,
+    figures=_figures,
+    paper=Paper(_study, claims.claims, claims.rules, options=("quick", "deepmimo")),
+)

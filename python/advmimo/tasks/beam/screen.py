@@ -1,0 +1,79 @@
+"""An evaluation of the beam task, in words and columns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, UNDEFENDED, plain
+from advmimo.results.reporting import Screen
+from advmimo.results.runs import Run
+from advmimo.results.tables import column
+from advmimo.tasks.beam import measures
+from advmimo.tasks.beam.measures import CONSTANT, EFFECTIVE_RATE, MSE, RATE, RATE_RATIO
+from advmimo.tasks.beam.users import Users
+
+_BUDGET = (column(measures.EPS_DB, "dB to\nsignal"), column(measures.EPS_NOISE_DB, "dB to\nnoise"))
+_HARM = (
+    *_BUDGET,
+    column(MSE, "MSE\n× 1000", lambda run: f"{1000 * run[MSE]:{'.2f' if run[MSE] < 1 else '.2g'}}"),
+    column(measures.TOP1),
+)
+_OF_RATES = (
+    column(RATE, "rate"),
+    column(RATE_RATIO, "% of\ngenie"),
+    column(EFFECTIVE_RATE, "eff.\nrate"),
+)
+_OF_GAINS = (
+    column(measures.TOP3),
+    column(measures.GAIN_RATIO, "gain, %\nof best"),
+    column(measures.GAIN_FLOOR_RATIO, "proven\nfloor"),
+)
+_FLOORS = (
+    *_BUDGET,
+    column(CLEAN.of(RATE_RATIO), "clean"),
+    column(RATE_RATIO, "attacked"),
+    column(measures.RATE_FLOOR_RATIO, "proven\nfloor"),
+    column(CERTIFIED, "beams proven\nfixed, %"),
+    column(measures.POSSIBLE_BEAMS, "beams left,\nmedian"),
+)
+_SPLITS = {"area": "two held-out strips", "all": "all users"}
+
+
+def screen(task: Any, runs: Sequence[Run]) -> Screen:
+    run, users = runs[0], task.users
+    tested = f"The attacks are on {run[SAMPLES]:,} test users"
+    no_mse = [] if MSE in run else ["The outputs only rank the beams, so they have no MSE."]
+    models = [run.baseline(CLEAN), run.baseline(UNDEFENDED)]
+    if not isinstance(users, Users):
+        note = "Arrays hold no channels, so the chosen beams' targets stand in for the rate."
+        baselines = [*models, run.baseline(CONSTANT)]
+        return Screen([f"{tested}."], (*_HARM, *_OF_GAINS), baselines, [note, *no_mse])
+    settings, rays = users.settings, users.scenario.rays
+    above = [
+        f"{users.scenario.name}: {rays.carrier_hz / 1e9:g} GHz, {settings.beams} beams, base "
+        f"station{'s' * (users.stations > 1)} {', '.join(map(str, rays.base_stations))}.",
+        f"{run[measures.USERS_WITHOUT_PATH]:,} of {run[measures.USERS]:,} users left out: no path.",
+        f"{tested}, from {_SPLITS.get(settings.split, 'a random fifth')}.",
+    ]
+    if run.is_certificate:
+        note = "Rates are in % of the genie's. The worst case lies between floor and attacked."
+        return Screen(above, _FLOORS, below=[note])
+    below = [
+        f"Rates are in bit/s/Hz; effective ones allow for pilots at {settings.speed_mph:g} mph.",
+        "Each attack has several aims; a user is scored by the worst.",
+        *no_mse,
+    ]
+    columns = (*_HARM, column(measures.TOP3, is_spare=MSE in run), *_OF_RATES)
+    return Screen(above, columns, [*models, *_searches(run)], below)
+
+
+def _searches(run: Run) -> list[Run]:
+    """Exhaustive search finds the genie's beams, and it alone spends pilots on that."""
+    genie, exhaustive, constant = map(run.baseline, (measures.GENIE, measures.EXHAUSTIVE, CONSTANT))
+    best = plain({RATE: genie[RATE], RATE_RATIO: 1.0, EFFECTIVE_RATE: genie[RATE]})
+    implied = (
+        (genie, best),
+        (exhaustive, best),
+        (constant, plain({EFFECTIVE_RATE: constant[RATE]})),
+    )
+    return [replace(own, measurements=rest | own.measurements) for own, rest in implied]

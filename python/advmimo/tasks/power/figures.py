@@ -1,0 +1,136 @@
+"""The first paper's figures, success against distance, and the users before and after."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+
+from advmimo.results import drawing
+from advmimo.results.curves import draw_panel
+from advmimo.results.metrics import SAMPLES
+from advmimo.results.reporting import Picture
+from advmimo.results.rows import Row
+from advmimo.results.runs import CERTIFY, Run, matching
+from advmimo.results.schema import ATTACK_NAMES
+from advmimo.results.stored import Results
+from advmimo.tasks.power.claims import BLACK_BOX, PANELS, TRANSFER_BUDGETS, WHITE_BOX
+from advmimo.tasks.power.maps import CellMap
+from advmimo.tasks.power.measures import BROKEN, CELL, NAMES
+from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW
+
+_MOST_MAPS = 4
+_MOST_CELLS = 4
+_INFEASIBLE = "Infeasible outputs (%)"
+_MARKS = "Whiskers are 95% intervals of the mean, and diamonds the figures in the paper's text."
+
+
+def figures(results: Results) -> Iterator[Picture]:
+    if results.setup.is_paper and results.runs:
+        yield from _success_rates(results.runs)
+        yield _distance(results)
+    for number, (run, stored) in enumerate(results.maps[:_MOST_MAPS], start=1):
+        name = "map_cells" + (f"_{number}" if number > 1 else "")
+        setting = results.schema.point_text(run.coordinates, results.map_axes)
+        yield _cells(name, CellMap(**stored), setting)
+
+
+def _success_rates(runs: Sequence[Run]) -> Iterator[Picture]:
+    white, black = matching(runs, surrogate=None), matching(runs, surrogate="model1")
+    cases = [(*panel, eps) for panel, budgets in PANELS.items() for eps in budgets]
+    figure, axes = drawing.panels(len(cases), 2, 1.75, sharey=True)
+    for panel, case in zip(axes, cases, strict=True):
+        _by_cell(panel, white, case, WHITE_BOX.get(case, {}), f"{NAMES[case[0]]}, ")
+    drawing.legend(figure)
+    yield Picture("fig1_white_box", f"Fig. 1. White-box attacks, by cell. {_MARKS}", figure)
+
+    cases = [("model2", p, eps) for eps in TRANSFER_BUDGETS for p in ("mr", "mmmse")]
+    figure, axes = drawing.panels(len(cases), 2, 1.75, sharey=True)
+    for panel, case in zip(axes, cases, strict=True):
+        _by_cell(panel, black, case, BLACK_BOX[case], "")
+    drawing.legend(figure)
+    caption = f"Fig. 2. Attacks made on Model 1 and scored on Model 2, by cell. {_MARKS}"
+    yield Picture("fig2_black_box", caption, figure)
+
+
+def _by_cell(
+    axes: Axes, runs: Sequence[Run], case: tuple[str, str, float], paper: Row, model: str
+) -> None:
+    arch, precoder, eps = case
+    cells = 0
+    for place, (attack, style) in enumerate(drawing.ATTACK_STYLES.items()):
+        for run in matching(runs, arch=arch, precoder=precoder, eps=eps, attack=attack):
+            look = {"color": style["color"], "hatch": drawing.HATCHES[3 - place]}
+            rates = [100 * rate for rate in run.measurements[BROKEN].by_group[CELL]]
+            cells, offset = len(rates), (place - 1.5) * 0.2
+            for cell, rate in enumerate(rates):
+                drawing.bar(axes, cell + offset, (rate,) * 3, 0.2, gid=ATTACK_NAMES[attack], **look)
+            drawing.bar(axes, cells + offset, drawing.spread([run], BROKEN), 0.2, **look)
+            if attack in paper:
+                _paper_mark(axes, cells + offset, paper[attack], "the paper")
+    axes.set_xticks(range(cells + 1), [*(f"cell {cell + 1}" for cell in range(cells)), "mean"])
+    axes.set_title(f"{model}{NAMES[precoder]}, eps = {eps} ({eps * INPUT_UNIT_M:.0f} m an axis)")
+    axes.set_ylim(0, 100)
+    axes.grid(False, axis="x")
+    axes.set_ylabel(_INFEASIBLE if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
+
+
+def _distance(results: Results) -> Picture:
+    figure, axes = drawing.panels(len(PANELS), 2, 2.1, sharex=True, sharey=True)
+    drops = {}
+    for panel, (arch, precoder) in zip(axes, PANELS, strict=True):
+        if bounded := matching(results.runs, arch=arch, precoder=precoder, attack=CERTIFY):
+            draw_panel(panel, results, bounded, BROKEN, ["attack"])
+            drops[arch] = f"{bounded[0][SAMPLES]} drops for {NAMES[arch]}"
+        for (*model, eps), shares in WHITE_BOX.items():
+            if model == [arch, precoder]:
+                _paper_mark(panel, eps, shares["pgd"], "the paper's PGD, at its stated distance")
+                name = "the same, with eps in input units"
+                _paper_mark(panel, eps * INPUT_UNIT_M, shares["pgd"], name, "black")
+        panel.set(title=f"{NAMES[arch]}, {NAMES[precoder]}", ylabel=_INFEASIBLE)
+        panel.set(xlabel="Position error (m an axis)", xlim=(0.07, 85))
+        drawing.logarithmic(panel, "x")
+        panel.label_outer()
+    drawing.legend(figure, 3)
+    caption = (
+        "Success against distance. The share that can be broken is at least the attack's and at "
+        f"most the proven ceiling; {' and '.join(drops.values())}."
+    )
+    return Picture("distance", caption, figure)
+
+
+def _cells(name: str, data: CellMap, setting: str) -> Picture:
+    stations, before = np.array(data.base_stations_m), np.array(data.positions_m)
+    # The sums are rounded, so they decide only where the results hold no verdict.
+    broken = data.infeasible_adv or np.array(data.sum_power_mw_adv) > MAX_POWER_MW
+    shown = min(len(stations), _MOST_CELLS)
+    figure, axes = drawing.panels(shown, 2, 3.2, sharex=True, sharey=True)
+    for cell, panel in enumerate(axes):
+        after = np.array(data.positions_m_adv[cell]).reshape(-1, 2)
+        clean, attacked = data.sum_power_mw[cell], data.sum_power_mw_adv[cell]
+        for index, corner in enumerate(stations - CELL_WIDTH_M / 2):
+            own = {"facecolor": "#E8F1F8", "gid": "the attacked cell"}
+            look: Row = own if index == cell else {"facecolor": "none"}
+            panel.add_patch(
+                Rectangle(corner, CELL_WIDTH_M, CELL_WIDTH_M, edgecolor="#999999", lw=0.6, **look)
+            )
+        true = before.reshape(-1, 2)
+        panel.plot(*np.stack([true, after]).transpose(2, 0, 1), color=drawing.GREY, lw=0.7)
+        drawing.base_stations(panel, data.base_stations_m)
+        panel.plot(*true.T, "o", color=drawing.BLUE, gid="true position")
+        panel.plot(*after.T, "x", color=drawing.VERMILION, ms=4.5, gid="what the network is told")
+        verdict = "infeasible" if broken[cell] else "feasible"
+        panel.set_title(f"Cell {cell + 1}: {clean:.1f} → {attacked:.1f} mW, {verdict}")
+        panel.set(xlabel="x (m)", ylabel="y (m)", aspect="equal")
+        panel.grid(False)
+        panel.label_outer()
+    drawing.legend(figure)
+    caption = (
+        f"Users before and after the attack on each cell's network ({setting}). The budget is "
+        f"{MAX_POWER_MW:g} mW a cell. This is the first test drop that breaks, if any does."
+    )
+    return Picture(name, caption, figure)
+
+
+def _paper_mark(axes: Axes, x: float, percent: float, name: str, fill: str = "white") -> None:
+    axes.plot(x, percent, "D", mfc=fill, mec="black", ms=4, zorder=5, clip_on=False, gid=name)

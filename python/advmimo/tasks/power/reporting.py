@@ -1,0 +1,50 @@
+"""What the power task tells a report."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from advmimo.results.metrics import CERTIFIED, CLEAN
+from advmimo.results.reporting import Paper, Picture, Reporting
+from advmimo.results.schema import SURROGATE, EpsAxis, Label
+from advmimo.results.stored import Results
+from advmimo.tasks.power import claims, measures
+from advmimo.tasks.power.maps import map_of
+from advmimo.tasks.power.measures import NAMES
+from advmimo.tasks.power.screen import screen
+
+
+def _figures(results: Results) -> Iterator[Picture]:
+    from advmimo.tasks.power.figures import figures  # matplotlib is slow to import
+
+    return figures(results)
+
+
+REPORTING = Reporting(
+    metrics=(
+        measures.EPS_METRES,
+        measures.BROKEN,
+        CERTIFIED,
+        measures.EXCESS,
+        measures.SUM_SE,
+        CLEAN.of(measures.SUM_SE),
+        replace(measures.EQUAL_POWER.of(measures.SUM_SE), name="Equal power"),
+        measures.CLEAN_FAILURE_RATE,
+    ),
+    baselines=(measures.OPTIMUM, measures.EQUAL_POWER),
+    labels=(
+        Label("arch", "network", NAMES, stands_alone=True, picks_model=True),
+        Label("precoder", words=NAMES, stands_alone=True),
+        Label("feasible_for", words=NAMES),
+        replace(SURROGATE, words=NAMES),
+    ),
+    eps_axis=EpsAxis(measures.EPS_METRES.key, "m an axis", "m, L2 norm"),
+    screen=screen,
+    map_of=map_of,
+    figures=_figures,
+    paper=Paper(
+        lambda: Path(__file__).with_name("study.toml").read_text("utf-8"),
+        claims.claims,
+        lambda results: claims.RULES,
+    ),
+)
