@@ -127,9 +127,8 @@ def test_report_replaces_only_its_own_files(run, tmp_path):
 def test_one_budget_shows_both_sides_and_l2_has_its_own_unit():
     row = {"eps": 0.1, "eps_metres": 14.5, "success_rate": 0.2}
     rows = [row | {"attack": "pgd"}, row | {"attack": "certify", "certified_rate": 0.3}]
-    (picture,) = curves(
-        typed({"settings": {"task": "power", "norm": "l2"}, "environment": {}, "rows": rows})
-    )
+    settings = {"task": "power", "norm": "l2"}
+    (picture,) = curves(typed({"settings": settings, "environment": {}, "rows": rows}))
     (axes,) = picture.figure.axes
     assert [bar.get_height() for bar in axes.patches] == pytest.approx([20, 20, 70])
     assert axes.get_xlabel() == "eps = 14.5 (m, L2 norm)"
