@@ -18,7 +18,9 @@ ERROR = Metric("mse", "Offset error", "Hz", scale=1000, digits=0, shown_as="colu
 
 def figures(results):
     figure = Figure((3, 2))
-    figure.subplots().plot([run[ERROR] for run in results.runs], [run[TOP1] for run in results.runs])
+    figure.subplots().plot(
+        [run[ERROR] for run in results.runs], [run[TOP1] for run in results.runs]
+    )
     yield Picture("trade_off", f"Sign against error, in {len(results.runs)} runs.", figure)
 
 

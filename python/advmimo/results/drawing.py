@@ -157,7 +157,7 @@ def level(
         axes.axhline(spread(known, metric)[0], color="black", lw=0.9, ls=dashes, gid=baseline.name)
 
 
-def base_stations(axes: Axes, positions_m: Sequence[Sequence[float]]) -> None:
+def masts(axes: Axes, positions_m: Sequence[Sequence[float]]) -> None:
     look: Row = {"color": "black", "mec": "white", "mew": 0.5, "ms": 7, "clip_on": False}
     axes.plot(*zip(*positions_m, strict=True), "^", gid="base station", **look)
 

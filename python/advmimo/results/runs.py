@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple, Self, cast
 
 from advmimo.results.metrics import (
@@ -105,7 +106,7 @@ class Run:
         }
         return Run(baseline.name, measurements=own)
 
-    @property
+    @cached_property
     def coordinates(self) -> Row:
         return {**self.point, "attack": self.attack, "eps": self.eps}
 

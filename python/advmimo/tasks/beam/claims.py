@@ -261,8 +261,8 @@ def _fewer_successes(
         return _rate_lost(read, where) / read(_CLEAN_RATE, **where) - _SUCCESS_LOSS
 
     def successes(kind: Row) -> Estimate:
-        runs = [s | kind | {"attack": "fgsm", "eps": eps} for s in scenarios for eps in budgets]
-        margins = [estimate(runs, partial(margin, where=where)) for where in runs]
+        cases = [s | kind | {"attack": "fgsm", "eps": eps} for s in scenarios for eps in budgets]
+        margins = [estimate(runs, partial(margin, where=where)) for where in cases]
         ends = zip(*margins, strict=True)
         return Estimate(*(sum(each > 0 for each in end) / len(scenarios) for end in ends))
 

@@ -105,7 +105,7 @@ def _training_size(runs: Sequence[Run]) -> Picture:
 def _against_budget(runs: Sequence[Run], metric: Metric) -> Picture:
     cases = [(scenario, attack) for scenario in distinct(runs, "scenario") for attack in ATTACKS]
     height = 1.45 if len(cases) > 3 else 2.2
-    figure, axes = drawing.panels(len(cases), 3, height, sharex=True, sharey="run")
+    figure, axes = drawing.panels(len(cases), 3, height, sharex=True, sharey="row")
     for panel, (scenario, attack) in zip(axes, cases, strict=True):
         own = matching(runs, scenario=scenario, attack=attack)
         for model, style in _MODELS:
@@ -169,7 +169,7 @@ def _budget_lines(
 
 
 def _private_against_plain(runs: Sequence[Run]) -> Picture:
-    figure, axes = drawing.panels(6, 3, 2.3, sharex="run", sharey="run")
+    figure, axes = drawing.panels(6, 3, 2.3, sharex="row", sharey="row")
     cases = [(metric, attack) for metric in (MSE, RATE_RATIO) for attack in ATTACKS]
     for panel, (metric, attack) in zip(axes, cases, strict=True):
         for index, own in enumerate(grouped(matching(runs, attack=attack), ["scenario"])):
@@ -244,7 +244,7 @@ def _user_maps(results: Results) -> Picture:
         dots = panel.scatter(
             x, y, size, lost[order], cmap="cividis_r", vmin=0, vmax=100, lw=0, rasterized=True
         )
-        drawing.base_stations(panel, data.base_stations_m)
+        drawing.masts(panel, data.base_stations_m)
         # The colour bar takes about a column's room.
         drawing.title(panel, schema.point_text(run.coordinates, keys), columns + (columns > 1))
         panel.set_xlabel("x (m)" if place >= len(users) - columns else "")

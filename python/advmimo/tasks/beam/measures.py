@@ -21,10 +21,7 @@ GAIN_RATIO = _share("gain_ratio", "Gain", "% of the best", bound=Bound(GAIN_FLOO
 POSSIBLE_BEAMS = Metric("possible_beams", digits=0, shown_as="hidden")
 USERS, USERS_WITHOUT_PATH = fact("users"), fact("users_without_path")
 INPUT_SCALE, INPUT_RMS = fact("input_scale"), fact("input_rms")
-METRICS = (
-    *(EPS_DB, EPS_NOISE_DB, RATE_RATIO, GAIN_RATIO, RATE_FLOOR_RATIO, GAIN_FLOOR_RATIO, TOP1, TOP3),
-    *(MSE, RATE, EFFECTIVE_RATE, RATE_FLOOR, POSSIBLE_BEAMS, INPUT_SCALE, INPUT_RMS),
-)
+HIDDEN = (TOP3, RATE, EFFECTIVE_RATE, RATE_FLOOR, POSSIBLE_BEAMS, INPUT_SCALE, INPUT_RMS)
 GENIE, EXHAUSTIVE = Baseline("genie", "genie"), Baseline("exhaustive", "exhaustive")
 CONSTANT = Baseline("constant", "constant beam")
 STATION = "station"

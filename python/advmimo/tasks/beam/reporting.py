@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from advmimo.errors import InputError
 from advmimo.io.files import PathLike
+from advmimo.results.metrics import CERTIFIED, CLEAN
 from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import Label
 from advmimo.results.stored import Results
@@ -13,6 +15,7 @@ from advmimo.tasks.beam import claims, measures
 from advmimo.tasks.beam.maps import map_of
 from advmimo.tasks.beam.screen import screen
 
+_RATIOS = (measures.RATE_RATIO, measures.GAIN_RATIO)
 # The DeepMIMO names that each shipped scenario stands in for, the preferred one first.
 _STANDS_IN_FOR = {
     "street": ("o1_60", "o1_28"),
@@ -53,7 +56,13 @@ def _figures(results: Results) -> Iterator[Picture]:
 
 
 REPORTING = Reporting(
-    metrics=measures.METRICS,
+    metrics=(
+        *(measures.EPS_DB, measures.EPS_NOISE_DB, CERTIFIED, *_RATIOS),
+        *(measures.RATE_FLOOR_RATIO, measures.GAIN_FLOOR_RATIO),
+        *(replace(CLEAN.of(each), unit="%") for each in _RATIOS),
+        *(replace(measures.CONSTANT.of(each), name="Constant beam", unit="%") for each in _RATIOS),
+        *(measures.TOP1, measures.MSE, *measures.HIDDEN),
+    ),
     baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
     labels=(Label("scenario", stands_alone=True),),
     screen=screen,

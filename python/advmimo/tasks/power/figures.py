@@ -116,7 +116,7 @@ def _cells(name: str, data: CellMap, setting: str) -> Picture:
             )
         true = before.reshape(-1, 2)
         panel.plot(*np.stack([true, after]).transpose(2, 0, 1), color=drawing.GREY, lw=0.7)
-        drawing.base_stations(panel, data.base_stations_m)
+        drawing.masts(panel, data.base_stations_m)
         panel.plot(*true.T, "o", color=drawing.BLUE, gid="true position")
         panel.plot(*after.T, "x", color=drawing.VERMILION, ms=4.5, gid="what the network is told")
         verdict = "infeasible" if broken[cell] else "feasible"
