@@ -53,8 +53,8 @@ def full_size(runs: Sequence[Run], recipe: str = "default") -> list[Run]:
 def claims(results: Results) -> Iterator[Claim]:
     """A scenario whose runs all failed is still a case, so no claim holds without it."""
     runs, by_table = full_size(results.runs), full_size(results.runs, "paper")
-    names = dict.fromkeys(each.point.get("scenario") for each in (*runs, *results.failures))
-    scenarios = [{"scenario": name} for name in names]
+    failed = [failure.point.get("scenario") for failure in results.failures]
+    scenarios = [{"scenario": each} for each in dict.fromkeys(distinct(runs, "scenario") + failed)]
     budgets = sorted(distinct(runs, "eps"))
 
     def each(
