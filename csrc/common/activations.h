@@ -1,6 +1,10 @@
 // Each activation with its slope, which the forward pass keeps for the backward pass.
 #pragma once
 
+#include <array>
+#include <string_view>
+#include <utility>
+
 #include "common/job.h"
 #include "common/math.h"
 
@@ -11,69 +15,113 @@ struct Activated {
   T value, slope;
 };
 
-// `parameter` is ELU's alpha or LeakyReLU's negative slope. Slopes at 0 are torch's.
-template <class T>
-ADVMIMO_INLINE Activated<T> activate(Activation kind, T x, T parameter) {
-  const T zero{}, one = splat<T>(1.0f);
-  switch (kind) {
-    case Activation::kElu: {
-      const Exponential<T> e = exponential(x);
-      const T scale = e.scale * parameter;
-      return {x > zero ? x : multiply_add(scale, e.rest, scale - parameter),
-              x > zero ? one : multiply_add(scale, e.rest, scale)};
-    }
-    case Activation::kRelu:
-      return {at_least(x, zero), x > zero ? one : zero};
-    case Activation::kLeakyRelu: {
-      const T slope = x > zero ? one : parameter;
-      return {x * slope, slope};
-    }
-    case Activation::kTanh: {
-      const Exponential<T> e = exponential(magnitude(x) * -2.0f);
-      const T less_one = multiply_add(e.scale, e.rest, e.scale - one);
-      const T negative = less_one / (less_one + 2.0f);
-      return {x > zero ? -negative : negative, one - negative * negative};
-    }
-    case Activation::kSigmoid: {
-      const T e = exponential(-magnitude(x)).value();
-      const T value = (x > zero ? one : e) / (one + e);
-      return {value, value * (one - value)};
-    }
-    case Activation::kNone:
-      break;
+// `name` is that of the op in graph/ops/activations.py, and `apply` takes x and the op's parameter.
+// Slopes at 0 are torch's. Definitions number themselves, so that no list of them is kept anywhere.
+template <int kNumber>
+struct Elementwise;
+
+constexpr int kFirstCount = __COUNTER__ + 1;
+#define ADVMIMO_NEXT (__COUNTER__ - kFirstCount)
+
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "identity";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T) {
+    return {x, splat<T>(1.0f)};
   }
-  return {x, one};
-}
-
-// ELU with alpha 1 needs no comparison: exp(min(x, 0)) is its slope on both sides.
-template <class T>
-ADVMIMO_INLINE Activated<T> unit_elu(T x) {
-  const Exponential<T> e = exponential(at_most(x, T{}));
-  return {at_least(x, multiply_add(e.scale, e.rest, e.scale - 1.0f)), e.value()};
-}
-
-template <Activation kValue>
-struct Known {
-  static constexpr Activation kind = kValue;
 };
 
-// Calls body(Known<kind>{}), so that a loop in the body does not branch on the kind.
-template <class Body>
-ADVMIMO_INLINE void with_known(Activation kind, const Body& body) {
-  switch (kind) {
-    case Activation::kNone:
-      return body(Known<Activation::kNone>{});
-    case Activation::kElu:
-      return body(Known<Activation::kElu>{});
-    case Activation::kRelu:
-      return body(Known<Activation::kRelu>{});
-    case Activation::kLeakyRelu:
-      return body(Known<Activation::kLeakyRelu>{});
-    case Activation::kTanh:
-      return body(Known<Activation::kTanh>{});
-    case Activation::kSigmoid:
-      return body(Known<Activation::kSigmoid>{});
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "elu";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T alpha) {
+    const Exponential<T> e = exponential(x);
+    const T scale = e.scale * alpha;
+    return {x > T{} ? x : multiply_add(scale, e.rest, scale - alpha),
+            x > T{} ? splat<T>(1.0f) : multiply_add(scale, e.rest, scale)};
   }
+  // With alpha 1 it needs no comparison: exp(min(x, 0)) is its slope on both sides.
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply_unit(T x) {
+    const Exponential<T> e = exponential(at_most(x, T{}));
+    return {at_least(x, multiply_add(e.scale, e.rest, e.scale - 1.0f)), e.value()};
+  }
+};
+
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "relu";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T) {
+    return {at_least(x, T{}), x > T{} ? splat<T>(1.0f) : T{}};
+  }
+};
+
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "leaky_relu";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T negative_slope) {
+    const T slope = x > T{} ? splat<T>(1.0f) : negative_slope;
+    return {x * slope, slope};
+  }
+};
+
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "tanh";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T) {
+    const T one = splat<T>(1.0f);
+    const Exponential<T> e = exponential(magnitude(x) * -2.0f);
+    const T less_one = multiply_add(e.scale, e.rest, e.scale - one);
+    const T negative = less_one / (less_one + 2.0f);
+    return {x > T{} ? -negative : negative, one - negative * negative};
+  }
+};
+
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "sigmoid";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T) {
+    const T one = splat<T>(1.0f), e = exponential(-magnitude(x)).value();
+    const T value = (x > T{} ? one : e) / (one + e);
+    return {value, value * (one - value)};
+  }
+};
+
+// Every definition stands above this line.
+constexpr int kActivations = ADVMIMO_NEXT;
+#undef ADVMIMO_NEXT
+
+template <int... kNumber>
+constexpr auto names_of(std::integer_sequence<int, kNumber...>) {
+  return std::array{std::string_view(Elementwise<kNumber>::name)...};
+}
+
+constexpr auto kActivationNames = names_of(std::make_integer_sequence<int, kActivations>{});
+
+// kActivations if there is none of that name.
+constexpr int activation_number(std::string_view name) {
+  int number = 0;
+  while (number < kActivations && kActivationNames[number] != name) ++number;
+  return number;
+}
+
+template <int kNumber>
+struct Known : Elementwise<kNumber> {
+  static constexpr Activation kind = static_cast<Activation>(kNumber);
+};
+static_assert(Known<activation_number("identity")>::kind == Activation::kNone);
+
+// Calls body(Known<kind>{}), so that a loop in the body does not branch on the kind.
+template <int kNumber = 0, class Body>
+ADVMIMO_INLINE void with_known(Activation kind, const Body& body) {
+  if (kind == Known<kNumber>::kind) return body(Known<kNumber>{});
+  if constexpr (kNumber + 1 < kActivations) with_known<kNumber + 1>(kind, body);
 }
 
 }  // namespace advmimo

@@ -4,9 +4,12 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <stdexcept>
+#include <string>
 #include <type_traits>
 #include <vector>
 
+#include "common/activations.h"
 #include "common/job.h"
 
 namespace advmimo {
@@ -33,6 +36,13 @@ class Fields {
     } else {
       field = next().cast<Field>();
     }
+  }
+
+  void read_one(Activation& activation) {
+    const auto name = next().cast<std::string>();
+    const int number = activation_number(name);
+    if (number == kActivations) throw std::invalid_argument("no kernel for " + name);
+    activation = static_cast<Activation>(number);
   }
 
   template <class Number>

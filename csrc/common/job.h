@@ -9,8 +9,9 @@ namespace advmimo {
 
 constexpr float kInfinity = __builtin_huge_valf();
 
-// The numbers are those of backends/layers.py.
-enum class Activation : int32_t { kNone, kElu, kRelu, kLeakyRelu, kTanh, kSigmoid };
+// The place of a definition in activations.h, where the identity comes first.
+enum class Activation : int32_t { kNone };
+// The numbers are those of backends/lowering.py.
 enum class Objective : int32_t { kSum, kSquaredError, kChoiceCost };
 
 // A value for each row and feature. A stride of 0 repeats it; with no data it is `constant`.

@@ -25,23 +25,26 @@ ADVMIMO_INLINE void activate_all(Feature* values, Feature* slopes, int count, Fu
 template <int kUsed>
 void forward_layer(const Layer& layer, const float* packed, const Feature* in, Feature* out,
                    Feature* slopes) {
-  if (layer.activation == Activation::kRelu) {
-    return multiply<kUsed, true>(
-        packed, in, layer.inputs, layer.outputs, [=](int64_t j, int v, Vector sum) {
-          const Activated<Vector> result = activate(Activation::kRelu, sum, Vector{});
-          out[j][v] = result.value;
-          slopes[j][v] = result.slope;
-        });
+  using Relu = Known<activation_number("relu")>;
+  using Elu = Known<activation_number("elu")>;
+  if (layer.activation == Relu::kind) {
+    return multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs,
+                                 [=](int64_t j, int v, Vector sum) {
+                                   const Activated<Vector> result = Relu::apply(sum, Vector{});
+                                   out[j][v] = result.value;
+                                   slopes[j][v] = result.slope;
+                                 });
   }
   multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs,
                         [=](int64_t j, int v, Vector sum) { out[j][v] = sum; });
-  if (layer.activation == Activation::kElu && layer.parameter == 1.0f) {
-    return activate_all<kUsed>(out, slopes, layer.outputs, [](Vector x) { return unit_elu(x); });
+  if (layer.activation == Elu::kind && layer.parameter == 1.0f) {
+    return activate_all<kUsed>(out, slopes, layer.outputs,
+                               [](Vector x) { return Elu::apply_unit(x); });
   }
   with_known(layer.activation, [&](auto known) {
     activate_all<kUsed>(out, slopes, layer.outputs,
                         [parameter = splat<Vector>(layer.parameter)](Vector x) {
-                          return activate(decltype(known)::kind, x, parameter);
+                          return decltype(known)::apply(x, parameter);
                         });
   });
 }

@@ -82,6 +82,7 @@ void sign_step(const py::tuple& fields, const Target& target) {
 
 PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
+  module.attr("activations") = py::tuple(py::cast(kActivationNames));
   module.def("attack_loop", attack_loop);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

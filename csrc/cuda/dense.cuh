@@ -36,17 +36,17 @@ class Dense {
       const int first = panel * kPanel + feature_;
       if (first >= padded(layer.outputs)) continue;
       with_known(layer.activation, [&](auto known) {
-        constexpr Activation kKind = decltype(known)::kind;
+        using Function = decltype(known);
         each_run([&](int b, int run, int row) {
           Run value, slope;
 #pragma unroll
           for (int r = 0; r < kRun; ++r) {
-            const Activated<float> result = activate(kKind, sums[b][run].at[r], layer.parameter);
+            const Activated<float> result = Function::apply(sums[b][run].at[r], layer.parameter);
             value.at[r] = first + b < layer.outputs ? result.value : 0.0f;
             slope.at[r] = result.slope;
           }
           store(out + (first + b) * kPitch + row, value);
-          if (kKind != Activation::kNone) store(slopes + (first + b) * kRows + row, slope);
+          if (Function::kind != Activation::kNone) store(slopes + (first + b) * kRows + row, slope);
         });
       });
     }

@@ -43,6 +43,7 @@ void sign_step(const py::tuple& fields, const py::tuple& where) {
 
 PYBIND11_MODULE(_cuda, module) {
   module.def("probe", probe);
+  module.attr("activations") = py::tuple(py::cast(kActivationNames));
   module.def("attack_loop", attack_loop);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from advmimo.backends import extensions
+from advmimo.graph.core import Graph
 from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.ops.dense import Dense
@@ -41,7 +43,7 @@ def lower_group(
     kind, device = _OBJECTIVES.index(type(objective)), x.device
     try:
         graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
-        networks = [dense_layers(fold(graph, device, torch.float32)) for graph in graphs]
+        networks = [kernel_layers(graph, device) for graph in graphs]
     except Unsupported:
         return None
     width = networks[0][-1].weight.shape[0]
@@ -54,6 +56,26 @@ def lower_group(
     data = objective.data_for(shape, networks[0][0].weight)
     data = (data[:1] if data.stride(0) == 0 else data).flatten(1)
     return Group(networks, kind, data, threshold)
+
+
+def kernel_layers(graph: Graph, device: torch.device) -> list[Dense]:
+    """The graph folded, in float32. An op that the kernels lack is refused by name."""
+    layers = dense_layers(fold(graph, device, torch.float32))
+    known = _activations_on(device)
+    for layer in layers if known else ():
+        if layer.activation.name not in known:
+            raise Unsupported(f"the kernels have no {type(layer.activation).__name__}")
+    return layers
+
+
+def _activations_on(device: torch.device) -> tuple[str, ...]:
+    """None at all if there are no kernels to ask."""
+    kernels = extensions.load(device)
+    return () if isinstance(kernels, str) else kernels.module.activations
+
+
+# What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.
+_activations_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _sum_weights(objective: SumAbove, networks: int, width: int, x: Tensor) -> Tensor:

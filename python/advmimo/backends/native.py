@@ -20,7 +20,6 @@ _REFUSALS = {
     Status.NOT_FINITE: "a weight of the model is NaN or infinite",
     Status.DOES_NOT_FIT: "the model does not fit on chip; attack it outside torch.compile",
 }
-_CODES = ["identity", "elu", "relu", "leaky_relu", "tanh", "sigmoid"]
 _Table = list[tuple[object, ...]]
 
 
@@ -128,7 +127,7 @@ def _tables(
                         readable(layer.bias, (outputs,)),
                         inputs,
                         outputs,
-                        _CODES.index(activation.name),
+                        activation.name,
                         activation.parameter,
                     )
                 )
