@@ -112,24 +112,19 @@ def _tables(
     layer_table: _Table = []
     network_table: _Table = []
     group_table: _Table = []
-    readable = pointers.readable
+    # A graph has checked the shapes of its weights, and folding their dtype and device.
+    address = pointers.address
     for networks, objective, data, threshold in groups:
         first, size = len(network_table), len(networks)
         for layers in networks:
-            shift = readable(layers[0].input_shift, (width,))
+            shift = pointers.readable(layers[0].input_shift, (width,))
             network_table.append((shift, len(layer_table), len(layers)))
             for layer in layers:
-                weight, activation = layer.weight, layer.activation
+                weight, bias, activation = layer.weight, layer.bias, layer.activation
                 outputs, inputs = weight.shape
+                addresses = address(weight), 0 if bias is None else address(bias)
                 layer_table.append(
-                    (
-                        readable(weight),
-                        readable(layer.bias, (outputs,)),
-                        inputs,
-                        outputs,
-                        activation.name,
-                        activation.parameter,
-                    )
+                    (*addresses, inputs, outputs, activation.name, activation.parameter)
                 )
         operand = pointers.operand(data, (rows, size * outputs))
         group_table.append((first, size, outputs, objective, operand, threshold))
@@ -166,9 +161,14 @@ class _Pointers:
                 f"not {list(tensor.shape)} on {tensor.device}"
             )
         dtype = dtype or self._dtype
-        if tensor.dtype != dtype or not tensor.is_contiguous() or tensor.is_neg():
-            tensor = tensor.detach().to(dtype).resolve_neg().contiguous()
-            self._kept.append(tensor)
+        if tensor.dtype != dtype:
+            self._kept.append(tensor := tensor.detach().to(dtype))
+        return self.address(tensor)
+
+    def address(self, tensor: Tensor) -> int:
+        """Of a tensor whose shape, dtype and device are known to be right."""
+        if not tensor.is_contiguous() or tensor.is_neg():
+            self._kept.append(tensor := tensor.detach().resolve_neg().contiguous())
         return tensor.data_ptr()
 
     def writable(self, tensor: Tensor | None, shape: Sequence[int]) -> int:

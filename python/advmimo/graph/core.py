@@ -45,8 +45,9 @@ class Graph(NamedTuple):
         """
         nodes = self.nodes
         last = len(nodes)
-        if not inputs or inputs == (last,):
-            inputs, shape = (last,), op.output_shape(nodes[-1].shape if last else self.input_shape)
+        inputs = inputs or (last,)
+        if inputs == (last,):
+            shape = op.output_shape(nodes[-1].shape if last else self.input_shape)
         elif all(0 <= value <= last for value in inputs):
             shape = op.output_shape(*map(self.shape, inputs))
         else:

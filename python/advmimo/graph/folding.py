@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -28,41 +29,49 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     Other ops stay as they are, and so does a stretch between them that cannot be folded. If that
     is the whole graph, `Unsupported` says why.
     """
+    nodes = graph.nodes
+    if _is_one_stretch(nodes):
+        return Graph(graph.input_shape, _Folder(graph.input_shape, device, dtype).fold(nodes))
     folded, values = Graph(graph.input_shape, []), {0: 0}
-    for start, end in _stretches(graph):
-        nodes = graph.nodes[start:end]
-        inputs = [values[value] for value in nodes[0].inputs]
-        ops: Sequence[Op] = [node.op for node in nodes]
-        try:
-            if _folds(ops[0]):
-                ops = _Folder(folded.shape(inputs[0]), device, dtype).layers(nodes)
-        except Unsupported:
-            if len(nodes) == len(graph.nodes):
-                raise
-        for op in ops:
-            inputs = [folded.add(op, *inputs)]
+    for start, end in _stretches(nodes):
+        stretch, inputs = nodes[start:end], [values[value] for value in nodes[start].inputs]
+        if _folds(stretch[0].op):
+            with suppress(Unsupported):
+                stretch = _Folder(folded.shape(inputs[0]), device, dtype).fold(stretch)
+        for node in stretch:
+            inputs = [folded.add(node.op, *inputs)]
         values[end] = inputs[0]
     return folded
 
 
 def dense_layers(folded: Graph) -> list[Dense]:
     """The layers of a folded graph that is a chain of them; any other is refused by name."""
-    layers = [node.op for node in folded.nodes if type(node.op) is Dense]
-    if layers and len(layers) == len(folded.nodes) and folded.is_chain:
+    nodes = folded.nodes
+    layers = [
+        op for at, (op, inputs, _) in enumerate(nodes) if type(op) is Dense and inputs[0] == at
+    ]
+    if layers and len(layers) == len(nodes):
         return layers
     for op in folded.ops:
         if type(op) is not Dense and not _folds(op):
             raise Unsupported(f"its {type(op).__name__} is not supported here")
-    raise Unsupported("it branches" if folded.nodes else "it has no dense layer")
+    raise Unsupported("it branches")
 
 
 def _folds(op: Op) -> bool:
     return type(op) in _FOLDS or isinstance(op, Activation)
 
 
-def _stretches(graph: Graph) -> Iterator[tuple[int, int]]:
+def _is_one_stretch(nodes: Sequence[Node]) -> bool:
+    for at, (op, inputs, _) in enumerate(nodes):
+        if inputs[0] != at or not (type(op) in _FOLDS or isinstance(op, Activation)):
+            return False
+    return True
+
+
+def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
     """Ranges of nodes: foldable ones that hand a value on to each other alone, or a single one."""
-    nodes, ends = graph.nodes, {0, len(graph.nodes)}
+    ends = {0, len(nodes)}
     for at, (op, inputs, _) in enumerate(nodes):
         if inputs != (at,):
             ends.update((at, *inputs))
@@ -80,7 +89,7 @@ class _Folder:
 
     def __init__(self, row: Shape, device: torch.device, dtype: torch.dtype) -> None:
         self._row, self._device, self._dtype = row, device, dtype
-        self._layers: list[Dense] = []
+        self._layers: list[Node] = []
         self._input_shift: Tensor | None = None
         # The layer that has no activation yet: its weight, its bias, and what they came from.
         self._open: tuple[Tensor, Tensor | None, Unfolded | None] | None = None
@@ -88,7 +97,8 @@ class _Folder:
         self._pending: tuple[Tensor, Tensor] | None = None
         self._before: tuple[Rescaling, ...] = ()
 
-    def layers(self, nodes: Sequence[Node]) -> list[Dense]:
+    def fold(self, nodes: Sequence[Node]) -> list[Node]:
+        """A chain of `Dense` nodes, numbered as a graph of their own."""
         for op, _, shape in nodes:
             _FOLDS.get(type(op), _Folder.activation)(self, op)
             self._row = shape
@@ -124,7 +134,8 @@ class _Folder:
             self.linear(Linear(torch.eye(width, dtype=self._dtype, device=self._device)))
         assert self._open is not None
         weight, bias, unfolded = self._open
-        self._layers.append(Dense(weight, bias, op, self._input_shift, unfolded))
+        layer = Dense(weight, bias, op, self._input_shift, unfolded)
+        self._layers.append(Node(layer, (len(self._layers),), (math.prod(self._row),)))
         self._open = self._input_shift = None
 
     def scale(self, factor: Tensor | float, power: int = 1) -> None:

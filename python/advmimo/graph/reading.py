@@ -87,7 +87,7 @@ def _are_equal(one: object, other: object) -> bool:
         same_shape = one.shape == other.shape
         return one is other or (same_shape and torch.allclose(one, other, 0, 0, equal_nan=True))
     if isinstance(one, Op) and type(one) is type(other):
-        one, other = list(vars(one).values()), list(vars(other).values())
+        return all(_are_equal(getattr(one, name), getattr(other, name)) for name in one.field_names)
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
         return len(one) == len(other) and all(map(_are_equal, one, other))
     return type(one) is type(other) and one == other
@@ -127,10 +127,10 @@ def _is_untouched(module: nn.Module) -> bool:
     """No hook, which the kernel would not call, and no `forward` or way to eval mode replaced."""
     own = module.__dict__
     return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or "forward" in own
         or "train" in own
         or "eval" in own

@@ -1,6 +1,6 @@
 """Elementwise ops. The kernels run each one whose name csrc/common/activations.h has too."""
 
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,10 @@ class Activation(Op, Relaxation):
 
     aliases: ClassVar[tuple[str, ...]] = ()
     """What other libraries call it, where that differs by more than case and underscores."""
+
+    @classmethod
+    def from_module(cls, layer: nn.Module) -> Self:
+        return cls(getattr(layer, cls.field_names[0])) if cls.field_names else cls()
 
     @property
     def parameter(self) -> float:

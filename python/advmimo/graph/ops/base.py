@@ -27,7 +27,7 @@ class Unsupported(InputError):
 
 @dataclass_transform(frozen_default=True)
 class Op:
-    """A function of rows, in eval mode. Each subclass is a frozen dataclass of its parameters.
+    """A function of rows, in eval mode. Each subclass is a dataclass, and is never changed.
 
     The class's keywords register it: `name` in files and kernels; `layer`, the torch module whose
     attributes its fields are named after; and `function`, the torch function whose arguments after
@@ -42,7 +42,8 @@ class Op:
         cls, name: str = "", layer: type[nn.Module] | None = None, function: str = ""
     ) -> None:
         cls.name, cls.layer = name, layer
-        made: Any = dataclass(frozen=True)(cls)
+        # Only the type checker holds it frozen: at run time that triples the cost of making one.
+        made: Any = dataclass(unsafe_hash=True)(cls)
         cls.field_names = tuple(field.name for field in fields(made))
         if name:
             OPS[name] = cls

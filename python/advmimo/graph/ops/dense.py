@@ -39,16 +39,16 @@ class Linear(Op, name="linear", layer=nn.Linear, function="linear"):
 
     def output_shape(self, row: Shape) -> Shape:
         shape = self.weight.shape
-        if not row or len(shape) != 2 or 0 in shape:
+        outputs, inputs = shape if len(shape) == 2 else (0, 0)
+        if not (row and outputs and inputs):
             raise Unsupported(f"it multiplies rows of shape {list(row)} by {list(shape)}")
-        outputs, inputs = shape
         if inputs != row[-1]:
             check_axes((inputs,), row)
         if self.bias is not None and self.bias.shape != (outputs,):
             raise Unsupported(
                 f"it adds a bias of shape {list(self.bias.shape)} to {outputs} outputs"
             )
-        return (*row[:-1], outputs)
+        return (outputs,) if len(row) == 1 else (*row[:-1], outputs)
 
     def input_shape(self) -> Shape:
         return tuple(self.weight.shape[1:])
