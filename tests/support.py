@@ -7,18 +7,15 @@ import torch
 from torch import nn
 
 from advmimo import attacks
+from advmimo.graph.ops.activations import activations
 from advmimo.objectives import as_objective
 
 ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
 GRADIENT_ATTACKS = ALL_ATTACKS[:3]
-ACTIVATIONS = {
-    "none": nn.Identity,
-    "elu": nn.ELU,
+# A maker of each registered activation's layer, and of two with another parameter.
+ACTIVATIONS = {kind.name: kind.layer for kind in activations()} | {
     "wide elu": lambda: nn.ELU(1.7),
-    "relu": nn.ReLU,
     "leaky": lambda: nn.LeakyReLU(0.2),
-    "tanh": nn.Tanh,
-    "sigmoid": nn.Sigmoid,
 }
 SMALL_BEAM_STUDY = """
 task = "beam"

@@ -92,7 +92,24 @@ def test_activations_are_accurate_at_every_scale(loop, name):
     if isinstance(activation, nn.ELU):
         # torch 2.6 computes exp(x) - 1, which is 0 for a tiny x.
         exact = torch.where(x > 0, exact, activation.alpha * x.double().expm1())
-    assert torch.allclose(result.value.double(), exact[:, 0], 1e-6, 1e-10 * (name == "sigmoid"))
+    # A tail that decays as exp(x) keeps its absolute accuracy only.
+    slack = 1e-10 * ((x < -10) & (exact != 0))
+    assert ((result.value[:, None] - exact).abs() <= 1e-6 * exact.abs() + slack).all()
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_slopes_are_accurate(loop, name):
+    # The gradient is slope(x) - rival, and a rival just beside the true slope decides its sign.
+    x, activation = torch.linspace(-9, 9, 40)[:, None], ACTIVATIONS[name]()
+    leaf = x.double().requires_grad_()
+    (slope,) = torch.autograd.grad(activation(leaf).sum(), leaf)
+    for side in (1, -1):
+        rivals = nn.Sequential(linear([[1.0]]), activation), linear([[1.0]])
+        target = torch.cat([activation(x) - 1, x + slope.float() - side * 1e-4], 1)
+        moved = loop(
+            attacks.fgsm, Joint(rivals), x, SquaredError(target[..., None]), eps=0.01
+        ).x_adv
+        assert ((moved - x).sign() == side).all()
 
 
 @pytest.mark.parametrize("name", ["relu", "leaky", "wide elu"])

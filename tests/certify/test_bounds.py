@@ -64,7 +64,7 @@ def test_no_grid_point_and_no_attack_passes_a_bound(case):
     assert possible.expand_as(outputs).gather(-1, outputs.argmax(-1, keepdim=True)).all()
 
 
-@pytest.mark.parametrize("name", [name for name in CURVES if name != "none"])
+@pytest.mark.parametrize("name", [name for name in CURVES if name != "identity"])
 def test_branching_closes_in_on_the_true_maximum(name):
     model, x = mlp(2, 8, 8, 1, activation=CURVES[name]), torch.randn(1, 2)
     for layer in model[::2]:
