@@ -93,6 +93,17 @@ struct Elementwise<ADVMIMO_NEXT> {
   }
 };
 
+template <>
+struct Elementwise<ADVMIMO_NEXT> {
+  static constexpr const char* name = "silu";
+  template <class T>
+  static ADVMIMO_INLINE Activated<T> apply(T x, T) {
+    const T one = splat<T>(1.0f), e = exponential(-magnitude(x)).value();
+    const T gate = (x > T{} ? one : e) / (one + e), value = x * gate;
+    return {value, multiply_add(value, one - gate, gate)};
+  }
+};
+
 // Every definition stands above this line.
 constexpr int kActivations = ADVMIMO_NEXT;
 #undef ADVMIMO_NEXT

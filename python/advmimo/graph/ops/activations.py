@@ -134,3 +134,19 @@ class Sigmoid(Activation, name="sigmoid", layer=nn.Sigmoid, function="sigmoid"):
     def turning_points(self, slope: Tensor) -> list[Tensor]:
         # It is (1 + tanh(x / 2)) / 2.
         return [2 * point for point in Tanh().turning_points(4 * slope)]
+
+
+class SiLU(Activation, name="silu", layer=nn.SiLU, function="silu"):
+    aliases = ("swish",)
+    # Where x · tanh(x / 2) = 2.
+    breakpoints = (-2.3993572805154675, 2.3993572805154675)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sigmoid() * (1 + x * (-x).sigmoid())
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        # The sigmoid's and the product's, both times x.
+        return (APPROXIMATION + 2 * ROUNDOFF) * torch.maximum(-low, high) + SMALLEST
