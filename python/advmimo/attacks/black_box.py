@@ -12,11 +12,11 @@ from advmimo.attacks.base import BudgetedAttack, SharedOptions
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import Run, not_stuck_if_frozen
-from advmimo.backends.isolation import check_weights, evaluating
 from advmimo.backends.reference import Projector
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Outcome, fixed_shares, usable_step
 from advmimo.errors import BackendError, check_count
+from advmimo.models.isolation import check_weights, evaluating
 from advmimo.objectives import can_select, is_broken
 from advmimo.results.runs import Execution
 from advmimo.threats.threat import Amount

@@ -13,10 +13,10 @@ from advmimo.attacks.problem import Models, Objectives
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.dispatch import not_stuck_if_frozen
-from advmimo.backends.isolation import Model, check_weights, differentiable, evaluating
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import fixed_shares
 from advmimo.errors import InputError, check_count
+from advmimo.models.isolation import Model, check_weights, differentiable, evaluating
 from advmimo.objectives import Objective
 from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount, Threat

@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from advmimo.backends.isolation import Model
+from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.models.layers import Affine
 

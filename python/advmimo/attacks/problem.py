@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from advmimo.arrays import as_tensor
 from advmimo.attacks.result import Result
 from advmimo.backends.dispatch import Backend, Run, run_search
-from advmimo.backends.isolation import Model
 from advmimo.backends.search import Search, check_values
 from advmimo.errors import InputError
+from advmimo.models.isolation import Model
 from advmimo.objectives import Objective, as_objective, can_select
 from advmimo.threats.region import Operand, Region, region_around
 from advmimo.threats.threat import Amount, Threat

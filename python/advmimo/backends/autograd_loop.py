@@ -9,13 +9,6 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import reference
-from advmimo.backends.isolation import (
-    Model,
-    check_weights,
-    differentiable,
-    evaluating,
-    named_weights,
-)
 from advmimo.backends.reference import Iterate, Projector
 from advmimo.backends.scoring import Scorer, may_look
 from advmimo.backends.search import (
@@ -25,6 +18,13 @@ from advmimo.backends.search import (
     check_values,
     fixed_shares,
     usable_step,
+)
+from advmimo.models.isolation import (
+    Model,
+    check_weights,
+    differentiable,
+    evaluating,
+    named_weights,
 )
 from advmimo.objectives import Objective, can_select, is_broken
 

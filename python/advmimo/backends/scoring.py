@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from advmimo.arrays import all_finite, check_outputs
-from advmimo.backends.isolation import Model, weight_dtype
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
+from advmimo.models.isolation import Model, weight_dtype
 from advmimo.objectives import Objective
 from advmimo.threats.region import Region
 

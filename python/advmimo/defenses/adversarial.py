@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.backends.isolation import evaluating
 from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs
 from advmimo.errors import InputError, check_count, check_non_negative
+from advmimo.models.isolation import evaluating
 from advmimo.objectives import SquaredError
 from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, Step, Views, record_losses

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from advmimo import certify
 from advmimo.attacks.testbed import Testbed
-from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, described
 from advmimo.experiments.evaluation import Evaluation, described_settings, gathered_inputs
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
 from advmimo.experiments.training_run import default_model
+from advmimo.models.isolation import evaluating
 from advmimo.objectives import Objective
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Execution, Run

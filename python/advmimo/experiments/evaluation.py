@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Testbed
-from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError, check_count
 from advmimo.experiments.results import INPUTS_FORMAT, as_results
 from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
 from advmimo.experiments.withholding import WITHHELD, path_settings
 from advmimo.io.files import PathLike
+from advmimo.models.isolation import evaluating
 from advmimo.models.origin import origin_of
 from advmimo.results.metrics import UNDEFENDED, plain
 from advmimo.results.rows import Row

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from advmimo.backends.isolation import evaluating
 from advmimo.experiments.digests import value_digest
+from advmimo.models.isolation import evaluating
 from advmimo.results.metrics import flattened
 from advmimo.runtime.interrupts import interruptible
 from advmimo.runtime.progress import silent

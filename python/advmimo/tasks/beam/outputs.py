@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import check_outputs
-from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
+from advmimo.models.isolation import evaluating
 
 _USERS_AT_ONCE = 4096
 # The rivals of the chosen beam, over which the spread of the scores is measured.

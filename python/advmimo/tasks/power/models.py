@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from advmimo.backends.isolation import evaluating
 from advmimo.errors import InputError
+from advmimo.models.isolation import evaluating
 from advmimo.models.joint import Joint, gather_networks, members, wrapped
 from advmimo.models.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.models.widths import output_width
