@@ -1,6 +1,8 @@
 """Tasks of a user's own, with and without `SimpleTask`, and what is asked of a class."""
 
+import re
 from dataclasses import dataclass, make_dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,10 +11,18 @@ from torch import nn
 from advmimo import InputError, Task
 from advmimo.attacks import PGD
 from advmimo.attacks.testbed import Aim
-from advmimo.experiments import AttackRun, TrainingRun, evaluate, run_attacks, train_model
+from advmimo.experiments import (
+    AttackRun,
+    TrainingRun,
+    evaluate,
+    load_results,
+    run_attacks,
+    train_model,
+)
 from advmimo.io import save_checkpoint
 from advmimo.objectives import SquaredError
 from advmimo.results.metrics import Metric, plain
+from advmimo.results.reporting import Reporting
 from advmimo.tasks import SimpleTask, power
 from advmimo.tasks.protocol import ModelSource, Training
 from advmimo.threats.threat import Threat
@@ -65,6 +75,7 @@ class Line:
     """It inherits nothing, is its own test set, and lets only the first of two inputs move."""
 
     name, settings_type, default_eps = "line", Slope, 0.1
+    reporting = Reporting(metrics=[ERROR])
     threat_model = threat = Threat(free=[True, False])
     model_source = ModelSource(assemble=lambda files: files[0][1].model, shipped=lambda name: None)
     x = torch.rand(64, 2, generator=torch.Generator().manual_seed(0)) - 0.5
@@ -122,3 +133,18 @@ def test_a_command_fits_the_task_once(tmp_path, monkeypatch):
     save_checkpoint(tmp_path / "m.safetensors", power.load_networks("model1"))
     run_attacks(AttackRun(model=tmp_path / "m.safetensors", attacks="fgsm", samples=5))
     assert len(calls) == 1
+
+
+def test_the_docs_task_gets_its_metric_and_its_figure(run, monkeypatch):
+    root = Path(__file__).parents[2]
+    (code,) = re.findall(r"```python\n(.*?)```", (root / "docs/own.md").read_text("utf-8"), re.S)
+    Path("metres.py").write_text(code, "utf-8")
+    monkeypatch.syspath_prepend(root / "examples")
+    monkeypatch.syspath_prepend(Path.cwd())
+    shown = run("attack --task metres:InMetres --eps 1dB --eps 2dB --attack fgsm --report out")
+    assert "position error" in shown
+    page = Path("out/report.html").read_text("utf-8")
+    assert "Position error (m)" in page
+    assert "What each attack adds" in page
+    near, far = load_results("out")["rows"]
+    assert near["clean_error_m"] < near["error_m_low"] < near["error_m"] < far["error_m"]

@@ -128,7 +128,7 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     for defense in defenses:
         plan = defense.apply(plan)
     # A simulation's seed would give the whole dataset away.
-    public: Row = {key: source[key] for key in ("source", "split") if key in source}
+    public: Row = {key: source[key] for key in training.public_facts if key in source}
     return plan, public if plan.privacy else source
 
 

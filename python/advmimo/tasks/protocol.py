@@ -51,6 +51,8 @@ class Training:
     """A network from which `deploy` makes that model again."""
     output_limit: tuple[int, float] | None = None
     """How many leading outputs must sum to at most what, if the task has such a limit."""
+    public_facts: Sequence[str] = ("source",)
+    """Of what `records` says of their origin, the keys that a private checkpoint may keep."""
     units_depend_on_data: bool = False
     """A budget with a unit would leak the records, so private training takes a bare number."""
 

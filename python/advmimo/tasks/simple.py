@@ -41,7 +41,8 @@ class SimpleTask:
     shipped_models: ClassVar[Sequence[str]] = ()
     output_limit: ClassVar[tuple[int, float] | None] = None
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         cls.settings_type = cls
 
     def draw(self, count: int, generator: torch.Generator) -> Records:
@@ -141,7 +142,8 @@ class SimpleTestSet:
     """Drawn records, on which one model is attacked with the task's one objective."""
 
     def __init__(self, task: SimpleTask, model: nn.Module, records: Records) -> None:
-        self._task, self._model, (self.x, self._targets) = task, model, records
+        self._task, self._model = task, model
+        self.x, self._targets = records
         self._objective, self.threat = task.training_objective(records.targets), task.threat_model
 
     def aims(self, model: nn.Module) -> list[Aim]:

@@ -42,6 +42,7 @@ def beam_training(settings: Settings, users: Callable[[], SplitUsers]) -> Traini
         new_network=new_network,
         objective=SquaredError,
         attack_steps=3,
+        public_facts=("source", "split"),
         units_depend_on_data=True,
     )
 
