@@ -75,7 +75,7 @@ def test_precoder_is_asked_for_where_the_fit_only_leans():
     task, leaning = power.PowerTask(), mixed(0.4)
     with pytest.raises(InputError, match="give --precoder"):
         task.fitted_to(leaning, [])
-    assert task.fitted_to(leaning, ["precoder"]).precoder == "mr"
+    assert task.fitted_to(leaning, ["precoder"]).settings.precoder == "mr"
 
 
 @pytest.mark.parametrize(
