@@ -24,6 +24,8 @@ from advmimo.defenses import (
 )
 from advmimo.defenses.per_record import tracing
 from advmimo.defenses.per_record.recurrence import unrolled
+from advmimo.models.joint import wrapped
+from advmimo.models.layers import Affine, SumLimit
 from advmimo.objectives import SquaredError
 from advmimo.training import Plan, Recipe, Records, Step, train
 from advmimo.training.plan import squared_error
@@ -170,6 +172,7 @@ TRAINABLE = {
     "bare": lambda: Net(lambda m, x: m.gain * m.fc(x) @ m.w, gain=bare(), w=bare(WIDTH, WIDTH)),
     "unused": lambda: Net(lambda m, x: m.fc(x), spare=nn.Linear(2, 2)),
     "in place": lambda: nn.Sequential(nn.ELU(inplace=True), *mlp(4, 4, 4), nn.ReLU(inplace=True)),
+    "wrapped": lambda: wrapped(mlp(4, 5, 4, activation=nn.SiLU), Affine(4), SumLimit(4, 0.5)),
     "subclass": lambda: Doubled(WIDTH, WIDTH),
     "hook": lambda: hooked("register_forward_hook", lambda m, x, y: y * m.weight.norm()),
     "backward hook": lambda: hooked("register_full_backward_hook", lambda m, g, _: (-9 * g[0],)),
@@ -248,7 +251,7 @@ def test_dense_weights_get_ghost_clipping_only_where_that_is_exact(monkeypatch):
         return made
 
     ghost = tracing.of_dense_weight
-    assert ghosts("in place") == [2, 2]
+    assert ghosts("in place") == ghosts("wrapped") == [2, 2]
     assert ghosts("layer used twice") == ghosts("functional") == [4]
     assert ghosts("GRU") == [2, 6, 6, 6, 6]
     assert ghosts("tied") == ghosts("subclass") == ghosts("weight norm") == []
