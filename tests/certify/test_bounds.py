@@ -152,11 +152,11 @@ def test_rate_floor_is_the_worst_of_the_possible_beams():
     possible[..., 3], possible[:3, 1] = True, torch.arange(8) == 3
     worst = torch.full((6,), torch.inf)
     for pair in itertools.product(range(8), repeat=2):
-        rate = beam.coordinated_rate(paths, task, torch.tensor(pair).expand(6, 2))
+        rate = beam.coordinated_rate(paths, task.settings, torch.tensor(pair).expand(6, 2))
         worst = torch.where(
             possible[:, 0, pair[0]] & possible[:, 1, pair[1]], worst.minimum(rate), worst
         )
-    floor = features.rate_floor(paths, task, possible)
+    floor = features.rate_floor(paths, task.settings, possible)
     assert (floor <= worst + 1e-5).all()
     assert torch.allclose(floor[:3], worst[:3], atol=1e-5)
 
