@@ -3,6 +3,8 @@
 import csv
 import json
 import shlex
+import subprocess
+import sys
 from html.parser import HTMLParser
 
 import pytest
@@ -132,6 +134,16 @@ def test_one_budget_shows_both_sides_and_l2_has_its_own_unit():
     (axes,) = picture.figure.axes
     assert [bar.get_height() for bar in axes.patches] == pytest.approx([20, 20, 70])
     assert axes.get_xlabel() == "eps = 14.5 (m, L2 norm)"
+
+
+@pytest.mark.slow
+def test_an_attack_with_no_report_loads_no_matplotlib():
+    code = (
+        "import sys; from advmimo_cli.main import main; from advmimo.tasks.beam import BeamTask; "
+        "assert not main('attack --arch model1 --attack fgsm --samples 2'.split()); "
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 
 def test_negative_numbers_stay_numbers_in_csv():

@@ -171,7 +171,7 @@ def test_second_papers_verdicts_follow_the_numbers():
     assert {claim["verdict"] for claim in claims} == {"holds"}
     assert [claim["value"] for claim in claims[:3]] == pytest.approx([8, 8, 8])
     results = beam_where_privacy_helps(8)
-    lost = [row for row in results["rows"] if row["scenario"] == "room"]
+    lost = [row | {"error": "no rays"} for row in results["rows"] if row["scenario"] == "room"]
     results |= {"rows": [r for r in results["rows"] if r["scenario"] != "room"], "failures": lost}
     assert list(verdicts(results).values()).count("holds") == 1
     results = beam_where_privacy_helps(0.95)
