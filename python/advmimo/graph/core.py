@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from advmimo.graph.ops.base import Op, Shape, Unsupported
 
+Wiring = list[tuple[Op, tuple[int, ...]]]
+"""Ops in order, each with the values that it reads."""
+
 
 class Node(NamedTuple):
     op: Op
@@ -56,14 +59,17 @@ class Graph(NamedTuple):
         return last + 1
 
 
-def chain(ops: Iterable[Op], input_shape: Shape | None = None) -> Graph:
-    """One op after another. By default a row has the first shape that an op asks for."""
-    ops = list(ops)
-    if input_shape is None:
-        input_shape = next(filter(None, (op.input_shape() for op in ops)), None)
+def wired(wiring: Wiring, input_shape: Shape | None = None) -> Graph:
+    """By default a row has the first shape that an op asks for."""
+    input_shape = input_shape or next(filter(None, (op.input_shape() for op, _ in wiring)), None)
     if input_shape is None:
         raise Unsupported("the network has no dense layer")
     graph = Graph(input_shape, [])
-    for op in ops:
-        graph.add(op)
+    for op, inputs in wiring:
+        graph.add(op, *inputs)
     return graph
+
+
+def chain(ops: Iterable[Op], input_shape: Shape | None = None) -> Graph:
+    """One op after another."""
+    return wired([(op, (value,)) for value, op in enumerate(ops)], input_shape)

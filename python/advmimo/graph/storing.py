@@ -9,23 +9,9 @@ from typing import Any, cast, get_origin
 from torch import Tensor, nn
 
 from advmimo.errors import InputError, check_choice
-from advmimo.graph.core import Graph, Node
-from advmimo.graph.ops.base import OPS, OPS_BY_LAYER, Op, OpModule, Shape, Unsupported
+from advmimo.graph.core import Graph, Node, Wiring, wired
+from advmimo.graph.ops.base import OPS, OPS_BY_LAYER, Op, OpModule, Unsupported
 from advmimo.graph.twin import GraphModule
-
-Wiring = list[tuple[Op, tuple[int, ...]]]
-"""Ops in order, each with the values that it reads."""
-
-
-def wired(wiring: Wiring, input_shape: Shape | None = None) -> Graph:
-    """By default a row has the first shape that an op asks for."""
-    input_shape = input_shape or next(filter(None, (op.input_shape() for op, _ in wiring)), None)
-    if input_shape is None:
-        raise Unsupported("the network has no dense layer")
-    graph = Graph(input_shape, [])
-    for op, inputs in wiring:
-        graph.add(op, *inputs)
-    return graph
 
 
 def graph_of_layers(network: nn.Module) -> Graph:

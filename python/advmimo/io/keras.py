@@ -14,8 +14,7 @@ import torch
 from torch import nn
 
 from advmimo.errors import InputError
-from advmimo.graph.core import Graph
-from advmimo.graph.storing import Wiring, wired
+from advmimo.graph.core import Graph, Wiring, wired
 from advmimo.graph.twin import twin
 from advmimo.io.files import parsing
 from advmimo.io.hdf5 import declared_bytes, member, open_hdf5, read_float32
