@@ -12,7 +12,7 @@ import torch
 
 from advmimo import BackendError, InputError, Joint, attacks, backends
 from advmimo.objectives import SquaredError, SumAbove
-from tests.support import mlp
+from tests.support import batch_norm, mlp
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
 SUM = SumAbove(0.0)
@@ -116,6 +116,19 @@ def test_whole_loop_compiles_into_one_graph():
         model[0][0].weight.data.neg_()
     with pytest.raises(InputError, match="x holds NaN"):
         compiled(x * torch.nan)
+
+
+@pytest.mark.slow
+def test_compiled_attack_follows_its_budget_and_folds_as_the_eager_one_does():
+    layers = batch_norm(6), *mlp(6, 8, 3, activation=torch.nn.SiLU), torch.nn.LeakyReLU(0.3)
+    model, x = torch.nn.Sequential(*layers).eval(), torch.randn(30, 6)
+
+    def attack(rows, eps):
+        return attacks.mi_fgsm(model, rows, SUM, eps=eps, steps=3).x_adv
+
+    compiled = torch.compile(attack, backend="aot_eager", fullgraph=True)
+    for eps in 0.1, 0.2:
+        assert torch.equal(compiled(x, eps), attack(x, eps))
 
 
 def test_step_kernel_works_inside_a_compiled_function():

@@ -83,7 +83,7 @@ def test_twin_of_a_branching_graph_runs_trains_and_is_read_back():
     torch.optim.SGD(model.parameters(), 0.1).step()
     torch.testing.assert_close(gain, before - 0.1 * expected)
     again = graph_of(model, 2, 3)
-    assert [node[1:] for node in again.nodes] == [node[1:] for node in graph.nodes]
+    assert [(n.inputs, n.shape) for n in again.nodes] == [(n.inputs, n.shape) for n in graph.nodes]
     assert torch.equal(twin(again)(x), model(x))
     torch.testing.assert_close(copy.deepcopy(model).double()(x.double()).float(), by_hand(x))
 
@@ -143,9 +143,9 @@ def test_twin_of_a_chain_is_the_same_sequential():
     assert repr(made) == repr(model)
     assert list(map(id, made.parameters())) == list(map(id, model.parameters()))
     assert torch.equal(made(x), model(x))
-    for (op, _, shape), layer in zip(graph.nodes, model, strict=True):
-        assert torch.equal(op.forward(x), x := layer(x))
-        assert x.shape[1:] == shape
+    for node, layer in zip(graph.nodes, model, strict=True):
+        assert torch.equal(node.op.forward(x), x := layer(x))
+        assert x.shape[1:] == node.shape
 
 
 @pytest.mark.parametrize("name", DENSE)

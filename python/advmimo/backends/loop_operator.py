@@ -14,7 +14,8 @@ from torch import Tensor
 from advmimo.backends import native
 from advmimo.backends.lowering import Group
 from advmimo.backends.search import Outcome, Schedule, Search
-from advmimo.graph.ops.base import OPS, Op
+from advmimo.graph.ops.activations import Activation
+from advmimo.graph.ops.base import OPS
 from advmimo.graph.ops.dense import Dense
 from advmimo.threats.region import Region
 
@@ -30,7 +31,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     integers: list[int] = []
 
     def flatten(value: Any) -> None:
-        parts = []
+        parts: list[Any] = []
         if value is None or isinstance(value, (bool, str)):
             layout.append(f"={value}")
         elif isinstance(value, Tensor):
@@ -39,10 +40,13 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         elif isinstance(value, (int, float)):
             layout.append("int" if isinstance(value, int) else "float")
             (integers if isinstance(value, int) else floats).append(value)  # type: ignore[arg-type]
-        elif isinstance(value, Op):
-            # Only the bounds need what a layer was folded from.
-            parts = [getattr(value, name) for name in value.field_names if name != "unfolded"]
-            layout.append(f"{value.name or type(value).__name__}:{len(parts)}")
+        elif isinstance(value, Activation):
+            parts = [value.parameter] if value.field_names else []
+            layout.append(f"{value.name}:{len(parts)}")
+        elif isinstance(value, Dense):
+            # Only the bounds need what it was folded from.
+            parts = [value.weight, value.bias, value.activation, value.input_shift]
+            layout.append(f"Dense:{len(parts)}")
         else:
             parts = list(value)
             layout.append(f"{type(value).__name__}:{len(parts)}")

@@ -115,7 +115,7 @@ def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
             if nodes or any(0 in other.inputs for other in graph.nodes[1:]):
                 raise InputError("there is no bound for a shift at the start of a branch")
             box, op = Box(box.centre + op.input_shift, box.radius), replace(op, input_shift=None)
-        nodes.append(node._replace(op=cast(Op, op)))
+        nodes.append(replace(node, op=cast(Op, op)))
     return Graph(graph.input_shape, nodes), box
 
 

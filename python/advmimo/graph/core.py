@@ -1,6 +1,7 @@
 """The graph itself, and building one."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from advmimo.graph.ops.base import Op, Shape, Unsupported
@@ -9,7 +10,8 @@ Wiring = list[tuple[Op, tuple[int, ...]]]
 """Ops in order, each with the values that it reads."""
 
 
-class Node(NamedTuple):
+@dataclass(slots=True)
+class Node:
     op: Op
     inputs: tuple[int, ...]
     """The values that it reads."""

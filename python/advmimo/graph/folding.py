@@ -30,7 +30,7 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     is the whole graph, `Unsupported` says why.
     """
     nodes = graph.nodes
-    if _is_one_stretch(nodes):
+    if all(node.inputs[0] == at and _folds(node.op) for at, node in enumerate(nodes)):
         return Graph(graph.input_shape, _Folder(graph.input_shape, device, dtype).fold(nodes))
     folded, values = Graph(graph.input_shape, []), {0: 0}
     for start, end in _stretches(nodes):
@@ -47,9 +47,7 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
 def dense_layers(folded: Graph) -> list[Dense]:
     """The layers of a folded graph that is a chain of them; any other is refused by name."""
     nodes = folded.nodes
-    layers = [
-        op for at, (op, inputs, _) in enumerate(nodes) if type(op) is Dense and inputs[0] == at
-    ]
+    layers = [n.op for at, n in enumerate(nodes) if type(n.op) is Dense and n.inputs[0] == at]
     if layers and len(layers) == len(nodes):
         return layers
     for op in folded.ops:
@@ -62,20 +60,13 @@ def _folds(op: Op) -> bool:
     return type(op) in _FOLDS or isinstance(op, Activation)
 
 
-def _is_one_stretch(nodes: Sequence[Node]) -> bool:
-    for at, (op, inputs, _) in enumerate(nodes):
-        if inputs[0] != at or not (type(op) in _FOLDS or isinstance(op, Activation)):
-            return False
-    return True
-
-
 def _stretches(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
     """Ranges of nodes: foldable ones that hand a value on to each other alone, or a single one."""
     ends = {0, len(nodes)}
-    for at, (op, inputs, _) in enumerate(nodes):
-        if inputs != (at,):
-            ends.update((at, *inputs))
-        if not _folds(op):
+    for at, node in enumerate(nodes):
+        if node.inputs != (at,):
+            ends.update((at, *node.inputs))
+        if not _folds(node.op):
             ends.update((at, at + 1))
     return pairwise(sorted(ends))
 
@@ -99,9 +90,9 @@ class _Folder:
 
     def fold(self, nodes: Sequence[Node]) -> list[Node]:
         """A chain of `Dense` nodes, numbered as a graph of their own."""
-        for op, _, shape in nodes:
-            _FOLDS.get(type(op), _Folder.activation)(self, op)
-            self._row = shape
+        for node in nodes:
+            _FOLDS.get(type(node.op), _Folder.activation)(self, node.op)
+            self._row = node.shape
         if not (self._layers or self._open) or len(self._row) != 1:
             raise Unsupported("it has no dense layer, or several output axes")
         if self._open or self._pending:

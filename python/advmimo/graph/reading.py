@@ -4,6 +4,7 @@ Nothing is cached: each call reads the structure and the weights as they are now
 """
 
 from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +14,7 @@ from advmimo.errors import InputError
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import fold
 from advmimo.graph.ops.activations import Identity
-from advmimo.graph.ops.base import OPS_BY_LAYER, Op, OpModule, Unsupported
+from advmimo.graph.ops.base import OPS_BY_LAYER, OpModule, Unsupported
 from advmimo.graph.tracing import Recording, trace
 from advmimo.graph.twin import GraphModule
 from advmimo.models.isolation import Model, SwitchOnCall
@@ -21,10 +22,11 @@ from advmimo.models.joint import Joint
 
 # A stand-in takes no memory, however many rows it has.
 _OTHER_BATCH_SIZES = (1, 2, 3, 2**20)
+_READ_DIRECTLY: list[type[nn.Module]] = [nn.Sequential, GraphModule, OpModule, *OPS_BY_LAYER]
 # A standard layer whose class has been given another `forward` is traced like any other module.
 _FORWARDS = {
     kind: kind.forward
-    for kind in (nn.Sequential, GraphModule, OpModule, *OPS_BY_LAYER)
+    for kind in _READ_DIRECTLY
     if getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 }
 
@@ -86,8 +88,8 @@ def _are_equal(one: object, other: object) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         same_shape = one.shape == other.shape
         return one is other or (same_shape and torch.allclose(one, other, 0, 0, equal_nan=True))
-    if isinstance(one, Op) and type(one) is type(other):
-        return all(_are_equal(getattr(one, name), getattr(other, name)) for name in one.field_names)
+    if is_dataclass(one) and type(one) is type(other):
+        return all(_are_equal(getattr(one, f.name), getattr(other, f.name)) for f in fields(one))
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
         return len(one) == len(other) and all(map(_are_equal, one, other))
     return type(one) is type(other) and one == other

@@ -1,5 +1,6 @@
 """Elementwise ops. The kernels run each one whose name csrc/common/activations.h has too."""
 
+from collections.abc import Callable
 from typing import ClassVar, Self
 
 import torch
@@ -22,7 +23,8 @@ class Activation(Op, Relaxation):
 
     @classmethod
     def from_module(cls, layer: nn.Module) -> Self:
-        return cls(getattr(layer, cls.field_names[0])) if cls.field_names else cls()
+        make: Callable[..., Self] = cls
+        return make(getattr(layer, cls.field_names[0])) if cls.field_names else make()
 
     @property
     def parameter(self) -> float:

@@ -74,11 +74,13 @@ class Op:
         return None
 
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        values = {name: getattr(self, name) for name in self.field_names}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
     def arguments(self) -> dict[str, Any]:
         """Its other fields."""
-        return {name: value for name, value in vars(self).items() if not isinstance(value, Tensor)}
+        tensors = self.tensors()
+        return {name: getattr(self, name) for name in self.field_names if name not in tensors}
 
     def layer_arguments(self) -> dict[str, Any]:
         """Those of the constructor of `layer`."""
