@@ -93,7 +93,7 @@ class _Folder:
         for node in nodes:
             _FOLDS.get(type(node.op), _Folder.activation)(self, node.op)
             self._row = node.shape
-        if not (self._layers or self._open) or len(self._row) != 1:
+        if self._has_no_layer or len(self._row) != 1:
             raise Unsupported("it has no dense layer, or several output axes")
         if self._open or self._pending:
             self.activation(_NO_ACTIVATION)
@@ -167,8 +167,12 @@ class _Folder:
             self.shift(op.bias)
 
     @property
+    def _has_no_layer(self) -> bool:
+        return self._open is None and len(self._layers) == 0
+
+    @property
     def _is_at_input(self) -> bool:
-        return not (self._layers or self._open or self._before)
+        return self._has_no_layer and len(self._before) == 0
 
     def _rescale(self, step: Rescaling) -> None:
         scale, shift, _ = step
