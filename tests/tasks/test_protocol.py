@@ -1,7 +1,8 @@
 """Tasks of a user's own, with and without `SimpleTask`, and what is asked of a class."""
 
+import pickle
 import re
-from dataclasses import dataclass, make_dataclass
+from dataclasses import dataclass, make_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ from advmimo.io import save_checkpoint
 from advmimo.objectives import SquaredError
 from advmimo.results.metrics import Metric, plain
 from advmimo.results.reporting import Reporting
-from advmimo.tasks import SimpleTask, power
+from advmimo.tasks import SimpleTask, beam, power
 from advmimo.tasks.protocol import ModelSource, Training
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
@@ -119,6 +120,28 @@ def test_a_class_of_the_old_protocol_is_told_what_to_do(base):
         evaluate(task, SUMMING, ATTACKS)
     with pytest.raises(InputError, match=r"Old has trial"):
         train_model(task, TrainingRun())
+
+
+def test_an_overridden_summary_is_not_silently_ignored():
+    task = type("Old", (Sum,), {"summary": lambda *_: None})()
+    with pytest.raises(InputError, match=r"Old has summary, .*0\.1\.0.*Reporting\(screen="):
+        evaluate(task, SUMMING, ATTACKS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [(power.PowerTask, "precoder", "mmmse"), (beam.BeamTask, "scenario", "room")],
+)
+def test_a_built_in_task_is_a_dataclass_of_its_settings(kind, name, value):
+    original = kind()
+    assert getattr(original.settings, name) != value
+    task = replace(original, **{name: value.upper()})
+    assert getattr(task, name) == getattr(task.settings, name) == value
+    assert task == kind(**{name: value}) == pickle.loads(pickle.dumps(task)) != original
+
+
+def test_a_power_task_has_its_system():
+    assert power.PowerTask(users=2).system == power.System(users=2)
 
 
 def test_a_setting_cannot_hide_a_member():

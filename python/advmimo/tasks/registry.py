@@ -13,6 +13,13 @@ if TYPE_CHECKING:
     from advmimo.tasks.protocol import Task
 
 DEFAULT_TASK = "power"
+# Methods of 0.1.0 that nothing calls, each with what takes its place.
+_REPLACED = {
+    "trial": "test_set instead, and the other members in help(advmimo.Task), which SimpleTask has "
+    "already",
+    "summary": "reporting = Reporting(screen=...) instead, from advmimo.results.reporting; or "
+    "remove or rename the method, for the default table",
+}
 
 
 def task_names() -> list[str]:
@@ -54,11 +61,11 @@ def check_task(task: Any, name: str = "") -> None:
 
     kind = task if isinstance(task, type) else type(task)
     name = name or kind.__name__
-    if callable(getattr(kind, "trial", None)):
-        raise InputError(
-            f"{name} has trial, from the Task protocol of advmimo 0.1.0. Give it test_set instead, "
-            "and the other members in help(advmimo.Task), which SimpleTask has already"
-        )
+    for old, new in _REPLACED.items():
+        if callable(getattr(kind, old, None)):
+            raise InputError(
+                f"{name} has {old}, from the Task protocol of advmimo 0.1.0. Give it {new}"
+            )
     parts = [each for each in vars(Task) if each[0] != "_"]
     wanted = [*Task.__annotations__, *(() if task is kind else parts)]
     if missing := [each for each in wanted if each not in dir(task)]:

@@ -1,7 +1,7 @@
 """Beam prediction as a `Task`."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
@@ -23,8 +23,8 @@ from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 
 
-@dataclass(init=False, unsafe_hash=True)
-class BeamTask:
+@dataclass(frozen=True, kw_only=True)
+class BeamTask(Settings):
     """A network for each base station scores its beams, from the pilots that all of them hear.
 
     It takes the fields of `Settings`, as in `BeamTask(scenario="room", split="area")`.
@@ -34,15 +34,15 @@ class BeamTask:
     settings_type: ClassVar[type[Any]] = Settings
     default_eps: ClassVar[float] = 0.01
     reporting: ClassVar[Reporting] = REPORTING
-    settings: Settings
-
-    def __init__(self, **settings: Any) -> None:
-        self.settings = Settings(**settings)
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's files, since a worker may not see this disk."""
-        files = {} if self.settings.is_shipped else {"_source": self._source}
-        return {"settings": self.settings, **files}
+        return asdict(self) | ({} if self.is_shipped else {"_source": self._source})
+
+    @cached_property
+    def settings(self) -> Settings:
+        """A copy: `users` holds it, and a circle of references would keep their channels alive."""
+        return Settings(**asdict(self))
 
     @cached_property
     def users(self) -> Users | ArrayUsers:
@@ -73,8 +73,8 @@ class BeamTask:
         held_out.check_split(self.settings, info)
         if held_out.is_split_in_doubt(self.settings, info):
             if self.settings.split == "random":
-                task = type(self)(**asdict(self.settings) | {"split": "numbered"})
-                task._source = self._source
+                task = replace(self, split="numbered")
+                vars(task)["_source"] = self._source
             held_out.check_numbered_split(task.users, model, info)
         return task
 

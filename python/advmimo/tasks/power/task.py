@@ -1,7 +1,7 @@
 """Power allocation as a `Task`."""
 
 from collections.abc import Collection
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -23,8 +23,8 @@ from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 
 
-@dataclass(init=False, unsafe_hash=True)
-class PowerTask:
+@dataclass(frozen=True, kw_only=True)
+class PowerTask(Settings):
     """A network for each cell maps all users' positions to the powers of its own users.
 
     It takes the fields of `Settings`, as in `PowerTask(precoder="mmmse", arch="model1")`.
@@ -34,44 +34,41 @@ class PowerTask:
     settings_type: ClassVar[type[Any]] = Settings
     default_eps: ClassVar[float] = 0.2
     reporting: ClassVar[Reporting] = REPORTING
-    settings: Settings
-
-    def __init__(self, **settings: Any) -> None:
-        self.settings = Settings(**settings)
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's drops, since a worker may not see this disk."""
-        return {"settings": self.settings, "_own_drops": self._own_drops}
+        return vars(self) | {"_own_drops": self._own_drops}
+
+    @property
+    def settings(self) -> Settings:
+        return self
 
     @property
     def training_setup(self) -> Training:
-        return power_training(self.settings, lambda: self._own_drops)
+        return power_training(self, lambda: self._own_drops)
 
     @property
     def model_source(self) -> ModelSource:
         return ModelSource(
-            assemble=partial(models.assemble, self.settings),
-            shipped=partial(models.shipped_model, self.settings),
+            assemble=partial(models.assemble, self),
+            shipped=partial(models.shipped_model, self),
             shipped_names=tuple(HIDDEN_WIDTHS),
         )
 
     @property
     def threat_model(self) -> Threat:
-        return false_positions(self.settings)
+        return false_positions(self)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         """With the precoder that `model` was trained for."""
-        precoder = models.fitted_precoder(self.settings, model, given)
-        if precoder == self.settings.precoder:
-            return self
-        return type(self)(**asdict(self.settings) | {"precoder": precoder})
+        precoder = models.fitted_precoder(self, model, given)
+        return self if precoder == self.precoder else replace(self, precoder=precoder)
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> PowerTestSet:
         drops = self._own_drops
-        drops = drops and without_training_drops(drops, origin_of(model), self.settings.system)
-        return choose_drops(self.settings, drops, model, sampling)
+        drops = drops and without_training_drops(drops, origin_of(model), self.system)
+        return choose_drops(self, drops, model, sampling)
 
     @cached_property
     def _own_drops(self) -> Drops | None:
-        data = self.settings.data
-        return read_drops(Path(data[0]), self.settings) if data else None
+        return read_drops(Path(self.data[0]), self) if self.data else None
