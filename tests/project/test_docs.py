@@ -19,7 +19,8 @@ EXAMPLES = [
     if "print(" in code
 ]
 PACKAGES = (
-    "attacks backends certify defenses experiments io report tasks tasks.beam tasks.power training"
+    "attacks backends certify defenses experiments io report results tasks tasks.beam tasks.power "
+    "threats training"
 )
 
 
