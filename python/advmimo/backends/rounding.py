@@ -1,12 +1,13 @@
 """Gradients through the steps of a model that rounds, which autograd would give as 0."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
-from torch.overrides import TorchFunctionMode
+
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix", "sign", "sgn"}
 _FLOOR_DIVISIONS = {"floor_divide", "__floordiv__", "__ifloordiv__"}
@@ -24,7 +25,7 @@ _ON_INTEGERS = {
 }
 
 
-class ThroughRounding(TorchFunctionMode):
+class ThroughRounding(Interceptor):
     """Inside, rounding gives what it always does, but has the derivative `slope`.
 
     That covers `round` and its kin, `sign`, floor division, and casts to integers and back.
@@ -52,14 +53,7 @@ class ThroughRounding(TorchFunctionMode):
                 self.rounded = self.discrete = True
                 node.register_hook(lambda _, behind: (self._slope * behind[0],))
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
         name, source = getattr(func, "__name__", ""), args[0] if args else None
@@ -78,14 +72,7 @@ class ThroughRounding(TorchFunctionMode):
         result = self._with_slope(result, smooth)
         return source.copy_(result) if in_place else result
 
-    def _on_floats(
-        self,
-        name: str,
-        result: Any,
-        func: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-    ) -> Any:
+    def _on_floats(self, name: str, result: Any, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if isinstance(result, Tensor) and not (result.is_floating_point() or result.is_complex()):
             self.discrete |= args[0].requires_grad
             if name in _CASTS and result.dtype != torch.bool:
@@ -99,12 +86,7 @@ class ThroughRounding(TorchFunctionMode):
         return self._on_integers(name, result, func, args, kwargs)
 
     def _on_integers(
-        self,
-        name: str,
-        result: Any,
-        func: Callable[..., Any],
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
+        self, name: str, result: Any, func: Function, args: Args, kwargs: Kwargs
     ) -> Any:
         """Does to the floats that some integers came from what `func` did to those."""
         known = self._unrounded

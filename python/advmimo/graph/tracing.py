@@ -6,12 +6,12 @@ runs, and leaves constants on the user's module. `purity` watches the Python bet
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, resolve_name
+from torch.overrides import resolve_name
 
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph
@@ -21,6 +21,7 @@ from advmimo.graph.ops.base import OPS_BY_FUNCTION, Op, Shape, Unsupported
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.layout import Reshape, View
 from advmimo.graph.purity import call_watched
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.isolation import differentiable, evaluating
 
 # Questions whose answer is the same for the stand-in as for the real rows.
@@ -109,7 +110,7 @@ def _attributes(module: nn.Module) -> list[object]:
     return [*module.parameters(), *module.buffers(), *plain]
 
 
-class _Tracer(TorchFunctionMode):
+class _Tracer(Interceptor):
     def __init__(self, module: nn.Module, recording: Recording, value: int) -> None:
         # A tensor from anywhere else, such as NumPy's generator, may differ at the next call.
         self._constants = {id(each): each for each in _attributes(module)}
@@ -119,15 +120,9 @@ class _Tracer(TorchFunctionMode):
         self.refusal: str | None = None
         self.current = self._new_stand_in()
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         try:
-            return self._follow(func, list(args), dict(kwargs or {}))
+            return self._follow(func, list(args), dict(kwargs))
         except Exception as error:
             if type(error) is InputError:
                 raise

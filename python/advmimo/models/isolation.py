@@ -1,17 +1,17 @@
 """Running a user's model for an attack, and leaving it as it was."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import all_finite, can_read, check_finite
 from advmimo.errors import InputError
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.modes import held_in_eval
 
 Model = Callable[[Tensor], Tensor]
@@ -98,17 +98,11 @@ def differentiable(model: Model) -> Iterator[None]:
         yield
 
 
-class _CopyInferenceTensors(TorchFunctionMode):
+class _CopyInferenceTensors(Interceptor):
     """Autograd refuses to save a tensor that was made in inference mode, but takes a copy."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        return func(*map(_copied, args), **{k: _copied(v) for k, v in (kwargs or {}).items()})
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        return func(*map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()})
 
 
 def _copied(value: object) -> object:

@@ -1,6 +1,6 @@
 """torch's recurrent layers written in dense ones, since `vmap` cannot follow their kernels."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
 State = list[Tensor]
 """The hidden state, and an LSTM's cell state."""
@@ -95,13 +96,7 @@ _TWINS: dict[object, Callable[..., Any]] = {
 }
 
 
-class _Unrolled(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+class _Unrolled(Interceptor):
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         is_packed = len(args) > 3 and isinstance(args[3], (list, tuple))
-        return (func if is_packed else _TWINS.get(func, func))(*args, **(kwargs or {}))
+        return (func if is_packed else _TWINS.get(func, func))(*args, **kwargs)

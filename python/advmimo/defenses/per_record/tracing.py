@@ -1,6 +1,6 @@
 """Many records' gradients at once, by `vmap`, from a trace of how one record uses the weights."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from advmimo.defenses.per_record.alone import on_one, vectorised
 from advmimo.defenses.per_record.gradients import (
@@ -20,6 +19,7 @@ from advmimo.defenses.per_record.gradients import (
     widened,
 )
 from advmimo.defenses.per_record.recurrence import unrolled
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.training.plan import Plan, Records, record_losses
 
 
@@ -107,7 +107,7 @@ def batch_gradients(
     return [gradients[place] for place in range(len(weights))]
 
 
-class _DenseTaps(TorchFunctionMode):
+class _DenseTaps(Interceptor):
     """Takes the `tapped` weights out of autograd's graph wherever `F.linear` is given them.
 
     It keeps each such call's input. A zero of `taps` is added to each one's output, and so gets
@@ -122,17 +122,11 @@ class _DenseTaps(TorchFunctionMode):
         self.calls: list[DenseCall] = []
         self.inputs: list[Tensor] = []
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if func is Tensor.register_hook:
             raise RuntimeError("vmap would skip a hook on a tensor")
         is_dense = func is F.linear and torch.is_grad_enabled()
-        return (self._linear if is_dense else func)(*args, **(kwargs or {}))
+        return (self._linear if is_dense else func)(*args, **kwargs)
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if id(weight) not in self._places or weight.ndim != 2:

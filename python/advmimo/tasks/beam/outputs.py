@@ -3,15 +3,14 @@
 Only the largest output counts, so a network may give gains, logits, probabilities, or any multiple.
 """
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.isolation import evaluating
 
 _USERS_AT_ONCE = 4096
@@ -96,17 +95,11 @@ class _BeforeHead(nn.Module):
         return outputs if seen.scores is None or seen.scores.shape != outputs.shape else seen.scores
 
 
-class _LastScores(TorchFunctionMode):
+class _LastScores(Interceptor):
     scores: Tensor | None = None
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
         if name == "linear":
             self.scores = result
         elif name in ("softmax", "log_softmax", "sigmoid") and args:
