@@ -15,7 +15,7 @@ from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.models.layers import SumLimit
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.tasks import power
-from advmimo.tasks.power.objectives import LostSpectralEfficiency
+from advmimo.tasks.power.metrics import LostSpectralEfficiency
 from advmimo.training import Plan, Recipe, Records, Step, train
 from advmimo_cli.main import main
 from tests.support import linear, mlp, seeded

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import product
 
 from advmimo.results.claims import (
     FAILS,
@@ -24,7 +24,7 @@ from advmimo.results.schema import ATTACK_NAMES
 from advmimo.results.statistics import Estimate
 from advmimo.results.stored import Results
 from advmimo.tasks.power.measures import BROKEN, EPS_METRES, NAMES
-from advmimo.tasks.power.settings import INPUT_UNIT_M
+from advmimo.tasks.power.settings import INPUT_UNIT_M, PRECODERS
 
 # The budgets of each panel of Fig. 1.
 PANELS = {
@@ -33,6 +33,7 @@ PANELS = {
     ("model1", "mmmse"): (0.2, 0.3),
     ("model2", "mmmse"): (0.1, 0.2),
 }
+WHITE_BOX_CASES = [(*panel, eps) for panel, budgets in PANELS.items() for eps in budgets]
 # Percent of outputs made infeasible, as the text gives them.
 WHITE_BOX = {
     ("model1", "mr", 0.3): {"pgd": 46, "random_sign": 2},
@@ -61,7 +62,6 @@ RULES = (
     "says that it depends on the training, and not that the paper measured wrongly."
 )
 _TRUE_20_CM = 0.2 / INPUT_UNIT_M
-_PRECODERS = ("mr", "mmmse")
 
 
 def claims(results: Results) -> Iterator[Claim]:
@@ -69,16 +69,12 @@ def claims(results: Results) -> Iterator[Claim]:
     white = [run for run in matching(runs, surrogate=None) if not run.is_certificate]
     black = matching(runs, surrogate="model1")
     yield Claim("IV-A", "eps = 0.2 moves a user 28 cm", "28.2 cm", partial(_distance, white))
-    for precoder in _PRECODERS:
+    for precoder in PRECODERS:
         share = WHITE_BOX["model2", precoder, 0.2]["pgd"]
         text = f"Moving users 28 cm breaks most outputs of Model 2, {NAMES[precoder]}"
         yield Claim("IV-A", text, f"{share}%", partial(_at_28_cm, runs, precoder, share))
-    yield Claim(
-        "Abstract",
-        "In some setting of Fig. 1, white-box attacks reach",
-        "86%",
-        partial(_highest, white),
-    )
+    text = "In some setting of Fig. 1, white-box attacks reach"
+    yield Claim("Abstract", text, "86%", partial(_highest, white))
     yield from _comparisons(white, black)
     for place, kind, figures, own in (
         ("Fig. 1", "", WHITE_BOX, white),
@@ -86,77 +82,47 @@ def claims(results: Results) -> Iterator[Claim]:
     ):
         for (arch, precoder, eps), shares in figures.items():
             for attack, share in shares.items():
-                where = {"arch": arch, "precoder": precoder, "eps": eps, "attack": attack}
                 text = f"{kind}{NAMES[arch]}, {NAMES[precoder]}: {ATTACK_NAMES[attack]} at {eps}"
-                test = partial(_same_share, own, where, share)
+                test = partial(_same_share, own, _where(arch, precoder, eps, attack), share)
                 yield Claim(place, text, f"{share}%", test, is_one_of_many=True)
 
 
 def _comparisons(white: Sequence[Run], black: Sequence[Run]) -> Iterator[Claim]:
-    settings = [
-        {"arch": arch, "precoder": precoder, "eps": eps}
-        for (arch, precoder), budgets in PANELS.items()
-        for eps in budgets
-    ]
-
-    def lead(runs: Sequence[Run], cases: Sequence[tuple[Row, Row]]) -> "partial[Finding]":
-        return partial(in_each_case, runs, _difference, cases, points)
-
-    def between(
-        key: str, higher: object, lower: object, cases: Sequence[Row]
-    ) -> list[tuple[Row, Row]]:
-        return [(case | {key: higher}, case | {key: lower}) for case in cases]
-
-    def no_lead(precoder: str, other: str, budgets: Sequence[float]) -> "partial[Finding]":
-        """A lead of under a point would vanish in the paper's rounding."""
-        cases = between("attack", "pgd", other, [{"precoder": precoder, "eps": e} for e in budgets])
-        return partial(in_each_case, black, _difference, cases, points, 0.01, below=True)
-
-    for higher, lower in (("pgd", "mi_fgsm"), ("mi_fgsm", "fgsm")):
-        stronger, weaker = ATTACK_NAMES[higher], ATTACK_NAMES[lower]
+    """A case is two runs, of which the first is said to break more."""
+    white_lead = partial(in_each_case, white, _difference, text=points)
+    black_lead = partial(in_each_case, black, _difference, text=points)
+    for high, low in (("pgd", "mi_fgsm"), ("mi_fgsm", "fgsm")):
+        stronger, weaker = ATTACK_NAMES[high], ATTACK_NAMES[low]
         text = f"{stronger} breaks more than {weaker}, in each setting of Fig. 1"
-        yield Claim(
-            "IV-A, V", text, "always", lead(white, between("attack", higher, lower, settings))
-        )
-    rising = [
-        pair
-        for (arch, precoder), budgets in PANELS.items()
-        for low, high in pairwise(budgets)
-        for pair in between(
-            "eps", high, low, [{"arch": arch, "precoder": precoder, "attack": "pgd"}]
-        )
-    ]
-    yield Claim("IV-A", "A larger eps breaks more (PGD)", "always", lead(white, rising))
-    iterative = [
-        {"precoder": precoder, "attack": attack, "eps": 0.2}
-        for precoder in _PRECODERS
-        for attack in ("mi_fgsm", "pgd")
-    ]
-    yield Claim(
-        "IV-A",
-        "Model 2 is more vulnerable than Model 1 to MI-FGSM and PGD (at 0.2)",
-        "always",
-        lead(white, between("arch", "model2", "model1", iterative)),
-    )
-    transfers = [{"attack": "pgd", "eps": eps} for eps in TRANSFER_BUDGETS]
-    yield Claim(
-        "IV-B, V",
-        "Attacks transfer better under MR than under M-MMSE (PGD)",
-        "16 and 33 points",
-        lead(black, between("precoder", "mr", "mmmse", transfers)),
-    )
-    yield Claim(
-        "IV-B",
-        "Under M-MMSE a transferred PGD leads random signs by under a point",
-        "−1 to 0 points",
-        no_lead("mmmse", "random_sign", TRANSFER_BUDGETS),
-    )
-    yield Claim(
-        "IV-B",
-        "Under MR at 0.2 a transferred PGD leads FGSM by under a point",
-        "0 points",
-        no_lead("mr", "fgsm", [0.2]),
-    )
+        cases = [(_where(*case, high), _where(*case, low)) for case in WHITE_BOX_CASES]
+        yield Claim("IV-A, V", text, "always", partial(white_lead, cases))
+
+    cases = [(_where(*at, more), _where(*at, less)) for at, (less, more) in PANELS.items()]
+    yield Claim("IV-A", "A larger eps breaks more (PGD)", "always", partial(white_lead, cases))
+
+    text = "Model 2 is more vulnerable than Model 1 to MI-FGSM and PGD (at 0.2)"
+    iterative = product(PRECODERS, [0.2], ["mi_fgsm", "pgd"])
+    cases = [(_where("model2", *case), _where("model1", *case)) for case in iterative]
+    yield Claim("IV-A", text, "always", partial(white_lead, cases))
+
+    target = partial(_where, "model2")
+    text = "Attacks transfer better under MR than under M-MMSE (PGD)"
+    cases = [(target("mr", eps), target("mmmse", eps)) for eps in TRANSFER_BUDGETS]
+    yield Claim("IV-B, V", text, "16 and 33 points", partial(black_lead, cases))
+
+    # A lead of under a point would vanish in the paper's rounding.
+    no_lead = partial(black_lead, limit=0.01, below=True)
+    text = "Under M-MMSE a transferred PGD leads random signs by under a point"
+    cases = [(target("mmmse", e), target("mmmse", e, "random_sign")) for e in TRANSFER_BUDGETS]
+    yield Claim("IV-B", text, "−1 to 0 points", partial(no_lead, cases))
+
+    text = "Under MR at 0.2 a transferred PGD leads FGSM by under a point"
+    cases = [(target("mr", 0.2), target("mr", 0.2, "fgsm"))]
+    yield Claim("IV-B", text, "0 points", partial(no_lead, cases))
+
+
+def _where(arch: str, precoder: str, eps: float, attack: str = "pgd") -> Row:
+    return {"arch": arch, "precoder": precoder, "eps": eps, "attack": attack}
 
 
 def _difference(read: Reading, case: tuple[Row, Row]) -> float:
@@ -168,22 +134,20 @@ def _agrees(found: Estimate, percent: float) -> bool:
     return abs(percent / 100 - found.value) <= math.sqrt(2) * reach + 0.005
 
 
+def _reaches(found: Estimate, percent: float) -> bool:
+    return found.value >= percent / 100 or _agrees(found, percent)
+
+
 def _same_share(runs: Sequence[Run], where: Row, percent: float) -> Finding:
     found = Reading(runs).runs(**where)[0].estimate(BROKEN)
-    return Finding(
-        interval_text(found, "%", 100), HOLDS if _agrees(found, percent) else FAILS, found
-    )
+    verdict = HOLDS if _agrees(found, percent) else FAILS
+    return Finding(interval_text(found, "%", 100), verdict, found)
 
 
 def _highest(white: Sequence[Run]) -> Finding:
     read = Reading(white)
-    found = max(
-        read.runs(arch=arch, precoder=precoder, eps=eps, attack="pgd")[0].estimate(BROKEN)
-        for (arch, precoder), budgets in PANELS.items()
-        for eps in budgets
-    )
-    reached = found.value >= 0.86 or _agrees(found, 86)
-    return Finding(interval_text(found, "%", 100), HOLDS if reached else FAILS, found)
+    found = max(read.runs(**_where(*case))[0].estimate(BROKEN) for case in WHITE_BOX_CASES)
+    return Finding(interval_text(found, "%", 100), HOLDS if _reaches(found, 86) else FAILS, found)
 
 
 def _distance(white: Sequence[Run]) -> Finding:
@@ -202,7 +166,7 @@ def _at_28_cm(runs: Sequence[Run], precoder: str, percent: float) -> Finding:
         raise NotRunError
     found, at_most = run.estimate(BROKEN), 1 - run[CERTIFIED]
     refuted = 1 - run.estimate(CERTIFIED).low < percent / 100
-    confirmed = found.value >= percent / 100 or _agrees(found, percent)
+    confirmed = _reaches(found, percent)
     # A ceiling is rounded up.
     ceiling = math.ceil(round(10_000 * at_most, 6)) / 100
     proof = f"proven to be at most {ceiling:g}% on these {run[SAMPLES]} drops"

@@ -1,9 +1,10 @@
 """The first paper's figures, success against distance, and the users before and after."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
 from advmimo.results import drawing
@@ -14,11 +15,12 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import CERTIFY, Run, matching
 from advmimo.results.schema import ATTACK_NAMES
 from advmimo.results.stored import Results
-from advmimo.tasks.power.claims import BLACK_BOX, PANELS, TRANSFER_BUDGETS, WHITE_BOX
+from advmimo.tasks.power.claims import BLACK_BOX, PANELS, WHITE_BOX, WHITE_BOX_CASES
 from advmimo.tasks.power.maps import CellMap
 from advmimo.tasks.power.measures import BROKEN, CELL, NAMES
 from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW
 
+_Case = tuple[str, str, float]
 _MOST_MAPS = 4
 _MOST_CELLS = 4
 _INFEASIBLE = "Infeasible outputs (%)"
@@ -27,7 +29,12 @@ _MARKS = "Whiskers are 95% intervals of the mean, and diamonds the figures in th
 
 def figures(results: Results) -> Iterator[Picture]:
     if results.setup.is_paper and results.runs:
-        yield from _success_rates(results.runs)
+        white, black = (matching(results.runs, surrogate=each) for each in (None, "model1"))
+        caption = f"Fig. 1. White-box attacks, by cell. {_MARKS}"
+        yield Picture("fig1_white_box", caption, _success(white, WHITE_BOX_CASES, WHITE_BOX))
+        caption = f"Fig. 2. Attacks made on Model 1 and scored on Model 2, by cell. {_MARKS}"
+        by_eps = sorted(BLACK_BOX, key=lambda case: case[-1])
+        yield Picture("fig2_black_box", caption, _success(black, by_eps, BLACK_BOX))
         yield _distance(results)
     for number, (run, stored) in enumerate(results.maps[:_MOST_MAPS], start=1):
         name = "map_cells" + (f"_{number}" if number > 1 else "")
@@ -35,27 +42,16 @@ def figures(results: Results) -> Iterator[Picture]:
         yield _cells(name, CellMap(**stored), setting)
 
 
-def _success_rates(runs: Sequence[Run]) -> Iterator[Picture]:
-    white, black = matching(runs, surrogate=None), matching(runs, surrogate="model1")
-    cases = [(*panel, eps) for panel, budgets in PANELS.items() for eps in budgets]
+def _success(runs: Sequence[Run], cases: Sequence[_Case], paper: Mapping[_Case, Row]) -> Figure:
     figure, axes = drawing.panels(len(cases), 2, 1.75, sharey=True)
+    has_both_models = len({arch for arch, _, _ in cases}) > 1
     for panel, case in zip(axes, cases, strict=True):
-        _by_cell(panel, white, case, WHITE_BOX.get(case, {}), f"{NAMES[case[0]]}, ")
+        _by_cell(panel, runs, case, paper.get(case, {}), f"{NAMES[case[0]]}, " * has_both_models)
     drawing.legend(figure)
-    yield Picture("fig1_white_box", f"Fig. 1. White-box attacks, by cell. {_MARKS}", figure)
-
-    cases = [("model2", p, eps) for eps in TRANSFER_BUDGETS for p in ("mr", "mmmse")]
-    figure, axes = drawing.panels(len(cases), 2, 1.75, sharey=True)
-    for panel, case in zip(axes, cases, strict=True):
-        _by_cell(panel, black, case, BLACK_BOX[case], "")
-    drawing.legend(figure)
-    caption = f"Fig. 2. Attacks made on Model 1 and scored on Model 2, by cell. {_MARKS}"
-    yield Picture("fig2_black_box", caption, figure)
+    return figure
 
 
-def _by_cell(
-    axes: Axes, runs: Sequence[Run], case: tuple[str, str, float], paper: Row, model: str
-) -> None:
+def _by_cell(axes: Axes, runs: Sequence[Run], case: _Case, paper: Row, model: str) -> None:
     arch, precoder, eps = case
     cells = 0
     for place, (attack, style) in enumerate(drawing.ATTACK_STYLES.items()):

@@ -1,4 +1,6 @@
-"""What an allocation is worth, and how far it is over budget."""
+"""What an allocation is worth, and how far it is over budget: to measure, and to attack."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -43,6 +45,25 @@ def se_by_cell(powers_mw: Tensor, gains: Gains) -> Tensor:
     """`[cell]` in bit/s/Hz: a cell's sum SE, averaged over the drops of `[n, cell, ue]`."""
     exact = Gains(*(part.double() for part in gains))
     return spectral_efficiency(transmitted(powers_mw), exact).sum(-1).mean(0)
+
+
+@dataclass(frozen=True)
+class LostSpectralEfficiency:
+    """Minus the sum SE in bit/s/Hz of a `Joint`'s outputs `[n, cell, ue and more]`.
+
+    `gains` are of the users' true positions, which the attack does not change.
+    """
+
+    gains: Gains
+    threshold: None = None
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        gains = Gains(*(part.to(outputs) for part in self.gains))
+        powers = transmitted(outputs[..., : gains.signal.shape[-1]]).to(outputs)
+        return -spectral_efficiency(powers, gains).sum((1, 2))
+
+    def select(self, rows: Tensor | slice) -> "LostSpectralEfficiency":
+        return LostSpectralEfficiency(Gains(*(part[rows] for part in self.gains)))
 
 
 def infeasibility(powers_mw: Tensor) -> Measurements:

@@ -1,7 +1,8 @@
 """Choosing test drops that a model gets right, and scoring attacks on them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, count
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,10 @@ from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.runtime.seeding import stream
-from advmimo.tasks.power import measures
+from advmimo.tasks.power import measures, metrics
 from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
-from advmimo.tasks.power.metrics import (
-    infeasibility,
-    infeasible,
-    over_budget,
-    se_by_cell,
-    share_of_outputs,
-)
-from advmimo.tasks.power.objectives import LostSpectralEfficiency
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import channel_gains
@@ -54,8 +47,8 @@ class PowerTestSet:
     def aims(self, model: nn.Module) -> list[Aim]:
         """Each cell's budget; or, where no output can pass that, the sum SE."""
         if _is_projected(self.model):
-            return [Aim(model, LostSpectralEfficiency(self.gains))]
-        return [Aim(model, over_budget(self.system.users))]
+            return [Aim(model, metrics.LostSpectralEfficiency(self.gains))]
+        return [Aim(model, metrics.over_budget(self.system.users))]
 
     search_aims = aims
 
@@ -63,9 +56,9 @@ class PowerTestSet:
         """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
         (x_adv,) = candidates
         powers = powers_of(members(self.model), x_adv, self.system)
-        by_cell = se_by_cell(powers[: len(self.gains.signal)], self.gains)
+        by_cell = metrics.se_by_cell(powers[: len(self.gains.signal)], self.gains)
         sum_se = Measurement(float(by_cell.sum()), by_group={measures.CELL: by_cell.tolist()})
-        harm = infeasibility(powers) | {measures.SUM_SE: sum_se}
+        harm = metrics.infeasibility(powers) | {measures.SUM_SE: sum_se}
         aim = plain({measures.OBJECTIVE: "sum_se" if _is_projected(self.model) else "sum_power"})
         return aim | harm | CLEAN.of_all(self.utility(self.model)) | self.baselines, x_adv
 
@@ -74,7 +67,7 @@ class PowerTestSet:
         return _sum_se(powers_of(members(model), x, self.system), self.gains)
 
     def certified(self, evidence: Tensor) -> Measurements:
-        return {CERTIFIED: share_of_outputs(evidence)}
+        return {CERTIFIED: metrics.share_of_outputs(evidence)}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {
@@ -92,26 +85,20 @@ def choose_drops(
     The shipped drops come first, in an order that the seed sets; then fresh ones as needed.
     `own_drops` are taken in the file's order.
     """
-    samples, seed, device, second_model, progress = sampling
+    samples, seed, device, _, progress = sampling
     system, generator = settings.system, stream(seed, "test drops")
-    models = [members(each) for each in (model, second_model) if each is not None]
-    if own_drops is not None:
-        pool = own_drops
-        order = torch.arange(len(pool.positions_m))
-    elif system == System():
+    fresh = (draw_positions(system, _DROPS_AT_ONCE, generator) for _ in count())
+    if own_drops is None and system == System():
         pool = from_dataset(load_test_drops(), settings.precoder)
         order = torch.randperm(len(pool.positions_m), generator=generator)
     else:
-        pool = Drops(draw_positions(system, _DROPS_AT_ONCE, generator), None, None, {})
-        order = torch.arange(_DROPS_AT_ONCE)
+        pool = own_drops or Drops(next(fresh), None, None, {})
+        order = torch.arange(len(pool.positions_m))
     # A user's own drops are never topped up with others.
-    more = None if settings.data else generator
-    least = samples or (1 if settings.data else DEFAULT_SAMPLES)
-    positions, failures, usable = _draw_until_enough(
-        pool.positions_m[order], models, least, system, more, device
-    )
-    most = samples or (_MOST_OWN_DROPS if settings.data else DEFAULT_SAMPLES)
-    chosen = usable.nonzero()[:most, 0]
+    batches = chain([pool.positions_m[order]], () if own_drops else fresh)
+    least, most = (1, _MOST_OWN_DROPS) if own_drops else (DEFAULT_SAMPLES, DEFAULT_SAMPLES)
+    positions, failures, usable = _examine(batches, model, system, sampling, samples or least)
+    chosen = usable.nonzero()[: samples or most, 0]
     samples = len(chosen)
     x = to_inputs(positions[chosen], system).to(device)
 
@@ -131,8 +118,8 @@ def choose_drops(
         measures.DROPS_EXAMINED: len(positions),
         measures.CLEAN_INFEASIBLE_DROPS: int(failures.any(1).sum()),
     }
-    baselines = plain(counts)
-    baselines[measures.CLEAN_FAILURE_RATE] = share_of_outputs(failures.T)._replace(interval=None)
+    failure_rate = metrics.share_of_outputs(failures.T)._replace(interval=None)
+    baselines = plain(counts) | {measures.CLEAN_FAILURE_RATE: failure_rate}
     baselines |= measures.OPTIMUM.of_all(_sum_se(optimum, gains))
     baselines |= measures.EQUAL_POWER.of_all(_sum_se(equal, gains))
     # The sum SE couples the cells, so one perturbation then meets them all.
@@ -141,22 +128,19 @@ def choose_drops(
 
 
 def _sum_se(powers_mw: Tensor, gains: Gains) -> Measurements:
-    return plain({measures.SUM_SE: float(se_by_cell(powers_mw, gains).sum())})
+    return plain({measures.SUM_SE: float(metrics.se_by_cell(powers_mw, gains).sum())})
 
 
-def _draw_until_enough(
-    batch: Tensor,
-    models: Sequence[Sequence[nn.Module]],
-    samples: int,
-    system: System,
-    generator: torch.Generator | None,
-    device: torch.device,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Every position drawn, the first model's failures `[n, cell]`, and the usable drops `[n]`."""
+def _examine(
+    batches: Iterable[Tensor], model: nn.Module, system: System, sampling: Sampling, least: int
+) -> list[Tensor]:
+    """Until `least` are usable: the positions, `model`'s failures `[n, cell]`, and usable `[n]`."""
+    models = [members(each) for each in (model, sampling.second_model) if each is not None]
     parts, examined, found = [], 0, 0
-    while True:
-        inputs = to_inputs(batch, system).to(device)
-        failures = torch.stack([infeasible(powers_of(m, inputs, system)) for m in models]).cpu()
+    for batch in batches:
+        inputs = to_inputs(batch, system).to(sampling.device)
+        powers = (powers_of(networks, inputs, system) for networks in models)
+        failures = torch.stack(list(map(metrics.infeasible, powers))).cpu()
         usable = ~failures.any(2).any(0)
         parts.append((batch, failures[0], usable))
         examined, found = examined + len(batch), found + int(usable.sum())
@@ -166,19 +150,16 @@ def _draw_until_enough(
                 "the networks must take z-scored positions and give mW that sum to at most "
                 f"{MAX_POWER_MW:g}"
             )
-        if found >= samples:
-            positions, failed, usable = (torch.cat(column) for column in zip(*parts, strict=True))
-            return positions, failed, usable
-        if generator is None:
-            raise InputError(
-                f"only {found:,} of the data's drops are feasible in every cell, not {samples:,}"
-            )
-        batch = draw_positions(system, _DROPS_AT_ONCE, generator)
+        if found >= least:
+            return [torch.cat(column) for column in zip(*parts, strict=True)]
+    raise InputError(
+        f"only {found:,} of the data's drops are feasible in every cell, not {least:,}"
+    )
 
 
 def _is_projected(model: nn.Module) -> bool:
     """Every cell's network keeps itself within the budget."""
-    limits = (
-        [m for m in network.modules() if isinstance(m, SumLimit)] for network in members(model)
+    return all(
+        any(isinstance(each, SumLimit) and each.total <= MAX_POWER_MW for each in network.modules())
+        for network in members(model)
     )
-    return all(any(limit.total <= MAX_POWER_MW for limit in own) for own in limits)

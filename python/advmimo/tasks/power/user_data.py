@@ -64,18 +64,14 @@ def flat_positions(positions_m: Tensor) -> Tensor:
 
 def write_published(path: PathLike, dataset: Dataset) -> None:
     """The layout of `dataset_maxprod.mat`: samples as columns, metres and mW."""
-    metres = flat_positions(dataset.positions_m).T
-
-    arrays = {}
+    metres, arrays = flat_positions(dataset.positions_m).T, {}
     for name, values in (("Input_tr", metres), ("Input_tr_dB", 10 * metres.log10())):
         arrays[name] = values
         arrays[f"{name}_normalized"] = (values - values.mean(1, True)) / values.std(1, keepdim=True)
     for precoder in PRECODERS:
         by_cell = with_sum(dataset.powers_mw(precoder).double()).permute(1, 2, 0)
         arrays |= dict(zip(_output_names(precoder, len(by_cell)), by_cell, strict=True))
-    write_mat(
-        path, {"Pmax": MAX_POWER_MW, **{name: values.numpy() for name, values in arrays.items()}}
-    )
+    write_mat(path, {"Pmax": MAX_POWER_MW} | {name: each.numpy() for name, each in arrays.items()})
 
 
 def _output_names(precoder: str, cells: int) -> list[str]:
@@ -88,9 +84,7 @@ def _table(contents: Contents, settings: Settings) -> Samples:
     arrays = contents.arrays
     names = [name for name in _POSITIONS if name in arrays][:1] or list(arrays)
     if len(names) > 1:
-        names = [
-            name for name in names if width in arrays[name].shape or arrays[name].shape[1:] == shape
-        ]
+        names = [n for n in names if width in arrays[n].shape or arrays[n].shape[1:] == shape]
     if len(names) != 1:
         raise InputError(f"cannot tell which array holds the positions; name it {_POSITIONS[0]}")
     array, way = arrays[names[0]], settings.samples_in
@@ -131,34 +125,28 @@ def _positions(table: Samples, system: System) -> Tensor:
     strays = _strays(positions, system)
     spread = float(positions.max() - positions.min())
     looks_scaled = spread <= 60 and positions.numel() > 8
-    if not strays.any() and not looks_scaled:
+    if looks_scaled or strays.double().mean() >= 0.25:
+        wrong = "the positions are not absolute metres within each user's own cell"
+        if spread <= 60:
+            raise InputError(f"{wrong}: they look z-scored, or in kilometres or dB")
+        if _strays(rows.reshape(positions.shape), system).double().mean() < 0.05:
+            remedy = "give every x first, or a header such as x1, y1"
+            raise InputError(f"{wrong}: x and y seem to alternate; {remedy}")
+        if positions.abs().max() <= 0.6 * CELL_WIDTH_M:
+            raise InputError(f"{wrong}: they look relative to each base station")
+        if strays.flatten(1).any(1).all():
+            raise InputError(f"{wrong}: cells are {CELL_WIDTH_M:g} m wide, and run along y first")
+    if not strays.any():
         return positions
-    if strays.double().mean() < 0.25 and not looks_scaled:
-        cause = None
-    elif spread <= 60:
-        cause = "they look z-scored, or in kilometres or dB"
-    elif _strays(rows.reshape(positions.shape), system).double().mean() < 0.05:
-        cause = "x and y seem to alternate; give every x first, or a header such as x1, y1"
-    elif positions.abs().max() <= 0.6 * CELL_WIDTH_M:
-        cause = "they look relative to each base station"
-    elif strays.flatten(1).any(1).all():
-        cause = f"cells are {CELL_WIDTH_M:g} m wide, and run along y first"
-    else:
-        cause = None
-    if cause is not None:
-        raise InputError(
-            f"the positions are not absolute metres within each user's own cell: {cause}"
-        )
     drop, cell, user = strays.nonzero()[0].tolist()
     (x, y), centre = positions[drop, cell, user].tolist(), base_stations(system)[cell]
     (left, low), (right, high) = ((centre + side * CELL_WIDTH_M / 2).tolist() for side in (-1, 1))
     more = int(strays.flatten(1).any(1).sum()) - 1
+    others = f"; {more:,} more of the {len(positions):,} drops have such a user" if more else ""
     raise InputError(
         f"in {table.row_name(drop)}, user {user + 1} of cell {cell + 1} is at ({x:g}, {y:g}), "
         f"outside its cell, which spans x from {left:g} to {right:g} m and y from {low:g} to "
-        f"{high:g}"
-        + f"; {more:,} more of the {len(positions):,} drops have such a user"
-        * (more > 0)
+        f"{high:g}{others}"
     )
 
 
@@ -172,10 +160,8 @@ def _powers(
     arrays: dict[str, Numbers], outputs: list[str], count: int, system: System
 ) -> Tensor | None:
     if all(name in arrays for name in outputs):
-        cells = [
-            arrays[n] if arrays[n].shape == (system.users + 1, count) else arrays[n].T
-            for n in outputs
-        ]
+        stored = (arrays[name] for name in outputs)
+        cells = [each if each.shape == (system.users + 1, count) else each.T for each in stored]
         table = np.concatenate([cell[: system.users] for cell in cells]).T
     elif "powers_mw" in arrays:
         table = arrays["powers_mw"].reshape(len(arrays["powers_mw"]), -1)
