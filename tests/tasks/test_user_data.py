@@ -309,7 +309,7 @@ def test_a_users_own_task(run, monkeypatch):
     noise, pgd = run(f"attack {options} --eps 2dB --attack random_sign --attack pgd --json")["rows"]
     assert pgd["clean_success_rate"] < noise["success_rate"] < pgd["success_rate"]
     assert pgd["eps_db"] == 2
-    assert "certified" in run(f"certify {options} --eps 0.1dB --samples 20")
+    assert "proven safe" in run(f"certify {options} --eps 0.1dB --samples 20")
     run(f"train {options} --defense adversarial --steps 20 --out m.safetensors")
     assert "AdversarialTraining" in run(f"attack {options} --model m.safetensors --attack fgsm")
     example = sys.modules["localisation"].Localisation
