@@ -4,8 +4,7 @@ from advmimo_cli.output import print_json
 
 def info(json: Json = False) -> None:
     """Show the versions, and which backends there are and why."""
-    from advmimo.experiments.environment import environment
-    from advmimo.experiments.results import as_results
+    from advmimo.experiments.results import as_results, environment
     from advmimo.runtime.cache import cache_folder
 
     facts = environment()

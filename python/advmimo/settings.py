@@ -54,10 +54,9 @@ def setting(
 
 def settle_choices(settings: Any) -> None:
     """Checks each field that has choices, and gives it the choice's own spelling."""
-    for each in fields(settings):
-        if choices := each.metadata.get("choices"):
-            choice = choose(each.name, getattr(settings, each.name), choices)
-            object.__setattr__(settings, each.name, choice)
+    given = {name: getattr(settings, name) for name in names_with(settings, "choices")}
+    for name, choice in spelled_out(settings, given).items():
+        object.__setattr__(settings, name, choice)
 
 
 def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,6 +74,11 @@ def names_with(settings: Any, flag: str) -> list[str]:
     return [each.name for each in fields(settings) if each.metadata.get(flag, default)]
 
 
+def path_names(settings: Any) -> dict[str, Collection[str]]:
+    """The fields that may name files, each with the built-in names that it takes in their place."""
+    return {f.name: f.metadata["names"] for f in fields(settings) if f.metadata.get("path")}
+
+
 def data_names(settings: Any) -> list[str]:
     return names_with(settings, "data")
 
@@ -89,8 +93,5 @@ def stored_settings(settings: Any) -> dict[str, Any]:
 
 def as_paths(files: Any) -> list[str] | None:
     """One path or several, as a setting holds them."""
-    return (
-        [str(each) for each in (files if isinstance(files, list | tuple) else [files])]
-        if files
-        else None
-    )
+    several = files if isinstance(files, list | tuple) else [files]
+    return list(map(str, several)) if files else None

@@ -13,12 +13,14 @@ _ATTACKING = {"used_by": (*_ADVERSARIAL, "denoiser"), "study_prefix": "training_
 
 @dataclass(frozen=True, kw_only=True)
 class DefenseSettings(Specification):
-    defense: Sequence[str] = option((), f"{', '.join(DEFENSES)}. Repeatable.", choices=DEFENSES)
+    defense: Sequence[str] = option(
+        (), f"{', '.join(DEFENSES)}. Repeatable.", choices=DEFENSES, study_kind=str | None
+    )
     eps: float | str | None = option(
         None, "The training attack's budget; by default the task's.", **_ATTACKING
     )
     attack: Sequence[str] = option(
-        (), "The training attack; by default pgd. Repeatable.", **_ATTACKING
+        (), "The training attack; by default pgd. Repeatable.", study_kind=str | None, **_ATTACKING
     )
     attack_steps: int | None = option(None, "Its steps; by default the task's.", **_ATTACKING)
     clean_target: bool = option(

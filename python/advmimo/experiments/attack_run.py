@@ -68,17 +68,15 @@ def run_attacks(
     evaluation = attack_model(
         run,
         task,
-        subject.model or default_model(task, device=run.device, progress=progress),
+        subject.model_or_default(run.device, progress),
         surrogate=surrogate,
         feasible_for=feasible_for,
         undefended=_undefended(subject, run.device, progress),
         keep_inputs=keep_inputs,
         progress=progress,
     )
-    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)} | _attack_options(
-        run, task
-    )
-    return described(evaluation, run, subject, **resolved)
+    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)}
+    return described(evaluation, run, subject, **resolved, **_attack_options(run, task))
 
 
 def attack_model(run: AttackRun, task: Task, model: nn.Module, **options: Any) -> Evaluation:

@@ -13,10 +13,9 @@ from advmimo import certify
 from advmimo.attacks.testbed import Testbed
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, described
-from advmimo.experiments.evaluation import Evaluation, described_settings, gathered_inputs
+from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
-from advmimo.experiments.training_run import default_model
 from advmimo.models.isolation import evaluating
 from advmimo.objectives import Objective
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
@@ -43,7 +42,7 @@ def run_certify(
 ) -> Evaluation:
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
-    model = subject.model or default_model(task, device=run.device, progress=progress)
+    model = subject.model_or_default(run.device, progress)
     evaluation = certify_model(run, task, model, keep_inputs, progress)
     return described(evaluation, run, subject, eps=budgets)
 
@@ -65,12 +64,12 @@ def certify_model(
         threats = [replace(test_set.threat, eps=eps, per_network=False) for eps in budgets]
         has_threshold = _pairs(test_set, model)[0][0][1].threshold is not None
         levels = (_verdicts if has_threshold else _limits)(test_set, model, threats, run, progress)
-        inputs = gathered_inputs(test_set, [each.x_adv for each in levels]) if keep_inputs else None
-    runs = [
-        Run.of(_ATTACK, eps, how, plain(threat.physical_eps()) | found, is_certificate=True)
-        for eps, threat, (how, found, _) in zip(budgets, threats, levels, strict=True)
-    ]
-    return Evaluation(task, described_settings(task, test_set, sampling), runs, inputs)
+        runs = [
+            Run.of(_ATTACK, eps, how, plain(threat.physical_eps()) | found, is_certificate=True)
+            for eps, threat, (how, found, _) in zip(budgets, threats, levels, strict=True)
+        ]
+        kept = [each.x_adv for each in levels if keep_inputs]
+        return Evaluation.of(task, test_set, sampling, runs, kept)
 
 
 def _pairs(test_set: TestSet, model: nn.Module) -> list[Pairs]:
@@ -138,9 +137,8 @@ def _verdicts(
             if result.success is not None:
                 broken[level, index, survivors] = result.success
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
-        levels.append(
-            _Level(Execution(result.backend, result.kernel), *test_set.measure(candidates))
-        )
+        how = Execution(result.backend, result.kernel)
+        levels.append(_Level(how, *test_set.measure(candidates)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s
     jobs = len(threats) * len(pairs)

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 
 from torch import nn
 
 from advmimo import defenses
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
-from advmimo.errors import InputError
-from advmimo.experiments.naming import TaskAndModel, attack_names, make_attack
+from advmimo.errors import InputError, choose
+from advmimo.experiments.naming import ATTACKS, TaskAndModel, make_attack
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import command_line, keyed, setting_key
-from advmimo.experiments.training_run import TrainingRun, default_model, plan_for, train_model
+from advmimo.experiments.training_run import TrainingRun, plan_for, train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.destinations import reserved
@@ -38,22 +39,17 @@ def make_defenses(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
         )
     if threats := _changed(task, names_with(task.settings, "threat")):
-        raise InputError(
-            f"{flag(setting_key(threats[0]))} is for attack and certify, not for training"
-        )
+        option = flag(setting_key(threats[0]))
+        raise InputError(f"{option} is for attack and certify, not for training")
     steps = setup.attack_steps if settings.attack_steps is None else settings.attack_steps
-    attacks = [
-        make_attack(name, eps=eps, steps=steps, random_start=True)
-        for name in attack_names(settings.attack or ["pgd"])
-    ]
+    names = dict.fromkeys(choose("attack", name, ATTACKS) for name in settings.attack or ["pgd"])
+    attacks = [make_attack(name, eps=eps, steps=steps, random_start=True) for name in names]
+    rounds = defenses.IterativeTraining.rounds if settings.rounds is None else settings.rounds
     made: list[Defense] = []
     for name in settings.names:
         if name == "adversarial":
             made.append(defenses.AdversarialTraining(attacks, settings.clean_target))
         elif name == "iterative":
-            rounds = (
-                defenses.IterativeTraining.rounds if settings.rounds is None else settings.rounds
-            )
             made.append(defenses.IterativeTraining(attacks, settings.clean_target, rounds))
         elif name == "dp":
             assert settings.privacy_eps is not None
@@ -84,24 +80,19 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
-    asks_for_training = (
-        _changed(task, data_names(task.settings)) or run.samples is not None or run.recipe
-    )
-    has_base = subject.model is not None or not asks_for_training
+    has_own_data = _changed(task, data_names(task.settings)) or run.samples is not None
+    has_base = subject.model is not None or not (has_own_data or run.recipe)
     only_adds = bool(names) and names <= {"projection", "back_off"} and has_base and not fine_tune
     if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
         raise InputError("--model needs --fine-tune, a denoiser, or projection or back-off alone")
-    if fine_tune:
-        run = replace(run, start_from=_base(subject, run, progress))
+    base = partial(subject.model_or_default, run.device, progress)
     if not only_adds:
-        chosen = make_defenses(
-            task, settings, _base(subject, run, progress) if "denoiser" in names else None
-        )
-        return train_model(
-            task, replace(run, defenses=chosen), out, overwrite=overwrite, progress=progress
-        )
+        start = base() if fine_tune else run.start_from
+        chosen = make_defenses(task, settings, base() if "denoiser" in names else None)
+        run = replace(run, start_from=start, defenses=chosen)
+        return train_model(task, run, out, overwrite=overwrite, progress=progress)
     with reserved(out, overwrite=overwrite) as destination:
-        added = _add_layers(subject, make_defenses(task, settings), _base(subject, run, progress))
+        added = _add_layers(subject, make_defenses(task, settings), base())
         destination.store(lambda draft: save_checkpoint(draft, added.model, added.info))
     return added
 
@@ -133,20 +124,14 @@ def _changed(task: Task, names: Collection[str]) -> list[str]:
     return [each.name for each in own if getattr(task.settings, each.name) != each.default]
 
 
-def _base(subject: TaskAndModel, run: TrainingRun, progress: Progress) -> nn.Module:
-    return subject.model or default_model(subject.task, device=run.device, progress=progress)
-
-
 def _add_layers(subject: TaskAndModel, added: Sequence[Defense], model: nn.Module) -> Checkpoint:
     for defense in added:
         assert isinstance(defense, defenses.OutputDefense)
         model = defense.wrap(model)
+    task = subject.task
     # A layer that sees no data keeps whatever privacy the model had.
-    info: Row = {
-        "task": subject.task.name,
-        "settings": stored_settings(subject.task.settings),
-    } | subject.info
+    info: Row = {"task": task.name, "settings": stored_settings(task.settings)} | subject.info
     if not info.get("defenses") or "added_layers" in info:
         info["added_layers"] = info.get("added_layers", 0) + len(added)
     info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
-    return Checkpoint(model, private_info(subject.task, info) if info.get("privacy") else info)
+    return Checkpoint(model, private_info(task, info) if info.get("privacy") else info)

@@ -108,11 +108,7 @@ class _Walk:
         elif isinstance(value, torch.Tensor):
             self._note((value.dtype, tuple(value.shape)))
             whole = value.detach().dequantize() if value.is_quantized else value.detach()
-            flat = (
-                whole.to_dense()
-                .flatten()
-                .to("cpu", memory_format=torch.contiguous_format, copy=True)
-            )
+            flat = whole.to_dense().flatten().cpu().clone(memory_format=torch.contiguous_format)
             self.digest.update(flat.view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
             self._note((value.dtype, value.shape))

@@ -1,8 +1,9 @@
 """Attacks on a task's model, scored by the task."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +37,19 @@ class Evaluation:
     """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
     withholds: bool = False
     """A model is private, so `as_json` has no map of users and no path of the data."""
+
+    @classmethod
+    def of(
+        cls, task: Task, test_set: TestSet, how: Sampling, runs: list[Run], kept: Sequence[Tensor]
+    ) -> Self:
+        """`kept` is each run's `x_adv`, or empty. What the test set exports is kept with them."""
+        drawn = {"samples": len(test_set.x), "seed": how.seed, "device": str(how.device)}
+        settings = {"task": task.name, **keyed(asdict(task.settings)), **drawn}
+        if not kept:
+            return cls(task, settings, runs, None)
+        clean, *attacked = ({"x": x, **test_set.export(x)} for x in (test_set.x, *kept))
+        stacked = {f"{key}_adv": torch.stack([row[key] for row in attacked]) for key in attacked[0]}
+        return cls(task, settings, runs, clean | stacked)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -104,27 +118,11 @@ def evaluate(
         testbed = Testbed(test_set.x, test_set.threat, test_set.search_aims(known), progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
         for attack in planned:
-            found = attack.run(testbed)
-            measured, x_adv = test_set.measure(found.candidates)
-            measured = plain(found.threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
-            runs.append(
-                Run.of(attack.name, attack.eps, found.execution, measured, is_certificate=False)
-            )
+            candidates, how, threat = attack.run(testbed)
+            measured, x_adv = test_set.measure(candidates)
+            measured = plain(threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
+            runs.append(Run.of(attack.name, attack.eps, how, measured, is_certificate=False))
             if keep_inputs:
                 kept.append(x_adv)
-    inputs = gathered_inputs(test_set, kept) if keep_inputs else None
     withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
-    return Evaluation(task, described_settings(task, test_set, sampling), runs, inputs, withholds)
-
-
-def described_settings(task: Task, test_set: TestSet, sampling: Sampling) -> Row:
-    """The task's settings, and how its test set was drawn."""
-    drawn = {"samples": len(test_set.x), "seed": sampling.seed, "device": str(sampling.device)}
-    return {"task": task.name, **keyed(asdict(task.settings)), **drawn}
-
-
-def gathered_inputs(test_set: TestSet, attacked: Sequence[Tensor]) -> dict[str, Tensor]:
-    """`x` and each row's `x_adv`, with what the test set exports for them."""
-    kept = [{"x": x_adv, **test_set.export(x_adv)} for x_adv in attacked]
-    stacked = {f"{key}_adv": torch.stack([each[key] for each in kept]) for key in kept[0]}
-    return {"x": test_set.x, **test_set.export(test_set.x)} | stacked
+    return replace(Evaluation.of(task, test_set, sampling, runs, kept), withholds=withholds)

@@ -11,12 +11,14 @@ from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, choose
 from advmimo.experiments.specification import setting_key
+from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import WITHHELD
 from advmimo.io.files import PathLike
 from advmimo.io.models import read_model
 from advmimo.models.origin import was_trained_here
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
+from advmimo.runtime.progress import Progress
 from advmimo.settings import as_paths, data_names, names_with, spelled_out, stored_names
 from advmimo.tasks.protocol import ModelFiles, Task
 from advmimo.tasks.registry import check_task, task_class
@@ -40,6 +42,9 @@ class TaskAndModel(NamedTuple):
     model: nn.Module | None
     info: Row
     """What the first file records."""
+
+    def model_or_default(self, device: str, progress: Progress) -> nn.Module:
+        return self.model or default_model(self.task, device=device, progress=progress)
 
 
 def open_subject(
@@ -121,10 +126,6 @@ def _agreed(kind: type[Task], given: Row, files: ModelFiles) -> Row:
             if agreed.setdefault(key, value) != value and key in binding and value != WITHHELD:
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
     return agreed
-
-
-def attack_names(typed: Sequence[str]) -> list[str]:
-    return list(dict.fromkeys(choose("attack", name, ATTACKS) for name in typed))
 
 
 def option_names(attack: str) -> set[str]:

@@ -5,35 +5,47 @@ written as version 1, whose schema is that of the built-in task that they name, 
 """
 
 import json
+import platform
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from advmimo import backends
 from advmimo.errors import InputError
-from advmimo.experiments.environment import environment
 from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
 from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.schema import Schema
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_class, task_names
+from advmimo.version import __version__
 
 RESULTS_VERSION = 2
 RESULTS_NAME = "results.json"
 PAGE_NAME = "report.html"
-REPORT_FILES = (
-    PAGE_NAME,
-    RESULTS_NAME,
-    "figures",
-    "results.csv",
-    "results.tex",
-    "claims.csv",
-    "claims.tex",
-)
+_TABLES = ("results.csv", "results.tex", "claims.csv", "claims.tex")
+REPORT_FILES = (PAGE_NAME, RESULTS_NAME, "figures", *_TABLES)
 INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_RESULTS_BYTES = 2**30
 AnyTask = Task | type[Task] | str
 """A task, its class, or what `--task` takes."""
+
+
+def environment() -> Row:
+    """The software and hardware that a result came from."""
+    return {
+        "advmimo": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "platform": f"{platform.system()} {platform.machine()}",
+        "threads": torch.get_num_threads(),
+        "backends": {
+            status.name: {"available": status.available, "detail": status.detail}
+            for status in backends.available()
+        },
+    }
 
 
 def as_results(settings: Row, rows: Sequence[Row], task: AnyTask | None = None, **more: Any) -> Row:

@@ -7,6 +7,7 @@ a study's keys, and a result's `settings` and `command` all follow from these fi
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from advmimo.tasks.registry import DEFAULT_TASK, task_names
 
 MAX_SAMPLES = 1_000_000
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
+OTHER_MODELS = ("surrogate", "feasible_for")
 SETTING_PREFIX = "setting."
 """Goes before the name of a task's setting, where a run has that name too."""
 _TASKS = task_names()
@@ -52,7 +54,9 @@ class ModelFiles(Specification):
 @dataclass(frozen=True, kw_only=True)
 class Budgets(Specification):
     eps: Sequence[float | str] = option(
-        (), "The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable."
+        (),
+        "The budget: in input units (0.2) or physical ones (5m, -20dB). Repeatable.",
+        study_kind=float | str,
     )
     samples: int | None = option(None, "Test inputs.", shown=_THE_TASKS, least=1, most=MAX_SAMPLES)
 
@@ -91,9 +95,14 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
     )
 
     @property
-    def model_files(self) -> Sequence[str | Path]:
+    def other_models(self) -> dict[str, Sequence[str]]:
+        """The files or the name of each model that takes part beside the one that is tested."""
+        return {role: getattr(self, role, ()) for role in OTHER_MODELS}
+
+    @property
+    def model_files(self) -> list[str | Path]:
         """Of every model that takes part."""
-        return self.model
+        return [*self.model, *chain(*self.other_models.values())]
 
     def recorded(self) -> dict[str, Any]:
         """Its options, as a result's `settings` hold them."""
@@ -132,10 +141,6 @@ class AttackRun(ModelRun):
     )
 
     @property
-    def model_files(self) -> Sequence[str | Path]:
-        return [*self.model, *self.surrogate, *self.feasible_for]
-
-    @property
     def attack_names(self) -> list[str]:
         return list(dict.fromkeys(self.attacks or DEFAULT_ATTACKS))
 
@@ -145,7 +150,11 @@ class CertifyRun(ModelRun):
     command: ClassVar[str] = "certify"
     norm: ClassVar[str] = "linf"
     time_limit_s: float = option(
-        60.0, "Seconds for the tighter bounds, in all.", alias="time_limit", least=0
+        60.0,
+        "Seconds for the tighter bounds, in all.",
+        alias="time_limit",
+        least=0,
+        study_kind=float | None,
     )
 
 

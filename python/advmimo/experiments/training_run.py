@@ -163,11 +163,10 @@ class _Job:
             "fine_tuned": run.start_from is not None,
             "seed": run.seed,
         }
+        bases = trained if run.start_from is None else [run.start_from, *trained]
         if plan.privacy:
             self._info = private_info(task, self._info)
-        elif earlier := earlier_trainings(
-            trained if run.start_from is None else [run.start_from, *trained]
-        ):
+        elif earlier := earlier_trainings(bases):
             self._info["earlier"] = earlier
 
     def identity(self) -> Row:

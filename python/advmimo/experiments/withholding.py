@@ -1,28 +1,27 @@
 """What a private model's checkpoint and results leave out: where its data is kept."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from advmimo.io.checkpoints import read_info
 from advmimo.io.files import SUFFIX, PathLike, is_own_file
 from advmimo.results.rows import Row
+from advmimo.settings import as_paths, path_names
 from advmimo.tasks.protocol import Task
 
 WITHHELD = "(withheld)"
 """In place of a path. An absent setting would mean its default, and so other data."""
 
 
-def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> list[str]:
-    """The names of those of `settings` that hold paths, and not a name such as "street"."""
-    return [
-        each.name
-        for each in fields(task.settings_type)
-        if each.metadata.get("path")
-        and settings.get(each.name)
-        and settings[each.name] not in tuple(each.metadata["names"])
-    ]
+def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The paths in each of `settings` that holds some, and not a name such as "street"."""
+    return {
+        name: paths
+        for name, built_in in path_names(task.settings_type).items()
+        if (paths := as_paths(settings.get(name))) and settings[name] not in tuple(built_in)
+    }
 
 
 def without_paths(task: Task | type[Task], settings: Mapping[str, Any]) -> Row:

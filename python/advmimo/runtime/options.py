@@ -17,6 +17,7 @@ from advmimo.errors import InputError, choose
 T = TypeVar("T")
 WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
 _NAMED_CLASSES = {"Mapping": "a dict", "Module": "an nn.Module"}
+_OPTIONS: dict[type, list["Option"]] = {}
 
 
 def option(default: T, description: str, **facts: Any) -> T:
@@ -38,6 +39,8 @@ class Option:
     """Its name on the command line and in a study, if that is not the field's."""
     study_prefix: str | None = ""
     """Goes before its name in a study, which does not have it if this is None."""
+    study_kind: Any = None
+    """Its type in a study, if that is another: there a list is an axis, and + joins names."""
     recorded: bool = True
     """Whether it is among a result's `settings`."""
     choices: Collection[str] | str = ()
@@ -105,9 +108,6 @@ class Option:
         return wanted
 
 
-_OPTIONS: dict[type, list[Option]] = {}
-
-
 @dataclass(frozen=True, kw_only=True)
 class Specification:
     """A frozen dataclass whose fields are checked, and spelled one way, as it is made.
@@ -129,16 +129,10 @@ class Specification:
 def options_of(kind: type[Any]) -> list[Option]:
     """Of a `Specification`, or of any other dataclass, such as a task's settings."""
     if kind not in _OPTIONS:
-        hints = get_type_hints(kind)
+        hints, declared = get_type_hints(kind), ((f, f.metadata) for f in fields(kind))
         _OPTIONS[kind] = [
-            Option(
-                f.name,
-                hints[f.name],
-                f.default,
-                f.metadata.get("help"),
-                **f.metadata.get("option", {}),
-            )
-            for f in fields(kind)
+            Option(f.name, hints[f.name], f.default, facts.get("help"), **facts.get("option", {}))
+            for f, facts in declared
         ]
     return _OPTIONS[kind]
 

@@ -19,7 +19,7 @@ from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.naming import TaskAndModel
 from advmimo.experiments.results import as_results
-from advmimo.experiments.specification import CertifyRun
+from advmimo.experiments.specification import CertifyRun, ModelRun
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.experiments.training_run import TrainingRun
@@ -105,10 +105,8 @@ class TrainingJob:
                 count = max(round(spec.share * len(records.inputs)), 1)
             recipe, fine_tune = spec.recipe.changes(), spec.start.fine_tune
             run = TrainingRun(samples=count, recipe=recipe, seed=spec.seed, device=self.device)
-            subject = TaskAndModel(task, self.base, self.base_info)
-            train_defended(
-                subject, run, spec.defenses, out, fine_tune=fine_tune, overwrite=overwrite
-            )
+            base = TaskAndModel(task, self.base, self.base_info)
+            train_defended(base, run, spec.defenses, out, fine_tune=fine_tune, overwrite=overwrite)
 
 
 @dataclass(frozen=True)
@@ -121,8 +119,8 @@ class AttackJob:
     info: Row
     others: Mapping[str, nn.Module | None]
     """The models that its points' `other_models` name."""
-    device: str
-    backend: str
+    where: ModelRun
+    """The device and the backend."""
 
     def __call__(self) -> list[Row]:
         """Results of one row, for each point."""
@@ -130,29 +128,24 @@ class AttackJob:
             began, task = time.monotonic(), unpack_task(self.task)
             budgets = [budgets_of(point.run, task)[0] for point in self.points]
             evaluation = self._evaluate(task, budgets)
-            places = {run.eps: index for index, run in enumerate(evaluation.runs)}
+            index = {run.eps: place for place, run in enumerate(evaluation.runs)}
+            places = [index[eps] for eps in budgets]
             facts = self._facts((time.monotonic() - began) / len(budgets))
-            results = []
-            for point, eps in zip(self.points, budgets, strict=True):
-                run = evaluation.runs[places[eps]]
-                run = replace(
-                    run, attack=point.value("attack"), measurements=run.measurements | facts
-                )
-                more = {}
-                if point.map:
-                    inputs = evaluation.inputs
-                    more["map"] = inputs and task.reporting.map_of(inputs, places[eps])
-                results.append(as_results({"device": self.device}, [run.as_row()], None, **more))
+            results, inputs = [], evaluation.inputs
+            for point, place in zip(self.points, places, strict=True):
+                row = evaluation.runs[place].as_row() | {"attack": point.value("attack")} | facts
+                more = {"map": inputs and task.reporting.map_of(inputs, place)} if point.map else {}
+                results.append(as_results({"device": self.where.device}, [row], None, **more))
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
-        run = replace(self.points[0].run, eps=budgets, device=self.device, backend=self.backend)
+        run = replace(self.points[0].run, eps=budgets, **self.where.changes())
         keep_inputs = any(point.map for point in self.points)
         if isinstance(run, CertifyRun):
             return certify_model(run, task, self.model, keep_inputs)
         return attack_model(run, task, self.model, keep_inputs=keep_inputs, **self.others)
 
-    def _facts(self, seconds: float) -> metrics.Measurements:
+    def _facts(self, seconds: float) -> Row:
         account = self.info.get("privacy") or {}
         facts = {
             metrics.TRAINING_RECORDS: self.info.get("data", {}).get("records"),
@@ -160,4 +153,4 @@ class AttackJob:
             metrics.PRIVACY_DELTA_SPENT: account.get("delta"),
             metrics.SECONDS: seconds,
         }
-        return metrics.plain(facts)
+        return metrics.flattened(metrics.plain(facts))

@@ -10,6 +10,7 @@ from advmimo.defenses.settings import DEFENSES, DefenseSettings
 from advmimo.errors import InputError, check_count, choose
 from advmimo.experiments.naming import ATTACKS, option_names
 from advmimo.experiments.specification import (
+    OTHER_MODELS,
     SETTING_PREFIX,
     AttackRun,
     CertifyRun,
@@ -30,23 +31,19 @@ def _keys_of(part: type[Specification]) -> dict[str, Option]:
     return {e.study_prefix + e.name: e for e in offered if e.study_prefix is not None}
 
 
+def _as_key(key: str, option: Option) -> Option:
+    if option.study_kind is None:
+        return replace(option, field=key)
+    # Joined names are checked by their specification, once they are split.
+    return replace(option, field=key, kind=option.study_kind, default=None, choices=())
+
+
 _PARTS = (AttackRun, CertifyRun, StartingModel, RecipeOptions, DefenseSettings)
 _KEYS_OF: dict[type[Specification], dict[str, Option]] = {part: _keys_of(part) for part in _PARTS}
-KEYS = {
-    key: replace(each, field=key) for keys in _KEYS_OF.values() for key, each in keys.items()
-} | {
-    each.field: each
-    for each in (
-        # A list is an axis, so a point has one attack and one budget, and joins names with +.
-        Option("attack", str, "pgd", choices=(*ATTACKS, CERTIFY)),
-        Option("eps", float | str),
-        Option("defense", str | None),
-        Option("training_attack", str | None),
-        Option("time_limit", float | None, least=0),
-        # A study's own.
-        Option("training_size", int | str | None),
-        Option("map", bool),
-    )
+KEYS = {key: _as_key(key, each) for keys in _KEYS_OF.values() for key, each in keys.items()} | {
+    "attack": Option("attack", str, "pgd", choices=(*ATTACKS, CERTIFY)),  # also picks the command
+    "training_size": Option("training_size", int | str | None),
+    "map": Option("map", bool),
 }
 """A study's keys, but for its task's settings."""
 HEAD = {"title": str, "task": str, "folder": str, "disclose": bool}
@@ -104,11 +101,6 @@ class Point:
         return eps
 
     @property
-    def other_models(self) -> dict[str, tuple[str, ...]]:
-        """The files or the name of each model that takes part beside the one that is tested."""
-        return {role: getattr(self.run, role, ()) for role in ("surrogate", "feasible_for")}
-
-    @property
     def shares_work_between_budgets(self) -> bool:
         name = self.values["attack"]
         return name == CERTIFY or ATTACKS[name].serves_smaller_budgets
@@ -163,7 +155,7 @@ def _unused(kind: type[Specification], defenses: list[str], values: Mapping[str,
             unused.append(key)
     if "surrogate" in values:
         unused.append("feasible_for")
-    if not (values.keys() - unused) & {"model", "surrogate", "feasible_for"}:
+    if not (values.keys() - unused) & {"model", *OTHER_MODELS}:
         unused.append("model_class")
     return unused
 

@@ -30,10 +30,9 @@ class SweptRun:
         """As the study has them; what it leaves open is as the task or the model's file has it."""
         row = {key: self.point.value(key) for key in keys}
         if self.subject is not None:
-            actual = {
-                study_key(name): value for name, value in recorded_settings(self.subject).items()
-            }
-            actual |= _defenses_of(self.subject.info)
+            actual = {study_key(k): v for k, v in recorded_settings(self.subject).items()}
+            actual["defense"] = defense_names(self.subject.info) or None
+            actual["privacy_eps"] = (self.subject.info.get("privacy") or {}).get("epsilon")
             row |= {key: actual.get(key) for key, value in row.items() if value is None}
         return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
 
@@ -96,11 +95,6 @@ def withheld(results: Row, task: type[Task], paths: Collection[str]) -> Row:
         "failures": list(map(failure, results["failures"])),
         "task_settings": [without_paths(task, each) for each in results["task_settings"]],
     }
-
-
-def _defenses_of(info: Row) -> Row:
-    names = defense_names(info)
-    return {"defense": names or None, "privacy_eps": (info.get("privacy") or {}).get("epsilon")}
 
 
 def _place_in(seen: list[Any], value: Any) -> int:

@@ -9,20 +9,19 @@ from typing import NamedTuple
 from advmimo.errors import AdvmimoError, InputError
 from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.results import save_results
+from advmimo.experiments.specification import ModelRun
 from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
 from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, WithSameCode
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
-from advmimo.experiments.withholding import path_settings
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.files import SUFFIX, fingerprint, write_atomically
 from advmimo.results.rows import Row
 from advmimo.runtime.interrupts import uninterrupted
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.workers import Job, Workers
-from advmimo.settings import as_paths
 
 OnFailure = Callable[[Row], None]
 """Called once for each error, with the coordinates of the first run that had it."""
@@ -37,6 +36,10 @@ class _Model:
     groups: dict[str, list[SweptRun]] = field(default_factory=dict)
     """Runs that differ in their budgets alone."""
 
+    @property
+    def runs(self) -> list[SweptRun]:
+        return [run for runs in self.groups.values() for run in runs]
+
 
 class _Work(NamedTuple):
     model: _Model
@@ -46,17 +49,11 @@ class _Work(NamedTuple):
 
 class Schedule:
     def __init__(
-        self,
-        study: Study,
-        out: Path,
-        device: str,
-        backend: str,
-        on_cluster: bool,
-        on_failure: OnFailure | None,
+        self, study: Study, out: Path, where: ModelRun, on_cluster: bool, tell: OnFailure | None
     ) -> None:
-        self._out, self._device, self._backend = out.absolute(), device, backend
-        self._on_cluster = on_cluster
-        self.sources, self._on_failure = Sources(study), on_failure
+        """`where` has the device and the backend."""
+        self._out, self._where, self._on_cluster = out.absolute(), where, on_cluster
+        self.sources, self._on_failure = Sources(study), tell
         self.columns = list(dict.fromkeys([*study.keys, "attack", "eps", "seed"]))
         self.is_private = any(map(self.sources.is_private, study.points))
         # A map shows where users are.
@@ -73,14 +70,6 @@ class Schedule:
         self.jobs = 0
         for model in self._models.values():
             self._plan(model)
-
-    def data_paths(self) -> set[str]:
-        """Those that the study names, and those that its checkpoints do."""
-        paths = set(self.sources.data_paths)
-        for task in (run.subject.task for run in self.runs if run.subject is not None):
-            for name in path_settings(task, vars(task.settings)):
-                paths.update(as_paths(getattr(task.settings, name)) or ())
-        return paths
 
     def run(self, workers: Workers, progress: Progress) -> None:
         done = 0
@@ -99,7 +88,7 @@ class Schedule:
                 self._waiting += self._attacks(model)
             elif not runs:
                 done += len(model.groups)
-                self._fail([run for runs in model.groups.values() for run in runs], finished.error)
+                self._fail(model.runs, finished.error)
             elif len(runs) > 1:
                 # One by one, so that a budget that fails costs no other.
                 self._waiting += [_Work(model, [run]) for run in runs]
@@ -126,7 +115,7 @@ class Schedule:
 
     def _plan(self, model: _Model) -> None:
         folder = self._out / "runs" / model.key
-        where = {"device": self._device.partition(":")[0], "backend": self._backend}
+        where = {"device": self._where.device.partition(":")[0], "backend": self._where.backend}
         for key, runs in model.groups.items():
             together = runs if runs[0].point.shares_work_between_budgets else []
             others = sorted(str(run.point.eps) for run in together)
@@ -147,9 +136,8 @@ class Schedule:
         if untrained:
             # A private model never comes out the same twice, so its runs go with it.
             set_aside(folder)
-            for runs in model.groups.values():
-                for run in runs:
-                    run.result = run.error = None
+            for run in model.runs:
+                run.result = run.error = None
             self._waiting.append(_Work(model))
             self.jobs += 1 + len(model.groups)
         else:
@@ -166,31 +154,25 @@ class Schedule:
         return work
 
     def _job(self, work: _Work) -> Job:
-        code = self.sources.code(work.model.point)
-        return WithSameCode(self._bare_job(work), code, self._on_cluster)
+        job = self._attack_job(work) if work.runs else self._training_job(work.model)
+        return WithSameCode(job, self.sources.code(work.model.point), self._on_cluster)
 
-    def _bare_job(self, work: _Work) -> Job:
-        model, sources = work.model, self.sources
-        point = work.runs[0].point if work.runs else model.point
-        task, network, info = sources.subject(point)
-        if not work.runs:
-            packed = sources.packed(sources.training_task(point))
-            out = None if self._on_cluster else model.file
-            return TrainingJob(model.key, packed, network, info, point.model, self._device, out)
-        if model.file is not None:
-            checkpoint = load_checkpoint(model.file)
+    def _training_job(self, model: _Model) -> Job:
+        point, out = model.point, None if self._on_cluster else model.file
+        _, base, info = self.sources.subject(point)
+        task = self.sources.packed(self.sources.training_task(point))
+        return TrainingJob(model.key, task, base, info, point.model, self._where.device, out)
+
+    def _attack_job(self, work: _Work) -> Job:
+        points = [run.point for run in work.runs]
+        task, network, info = self.sources.subject(points[0])
+        if work.model.file is not None:
+            checkpoint = load_checkpoint(work.model.file)
             network, info = checkpoint.model, checkpoint.info
         network = task.model_source.shipped(None) if network is None else network
         assert network is not None
-        return AttackJob(
-            [run.point for run in work.runs],
-            sources.packed(task),
-            network,
-            info,
-            sources.other_models(point),
-            self._device,
-            self._backend,
-        )
+        others = self.sources.other_models(points[0])
+        return AttackJob(points, self.sources.packed(task), network, info, others, self._where)
 
     def _keep(self, run: SweptRun, result: Row) -> None:
         assert run.file is not None

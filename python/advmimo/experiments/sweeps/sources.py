@@ -17,12 +17,12 @@ from advmimo.experiments.naming import TaskAndModel, named_model, open_subject
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.probes import sampling_digest, training_digest
 from advmimo.experiments.sweeps.study import Study
-from advmimo.experiments.withholding import any_private
+from advmimo.experiments.withholding import any_private, path_settings
 from advmimo.io.files import file_digest, fingerprint
 from advmimo.results.rows import Row
 from advmimo.runtime.importing import import_named
 from advmimo.runtime.workers import pack
-from advmimo.settings import names_with, stored_names
+from advmimo.settings import names_with, path_names, stored_names
 from advmimo.tasks import task_class
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import with_settings
@@ -34,23 +34,21 @@ class Sources:
     """Reads each file once, when its key is taken, however many runs need it."""
 
     def __init__(self, study: Study) -> None:
-        self._study, self._kind = study, task_class(study.task)
-        self._built_in = {
-            each.name: each.metadata["names"]
-            for each in fields(self._kind.settings_type)
-            if each.metadata.get("path")
-        }
+        self._study, self._built_in = study, path_names(task_class(study.task).settings_type)
         self._digest, self._any_private = functools.cache(_digest), functools.cache(any_private)
         self._known: dict[str, Any] = {}
         self._this_sweep = uuid.uuid4().bytes  # pickle ignores what follows its end
         self.has_paths = False
         self.data_paths: set[str] = set()
+        """Those that the study names, and those that its checkpoints do."""
 
     def subject(self, point: Point) -> TaskAndModel:
         settings = {key: self._placed(key, value) for key, value in point.settings.items()}
         self.code(point)
         files, model_class = self._paths(point.run.model), point.run.model_class
-        return self._once(open_subject, self._study.task, settings, files, model_class)
+        subject = self._once(open_subject, self._study.task, settings, files, model_class)
+        self.data_paths.update(*path_settings(subject.task, asdict(subject.task.settings)).values())
+        return subject
 
     def is_trained(self, point: Point) -> bool:
         """Whether the sweep makes the model."""
@@ -61,10 +59,7 @@ class Sources:
 
     def is_private(self, point: Point) -> bool:
         """Whether any model of this run is."""
-        others = point.other_models.values()
-        files = self._paths(point.run.model) + [
-            f for each in others for f in self._model_paths(each)
-        ]
+        files = [path for name in point.run.model_files for path in self._model_paths([str(name)])]
         # A file that cannot be read fails its own runs, and may be private for all we know.
         try:
             return point.model.defenses.privacy_eps is not None or self._any_private(tuple(files))
@@ -79,20 +74,15 @@ class Sources:
     def training_task(self, point: Point) -> Task:
         """Without what only describes the test, such as the files that it is on."""
         task = self.subject(point).task
-        kept = stored_names(task.settings)
-        changes = {
-            each.name: each.default for each in fields(task.settings) if each.name not in kept
-        }
-        changes |= {
-            name: self._placed(name, each) for name, each in point.model.own_records.items()
-        }
-        return with_settings(task, **changes)
+        kept, own = stored_names(task.settings), point.model.own_records
+        defaults = {f.name: f.default for f in fields(task.settings) if f.name not in kept}
+        return with_settings(task, **defaults | {key: self._placed(key, own[key]) for key in own})
 
     def other_models(self, point: Point) -> dict[str, nn.Module | None]:
         task, model_class = self.subject(point).task, point.run.model_class
         return {
             role: self._once(named_model, task, "model", self._model_paths(sources), model_class)
-            for role, sources in point.other_models.items()
+            for role, sources in point.run.other_models.items()
         }
 
     def packed(self, task: Task) -> bytes:
@@ -139,11 +129,8 @@ class Sources:
 
     def _contents(self, task: Task) -> Row:
         settings = asdict(task.settings)
-        for name, built_in in self._built_in.items():
-            value = settings[name]
-            if value and value not in built_in:
-                settings[name] = list(map(self._digest, value if type(value) is list else [value]))
-        return settings
+        files = path_settings(task, settings)
+        return settings | {name: list(map(self._digest, paths)) for name, paths in files.items()}
 
     def _placed(self, key: str, value: Any) -> Any:
         if key not in self._built_in or not value or value in self._built_in[key]:
@@ -151,16 +138,13 @@ class Sources:
         name = match_choice(value, self._built_in[key])
         if name and not (self._study.folder / value).exists():
             return name
-        return self._data_paths(value) if isinstance(value, list) else self._data_paths([value])[0]
-
-    def _data_paths(self, names: Sequence[str]) -> list[str]:
-        paths = self._paths(names)
+        paths = self._paths(value if isinstance(value, list) else [value])
         self.data_paths.update(paths)
         # Before they are read, or rows appended meanwhile would be in the key and not in the run.
         with suppress(InputError, OSError):
             for path in paths:
                 self._digest(path)
-        return paths
+        return paths if isinstance(value, list) else paths[0]
 
     def _paths(self, names: Sequence[str | Path]) -> list[str]:
         self.has_paths |= bool(names)

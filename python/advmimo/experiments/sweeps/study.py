@@ -14,7 +14,7 @@ from types import NoneType
 from typing import Any, get_origin
 
 from advmimo.errors import InputError, match_choice
-from advmimo.experiments.specification import SETTING_PREFIX
+from advmimo.experiments.specification import OTHER_MODELS, SETTING_PREFIX
 from advmimo.experiments.sweeps.point import HEAD, KEYS, Point, point_of, split_names, study_key
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
@@ -44,10 +44,9 @@ class Study:
 
     def text_in(self, other: Path) -> str:
         """As a file in another folder, from which its paths still lead to the same files."""
-        way = json.dumps(
-            os.path.relpath(self.folder.resolve(), other.resolve()), ensure_ascii=False
-        )
-        return f"folder = {way}\n" + re.sub(r"(?im)^\s*folder\s*=.*\n", "", self.text)
+        way = os.path.relpath(self.folder.resolve(), other.resolve())
+        rest = re.sub(r"(?im)^\s*folder\s*=.*\n", "", self.text)
+        return f"folder = {json.dumps(way, ensure_ascii=False)}\n{rest}"
 
 
 def load_study(path: PathLike) -> Study:
@@ -94,9 +93,7 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     if unused := sorted(given - used - {"training_size"}):
         raise InputError(f"{unused[0]} applies to none of the study's defences or attacks")
     keys = [key for key in dict.fromkeys(itertools.chain(*axes)) if key != "map"]
-    return Study(
-        title, name, list(points.values()), keys, text, Path(folder) / way, disclose=disclose
-    )
+    return Study(title, name, [*points.values()], keys, text, Path(folder, way), disclose=disclose)
 
 
 def _table(table: object) -> Row:
@@ -146,7 +143,7 @@ class _Keys:
             name = min(stored)
             raise InputError(f"the {kind.name} task has no use for training_{name}; give {name}")
         spelled = {study_key(name): value for name, value in settings.items()}
-        for role in values.keys() & {"surrogate", "feasible_for"}:
+        for role in values.keys() & OTHER_MODELS:
             spelled[role] = tuple(match_choice(n, shipped) or n for n in values[role])
         return point_of({"eps": kind.default_eps} | values | spelled, self._task, settings, records)
 

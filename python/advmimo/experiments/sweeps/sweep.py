@@ -38,14 +38,13 @@ def run_sweep(
     are added to those that the results record.
     """
     where = ModelRun(device=device, backend=backend)
-    device, backend = where.device, where.backend
     if cluster is None:
-        resolve_device(device)
+        resolve_device(where.device)
     out, began = Path(out), time.monotonic()
     with interruptible(), holding(out), ExitStack() as ending:
         ending.callback(unpack_task.cache_clear)
-        sweep = Schedule(study, out, device, backend, cluster is not None, on_failure)
-        with open_workers(sweep.jobs, device, workers, cluster) as pool:
+        sweep = Schedule(study, out, where, cluster is not None, on_failure)
+        with open_workers(sweep.jobs, where.device, workers, cluster) as pool:
             sweep.run(pool, stopping(progress))
         options, file = {"out": out} | where.changes(), study.path or out / STUDY_NAME
         described = {
@@ -53,13 +52,13 @@ def run_sweep(
             "title": study.title,
             "keys": sweep.columns,
             "study": study.text,
-            "device": device,
-            "backend": backend,
+            "device": where.device,
+            "backend": where.backend,
             "command": command_line("sweep", options, [str(file)]),
             "seconds": time.monotonic() - began,
         }
         results = results_of(sweep.runs, described | (settings or {}))
-        if sweep.is_private and not study.disclose and (paths := sweep.data_paths()):
+        if sweep.is_private and not study.disclose and (paths := sweep.sources.data_paths):
             results = withheld(results, task_class(study.task), paths)
         text = study.text_in(out) if sweep.sources.has_paths else study.text
         with uninterrupted():
