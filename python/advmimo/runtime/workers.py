@@ -14,9 +14,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -50,20 +50,17 @@ class UnfitWorkerError(BackendError):
     """A job's answer in a process that would give it other numbers; the caller runs it itself."""
 
 
-@dataclass(frozen=True)
-class Finished(Generic[Tag]):
+class Finished(NamedTuple, Generic[Tag]):
     tag: Tag
     value: Any = None
     error: Exception | None = None
 
 
+@dataclass(frozen=True)
 class Workers:
-    """Without `submit`, jobs run in this process."""
-
-    def __init__(
-        self, submit: Callable[[bytes], Future[bytes]] | None = None, at_once: int = 1
-    ) -> None:
-        self._submit, self._at_once = submit, at_once
+    submit: Callable[[bytes], Future[bytes]] | None = None
+    """Without it, jobs run in this process."""
+    at_once: int = 1
 
     def drain(self, waiting: deque[Tag], make_job: Callable[[Tag], Job]) -> Iterator[Finished[Tag]]:
         """Each tag's outcome, as it comes. More tags may be added to `waiting` meanwhile."""
@@ -72,23 +69,22 @@ class Workers:
         done: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
         while waiting or running:
             with interruptible():
-                if waiting and len(running) < self._at_once:
-                    tag = waiting.popleft()
-                    if self._submit is None:
-                        outcome = _here(tag, make_job)
-                    else:
-                        try:
-                            job = pack(make_job(tag))
-                            with uninterrupted():
-                                future = self._submit(job)
-                                future.add_done_callback(done.put)
-                            running[future] = tag
-                            continue
-                        except Exception as error:
-                            outcome = Finished(tag, error=error)
-                else:
+                if not waiting or len(running) >= self.at_once:
                     future = done.get()
                     outcome = _collected(running.pop(future), future, make_job)
+                elif self.submit is None:
+                    outcome = _here(waiting.popleft(), make_job)
+                else:
+                    tag = waiting.popleft()
+                    try:
+                        job = pack(make_job(tag))
+                        with uninterrupted():
+                            future = self.submit(job)
+                            future.add_done_callback(done.put)
+                        running[future] = tag
+                        continue
+                    except Exception as error:
+                        outcome = Finished(tag, error=error)
             yield outcome
 
 
@@ -124,27 +120,21 @@ def pack(value: object) -> bytes:
     return bytes(cloudpickle.dumps(value))
 
 
-@contextmanager
 def open_workers(
     jobs: int, device: torch.device | str, count: int | None = None, cluster: Cluster = None
-) -> Iterator[Workers]:
+) -> AbstractContextManager[Workers]:
     """By default a process for each of torch's threads; a GPU is fed by this process alone."""
     if count is not None:
         check_count("workers", count, most=1024)
     if cluster is not None:
         if count is not None:
             raise InputError("--workers is for this machine; a cluster brings its own")
-        with _dask(cluster) as workers:
-            yield workers
-        return
+        return _dask(cluster)
     if count is None:
         on_cpu = str(device).lower().startswith("cpu")
         count = min(torch.get_num_threads(), _MOST_WORKERS_BY_DEFAULT) if on_cpu else 1
-    if min(count, jobs) <= 1:
-        yield Workers()
-        return
-    with _processes(min(count, jobs)) as workers:
-        yield workers
+    count = min(count, jobs)
+    return _processes(count) if count > 1 else nullcontext(Workers())
 
 
 @contextmanager
