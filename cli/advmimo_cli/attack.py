@@ -1,12 +1,18 @@
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+import advmimo
 from advmimo.experiments.specification import AttackRun, CertifyRun
 from advmimo_cli.options import Json, Overwrite, Report
-from advmimo_cli.output import progress_display, report_writer, show_evaluation
+from advmimo_cli.output import print_json, progress_display
+
+_Job = Callable[..., "advmimo.experiments.Evaluation"]
 
 
 def attack(
@@ -20,29 +26,31 @@ def attack(
     json: Json = False,
 ) -> None:
     """Attack a task's networks, and report how often they break."""
-    from advmimo.experiments import run_attacks
-    from advmimo.io.destinations import reserved
-
-    with (
-        nullcontext() if save is None else reserved(save, overwrite=overwrite) as inputs_file,
-        report_writer(report, overwrite) as write_report,
-    ):
-        with progress_display() as progress:
-            evaluation = run_attacks(run, keep_inputs=bool(save or report), progress=progress)
-        show_evaluation(evaluation, json)
-        if inputs_file is not None:
-            inputs_file.store(evaluation.save_inputs)
-        write_report(evaluation)
+    _evaluate(partial(advmimo.experiments.run_attacks, run), save, report, overwrite, json)
 
 
 def certify(
     *, run: CertifyRun, report: Report = None, overwrite: Overwrite = False, json: Json = False
 ) -> None:
     """Say what share of inputs an attack breaks, and what share no attack can."""
-    from advmimo.experiments import run_certify
+    _evaluate(partial(advmimo.experiments.run_certify, run), None, report, overwrite, json)
 
-    with report_writer(report, overwrite) as write_report:
+
+def _evaluate(job: _Job, save: Path | None, out: Path | None, overwrite: bool, json: bool) -> None:
+    """Each place is held from before the job until it is written."""
+    from advmimo.io.destinations import reserved
+    from advmimo.report.page import reserved_report
+
+    with ExitStack() as held:
+        inputs_file = save and held.enter_context(reserved(save, overwrite=overwrite))
+        write_report = out and held.enter_context(reserved_report(out, overwrite=overwrite))
         with progress_display() as progress:
-            evaluation = run_certify(run, keep_inputs=report is not None, progress=progress)
-        show_evaluation(evaluation, json)
-        write_report(evaluation)
+            done = job(keep_inputs=bool(save or out), progress=progress)
+        if json:
+            print_json(done.as_json())
+        else:
+            advmimo.report.print_evaluation(done)
+        if inputs_file:
+            inputs_file.store(done.save_inputs)
+        if write_report:
+            print(f"Wrote {write_report(done.as_json(), done.task)}.", file=sys.stderr)

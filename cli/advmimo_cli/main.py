@@ -21,6 +21,7 @@ from advmimo_cli.trace import trace
 from advmimo_cli.train import audit, train
 
 _INTERRUPTED = 130
+_OUT_OF_MEMORY = re.compile("out of memory|allocate memory")
 
 
 def build_app(task: str) -> typer.Typer:
@@ -54,9 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
     except (MemoryError, RuntimeError) as error:
-        if not re.search("out of memory|allocate memory", str(error)) and isinstance(
-            error, RuntimeError
-        ):
+        if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
             raise
         return _fail("out of memory; use fewer samples, or a smaller batch")
     if status == _INTERRUPTED:

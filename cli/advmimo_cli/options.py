@@ -1,8 +1,8 @@
 """The commands' options: those of a run's specification, and those that say where to write."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, is_dataclass, replace
+from inspect import Parameter, Signature, signature
 from itertools import count
 from pathlib import Path
 from types import NoneType
@@ -16,10 +16,9 @@ from advmimo.tasks import settings_class
 
 # In `--help`. The others go between, as they are declared.
 _FIRST = ("out", "task", "eps", "norm", "attack")
-_LAST = ("seed", "workers", "cluster", "device", "backend", "save", "report", "disclose")
-_PLACES = dict(zip(_FIRST, count(-len(_FIRST)))) | dict(
-    zip((*_LAST, "overwrite", "json"), count(1))
-)
+_HOW = ("seed", "workers", "cluster", "device", "backend")
+_LAST = (*_HOW, "save", "report", "disclose", "overwrite", "json")
+_PLACES = dict(zip(_FIRST, count(-len(_FIRST)))) | dict(zip(_LAST, count(1)))
 
 
 def _typer_option(option: Option, panel: str | None = None) -> Any:
@@ -52,9 +51,9 @@ def with_options(command: Callable[..., None], task: str) -> Callable[..., None]
 
     `Annotated[kind, "Heading"]` gives them a heading. An `OnTask` brings the settings of `task`.
     """
-    parameters: list[tuple[str, inspect.Parameter]] = []
+    parameters: list[tuple[str, Parameter]] = []
     kinds: dict[str, Any] = {}
-    for name, own in inspect.signature(command).parameters.items():
+    for name, own in signature(command).parameters.items():
         is_annotated = get_origin(own.annotation) is Annotated
         kind, panel = get_args(own.annotation) if is_annotated else (own.annotation, None)
         if not (isinstance(kind, type) and is_dataclass(kind)):
@@ -73,37 +72,36 @@ def with_options(command: Callable[..., None], task: str) -> Callable[..., None]
 
         for name, kind in kinds.items():
             more = {"task_settings": given("task")} if issubclass(kind, OnTask) else {}
-            values[name] = kind(**given(name), **more)
+            values[name] = _made(kind, given(name) | more)
         command(**values)
 
     parameters.sort(key=lambda pair: _PLACES.get(pair[0], 0))
     ordered = [each.replace(kind=each.KEYWORD_ONLY) for _, each in parameters]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
     run.__annotations__ = {each.name: each.annotation for each in ordered}
-    run.__signature__ = inspect.Signature(ordered)  # type: ignore[attr-defined]
+    run.__signature__ = Signature(ordered)  # type: ignore[attr-defined]
     return run
 
 
-def _parameters(
-    group: str, kind: type[Any], panel: str | None
-) -> list[tuple[str, inspect.Parameter]]:
+def _made(kind: type[Any], given: dict[str, Any]) -> Any:
+    """A field that has another name on the command line has that name in an error too."""
+    for each in options_of(kind):
+        if each.alias and each.field in given:
+            replace(each, field=flag(each.name)).checked(given[each.field])
+    return kind(**given)
+
+
+def _parameters(group: str, kind: type[Any], panel: str | None) -> Iterator[tuple[str, Parameter]]:
     """Each with the name that places it in `--help`."""
     if issubclass(kind, Specification):
         options = [each for each in options_of(kind) if each.help]
     else:
         options = list(map(_as_setting, options_of(kind)))
-    return [
-        (
-            "" if panel else each.name,
-            inspect.Parameter(
-                f"{group}__{each.field}",
-                inspect.Parameter.KEYWORD_ONLY,
-                default=None if each.takes_several else each.default,
-                annotation=Annotated[_typed_as(each) | None, _typer_option(each, panel)],
-            ),
-        )
-        for each in options
-    ]
+    for each in options:
+        annotation: Any = Annotated[_typed_as(each) | None, _typer_option(each, panel)]
+        default, name = None if each.takes_several else each.default, f"{group}__{each.field}"
+        made = Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        yield "" if panel else each.name, made
 
 
 def _as_setting(option: Option) -> Option:

@@ -3,43 +3,17 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from advmimo.runtime.interrupts import stopping
 from advmimo.runtime.progress import Progress
-
-if TYPE_CHECKING:
-    from advmimo.experiments import Evaluation
 
 _LOG_EVERY_S = 5.0
 
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
-
-
-def show_evaluation(evaluation: "Evaluation", json: bool) -> None:
-    from advmimo.report import print_evaluation
-
-    if json:
-        print_json(evaluation.as_json())
-    else:
-        print_evaluation(evaluation)
-
-
-@contextmanager
-def report_writer(out: Path | None, overwrite: bool) -> Iterator[Callable[["Evaluation"], None]]:
-    """Holds `out`, if there is one, from before the run until its report is written."""
-    from advmimo.report.page import reserved_report
-
-    if out is None:
-        yield lambda _: None
-        return
-    with reserved_report(out, overwrite=overwrite) as write:
-        yield lambda done: print(f"Wrote {write(done.as_json(), done.task)}.", file=sys.stderr)
 
 
 @contextmanager

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+import advmimo
 from advmimo_cli.options import Overwrite
 
 
@@ -22,6 +23,4 @@ def report(
     overwrite: Overwrite = False,
 ) -> None:
     """Write a page, figures and tables from results."""
-    from advmimo.report import report_file
-
-    print(f"Wrote {report_file(results, out, task=task, overwrite=overwrite)}.")
+    print(f"Wrote {advmimo.report.report_file(results, out, task=task, overwrite=overwrite)}.")

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from advmimo.errors import AdvmimoError
+import advmimo
+from advmimo import experiments
 from advmimo_cli.options import Backend, Cluster, Device, Json, Workers
 from advmimo_cli.output import print_json, progress_display
 
@@ -23,11 +24,9 @@ def sweep(
     json: Json = False,
 ) -> None:
     """Run a grid of models and attacks, and write its report. Run it again to resume."""
-    from advmimo.experiments import load_study, run_sweep
-
-    loaded, out = load_study(study), out or study.with_suffix(".out")
+    loaded, out = experiments.load_study(study), out or study.with_suffix(".out")
     with progress_display() as progress:
-        results = run_sweep(
+        results = experiments.run_sweep(
             loaded,
             out,
             workers=workers,
@@ -55,8 +54,6 @@ def reproduce(
     json: Json = False,
 ) -> None:
     """Redo a paper's experiments, and test its claims. Run it again to resume."""
-    from advmimo import experiments
-
     with progress_display() as progress:
         results = experiments.reproduce(
             paper,
@@ -73,22 +70,18 @@ def reproduce(
 
 
 def _print_failure(task: str, failure: dict[str, Any]) -> None:
-    from advmimo.report import failure_text
-
-    print(f"Failed: {failure_text(failure, task)}", file=sys.stderr, flush=True)
+    print(f"Failed: {advmimo.report.failure_text(failure, task)}", file=sys.stderr, flush=True)
 
 
 def _finish(results: dict[str, Any], task: str, out: Path, json: bool) -> None:
-    from advmimo.report import print_sweep, write_report
-
-    page = write_report(results, out, task=task, overwrite=True)
+    page = advmimo.report.write_report(results, out, task=task, overwrite=True)
     if json:
         print_json(results)
     else:
-        print_sweep(results)
+        advmimo.report.print_sweep(results)
         print(f"\nWrote {page}, with figures, tables and results.json beside it.")
     if failed := len(results["failures"]):
-        raise AdvmimoError(
+        raise advmimo.AdvmimoError(
             f"{failed:,} of {failed + len(results['rows']):,} runs failed; "
             "finished runs are kept, and the same command tries these again"
         )

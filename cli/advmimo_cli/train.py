@@ -3,6 +3,8 @@ from typing import Annotated
 
 from typer import Option
 
+import advmimo
+from advmimo import experiments
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.experiments.specification import OnTask, RecipeOptions, StartingModel, TrainingOptions
 from advmimo_cli.options import Json, Overwrite
@@ -22,13 +24,10 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a task's networks, with any defences. Run it again to resume after an interrupt."""
-    from advmimo.experiments import TrainingRun, open_subject, train_defended
-    from advmimo.report import privacy_text
-
-    run = TrainingRun(recipe=recipe.changes(), **vars(training))
-    subject = open_subject(on.task, on.task_settings, start.model, start.model_class)
+    run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training))
+    subject = experiments.open_subject(on.task, on.task_settings, start.model, start.model_class)
     with progress_display() as progress:
-        info = train_defended(
+        info = experiments.train_defended(
             subject,
             run,
             defenses,
@@ -42,7 +41,7 @@ def train(
         records = info["data"]["records"]
         print(
             f"It is differentially private for each of its {records:,} records: "
-            f"{privacy_text(privacy)}."
+            f"{advmimo.report.privacy_text(privacy)}."
         )
 
 
@@ -55,11 +54,8 @@ def audit(
     json: Json = False,
 ) -> None:
     """Train as `train` would, then measure what the model gives away about its records."""
-    from advmimo.experiments import TrainingRun, audit_training, open_subject
-    from advmimo.report import print_audit
-
-    run = TrainingRun(recipe=recipe.changes(), **vars(training))
-    task = open_subject(on.task, on.task_settings, ()).task
+    run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training))
+    task = experiments.open_subject(on.task, on.task_settings, ()).task
     with progress_display() as progress:
-        result = audit_training(task, run, defenses, progress=progress)
-    (print_json if json else print_audit)(result)
+        result = experiments.audit_training(task, run, defenses, progress=progress)
+    (print_json if json else advmimo.report.print_audit)(result)

@@ -122,6 +122,7 @@ def test_info_says_why_a_backend_is_missing(run, monkeypatch):
         ("attack --samples 0", "samples must be"),
         ("attack --samples many", "Invalid value for '--samples'"),
         ("attack --seed -1", "seed must be"),
+        ("certify --time-limit -1", "--time-limit must be a number, at least 0"),
         ("attack --cells 9", "the shipped networks are for"),
         ("attack --surrogate model3", "unknown surrogate 'model3'"),
         ("attack --surrogate model2", "the surrogate is the model itself"),
