@@ -10,6 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from advmimo import InputError, Joint, attacks
+from advmimo.backends.lowering import kernel_layers
+from advmimo.graph.reading import graphs_of, plain_layers
 from advmimo.objectives import SumAbove
 from tests.support import mlp, share_close
 
@@ -206,3 +208,23 @@ def test_wrong_width_is_named():
     for model in (mlp(6, 3), Custom(DENSE["functional"])):
         with pytest.raises(InputError, match="takes 6 inputs a row, but x has 5"):
             attacks.fgsm(model, torch.randn(2, 5), SUM, eps=0.1)
+
+
+@pytest.mark.parametrize(
+    ("layers", "is_plain"),
+    [
+        ([nn.Linear(6, 4), nn.ELU(0.5), nn.Linear(4, 4), nn.Linear(4, 2), nn.SiLU()], True),
+        ([nn.Linear(6, 4), nn.ReLU(inplace=True), nn.Linear(4, 2), nn.Identity()], True),
+        ([nn.Tanh(), nn.Linear(6, 4)], False),
+        ([nn.Linear(6, 4), nn.ReLU(), nn.Tanh()], False),
+        ([nn.Linear(6, 4), nn.Linear(5, 2)], False),
+        ([nn.Linear(6, 4).double()], False),
+        ([nn.Linear(6, 4), nn.BatchNorm1d(4)], False),
+    ],
+)
+def test_short_cut_gives_the_folded_graph_or_nothing(layers, is_plain):
+    model, cpu = nn.Sequential(*layers), torch.device("cpu")
+    short = plain_layers(model, (6,), cpu)
+    assert (short is not None) == is_plain
+    if is_plain:
+        assert short == kernel_layers(*graphs_of(model, (1, 6), cpu, torch.float32), cpu)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,9 +10,9 @@ from torch import Tensor
 from advmimo.backends import extensions
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import dense_layers, fold
-from advmimo.graph.ops.base import Unsupported
+from advmimo.graph.ops.base import Shape, Unsupported
 from advmimo.graph.ops.dense import Dense
-from advmimo.graph.reading import graphs_of
+from advmimo.graph.reading import graphs_of, plain_layers
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
@@ -34,16 +33,17 @@ class Group(NamedTuple):
     threshold: float
 
 
-def lower_group(
-    model: Model, objective: Objective, x: Tensor, row_shape: Sequence[int]
-) -> Group | None:
+def lower_group(model: Model, objective: Objective, x: Tensor, row_shape: Shape) -> Group | None:
     """None if the kernel cannot run this model and objective on the flat rows `x`."""
     if type(objective) not in _OBJECTIVES:
         return None
     kind, device = _OBJECTIVES.index(type(objective)), x.device
     try:
-        graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
-        networks = [kernel_layers(graph, device) for graph in graphs]
+        if layers := plain_layers(model, row_shape, device):
+            networks = [_known_to_kernels(layers, device)]
+        else:
+            graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
+            networks = [kernel_layers(graph, device) for graph in graphs]
     except Unsupported:
         return None
     width = networks[0][-1].weight.shape[0]
@@ -60,7 +60,10 @@ def lower_group(
 
 def kernel_layers(graph: Graph, device: torch.device) -> list[Dense]:
     """The graph folded, in float32. An op that the kernels lack is refused by name."""
-    layers = dense_layers(fold(graph, device, torch.float32))
+    return _known_to_kernels(dense_layers(fold(graph, device, torch.float32)), device)
+
+
+def _known_to_kernels(layers: list[Dense], device: torch.device) -> list[Dense]:
     known = _activations_on(device)
     for layer in layers if known else ():
         if layer.activation.name not in known:

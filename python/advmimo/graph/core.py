@@ -48,16 +48,11 @@ class Graph(NamedTuple):
 
         Raises `Unsupported` if the shapes do not fit.
         """
-        nodes = self.nodes
-        last = len(nodes)
+        last = len(self.nodes)
         inputs = inputs or (last,)
-        if inputs == (last,):
-            shape = op.output_shape(nodes[-1].shape if last else self.input_shape)
-        elif all(0 <= value <= last for value in inputs):
-            shape = op.output_shape(*map(self.shape, inputs))
-        else:
+        if not 0 <= min(inputs) <= max(inputs) <= last:
             raise Unsupported(f"node {last} reads {list(inputs)}, not all made before it")
-        nodes.append(Node(op, inputs, shape))
+        self.nodes.append(Node(op, inputs, op.output_shape(*map(self.shape, inputs))))
         return last + 1
 
 

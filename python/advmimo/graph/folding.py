@@ -1,7 +1,7 @@
 """From a graph as its model has it to one of `Dense` layers, as the kernels and bounds take it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -18,7 +18,7 @@ from advmimo.graph.ops.layout import Dropout, Reshape
 from advmimo.graph.ops.normalisation import BatchNorm
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_NO_ACTIVATION = Identity()
+NO_ACTIVATION = Identity()
 # The inverse root of the variance, its products with the weight, the mean and x, and their sum.
 _BATCH_NORM_ROUNDINGS = 12
 
@@ -30,7 +30,7 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     is the whole graph, `Unsupported` says why.
     """
     nodes = graph.nodes
-    if all(node.inputs[0] == at and _folds(node.op) for at, node in enumerate(nodes)):
+    if graph.is_chain and all(map(_folds, graph.ops)):
         return Graph(graph.input_shape, _Folder(graph.input_shape, device, dtype).fold(nodes))
     folded, values = Graph(graph.input_shape, []), {0: 0}
     for start, end in _stretches(nodes):
@@ -46,14 +46,24 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
 
 def dense_layers(folded: Graph) -> list[Dense]:
     """The layers of a folded graph that is a chain of them; any other is refused by name."""
-    nodes = folded.nodes
-    layers = [n.op for at, n in enumerate(nodes) if type(n.op) is Dense and n.inputs[0] == at]
-    if layers and len(layers) == len(nodes):
+    layers = [op for op in folded.ops if type(op) is Dense]
+    if layers and len(layers) == len(folded.nodes) and folded.is_chain:
         return layers
     for op in folded.ops:
         if type(op) is not Dense and not _folds(op):
             raise Unsupported(f"its {type(op).__name__} is not supported here")
     raise Unsupported("it branches")
+
+
+def are_plain(
+    tensors: Iterable[Tensor], device: torch.device, dtype: torch.dtype = torch.float32
+) -> bool:
+    """Dense, of no subclass, and of this device and dtype."""
+    for tensor in tensors:
+        is_dense = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+        if not (is_dense and tensor.dtype is dtype and tensor.device == device):
+            return False
+    return True
 
 
 def _folds(op: Op) -> bool:
@@ -96,7 +106,7 @@ class _Folder:
         if self._has_no_layer or len(self._row) != 1:
             raise Unsupported("it has no dense layer, or several output axes")
         if self._open or self._pending:
-            self.activation(_NO_ACTIVATION)
+            self.activation(NO_ACTIVATION)
         return self._layers
 
     def linear(self, op: Linear) -> None:
@@ -107,7 +117,7 @@ class _Folder:
         if len(self._row) != 1:
             raise Unsupported("it multiplies rows of several axes")
         if self._open:
-            self.activation(_NO_ACTIVATION)
+            self.activation(NO_ACTIVATION)
         unfolded = Unfolded(self._before, weight, bias) if self._before else None
         if self._pending is not None:
             scale, shift = self._pending
@@ -199,12 +209,7 @@ class _Folder:
         return values.detach().double().expand(1, *self._row).reshape(-1)
 
     def _check_weight(self, tensor: Tensor) -> None:
-        if not (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.dtype is self._dtype
-            and tensor.layout is torch.strided
-            and tensor.device == self._device
-        ):
+        if not are_plain((tensor,), self._device, self._dtype):
             self._check_plain(tensor)
             raise Unsupported(f"it computes in {tensor.dtype}")
 

@@ -12,9 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph
-from advmimo.graph.folding import fold
-from advmimo.graph.ops.activations import Identity
-from advmimo.graph.ops.base import OPS_BY_LAYER, OpModule, Unsupported
+from advmimo.graph.folding import NO_ACTIVATION, are_plain, fold
+from advmimo.graph.ops.activations import Activation, Identity
+from advmimo.graph.ops.base import OPS_BY_LAYER, OpModule, Shape, Unsupported
+from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.tracing import Recording, trace
 from advmimo.graph.twin import GraphModule
 from advmimo.models.isolation import Model, SwitchOnCall
@@ -40,7 +41,7 @@ def graphs_of(
     """
     if not isinstance(model, nn.Module):
         raise Unsupported(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
-    if _has_global_hooks() or torch.is_autocast_enabled(device.type):
+    if _is_intercepted(device):
         raise Unsupported("a global hook or autocast is active")
     members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
     graphs = []
@@ -56,6 +57,34 @@ def graphs_of(
     if len(graphs) > 1 and len({graph.shape() for graph in graphs}) > 1:
         raise Unsupported("the networks of its Joint differ in their outputs")
     return graphs
+
+
+def plain_layers(model: Model, row: Shape, device: torch.device) -> list[Dense] | None:
+    """The folded float32 graph of a `Sequential` of dense layers, each with at most an activation.
+
+    A short cut: reading and then folding would add a quarter to an attack on one row. It gives
+    None for any other model, and leaves it to them to say what is wrong.
+    """
+    if type(model) is not nn.Sequential or not _is_standard(model) or _is_intercepted(device):
+        return None
+    layers: list[Dense] = []
+    for module in model._modules.values():
+        kind = OPS_BY_LAYER.get(type(module))  # type: ignore[arg-type]
+        if kind is None or module is None or not _is_standard(module):
+            return None
+        if kind is Linear:
+            weight, bias = module._parameters.get("weight"), module._parameters.get("bias")
+            if weight is None or bias is None or not are_plain((weight, bias), device):
+                return None
+            inputs, row = row, tuple(bias.shape)
+            if weight.shape != row + inputs or len(row) != 1 or len(inputs) != 1 or not row[0]:
+                return None
+            layers.append(Dense(weight, bias, NO_ACTIVATION))
+        elif issubclass(kind, Activation) and layers and layers[-1].activation is NO_ACTIVATION:
+            layers[-1].activation = kind.from_module(module)  # type: ignore[misc]
+        else:
+            return None
+    return layers or None
 
 
 def fixed_graphs(
@@ -98,9 +127,8 @@ def _are_equal(one: object, other: object) -> bool:
 def _read(module: nn.Module, recording: Recording, inputs: tuple[int, ...]) -> int:
     """Records the module on these values, and returns the value of its result."""
     kind = type(module)
-    if not _is_untouched(module):
+    if not (is_standard := _is_standard(module)) and not _is_untouched(module):
         raise Unsupported(f"its {kind.__name__} has a hook, or a method that was replaced")
-    is_standard = _FORWARDS.get(kind) is kind.forward
     if is_standard and kind is nn.Sequential:
         for child in module._modules.values():
             assert child is not None
@@ -146,7 +174,11 @@ def _is_opaque(module: nn.Module) -> bool:
     return compiled or nn.utils.parametrize.is_parametrized(module)
 
 
-def _has_global_hooks() -> bool:
+def _is_standard(module: nn.Module) -> bool:
+    return _FORWARDS.get(type(module)) is type(module).forward and _is_untouched(module)
+
+
+def _is_intercepted(device: torch.device) -> bool:
     # Another thread's attack on a plain callable must not change the path of this one.
     before = torch_module._global_forward_pre_hooks
     return bool(
@@ -154,4 +186,5 @@ def _has_global_hooks() -> bool:
         or (before and any(type(hook) is not SwitchOnCall for hook in list(before.values())))
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
+        or torch.is_autocast_enabled(device.type)
     )

@@ -55,12 +55,10 @@ class Recording:
             raise Unsupported("it reads a value that it has changed in place")
         if in_place and not isinstance(op, View):
             self.overwritten.add(self._origin(inputs[0]))
-        graph = self.graph
         try:
-            # Unpacking is slow enough to show in a call on one row.
-            return graph.add(op, inputs[0]) if len(inputs) == 1 else graph.add(op, *inputs)
+            return self.graph.add(op, *inputs)
         except Unsupported:
-            self._check_width(op, graph.shape(inputs[0]))
+            self._check_width(op, self.graph.shape(inputs[0]))
             raise
 
     def _origin(self, value: int) -> int:

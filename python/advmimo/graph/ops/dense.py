@@ -25,15 +25,6 @@ class Linear(Op, name="linear", layer=nn.Linear, function="linear"):
     """`[outputs, inputs]`."""
     bias: Tensor | None = None
 
-    @classmethod
-    def from_module(cls, layer: Any) -> Self:
-        # `layer.weight` finds a parameter only after a failed look-up, which takes a microsecond.
-        own = layer._parameters
-        weight = own.get("weight")
-        if weight is not None and "bias" in own:
-            return cls(weight, own["bias"])
-        return cls(layer.weight, layer.bias)
-
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 
@@ -42,13 +33,12 @@ class Linear(Op, name="linear", layer=nn.Linear, function="linear"):
         outputs, inputs = shape if len(shape) == 2 else (0, 0)
         if not (row and outputs and inputs):
             raise Unsupported(f"it multiplies rows of shape {list(row)} by {list(shape)}")
-        if inputs != row[-1]:
-            check_axes((inputs,), row)
+        check_axes((inputs,), row)
         if self.bias is not None and self.bias.shape != (outputs,):
             raise Unsupported(
                 f"it adds a bias of shape {list(self.bias.shape)} to {outputs} outputs"
             )
-        return (outputs,) if len(row) == 1 else (*row[:-1], outputs)
+        return (*row[:-1], outputs)
 
     def input_shape(self) -> Shape:
         return tuple(self.weight.shape[1:])
