@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,12 +70,6 @@ class Grid(NamedTuple):
         return (columns[:, None] + np.arange(rows.start, rows.stop)).ravel()
 
 
-def as_sequence(users: UserNumbers) -> Sequence[int]:
-    """A `range` if they have no gap."""
-    span = range(users[0], users[-1] + 1)
-    return span if len(span) == len(users) else tuple(users.tolist())
-
-
 @dataclass(frozen=True)
 class Selection:
     """What to read. Base stations and rows count from 1, as in DeepMIMO's papers."""
@@ -105,20 +98,18 @@ class Selection:
             raise InputError(
                 f"there are no rows {first} to {last}; the valid ones are 1 to {total}"
             )
-        starts = accumulate((grid.rows for grid in grids), initial=0)
-        chosen = [
-            (grid, range(max(first - 1 - start, 0), min(last - start, grid.rows)))
-            for grid, start in zip(grids, starts, strict=False)
-        ]
-        count = sum(len(rows) * grid.length for grid, rows in chosen)
+        chosen, row, user = [], 0, 0
+        for grid in grids:
+            if rows := range(max(first - 1 - row, 0), min(last - row, grid.rows)):
+                chosen.append((grid, rows, user))
+            row, user = row + grid.rows, user + grid.size
+        count = sum(len(rows) * grid.length for grid, rows, _ in chosen)
         if stations * count * self.paths > MAX_RAYS:
             raise InputError(
                 f"{stations} base stations * {count:,} users * {self.paths} paths pass the "
                 f"limit of {MAX_RAYS:,}; choose fewer base stations or rows"
             )
-        offsets = accumulate((grid.size for grid in grids), initial=0)
-        pairs = zip(chosen, offsets, strict=False)
-        return np.concatenate([offset + grid.users(rows) for (grid, rows), offset in pairs if rows])
+        return np.concatenate([offset + grid.users(rows) for grid, rows, offset in chosen])
 
 
 @dataclass(frozen=True)
@@ -136,31 +127,24 @@ class Rays:
 
     def __post_init__(self) -> None:
         stations, users = len(self.base_stations), len(self.users)
-        arrays: dict[str, tuple[Tensor, tuple[int, ...]]]
-        arrays = {name: (part, (stations, users)) for name, part in self.paths._asdict().items()}
-        arrays |= {"bs_positions_m": (self.bs_positions_m, (stations,))}
-        arrays |= {"user_positions_m": (self.user_positions_m, (users,))}
-        for name, (values, shape) in arrays.items():
-            width = 3 if "positions" in name else self.paths.amplitude.shape[-1]
-            if values.shape != (*shape, width):
-                raise InputError(f"{name} has shape {list(values.shape)}, not {[*shape, width]}")
+        shapes = {name: [stations, users, self.paths.amplitude.shape[-1]] for name in Paths._fields}
+        shapes |= {"bs_positions_m": [stations, 3], "user_positions_m": [users, 3]}
+        arrays = (*self.paths, self.bs_positions_m, self.user_positions_m)
+        for (name, shape), values in zip(shapes.items(), arrays, strict=True):
+            if list(values.shape) != shape:
+                raise InputError(f"{name} has shape {list(values.shape)}, not {shape}")
             check_finite(values, name)
         if not 0 < self.carrier_hz < math.inf:
             raise InputError(f"the carrier frequency is {self.carrier_hz}")
 
 
-def strongest_paths(
-    count: int,
-    power_db: Tensor,
-    phase_deg: Tensor,
-    delay_s: Tensor,
-    azimuth: Tensor,
-    zenith: Tensor,
-) -> Paths:
-    """The `count` strongest of `[..., path]`, in any order, where a power of NaN means no path."""
+def strongest_paths(count: int, power_db: Tensor, *others: Tensor) -> Paths:
+    """The `count` strongest of `[..., path]`, in any order, where a power of NaN means no path.
+
+    `others` are the fields of `Paths` that follow the amplitude.
+    """
     amplitude = (10 ** (power_db.double() / 20)).nan_to_num(0, math.inf)
-    parts = [amplitude, phase_deg, delay_s, azimuth, zenith]
-    parts = [torch.where(amplitude > 0, part, 0).float() for part in parts]
+    parts = [torch.where(amplitude > 0, part, 0).float() for part in (amplitude, *others)]
     parts = [torch.nn.functional.pad(part, (0, max(count - part.shape[-1], 0))) for part in parts]
     order = parts[0].argsort(dim=-1, descending=True, stable=True)[..., :count]
     return Paths(*(part.gather(-1, order) for part in parts))
@@ -206,7 +190,7 @@ def load_rays(path: PathLike, selection: Selection) -> Rays:
             float(header["carrier_hz"]),
             stations,
             tensors["bs_positions_m"][chosen],
-            as_sequence(users),
+            range(part.start, part.stop),
             tensors["user_positions_m"][part],
             dict(header["info"]),
         )

@@ -1,19 +1,19 @@
 """What the versions share: InSite's units, and the parameter file of versions 2 and 3."""
 
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from advmimo.errors import InputError
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Grid, Paths, UserNumbers, strongest_paths
+from advmimo.io.rays import Grid, Paths, Rays, UserNumbers, join_paths, strongest_paths
+from advmimo.io.tables import Numbers
 
-Numbers = NDArray[Any]
-USERS_AT_ONCE = 20_000
+_USERS_AT_ONCE = 20_000
 
 
 class Parameters(NamedTuple):
@@ -40,24 +40,23 @@ def read_parameters(path: Path) -> Parameters:
 
 
 def to_paths(
-    count: int,
-    power_db: Numbers,
-    phase: Numbers,
-    delay_s: Numbers,
-    azimuth: Numbers,
-    zenith: Numbers,
+    count: int, users: Numbers, arrays_of: Callable[[Numbers], Sequence[Numbers]]
 ) -> Paths:
-    """From `[user, path]` arrays with angles in degrees, and a power of NaN for no path."""
-    power, *others = (
-        torch.from_numpy(np.array(array, dtype=np.float64))
-        for array in (power_db, phase, delay_s, azimuth, zenith)
-    )
-    if any(other.shape != power.shape for other in others):
-        raise InputError("its arrays differ in their numbers of users or paths")
-    paths = strongest_paths(count, power, *others)
-    if not all(part.isfinite().all() for part in paths) or (paths.delay_s < 0).any():
-        raise InputError("a path has a negative delay, or a value that is NaN or infinite")
-    return paths
+    """The `count` strongest of each user, `[user, path]`. `users` go through a part at a time.
+
+    `arrays_of` a part are `[user, path]`: power in dB (NaN for no path), phase, delay, azimuth and
+    zenith, with angles in degrees.
+    """
+    parts = []
+    for first in range(0, len(users), _USERS_AT_ONCE):
+        arrays = arrays_of(users[first : first + _USERS_AT_ONCE])
+        if len({array.shape for array in arrays}) > 1:
+            raise InputError("its arrays differ in their numbers of users or paths")
+        tensors = (torch.from_numpy(np.array(array, dtype=np.float64)) for array in arrays)
+        parts.append(paths := strongest_paths(count, *tensors))
+        if not all(part.isfinite().all() for part in paths) or (paths.delay_s < 0).any():
+            raise InputError("a path has a negative delay, or a value that is NaN or infinite")
+    return join_paths(parts, 0)
 
 
 def places_within(users: UserNumbers, start: int, stop: int) -> UserNumbers:
@@ -65,5 +64,11 @@ def places_within(users: UserNumbers, start: int, stop: int) -> UserNumbers:
     return users[(start <= users) & (users < stop)] - start
 
 
-def to_positions(coordinates: Numbers) -> torch.Tensor:
-    return torch.from_numpy(np.array(coordinates, dtype=np.float32))
+def to_rays(
+    paths: Mapping[int, Paths], carrier_hz: float, users: Numbers, bs_m: Numbers, users_m: Numbers
+) -> Rays:
+    """`paths` are by base station number, and `bs_m` and `users_m` are positions."""
+    bs_at, users_at = (torch.from_numpy(np.array(each, np.float32)) for each in (bs_m, users_m))
+    span = range(users[0], users[-1] + 1)
+    numbers = span if len(span) == len(users) else tuple(users.tolist())
+    return Rays(join_paths([*paths.values()]), carrier_hz, [*paths], bs_at, numbers, users_at)

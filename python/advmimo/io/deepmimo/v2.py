@@ -5,16 +5,11 @@ from pathlib import Path
 import numpy as np
 
 from advmimo.errors import InputError
-from advmimo.io.deepmimo.common import (
-    USERS_AT_ONCE,
-    Numbers,
-    read_parameters,
-    to_paths,
-    to_positions,
-)
+from advmimo.io.deepmimo.common import read_parameters, to_paths, to_rays
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
+from advmimo.io.rays import Paths, Rays, Selection, UserNumbers
+from advmimo.io.tables import Numbers
 
 _KIND = "DeepMIMO v2 file"
 _MOST_PATHS_A_USER = 1000
@@ -25,18 +20,12 @@ def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
     stations = selection.stations_among(parameters.base_stations)
     users = selection.users_among(parameters.grids, len(stations))
     stem = str(folder / parameter_file.name).removesuffix(".params.mat")
-    paths = [
-        _station_paths(f"{stem}.{number}", users, selection.paths, parameters.transmit_dbm)
+    paths = {
+        number: _station_paths(f"{stem}.{number}", users, selection.paths, parameters.transmit_dbm)
         for number in stations
-    ]
-    return Rays(
-        join_paths(paths),
-        parameters.carrier_hz,
-        stations,
-        to_positions(_locations(stem, "TX_Loc", [number - 1 for number in stations])),
-        as_sequence(users),
-        to_positions(_locations(stem, "Loc", users)),
-    )
+    }
+    stations_m = _locations(stem, "TX_Loc", np.array(stations) - 1)
+    return to_rays(paths, parameters.carrier_hz, users, stations_m, _locations(stem, "Loc", users))
 
 
 def _array(stem: str, name: str) -> Numbers:
@@ -50,30 +39,28 @@ def _array(stem: str, name: str) -> Numbers:
         return np.asarray(values, dtype=np.float64)
 
 
-def _locations(stem: str, name: str, indices: UserNumbers | list[int]) -> Numbers:
+def _locations(stem: str, name: str, indices: Numbers) -> Numbers:
     table = _array(stem, name)
     with parsing(f"{stem}.{name}.mat", _KIND):
-        return table[np.asarray(indices), 1:4]
+        return table[indices, 1:4]
 
 
 def _station_paths(stem: str, users: UserNumbers, count: int, transmit_dbm: float) -> Paths:
     responses, departures = (_array(stem, name).ravel() for name in ("CIR", "DoD"))
+
+    def arrays_of(starts: Numbers) -> list[Numbers]:
+        counts = responses[starts + 1]
+        index = np.arange(max(int(counts.max()), 1))
+        present = index < counts
+        at = np.where(present, starts + 2 + 4 * index, 0)
+        power_db = np.where(present, responses[at + 3 * present] - transmit_dbm, np.nan)
+        phase, delay_s = responses[at + 1], responses[at + 2]
+        return [power_db, phase, delay_s, departures[at + 1], departures[at + 2]]
+
     with parsing(f"{stem}.CIR.mat", _KIND):
         if len(responses) != len(departures):
             raise InputError(f"its length differs from that of {Path(stem).name}.DoD.mat")
-        starts, parts = _user_starts(responses, int(users[-1]) + 1)[users], []
-        for first in range(0, len(users), USERS_AT_ONCE):
-            part = starts[first : first + USERS_AT_ONCE, None]
-            counts = responses[part + 1]
-            index = np.arange(max(int(counts.max()), 1))
-            present = index < counts
-            at = np.where(present, part + 2 + 4 * index, 0)
-            power_db = np.where(present, responses[at + 3 * present] - transmit_dbm, np.nan)
-            phase, delay_s = responses[at + 1], responses[at + 2]
-            parts.append(
-                to_paths(count, power_db, phase, delay_s, departures[at + 1], departures[at + 2])
-            )
-        return join_paths(parts, 0)
+        return to_paths(count, _user_starts(responses, int(users[-1]) + 1)[users, None], arrays_of)
 
 
 def _user_starts(flat: Numbers, count: int) -> Numbers:

@@ -2,26 +2,18 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.io.deepmimo.common import (
-    USERS_AT_ONCE,
-    Numbers,
-    Parameters,
-    places_within,
-    read_parameters,
-    to_paths,
-    to_positions,
-)
+from advmimo.io.deepmimo.common import places_within, read_parameters, to_paths, to_rays
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
-from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
+from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, join_paths
+from advmimo.io.tables import Numbers
 
 _NAME = re.compile(r"((?:scene_0_)?BS(\d+))_UE_(\d+)-(\d+)\.mat")
 _KIND = "DeepMIMO v3 file"
@@ -52,19 +44,13 @@ def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
         # Moving users come and go from scene to scene, and only the files' names count them.
         grids = [Grid(1, held)]
     users = selection.users_among(grids, len(stations))
-    read_ones = [
-        _read_station(_covering(files, number, users, folder), selection.paths, parameters)
-        for number in stations
-    ]
-    paths, bs_positions, user_positions = zip(*read_ones, strict=True)
-    return Rays(
-        join_paths(paths),
-        parameters.carrier_hz,
-        stations,
-        torch.stack(bs_positions),
-        as_sequence(users),
-        user_positions[0],
-    )
+    paths, stations_m, users_m = {}, {}, {}
+    for number in stations:
+        paths[number], stations_m[number], users_m[number] = _read_station(
+            _covering(files, number, users, folder), selection.paths, parameters.transmit_dbm
+        )
+    bs_m = np.stack([*stations_m.values()])
+    return to_rays(paths, parameters.carrier_hz, users, bs_m, users_m[stations[0]])
 
 
 def _covering(
@@ -84,24 +70,21 @@ def _covering(
 
 
 def _read_station(
-    parts: Mapping[_File, UserNumbers], count: int, parameters: Parameters
-) -> tuple[Paths, Tensor, Tensor]:
+    parts: Mapping[_File, UserNumbers], count: int, transmit_dbm: float
+) -> tuple[Paths, Numbers, Numbers]:
     """Its paths `[user, path]`, its position, and the users' positions."""
     paths, positions, station = [], [], None
     for file, wanted in parts.items():
         variables = read_mat(file.path, [*_CHANNELS, "rx_locs", "tx_loc"])
         with parsing(file.path, _KIND):
             cells = _cells(variables, file.stop - file.start)[wanted]
-            for first in range(0, len(cells), USERS_AT_ONCE):
-                table = _padded(cells[first : first + USERS_AT_ONCE])
-                others = (table[row] for row in (_PHASE, _DELAY, _AZIMUTH, _ZENITH))
-                paths.append(to_paths(count, table[_DBM] - parameters.transmit_dbm, *others))
-            positions.append(to_positions(variables["rx_locs"][wanted, :3]))
+            paths.append(to_paths(count, cells, partial(_arrays_of, transmit_dbm)))
+            positions.append(variables["rx_locs"][wanted, :3].astype(np.float32))
             if "tx_loc" in variables:
-                station = to_positions(variables["tx_loc"].ravel()[:3])
+                station = variables["tx_loc"].ravel()[:3].astype(np.float32)
     if station is None:
         station = _position_as_receiver(file)
-    return join_paths(paths, 0), station, torch.cat(positions)
+    return join_paths(paths, 0), station, np.concatenate(positions)
 
 
 def _cells(variables: Mapping[str, Numbers], count: int) -> Numbers:
@@ -113,7 +96,7 @@ def _cells(variables: Mapping[str, Numbers], count: int) -> Numbers:
     return variables[name].ravel()
 
 
-def _position_as_receiver(file: _File) -> Tensor:
+def _position_as_receiver(file: _File) -> Numbers:
     if not file.to_stations.exists():
         raise InputError(
             f"{file.path}: it has no tx_loc, and there is no {file.to_stations.name} to give the "
@@ -121,14 +104,14 @@ def _position_as_receiver(file: _File) -> Tensor:
         )
     variables = read_mat(file.to_stations, ["rx_locs"])
     with parsing(file.to_stations, _KIND):
-        return to_positions(variables["rx_locs"][file.station - 1, :3])
+        return np.array(variables["rx_locs"][file.station - 1, :3], np.float32)
 
 
-def _padded(cells: Numbers) -> Numbers:
-    """`[row of p, user, path]`, with NaN for no path."""
+def _arrays_of(transmit_dbm: float, cells: Numbers) -> list[Numbers]:
+    """As `to_paths` takes them."""
     tables = [cell["p"].item() for cell in cells]
     padded = np.full((_ZENITH + 1, len(tables), max(table.shape[1] for table in tables)), np.nan)
     for user, table in enumerate(tables):
         if table.size:
             padded[:, user, : table.shape[1]] = table[: _ZENITH + 1]
-    return padded
+    return [padded[_DBM] - transmit_dbm, *padded[[_PHASE, _DELAY, _AZIMUTH, _ZENITH]]]

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from advmimo.errors import InputError
-from advmimo.io.deepmimo.common import USERS_AT_ONCE, Numbers, places_within, to_paths, to_positions
+from advmimo.io.deepmimo.common import places_within, to_paths, to_rays
 from advmimo.io.files import check_readable, parsing
-from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, as_sequence, join_paths
-from advmimo.io.tables import read_arrays
+from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, join_paths
+from advmimo.io.tables import Numbers, read_arrays
 
 _PARAMETERS = "DeepMIMO parameter file"
 Transmitter = tuple[int, int]
@@ -29,8 +28,7 @@ def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
         receivers = sorted(int(s["id"]) for s in sets if s["is_rx"] and not s["is_tx"])
         if not receivers:
             raise InputError("it has no users: every set of receivers is also one of transmitters")
-    stations = selection.stations_among(list(known))
-    chosen = [known[number] for number in stations]
+    chosen = {number: known[number] for number in selection.stations_among(list(known))}
 
     # Rows run on from one set of receivers to the next. Sets past the last row are not opened.
     positions: dict[int, Numbers] = {}
@@ -39,28 +37,22 @@ def read(folder: Path, parameter_file: Path, selection: Selection) -> Rays:
         first, last = selection.rows or (0, 0)
         if 1 <= first <= last <= sum(grid.rows for grid in grids):
             break
-        positions[receiver] = _array(folder, "rx_pos", chosen[0], receiver)
+        positions[receiver] = _array(folder, "rx_pos", next(iter(chosen.values())), receiver)
         grids.append(_grid(positions[receiver], is_first=not grids))
-    users = selection.users_among(grids, len(stations))
+    users = selection.users_among(grids, len(chosen))
     parts, first = {}, 0
     for receiver, places in positions.items():
         if len(wanted := places_within(users, first, first + len(places))):
             parts[receiver] = wanted
         first += len(places)
 
-    paths = [
-        join_paths([_paths(folder, tx, rx, part, selection.paths) for rx, part in parts.items()], 0)
-        for tx in chosen
-    ]
-    station_places = [_array(folder, "tx_pos", tx, next(iter(parts))).ravel() for tx in chosen]
-    return Rays(
-        join_paths(paths),
-        carrier_hz,
-        stations,
-        to_positions(np.stack(station_places)),
-        as_sequence(users),
-        torch.cat([to_positions(positions[rx][part]) for rx, part in parts.items()]),
-    )
+    paths = {
+        number: join_paths([_paths(folder, tx, rx, parts[rx], selection.paths) for rx in parts], 0)
+        for number, tx in chosen.items()
+    }
+    stations_m = [_array(folder, "tx_pos", tx, min(parts)).ravel() for tx in chosen.values()]
+    users_m = np.concatenate([positions[rx][part] for rx, part in parts.items()])
+    return to_rays(paths, carrier_hz, users, np.stack(stations_m), users_m)
 
 
 def transmitters(parameters: Mapping[str, Any]) -> dict[int, Transmitter]:
@@ -124,15 +116,12 @@ def _paths(
     folder: Path, transmitter: Transmitter, receiver: int, users: UserNumbers, count: int
 ) -> Paths:
     # What the files call elevation is the zenith angle, and their power is in dBW.
-    keys = ("power", "phase", "delay", "aod_az", "aod_el")
     arrays = []
-    for key in keys:
+    for key in ("power", "phase", "delay", "aod_az", "aod_el"):
         array = _array(folder, key, transmitter, receiver)
         if len(array) <= users[-1]:
             path = _file(folder, key, transmitter, receiver)
             raise InputError(f"{path}: it holds {len(array):,} users, fewer than rx_pos has")
         arrays.append(array[users])
     with parsing(_file(folder, "power", transmitter, receiver), "DeepMIMO v4 array"):
-        starts = range(0, len(users), USERS_AT_ONCE)
-        parts = [to_paths(count, *(a[at : at + USERS_AT_ONCE] for a in arrays)) for at in starts]
-        return join_paths(parts, 0)
+        return to_paths(count, np.arange(len(users)), lambda part: [each[part] for each in arrays])

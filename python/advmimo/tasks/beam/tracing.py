@@ -12,17 +12,10 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import BackendError, InputError, choose
+from advmimo.io import rays
 from advmimo.io.destinations import Destination, reserved
 from advmimo.io.files import SUFFIX, PathLike, check_readable, file_digest, parsing, partial_folder
-from advmimo.io.rays import (
-    Paths,
-    Rays,
-    Selection,
-    join_paths,
-    load_rays,
-    save_rays,
-    strongest_paths,
-)
+from advmimo.io.rays import Paths, Rays, Selection
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.beam.trace_recipe import Box, TraceRecipe
@@ -61,10 +54,9 @@ def _trace(recipe: TraceRecipe, destination: Destination, progress: Progress) ->
 
     def store(path: Path, paths: Paths, positions: Tensor, users_a_row: int) -> None:
         numbers = list(range(1, len(stations) + 1))
-        rays = Rays(
-            paths, recipe.carrier_hz, numbers, stations, range(len(positions)), positions, info
-        )
-        save_rays(path, rays, users_a_row)
+        places = range(len(positions))
+        found = Rays(paths, recipe.carrier_hz, numbers, stations, places, positions, info)
+        rays.save_rays(path, found, users_a_row)
 
     parts = []
     for first in range(0, len(users), _USERS_AT_ONCE):
@@ -72,9 +64,9 @@ def _trace(recipe: TraceRecipe, destination: Destination, progress: Progress) ->
         shard, positions = folder / f"{first}{SUFFIX}", users[first : first + _USERS_AT_ONCE]
         if not shard.exists():
             store(shard, _trace_users(sionna, scene, recipe, positions), positions, len(positions))
-        parts.append(load_rays(shard, everything).paths)
+        parts.append(rays.load_rays(shard, everything).paths)
     progress("Tracing", len(users), len(users))
-    paths = join_paths(parts, 1)
+    paths = rays.join_paths(parts, 1)
     if not paths.amplitude.any():
         shutil.rmtree(folder, ignore_errors=True)
         raise InputError(
@@ -82,7 +74,7 @@ def _trace(recipe: TraceRecipe, destination: Destination, progress: Progress) ->
         )
     destination.store(lambda draft: store(draft, paths, users, length))
     shutil.rmtree(folder, ignore_errors=True)
-    return load_rays(out, everything)
+    return rays.load_rays(out, everything)
 
 
 def _scene_digests(file: Path, seen: set[Path]) -> list[str]:
@@ -133,14 +125,11 @@ def _build_scene(sionna: ModuleType, recipe: TraceRecipe) -> Any:
             name: sionna.ITURadioMaterial(f"box-{name}", name, thickness=0.2)
             for name in {box.material for box in recipe.boxes}
         }
-        scene.edit(
-            add=[
-                sionna.SceneObject(
-                    _mesh(box), f"box-{index}", radio_material=materials[box.material]
-                )
-                for index, box in enumerate(recipe.boxes)
-            ]
-        )
+        boxes = [
+            sionna.SceneObject(_mesh(box), f"box-{index}", radio_material=materials[box.material])
+            for index, box in enumerate(recipe.boxes)
+        ]
+        scene.edit(add=boxes)
         scene.frequency = recipe.carrier_hz
     except (ValueError, RuntimeError) as error:
         raise InputError(f"Sionna cannot build the scene: {error}") from error
@@ -176,13 +165,12 @@ def _trace_users(sionna: ModuleType, scene: Any, recipe: TraceRecipe, users_m: T
 
     def array(values: Any) -> Tensor:
         by_user = torch.from_numpy(values.numpy()).double()
-        return by_user.reshape(len(users_m), len(scene.transmitters), by_user.shape[-1]).transpose(
-            0, 1
-        )
+        shape = len(users_m), len(scene.transmitters), by_user.shape[-1]
+        return by_user.reshape(shape).transpose(0, 1)
 
     gain, delay_s = torch.complex(*map(array, found.a)), array(found.tau)
     # Sionna's coefficients leave out the carrier's phase, exp(-j 2π f τ), with τ absolute.
     phase = gain.angle() - math.tau * (recipe.carrier_hz * delay_s % 1)
     power_db = torch.where(array(found.valid) > 0, 20 * gain.abs().log10(), math.nan)
     angles = array(found.phi_t).rad2deg(), array(found.theta_t).rad2deg()
-    return strongest_paths(recipe.paths, power_db, phase.rad2deg(), delay_s, *angles)
+    return rays.strongest_paths(recipe.paths, power_db, phase.rad2deg(), delay_s, *angles)
