@@ -1,7 +1,11 @@
 """What the second paper's text says, and how each saying is tested."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from operator import sub, truediv
+from typing import Any
 
 from advmimo.results.claims import (
     HOLDS,
@@ -25,6 +29,7 @@ from advmimo.results.stored import Results
 from advmimo.tasks.beam.measures import CONSTANT, MSE, RATE_RATIO
 
 PRIVACY_EPS = 8
+PRIVACIES = (None, PRIVACY_EPS)
 ATTACKS = ("fgsm", "mi_fgsm", "pgd")
 # The budget that the defended models were trained at.
 EPS = 0.01
@@ -43,6 +48,7 @@ _CLEAN_RATE = CLEAN.of(RATE_RATIO)
 _ABOUT_EIGHT = 7.5
 _SUCCESS_LOSS = 0.1
 _STATIC_GROWTH = 1.1
+_OfCase = Callable[[Reading, Row], float]
 
 
 def full_size(runs: Sequence[Run], recipe: str = "default") -> list[Run]:
@@ -54,128 +60,77 @@ def claims(results: Results) -> Iterator[Claim]:
     """A scenario whose runs all failed is still a case, so no claim holds without it."""
     runs, by_table = full_size(results.runs), full_size(results.runs, "paper")
     failed = [failure.point.get("scenario") for failure in results.failures]
-    scenarios = [{"scenario": each} for each in dict.fromkeys(distinct(runs, "scenario") + failed)]
+    scenarios = list(dict.fromkeys(distinct(runs, "scenario") + failed))
     budgets = sorted(distinct(runs, "eps"))
+    # With no two budgets to compare, these match no run.
+    ladder = [{"eps": eps} for eps in (budgets if len(budgets) > 1 else (math.inf, math.inf))]
 
-    def each(
-        statistic: Callable[[Reading, Row], float],
-        cases: Sequence[Row] = scenarios,
-        text: Callable[[Estimate], str] = points,
-        limit: float = 0.0,
-        below: bool = False,
-    ) -> Callable[[], Finding]:
-        return partial(in_each_case, runs, statistic, cases, text, limit, below)
+    def cases(**choices: Sequence[Any]) -> list[Row]:
+        """Every combination, in each scenario, and undefended unless `choices` say otherwise."""
+        choices = {"scenario": scenarios, "defense": [None]} | choices
+        return [dict(zip(choices, each, strict=True)) for each in product(*choices.values())]
 
-    def crossed(*choices: Row) -> list[Row]:
-        return [scenario | choice for scenario in scenarios for choice in choices]
+    def claim(
+        place: str,
+        text: str,
+        statistic: _OfCase,
+        among: Sequence[Row],
+        paper: str = "yes",
+        words: Callable[[Estimate], str] = points,
+        **side: Any,
+    ) -> Claim:
+        test = partial(in_each_case, runs, statistic, among, words, **side)
+        return Claim(place, text, paper, test)
 
-    eightfold = "DP is eight times more robust"
     for text, own, harm, defense in (
         ("the rise in MSE, after iterative training", runs, _mse_rise, _TRAINED),
         ("the rate lost, after iterative training", runs, _rate_lost, _TRAINED),
         ("the rise in MSE, undefended, with Table II's recipes", by_table, _mse_rise, {}),
     ):
-        yield Claim(
-            "V-C",
-            f"{eightfold}: {text}",
-            "about 8×",
-            partial(_eightfold, own, scenarios, harm, defense),
-        )
-    yield Claim(
-        "V-C",
-        "Adversarially trained, the private model has the higher rate under attack",
-        "yes",
-        each(_lead(_PRIVATE | _TRAINED, _PLAIN | _TRAINED)),
+        test = partial(_eightfold, own, cases(), harm, defense)
+        yield Claim("V-C", f"DP is eight times more robust: {text}", "about 8×", test)
+
+    text = "Adversarially trained, the private model has the higher rate under attack"
+    yield claim("V-C", text, _compare(_PRIVATE | _TRAINED, _PLAIN | _TRAINED), cases())
+
+    text = "Fewer of six FGSM attacks succeed on the private model (by taking a tenth of its rate)"
+    yield Claim("V-B", text, "2 against 4", partial(_fewer_successes, runs, cases(), budgets))
+
+    text = "Undefended, both models lose rate to each of the three attacks"
+    yield claim("VI", text, _rate_lost, cases(privacy_eps=PRIVACIES, attack=ATTACKS, eps=[EPS]))
+
+    text = "MI-FGSM and PGD take more rate than FGSM (non-private, undefended)"
+    yield claim(
+        "II", text, _compare(_PLAIN | {"attack": "fgsm"}, _PLAIN), cases(attack=ATTACKS[1:])
     )
-    yield Claim(
-        "V-B",
-        "Fewer of six FGSM attacks succeed on the private model (by taking a tenth of its rate)",
-        "2 against 4",
-        partial(_fewer_successes, runs, scenarios, budgets),
-    )
-    yield Claim(
-        "VI",
-        "Undefended, both models lose rate to each of the three attacks",
-        "yes",
-        each(
-            lambda read, case: _rate_lost(read, case | {"eps": EPS}),
-            crossed(*(kind | {"attack": name} for kind in (_PLAIN, _PRIVATE) for name in ATTACKS)),
-        ),
-    )
-    yield Claim(
-        "II",
-        "MI-FGSM and PGD take more rate than FGSM (non-private, undefended)",
-        "yes",
-        each(
-            _lead({"attack": "fgsm"}, {}), crossed(*(_PLAIN | {"attack": a} for a in ATTACKS[1:]))
-        ),
-    )
+
     for name, kind in (("non-private", _PLAIN), ("private", _PRIVATE)):
-        yield Claim(
-            "VI",
-            f"Iterative adversarial training raises the {name} model's rate under attack",
-            "yes",
-            each(_lead(kind | _TRAINED, kind)),
-        )
-    yield Claim(
-        "V-B",
-        f"Under FGSM from {EPS} up, the undefended MSE stays above the adversarially trained one",
-        "in every scenario",
-        each(
-            _mse_ratio({}, _TRAINED),
-            crossed(
-                *(
-                    kind | {"attack": "fgsm", "eps": eps}
-                    for kind in (_PLAIN, _PRIVATE)
-                    for eps in budgets
-                    if eps >= EPS
-                )
-            ),
-            _times,
-            1.0,
-        ),
-    )
-    yield Claim(
-        "V-B",
+        text = f"Iterative adversarial training raises the {name} model's rate under attack"
+        yield claim("VI", text, _compare(kind | _TRAINED, kind), cases())
+
+    text = f"Under FGSM from {EPS} up, the undefended MSE stays above the adversarially trained one"
+    among = cases(privacy_eps=PRIVACIES, attack=["fgsm"], eps=[e for e in budgets if e >= EPS])
+    ratio = _compare({}, _TRAINED, MSE, truediv)
+    yield claim("V-B", text, ratio, among, "in every scenario", words=_times, limit=1.0)
+
+    text = (
         "Past some eps the trained model's MSE is quasi-static (FGSM: under a tenth more at the "
-        "largest budget than at the one before)",
-        "yes",
-        each(
-            lambda read, case: _mse_ratio({"eps": budgets[-1]}, {"eps": budgets[-2]})(read, case),
-            crossed(_PLAIN | _TRAINED | {"attack": "fgsm"}) if len(budgets) > 1 else [],
-            _times,
-            _STATIC_GROWTH,
-            below=True,
-        ),
+        "largest budget than at the one before)"
     )
-    yield Claim(
-        "V-C",
-        "A larger attack budget lowers the rate (the largest against the smallest)",
-        "yes",
-        each(
-            lambda read, case: _lead({"eps": budgets[0]}, {"eps": budgets[-1]})(read, case),
-            crossed(_PLAIN, _PRIVATE) if len(budgets) > 1 else [],
-        ),
-    )
-    yield Claim(
-        "V-C",
-        f"A larger privacy budget raises the rate (ε = {PRIVACY_EPS} against 1, no attack)",
-        "yes",
-        each(
-            _lead({"privacy_eps": PRIVACY_EPS}, {"privacy_eps": 1}, _CLEAN_RATE),
-            [
-                first | {"defense": defense}
-                for first in scenarios[:1]
-                for defense in (None, "iterative")
-            ],
-        ),
-    )
-    yield Claim(
-        "Table II",
-        "Its hyper-parameters are tuned: with no attack they beat a constant beam",
-        "optimum",
-        partial(in_each_case, by_table, _over_constant, crossed(_PLAIN, _PRIVATE), points),
-    )
+    among = cases(defense=["iterative"], privacy_eps=[None], attack=["fgsm"])
+    growth = _compare(ladder[-1], ladder[-2], MSE, truediv)
+    yield claim("V-B", text, growth, among, words=_times, limit=_STATIC_GROWTH, below=True)
+
+    text = "A larger attack budget lowers the rate (the largest against the smallest)"
+    yield claim("V-C", text, _compare(ladder[0], ladder[-1]), cases(privacy_eps=PRIVACIES))
+
+    text = f"A larger privacy budget raises the rate (ε = {PRIVACY_EPS} against 1, no attack)"
+    lead = _compare({"privacy_eps": PRIVACY_EPS}, {"privacy_eps": 1}, _CLEAN_RATE)
+    yield claim("V-C", text, lead, cases(scenario=scenarios[:1], defense=[None, "iterative"]))
+
+    text = "Its hyper-parameters are tuned: with no attack they beat a constant beam"
+    tuned = partial(in_each_case, by_table, _over_constant, cases(privacy_eps=PRIVACIES), points)
+    yield Claim("Table II", text, "optimum", tuned)
 
 
 def rules(results: Results) -> str:
@@ -193,17 +148,13 @@ def _times(found: Estimate) -> str:
     return interval_text(found, "×", digits=2)
 
 
-def _lead(higher: Row, lower: Row, metric: Metric = RATE_RATIO) -> Callable[[Reading, Row], float]:
-    def statistic(read: Reading, case: Row) -> float:
-        return read(metric, **_UNDER_PGD | case | higher) - read(
-            metric, **_UNDER_PGD | case | lower
-        )
-
-    return statistic
-
-
-def _mse_ratio(upper: Row, lower: Row) -> Callable[[Reading, Row], float]:
-    return lambda read, case: read(MSE, **case | upper) / read(MSE, **case | lower)
+def _compare(
+    first: Row, second: Row, metric: Metric = RATE_RATIO, by: Callable[[float, float], float] = sub
+) -> _OfCase:
+    """Two variants of a case, under PGD unless it or they say otherwise."""
+    return lambda read, case: by(
+        read(metric, **_UNDER_PGD | case | first), read(metric, **_UNDER_PGD | case | second)
+    )
 
 
 def _rate_lost(read: Reading, where: Row) -> float:
@@ -220,14 +171,11 @@ def _over_constant(read: Reading, case: Row) -> float:
 
 
 def _eightfold(
-    runs: Sequence[Run],
-    scenarios: Sequence[Row],
-    harm: Callable[[Reading, Row], float],
-    defense: Row,
+    runs: Sequence[Run], scenarios: Sequence[Row], harm: _OfCase, defense: Row
 ) -> Finding:
     """The paper's one figure is for all scenarios together, so each harm is averaged over them."""
 
-    def overall(read: Reading, measure: Callable[[Reading, Row], float], kind: Row) -> float:
+    def overall(read: Reading, measure: _OfCase, kind: Row) -> float:
         return mean([measure(read, _UNDER_PGD | case | kind | defense) for case in scenarios])
 
     def clean(read: Reading, where: Row) -> float:
@@ -244,9 +192,7 @@ def _eightfold(
     text = f"{size}; the clean rate is {private:.0f}% with DP, {plain:.0f}% without"
     verdict = verdict_above(lead, 0)
     if verdict == HOLDS and overall(Reading(runs), _over_constant, _PRIVATE) <= 0:
-        return Finding(
-            f"{text}, so the private model is no better than a constant beam", UNDECIDED, found
-        )
+        text, verdict = f"{text}, so the private model is no better than a constant beam", UNDECIDED
     return Finding(text, verdict, found)
 
 

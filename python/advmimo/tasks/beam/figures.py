@@ -5,6 +5,7 @@ Each figure of MSE has a twin of the rate, which is what a user feels.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import PurePath
 
 import numpy as np
@@ -18,32 +19,20 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.schema import Schema
 from advmimo.results.stored import Results
-from advmimo.tasks.beam.claims import ATTACKS, EPS, PRIVACY_EPS, full_size
+from advmimo.tasks.beam import measures
+from advmimo.tasks.beam.claims import ATTACKS, EPS, PRIVACIES, PRIVACY_EPS, full_size
 from advmimo.tasks.beam.maps import UserMap
-from advmimo.tasks.beam.measures import (
-    CONSTANT,
-    EFFECTIVE_RATE,
-    EXHAUSTIVE,
-    GENIE,
-    MSE,
-    RATE,
-    RATE_RATIO,
-)
+from advmimo.tasks.beam.measures import CONSTANT, EFFECTIVE_RATE, MSE, RATE, RATE_RATIO
 
 _WORDS = Schema()
 _MOST_MAPS = 12
-_MODELS: list[tuple[Row, Row]] = [
-    (
-        {"defense": defense, "privacy_eps": privacy},
-        {"color": colour, "marker": marker, "ls": dashes},
-    )
-    for privacy, colour, markers in (
-        (None, drawing.BLUE, "os"),
-        (PRIVACY_EPS, drawing.VERMILION, "^D"),
-    )
-    for defense, marker, dashes in zip((None, "iterative"), markers, ("--", "-"), strict=True)
-]
-_EPS_AXIS = "Attack eps (input units)"
+# By defence and privacy budget.
+_STYLES: dict[tuple[str | None, int | None], Row] = {
+    (None, None): {"color": drawing.BLUE, "marker": "o", "ls": "--"},
+    ("iterative", None): {"color": drawing.BLUE, "marker": "s", "ls": "-"},
+    (None, PRIVACY_EPS): {"color": drawing.VERMILION, "marker": "^", "ls": "--"},
+    ("iterative", PRIVACY_EPS): {"color": drawing.VERMILION, "marker": "D", "ls": "-"},
+}
 _BANDS = "Shading spans the 95% intervals of all seeds."
 
 
@@ -72,7 +61,7 @@ def _of_the_paper(every_run: Sequence[Run]) -> Iterator[Picture]:
         for metric in (MSE, RATE_RATIO):
             yield _against_privacy(matching(runs, scenario=first), metric)
     trained = matching(runs, defense="iterative")
-    if {None, PRIVACY_EPS} <= set(distinct(trained, "privacy_eps")):
+    if set(PRIVACIES) <= set(distinct(trained, "privacy_eps")):
         yield _private_against_plain(trained)
     if by_table := full_size(every_run, "paper"):
         yield _recipes(runs, by_table)
@@ -80,18 +69,15 @@ def _of_the_paper(every_run: Sequence[Run]) -> Iterator[Picture]:
 
 def _training_size(runs: Sequence[Run]) -> Picture:
     figure, axes = drawing.panels(6, 3, sharex=True, sharey=True)
-    cases = [(privacy, attack) for privacy in (None, PRIVACY_EPS) for attack in ATTACKS]
-    for panel, (privacy, attack) in zip(axes, cases, strict=True):
-        own = matching(runs, privacy_eps=privacy, attack=attack, seed=0)
-        _budget_lines(panel, own, lambda run: run[TRAINING_RECORDS], EFFECTIVE_RATE)
-        drawing.level(panel, own, RATE, GENIE, "-.")
-        drawing.level(
-            panel, own, EFFECTIVE_RATE, replace(EXHAUSTIVE, name="exhaustive search"), "--"
-        )
-        drawing.level(panel, own, RATE, CONSTANT)
+    exhaustive = replace(measures.EXHAUSTIVE, name="exhaustive search")
+    for panel, (privacy, attack) in zip(axes, product(PRIVACIES, ATTACKS), strict=True):
         case = {"attack": attack, "privacy_eps": privacy}
+        own = matching(runs, **case, seed=0)
+        _budget_lines(panel, own, lambda run: run[TRAINING_RECORDS], EFFECTIVE_RATE)
+        drawing.level(panel, own, RATE, measures.GENIE, "-.")
+        drawing.level(panel, own, EFFECTIVE_RATE, exhaustive, "--")
+        drawing.level(panel, own, RATE, CONSTANT)
         panel.set(title=_WORDS.point_text(case), xlabel="Training users")
-        panel.set_ylabel(EFFECTIVE_RATE.heading)
         drawing.logarithmic(panel, "x")
         panel.label_outer()
     drawing.legend(figure, 5)
@@ -103,23 +89,19 @@ def _training_size(runs: Sequence[Run]) -> Picture:
 
 
 def _against_budget(runs: Sequence[Run], metric: Metric) -> Picture:
-    cases = [(scenario, attack) for scenario in distinct(runs, "scenario") for attack in ATTACKS]
+    cases = list(product(distinct(runs, "scenario"), ATTACKS))
     height = 1.45 if len(cases) > 3 else 2.2
     figure, axes = drawing.panels(len(cases), 3, height, sharex=True, sharey="row")
     for panel, (scenario, attack) in zip(axes, cases, strict=True):
         own = matching(runs, scenario=scenario, attack=attack)
-        for model, style in _MODELS:
-            name = _WORDS.point_text(model)
-            drawing.line(
-                panel, matching(own, **model), lambda run: run.eps, metric, gid=name, **style
-            )
+        for (defense, privacy), style in _STYLES.items():
+            model = {"defense": defense, "privacy_eps": privacy}
+            same, name = matching(own, **model), _WORDS.point_text(model)
+            drawing.line(panel, same, lambda run: run.eps, metric, gid=name, **style)
         drawing.level(panel, own, metric, CONSTANT)
-        drawing.title(
-            panel,
-            f"{_WORDS.short_text('scenario', scenario)}, {_WORDS.short_text('attack', attack)}",
-            3,
-        )
-        panel.set(xlabel=_EPS_AXIS, ylabel=metric.heading)
+        words = _WORDS.short_text("scenario", scenario), _WORDS.short_text("attack", attack)
+        drawing.title(panel, ", ".join(words), 3)
+        panel.set(xlabel="Attack eps (input units)", ylabel=metric.heading)
     for panel in axes:
         drawing.logarithmic(panel, "x")
         if metric is MSE:
@@ -145,7 +127,6 @@ def _against_privacy(runs: Sequence[Run], metric: Metric) -> Picture:
         drawing.level(panel, own, metric, CONSTANT)
         panel.set_xticks(range(len(levels)), [f"{each:g}" if each else "∞" for each in levels])
         panel.set(title=_WORDS.point_text(case), xlabel="Privacy ε (∞: non-private)")
-        panel.set_ylabel(metric.heading)
     for panel in axes:
         if metric is MSE:
             drawing.logarithmic(panel, "y")
@@ -166,15 +147,16 @@ def _budget_lines(
     for index, eps in enumerate(budgets):
         style = drawing.ordered_style(index, len(budgets))
         drawing.line(axes, matching(runs, eps=eps), x, metric, gid=f"eps {eps:g}", **style)
+    axes.set_ylabel(metric.heading)
 
 
 def _private_against_plain(runs: Sequence[Run]) -> Picture:
     figure, axes = drawing.panels(6, 3, 2.3, sharex="row", sharey="row")
-    cases = [(metric, attack) for metric in (MSE, RATE_RATIO) for attack in ATTACKS]
+    cases = list(product((MSE, RATE_RATIO), ATTACKS))
     for panel, (metric, attack) in zip(axes, cases, strict=True):
         for index, own in enumerate(grouped(matching(runs, attack=attack), ["scenario"])):
             pairs = [
-                [matching(own, eps=eps, privacy_eps=privacy) for privacy in (None, PRIVACY_EPS)]
+                [matching(own, eps=eps, privacy_eps=privacy) for privacy in PRIVACIES]
                 for eps in sorted(distinct(own, "eps"))
             ]
             points = [[spread(same, metric)[0] for same in pair] for pair in pairs if all(pair)]
@@ -212,7 +194,7 @@ def _recipes(runs: Sequence[Run], by_table: Sequence[Run]) -> Picture:
         ("Table II", by_table, clean, drawing.ORANGE),
         (CONSTANT.name, runs, CONSTANT.of(RATE_RATIO), drawing.GREY),
     )
-    for panel, privacy in zip(axes, (None, PRIVACY_EPS), strict=True):
+    for panel, privacy in zip(axes, PRIVACIES, strict=True):
         for place, (name, source, metric, colour) in enumerate(kinds):
             look = {"color": colour, "hatch": drawing.HATCHES[place], "gid": name}
             for index, scenario in enumerate(scenarios):
