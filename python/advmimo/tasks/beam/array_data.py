@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -58,23 +57,15 @@ def check_learnable(inputs: Tensor) -> None:
 def _pair(paths: Sequence[str]) -> list[tuple[str, Samples]]:
     found = []
     for path in paths:
-        contents = read_arrays(Path(path), (*_INPUTS, *_TARGETS))
-        found.append(
-            {
-                name: (path, Samples(_as_table(array), contents.header, contents.lines))
-                for name, array in contents.arrays.items()
-            }
-        )
-    named = {name: table for tables in found for name, table in tables.items()}
-    pair = [
-        named[name]
-        for names in (_INPUTS, _TARGETS)
-        for name in [name for name in names if name in named][:1]
-    ]
-    if len(pair) == 2:
-        return pair
-    if [len(tables) for tables in found] == [1, 1]:
-        return [next(iter(tables.values())) for tables in found]
+        arrays, header, lines = read_arrays(path, (*_INPUTS, *_TARGETS))
+        tables = {name: Samples(_as_table(each), header, lines) for name, each in arrays.items()}
+        found.append({name: (path, table) for name, table in tables.items()})
+    named = {name: table for each in found for name, table in each.items()}
+    inputs, targets = (named.get(ours) or named.get(other) for ours, other in (_INPUTS, _TARGETS))
+    if inputs and targets:
+        return [inputs, targets]
+    if list(map(len, found)) == [1, 1]:
+        return [table for each in found for table in each.values()]
     raise InputError(
         "give --data twice, inputs then targets, or one file with `inputs` and `targets`; "
         'in a study, a pair is [["x.npy", "y.npy"]]'
@@ -97,9 +88,7 @@ def _oriented(inputs: Samples, targets: Samples, settings: Settings) -> tuple[Sa
     if len(fitting) != 1:
         if fitting:
             remedy = "say --samples-in rows or columns"
-        elif all(
-            ours != theirs for ours, theirs in zip(*(t.shape[:2] for t in tables), strict=True)
-        ):
+        elif np.not_equal(tables[0].shape[:2], tables[1].shape[:2]).all():
             remedy = "they must hold the same samples, with no totals or other extra rows"
         else:
             remedy = f"each sample needs {settings.beams} targets a base station"
@@ -178,20 +167,16 @@ def _check_no_marker(inputs: Samples) -> None:
 def _check_no_ids(inputs: Samples) -> None:
     """A column that dwarfs the rest, and that counts or rises as no measurement does."""
     sizes = np.sqrt(np.square(inputs.values).mean(0))
-    is_wide = len(sizes) >= WIDE
     for column in np.argsort(-sizes)[: min(3, len(sizes) - 1)]:
         values, others = inputs.values[:, column], np.delete(sizes, column)
-        if is_wide:
+        if len(sizes) >= WIDE:
             rises = bool((np.diff(values) >= 0).all())
             is_id = (rises or is_whole(values)) and np.ptp(values) > 0
             is_id = is_id and sizes[column] > 10 * np.quantile(others, 0.75)
         else:
             is_id = is_whole(values) and 2 * len(np.unique(values)) > len(values)
-            is_id = (
-                is_id
-                and not is_whole(inputs.values)
-                and values.std() > 5 * np.delete(inputs.values, column, 1).std(0).max()
-            )
+            spreads = np.delete(inputs.values, column, 1).std(0)
+            is_id = is_id and not is_whole(inputs.values) and values.std() > 5 * spreads.max()
         is_flag = np.isin(values, (-1, 0, 1)).all()
         if is_id and not is_flag:
             raise InputError(

@@ -31,10 +31,8 @@ def pilots(
         received = path_gains(part, radio).sum(-2).transpose(0, 1) / scale
         if generator is not None:
             source = generator[users] if isinstance(generator, Tensor) else generator
-            noise = _noise((*received.shape, 2), source)
-            received += torch.view_as_complex(noise.to(received.device)) * (
-                radio.pilot_noise / scale
-            )
+            noise = _noise((*received.shape, 2), source).to(received.device)
+            received += torch.view_as_complex(noise) * (radio.pilot_noise / scale)
         received = without_common_phase(received)
         return torch.cat([received.real, received.imag], -1).flatten(1)
 
@@ -59,9 +57,8 @@ def without_common_phase(received: Tensor) -> Tensor:
     count = received.shape[-1]
     taps = torch.fft.ifft(received, _DELAY_OVERSAMPLING * count)
     peak = (taps.real.square() + taps.imag.square()).argmax(-1, keepdim=True)
-    phase = taps.gather(-1, peak).angle() - math.pi * (count - 1) / taps.shape[-1] * peak.to(
-        taps.real
-    )
+    step = math.pi * (count - 1) / taps.shape[-1]
+    phase = taps.gather(-1, peak).angle() - step * peak.to(taps.real)
     return received * torch.complex(phase.cos(), -phase.sin())
 
 
@@ -118,11 +115,10 @@ def _in_chunks(compute: Callable[[Paths, slice], Tensor], paths: Paths, link_siz
     stations, users, _ = paths.amplitude.shape
     budget = _CHUNK_ELEMENTS if paths.amplitude.is_cpu else 32 * _CHUNK_ELEMENTS
     size = max(budget // (stations * link_size), 1)
-    result = None
-    for first in range(0, max(users, 1), size):
-        part = slice(first, first + size)
-        values = compute(paths.of_users(part), part)
-        result = values.new_empty(users, *values.shape[1:]) if result is None else result
-        result[part] = values
-    assert result is not None
+    first = compute(paths.of_users(slice(size)), slice(size))
+    result = first.new_empty(users, *first.shape[1:])
+    result[:size] = first
+    for start in range(size, users, size):
+        part = slice(start, start + size)
+        result[part] = compute(paths.of_users(part), part)
     return result

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row
+from advmimo.results.stored import defense_names
 from advmimo.tasks.beam.fit import beats_constant_beam, check_fit
 from advmimo.tasks.beam.outputs import outputs_of
 from advmimo.tasks.beam.settings import SHIPPED, Settings
 from advmimo.tasks.beam.splits import in_test_share, numbered_split, numbered_test_size
-from advmimo.tasks.beam.users import ArrayUsers, SplitUsers, on_either_side
+from advmimo.tasks.beam.users import ArrayUsers, SplitUsers
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
 
 _IF_NEW = "if no row of this data was trained on, give --split all"
@@ -103,7 +104,7 @@ def _unseen_by_base(users: SplitUsers, info: Row) -> SplitUsers:
         if users.settings.split == "all":
             _check_counts(users, record["split"])
         return users
-    served = on_either_side(users)
+    served = users.on_either_side
     train = served[numbered_split(len(served)).train]
     is_its_data = _records_of(len(train), info) == record["records"]
     if is_its_data and info["settings"].get("split") != "area":
@@ -112,13 +113,12 @@ def _unseen_by_base(users: SplitUsers, info: Row) -> SplitUsers:
 
 
 def _without_fingerprinted(users: SplitUsers, record: Row) -> SplitUsers:
-    seen, is_array = SeenRows.restore(record["fingerprints"]), isinstance(users, ArrayUsers)
+    seen = SeenRows.restore(record["fingerprints"])
+    suspect = is_known = torch.isin(users.keys[users.test], seen.training)
     # Under `all` the user vouches for the rows, and with few features new rows resemble old ones.
-    if is_array and users.settings.split != "all":
+    if isinstance(users, ArrayUsers) and users.settings.split != "all":
         suspect = seen.may_be_training(users.keys, likenesses(users.inputs))[users.test]
-    else:
-        suspect = torch.isin(users.keys[users.test], seen.training)
-    if suspect.all() and not torch.isin(users.keys[users.test], seen.training).all():
+    if suspect.all() and not is_known.all():
         raise InputError(
             "the data resembles the model's training data, but its values have changed, as by "
             "rounding or scaling, so the rows that were held out cannot be told; give the data as "
@@ -163,18 +163,16 @@ def _whatever_the_order(inputs: Tensor) -> Tensor:
 
 def _check_counts(users: SplitUsers, counts: Row) -> None:
     """A row's values decide its side, so changed values show as another count on that side."""
-    served = on_either_side(users)
+    served, is_all = users.on_either_side, users.settings.split == "all"
     keys = users.keys[served]
-    training = (
-        ~in_test_share(keys) if users.settings.split == "all" else torch.isin(served, users.train)
-    )
+    training = ~in_test_share(keys) if is_all else torch.isin(served, users.train)
     first = training[: counts["users"]]
     as_it_was = (len(first), int(first.sum()))
     without_copies = (len(keys.unique()), len(keys[training].unique()))
     is_same = (counts["users"], counts["training"]) in (as_it_was, without_copies)
-    if users.settings.split == "all" and is_same:
+    if is_all and is_same:
         raise InputError("this is the data that the model was trained on; leave out --split all")
-    if users.settings.split != "all" and not is_same:
+    if not is_all and not is_same:
         raise InputError(
             "the data has changed since the model was trained, by more than rows added at its end, "
             "and a private model keeps no record of its rows, so those that were held out cannot "
@@ -187,7 +185,7 @@ def check_numbered_split(users: SplitUsers, model: nn.Module, info: Row) -> None
 
     The model itself is the witness: it has a lower error on the rows that it was trained on.
     """
-    served = on_either_side(users)
+    served = users.on_either_side
     records = info["data"]["records"]
 
     def remembers(train: Tensor, test: Tensor) -> bool:
@@ -223,7 +221,7 @@ def check_numbered_split(users: SplitUsers, model: nn.Module, info: Row) -> None
 
 def _records_of(training: int, info: Row) -> int:
     """What 0.1.0 recorded for that many training rows: its iterative training set some aside."""
-    iterative = any(name.startswith("IterativeTraining") for name in info.get("defenses", ()))
+    iterative = "IterativeTraining" in defense_names(info)
     return training - min(training // 10, 2000) * (iterative and not info.get("privacy"))
 
 

@@ -19,17 +19,14 @@ def new_networks(
     stations: int, inputs: int, beams: int, batch_norm: bool, generator: torch.Generator
 ) -> Joint:
     """Each hears every base station's pilots, and scores its own beams: `[n, stations, beams]`."""
-    return Joint(_new_network(inputs, beams, batch_norm, generator) for _ in range(stations))
-
-
-def _new_network(
-    inputs: int, beams: int, batch_norm: bool, generator: torch.Generator
-) -> nn.Module:
-    layers: list[nn.Module] = []
-    for before, after in pairwise((inputs, *HIDDEN_WIDTHS)):
-        spread = math.sqrt(2 / before) * (1 if layers else _INPUT_GAIN)
-        layers.append(random_linear(before, after, spread, generator).module())
-        layers += [nn.BatchNorm1d(after, dtype=torch.float32)] if batch_norm else []
-        layers += [nn.ReLU(), nn.Dropout(DROPOUT)]
-    head = random_linear(HIDDEN_WIDTHS[-1], beams, 1e-3, generator)
-    return nn.Sequential(*layers, head.module()).eval()
+    networks = []
+    for _ in range(stations):
+        layers: list[nn.Module] = []
+        for before, after in pairwise((inputs, *HIDDEN_WIDTHS)):
+            spread = math.sqrt(2 / before) * (1 if layers else _INPUT_GAIN)
+            layers.append(random_linear(before, after, spread, generator).module())
+            layers += [nn.BatchNorm1d(after, dtype=torch.float32)] if batch_norm else []
+            layers += [nn.ReLU(), nn.Dropout(DROPOUT)]
+        head = random_linear(HIDDEN_WIDTHS[-1], beams, 1e-3, generator)
+        networks.append(nn.Sequential(*layers, head.module()).eval())
+    return Joint(networks)

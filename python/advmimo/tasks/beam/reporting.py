@@ -14,17 +14,9 @@ from advmimo.results.stored import Results
 from advmimo.tasks.beam import claims, measures
 from advmimo.tasks.beam.maps import map_of
 from advmimo.tasks.beam.screen import screen
+from advmimo.tasks.beam.settings import STANDS_IN_FOR
 
 _RATIOS = (measures.RATE_RATIO, measures.GAIN_RATIO)
-# The DeepMIMO names that each shipped scenario stands in for, the preferred one first.
-_STANDS_IN_FOR = {
-    "street": ("o1_60", "o1_28"),
-    "street_blocked": ("o1b_28", "o1_28b"),
-    "street_vehicles": ("o2_dyn_3p5",),
-    "room": ("i1_2p4", "i1_2p5"),
-    "room_blocked": ("i2_28b",),
-    "conference_room": ("i3_60", "i3_2p4"),
-}
 
 
 def _study(quick: bool = False, deepmimo: PathLike | None = None) -> str:
@@ -33,7 +25,7 @@ def _study(quick: bool = False, deepmimo: PathLike | None = None) -> str:
     if deepmimo is None:
         return text
     folders = {each.name.lower(): each for each in Path(deepmimo).iterdir() if each.is_dir()}
-    wanted = {name: names for name, names in _STANDS_IN_FOR.items() if f'"{name}"' in text}
+    wanted = {name: names for name, (names, *_) in STANDS_IN_FOR.items() if f'"{name}"' in text}
     found = {
         shipped: folders[name].absolute()
         for shipped, names in wanted.items()

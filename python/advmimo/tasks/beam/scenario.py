@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
@@ -103,14 +103,8 @@ def load_scenario(
 
 def _is_copy(place: Path) -> bool:
     """Of a shipped scenario. Every path's power tells that, even if the file was saved anew."""
-
-    def powers(file: Path) -> Tensor:
-        with safetensors.safe_open(file, "pt") as tensors:
-            stored: Tensor = tensors.get_tensor("power")
-            return stored
-
-    own = powers(place)
-    return any(torch.equal(own, powers(FOLDER / f"{name}.safetensors")) for name in SHIPPED)
+    own = load_file(place)["power"]
+    return any(torch.equal(own, load_file(file)["power"]) for file in FOLDER.glob("*.safetensors"))
 
 
 def _places(name: str, numbers: Sequence[int] | Tensor, valid: Sequence[int]) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 
 from advmimo.errors import InputError, check_count, check_positive, choose, match_choice
@@ -13,17 +13,18 @@ PILOT_S = 10e-6
 COHERENCE_S_MPH = 14.45e-3 * 50
 NOISE_DENSITY_DBW_HZ = -204.0
 
-SHIPPED = ("street", "street_blocked", "street_vehicles", "room", "room_blocked", "conference_room")
-# The second paper's base stations and user rows, by DeepMIMO's name.
-PRESETS = {
-    **dict.fromkeys(("o1_60", "o1_28"), ((1, 2), (100, 300))),
-    "o1b_28": ((1, 2), (100, 700)),
-    "o1_28b": ((1, 2), (100, 700)),
-    "o2_dyn_3p5": ((1, 2), (700, 800)),
-    **dict.fromkeys(("i1_2p4", "i1_2p5"), ((1,), (200, 400))),
-    "i2_28b": ((1,), (100, 500)),
-    **dict.fromkeys(("i3_60", "i3_2p4"), ((1, 2), (600, 1000))),
+# The paper's scenario that each shipped one stands in for: its names in DeepMIMO, the preferred one
+# first; then the paper's base stations, and its rows of users.
+STANDS_IN_FOR = {
+    "street": (("o1_60", "o1_28"), (1, 2), (100, 300)),
+    "street_blocked": (("o1b_28", "o1_28b"), (1, 2), (100, 700)),
+    "street_vehicles": (("o2_dyn_3p5",), (1, 2), (700, 800)),
+    "room": (("i1_2p4", "i1_2p5"), (1,), (200, 400)),
+    "room_blocked": (("i2_28b",), (1,), (100, 500)),
+    "conference_room": (("i3_60", "i3_2p4"), (1, 2), (600, 1000)),
 }
+SHIPPED = tuple(STANDS_IN_FOR)
+PRESETS = {name: (bs, rows) for names, bs, rows in STANDS_IN_FOR.values() for name in names}
 
 
 def shipped_name(scenario: object) -> str | None:
@@ -141,10 +142,6 @@ class Settings(Radio):
     @property
     def is_shipped(self) -> bool:
         return not self.data and self.scenario in SHIPPED
-
-    @property
-    def radio(self) -> Radio:
-        return Radio(**{field.name: getattr(self, field.name) for field in fields(Radio)})
 
     @property
     def station_numbers(self) -> list[int] | None:

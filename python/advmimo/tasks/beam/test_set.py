@@ -19,7 +19,7 @@ from advmimo.results.statistics import fold_means, mean_interval
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features, measures
 from advmimo.tasks.beam.outputs import OutputFit, outputs_of
-from advmimo.tasks.beam.users import SplitUsers, Users, on_either_side
+from advmimo.tasks.beam.users import SplitUsers, Users
 from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 
@@ -147,10 +147,8 @@ class BeamTestSet:
     def _fits(self, model: nn.Module) -> list[OutputFit]:
         if model not in self._fitted:
             x, targets = self._reference
-            self._fitted[model] = [
-                OutputFit(network, x, own)
-                for network, own in zip(members(model), targets.unbind(1), strict=True)
-            ]
+            pairs = zip(members(model), targets.unbind(1), strict=True)
+            self._fitted[model] = [OutputFit(network, x, own) for network, own in pairs]
         return self._fitted[model]
 
     def _has_mse(self, model: nn.Module) -> bool:
@@ -159,23 +157,14 @@ class BeamTestSet:
     def _scores(self, model: nn.Module, x: Tensor) -> Scores:
         """`x` is `[user, d]`, or `[bs, user, d]` with an input for each base station."""
         inputs = x.expand(len(self._heard.T), *self.x.shape)
-        errors, ranked = [], []
-        for network, rows, targets in zip(
-            members(model), inputs, self._targets.unbind(1), strict=True
-        ):
-            outputs = outputs_of(network, rows)
-            errors.append((outputs - targets).square().mean(-1))
-            ranked.append(outputs.topk(min(3, outputs.shape[-1])).indices)
-        beams = torch.stack(ranked, 1)
+        pairs = zip(members(model), inputs, strict=True)
+        outputs = torch.stack([outputs_of(network, rows) for network, rows in pairs], 1)
+        errors = (outputs - self._targets).square().mean(-1)
+        beams = outputs.topk(min(3, outputs.shape[-1])).indices
         # By gain and not by number, because beams can tie.
         hits = self._gains.gather(-1, beams) >= self._gains.amax(-1, keepdim=True)
         hits &= self._heard[..., None]
-        return Scores(
-            torch.stack(errors, 1),
-            hits[..., 0].float(),
-            hits.any(-1).float(),
-            self._rate(beams[..., 0]),
-        )
+        return Scores(errors, hits[..., 0].float(), hits.any(-1).float(), self._rate(beams[..., 0]))
 
     def _rate(self, beams: Tensor) -> Tensor:
         """With no rays, the chosen beams' summed targets stand in for it."""
@@ -243,7 +232,7 @@ class BeamTestSet:
         counts = {
             SAMPLES: len(self.x),
             measures.USERS: loaded,
-            measures.USERS_WITHOUT_PATH: loaded - len(on_either_side(users)),
+            measures.USERS_WITHOUT_PATH: loaded - len(users.on_either_side),
             measures.INPUT_SCALE: users.scale if isinstance(users, Users) else None,
             measures.INPUT_RMS: users.input_rms,
         }

@@ -13,7 +13,7 @@ def added_to_pilots(settings: Settings, users: Callable[[], SplitUsers]) -> Thre
 
     def levels() -> Levels:
         own = users()
-        noise_rms = own.noise_rms if isinstance(own, Users) else 0
+        noise_rms = settings.pilot_noise / own.scale if isinstance(own, Users) else 0
         return Levels(own.input_rms, noise_rms, own.inputs.shape[1])
 
     return Threat(per_network=settings.perturbation == "separate", unit=Decibels(levels))

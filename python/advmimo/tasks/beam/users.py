@@ -33,10 +33,7 @@ class SplitUsers(ABC):
     """Both are rows of `inputs`, in a random order."""
     keys: Tensor
     """A fingerprint for each row: of its user's position to the millimetre, or else of itself."""
-
-    @property
-    @abstractmethod
-    def stations(self) -> int: ...
+    stations: int
 
     @abstractmethod
     def targets(self, users: Tensor) -> Tensor:
@@ -50,6 +47,12 @@ class SplitUsers(ABC):
     def input_rms(self) -> float:
         return math.sqrt(float(self.inputs.square().mean(1).double().mean()))
 
+    @property
+    def on_either_side(self) -> Tensor:
+        """The rows of all who are for training or for testing, rising."""
+        rows: Tensor = torch.cat([self.train, self.test]).unique()
+        return rows
+
 
 @dataclass(frozen=True)
 class Users(SplitUsers):
@@ -60,14 +63,6 @@ class Users(SplitUsers):
     """Their places among those loaded."""
     paths: Paths
     scale: float
-
-    @property
-    def stations(self) -> int:
-        return len(self.scenario.rays.base_stations)
-
-    @property
-    def noise_rms(self) -> float:
-        return self.settings.pilot_noise / self.scale
 
     def targets(self, users: Tensor) -> Tensor:
         size = 4 * len(users) * self.stations * self.settings.beams
@@ -84,18 +79,8 @@ class ArrayUsers(SplitUsers):
 
     all_targets: Tensor
 
-    @property
-    def stations(self) -> int:
-        return self.all_targets.shape[1]
-
     def targets(self, users: Tensor) -> Tensor:
         return self.all_targets[users]
-
-
-def on_either_side(users: SplitUsers) -> Tensor:
-    """The places of all who are for training or for testing, rising."""
-    places: Tensor = torch.cat([users.train, users.test]).unique()
-    return places
 
 
 def read_source(settings: Settings) -> Scenario | tuple[Tensor, Tensor]:
@@ -121,7 +106,9 @@ def array_users(settings: Settings, inputs: Tensor, targets: Tensor) -> ArrayUse
         )
     keys = fingerprints(inputs)
     train, test = split_users(settings.split, keys[served], None, settings.split == "numbered")
-    return ArrayUsers(settings, inputs, served[train], served[test], keys, targets)
+    return ArrayUsers(
+        settings, inputs, served[train], served[test], keys, targets.shape[1], targets
+    )
 
 
 def scenario_users(settings: Settings, scenario: Scenario) -> Users:
@@ -139,4 +126,5 @@ def scenario_users(settings: Settings, scenario: Scenario) -> Users:
     noise = stream(0, "receiver noise") if numbered else keys
     inputs = features.pilots(paths, settings, scale, noise)
     train, test = split_users(settings.split, keys, positions_m, numbered)
-    return Users(settings, inputs, train, test, keys, scenario, served, paths, scale)
+    stations = len(scenario.rays.base_stations)
+    return Users(settings, inputs, train, test, keys, stations, scenario, served, paths, scale)
