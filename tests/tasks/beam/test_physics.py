@@ -1,6 +1,7 @@
 """Codebook, targets, pilots and rates, against the full channel tensor."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -100,3 +101,16 @@ def test_memory_follows_the_result_and_not_the_channels(kind):
         beam.pilots(paths, beam.Radio(), 1.0, seeded())
         result = beam.targets(paths, beam.Radio(), kind)
     assert largest.elements == result.numel() > features._CHUNK_ELEMENTS
+
+
+def test_a_task_serves_as_its_radio():
+    task = replace(beam.BeamTask(antennas_y=3), antennas_z=5)
+    paths, radio = random_paths(), beam.Radio(antennas_y=3, antennas_z=5)
+    beams = torch.randint(radio.beams, (30, 2))
+    for function, more in (
+        (beam.coordinated_rate, [beams]),
+        (beam.pilots, [1e-6, None]),
+        (beam.targets, []),
+    ):
+        assert torch.equal(function(paths, task, *more), function(paths, radio, *more))
+    assert torch.equal(beam.codebook(task), beam.codebook(radio))
