@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, Unpack, cast
+from typing import ClassVar, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -14,10 +14,10 @@ from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
-from advmimo.attacks.schedules import decaying, scheduled_search, warm_search
+from advmimo.attacks.schedules import climb, decaying, follow
 from advmimo.attacks.testbed import Findings, Testbed
 from advmimo.backends.dispatch import Run
-from advmimo.backends.search import Outcome, Schedule, better_of, fixed_shares
+from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
 from advmimo.threats.region import Region
@@ -79,8 +79,7 @@ class Auto(BudgetedAttack):
                 decaying(self.steps, x) * (PGD.steps / 2),
             ]
         schedule = Schedule(torch.cat(scales), self._restart_points(x), bool(self.coarse_restarts))
-        search = scheduled_search(problem, schedule, 2.0 * problem.region.eps / PGD.steps)
-        return problem.run(search, self.backend)
+        return follow(problem, schedule, 2.0 * problem.region.eps / PGD.steps)
 
     def _climb_from_samples(self, problem: Problem, so_far: Outcome) -> Outcome:
         x = problem.region.centre
@@ -89,21 +88,17 @@ class Auto(BudgetedAttack):
         else:
             points = draw_shares((self.samples, x.shape[1]), self.generator).to(x.device)
         visits = -1 - torch.arange(self.samples, dtype=torch.float32, device=x.device)
-        sampling = scheduled_search(problem, Schedule(visits, points), 0.0)
         # A row that starts broken stops at once.
         start = torch.where(so_far.success[..., None], so_far.points, x)
-        best = problem.run(sampling._replace(start=start), self.backend).outcome.points
-        climb = warm_search(problem, best, decaying(self.steps, x) * _CLIMB_SHARE)
-        return problem.run(climb, self.backend).outcome
+        best = follow(problem, Schedule(visits, points), 0.0, start).outcome.points
+        return climb(problem, best, self.steps, _CLIMB_SHARE).outcome
 
     def _softened(self, problem: Problem, factor: float) -> Outcome:
         """PGD on outputs `factor` times as large, scored on the model's own."""
-        soft = problem._replace(
-            models=[scaled(model, factor, problem.region.centre.device) for model in problem.models]
-        )
-        found = soft.run(PGD(threat=self.threat_model)._search(soft), self.backend).outcome
-        scored = problem.run(problem.search()._replace(start=found.points), self.backend)
-        return scored.outcome._replace(stuck=found.stuck & ~scored.outcome.success)
+        models = [scaled(model, factor, problem.region.centre.device) for model in problem.models]
+        found = PGD(threat=self.threat_model)._run(problem._replace(models=models)).outcome
+        scored = problem.run(Search(problem.region, start=found.points)).outcome
+        return scored._replace(stuck=found.stuck & ~scored.success)
 
     def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
         found, _ = FixedSPSA(threat=self.threat_model)._search(problem, so_far.points, rows)
@@ -123,7 +118,7 @@ class Auto(BudgetedAttack):
 
 
 @dataclass(frozen=True, eq=False)
-class MinEpsResult(Result[Array], Generic[Array]):
+class MinEpsResult(Result[Array]):
     """`x_adv` is each row's smallest perturbation that breaks it."""
 
     eps: Array
@@ -187,24 +182,21 @@ class MinEps(Auto):
         part = problem.select(group, rows)
         best, value = outcome.points[rows], outcome.value[rows]
         centre = part.region.centre
-        scales = decaying(_SHRINKING_STEPS, centre) / 2
         high = _share_used(part.region, best)
         low = torch.zeros_like(high)
         for bisection in range(self.bisections if len(rows) else 0):
             middle = (low + high) / 2
             start = centre + (best - centre) * (middle / high).nan_to_num(0)[:, None].to(best)
             smaller = part.scaled(middle)
-            run = part.run(warm_search(smaller, start[None], scales), self.backend)
+            run = climb(smaller, start[None], _SHRINKING_STEPS, first_share=0.5)
             found = run.outcome
             if len(unguided := run.unguided()[0].nonzero()[:, 0]):
                 again = self._run(smaller.select(0, unguided)).outcome
                 found.points[:, unguided], found.value[:, unguided] = again.points, again.value
                 found.success[:, unguided] = again.success
             broken = found.success[0]
-            best, value = (
-                torch.where(broken[:, None], found.points[0], best),
-                torch.where(broken, found.value[0], value),
-            )
+            best = torch.where(broken[:, None], found.points[0], best)
+            value = torch.where(broken, found.value[0], value)
             high = torch.where(broken, _share_used(part.region, best), high)
             low = torch.minimum(torch.where(broken, low, middle), high)
             # A failure from a distant start proves little, so the floor is lowered once.

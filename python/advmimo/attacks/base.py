@@ -49,6 +49,8 @@ class BudgetedAttack:
     needs_threshold: ClassVar[bool] = False
     serves_smaller_budgets: ClassVar[bool] = False
     """One search of a test set answers for every budget up to the attack's own."""
+    is_aimed: ClassVar[bool] = True
+    """False for noise, which runs once: the worse of a draw for each aim would flatter it."""
 
     def __post_init__(self) -> None:
         if self.norm not in NORMS or self.backend not in BACKENDS:
@@ -79,11 +81,9 @@ class BudgetedAttack:
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """Attacks a test set within its task's threat. `eps` is the budget to answer for."""
         threat = self.threat_model.within(testbed.threat)
-        runs = [self.under(threat)._over(testbed, aim, label) for aim in self._aims(testbed)]
+        aims = testbed.aims if self.is_aimed else testbed.aims[:1]
+        runs = [self.under(threat)._over(testbed, aim, label) for aim in aims]
         return testbed.findings(runs, replace(threat, eps=eps))
-
-    def _aims(self, testbed: Testbed) -> Sequence[Aim]:
-        return testbed.aims
 
     def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
         def attack(rows: slice) -> Result[Tensor]:
@@ -93,7 +93,7 @@ class BudgetedAttack:
         return testbed.in_parts(attack, label)
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
-        return make_problem(model, x, objective, self.threat_model)
+        return make_problem(model, x, objective, self.threat_model, self.backend)
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
@@ -106,8 +106,7 @@ class BudgetedAttack:
         if generator is None:
             generator = torch.Generator(x.device)
             generator.seed()
-        shape = (len(problem.models), *x.shape)
-        return draw_shares(shape, generator).to(x)
+        return draw_shares((len(problem.models), *x.shape), generator).to(x)
 
 
 class AttackFunction(Protocol[Options]):

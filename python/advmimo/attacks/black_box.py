@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Unpack
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ _PROBE_SHARE = 0.25
 
 
 @dataclass(frozen=True, eq=False)
-class SPSAResult(Result[Array], Generic[Array]):
+class SPSAResult(Result[Array]):
     queries: Array
     """`[n]`: how many inputs the model was given for each row."""
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, Unpack
+from typing import Unpack
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from advmimo.attacks.base import SharedOptions
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
-from advmimo.attacks.schedules import decaying, warm_search
+from advmimo.attacks.schedules import climb
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome
 from advmimo.errors import InputError
@@ -23,7 +23,7 @@ _PROBE_STEPS = 6
 
 
 @dataclass(frozen=True, eq=False)
-class CurveResult(Result[Array], Generic[Array]):
+class CurveResult(Result[Array]):
     """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget.
 
     A row is `stuck` if it could not be moved at the largest budget that did not break it.
@@ -61,10 +61,9 @@ def success_curve(
     if given.ndim != 1 or not len(given) or not (given.isfinite() & (given >= 0)).all():
         raise InputError("budgets must be a list of one or more finite numbers, none negative")
 
-    ladders = [
-        _Ladder(problem, group, given.unique(), attack) for group in range(len(problem.models))
-    ]
-    runs = [ladder.climb() for ladder in ladders]
+    rungs = given.unique()
+    ladders = [_Ladder(problem, group, rungs, attack) for group in range(len(problem.models))]
+    runs = [ladder.run() for ladder in ladders]
     outcome = Outcome(*map(torch.stack, zip(*(run.outcome for run in runs), strict=True)))
     smallest = torch.stack([ladder.smallest_budgets() for ladder in ladders])
     rates = (smallest[:, None] <= given[:, None]).double().mean(-1)
@@ -78,14 +77,13 @@ class _Ladder:
 
     def __init__(self, problem: Problem, group: int, budgets: Tensor, pgd: PGD) -> None:
         self._problem, self._group, self._budgets = problem, group, budgets
-        self._pgd = pgd
-        self._auto = Auto(threat=pgd.threat_model, generator=pgd.generator, backend=pgd.backend)
+        self._pgd, self._auto = pgd, Auto(threat=pgd.threat_model, generator=pgd.generator)
         self._all_rows = torch.arange(len(problem.region.centre), device=budgets.device)
         self._rungs = torch.full_like(self._all_rows, len(budgets))
         self._stuck = torch.zeros_like(self._all_rows, dtype=torch.bool)
         self._best: Run | None = None
 
-    def climb(self) -> Run:
+    def run(self) -> Run:
         self._bisect()
         self._confirm()
         assert self._best is not None
@@ -101,13 +99,12 @@ class _Ladder:
         """Each probe starts from the row's last one, scaled to the new budget."""
         rows, floors = self._all_rows, torch.zeros_like(self._all_rows)
         direction = torch.zeros_like(self._problem.region.centre)
-        scales = decaying(_PROBE_STEPS, direction)
         while len(rows) or self._best is None:
             rungs = (floors + self._rungs[rows]) // 2
             part, sizes = self._part(rows, rungs), self._budgets[rungs, None].to(direction)
             centre = part.region.centre
-            search = warm_search(part, (centre + direction * sizes)[None], scales)
-            found = self._record(part.run(search, self._pgd.backend), rows, rungs)
+            run = climb(part, (centre + direction * sizes)[None], _PROBE_STEPS)
+            found = self._record(run, rows, rungs)
             floors = torch.where(found.success[0], floors, rungs + 1)
             direction = ((found.points[0] - centre) / sizes).nan_to_num(0)
             undecided = floors < self._rungs[rows]
@@ -120,10 +117,8 @@ class _Ladder:
             rungs = self._rungs[rows] - 1
             part = self._part(rows, rungs)
             run = self._pgd._run(part)
-            found = self._record(run, rows, rungs)
-            self._stuck[rows] = found.stuck[0]
-            unguided = run.unguided()[0].nonzero()[:, 0]
-            if len(unguided):
+            self._stuck[rows] = self._record(run, rows, rungs).stuck[0]
+            if len(unguided := run.unguided()[0].nonzero()[:, 0]):
                 run = self._auto._run(part.select(0, unguided))
                 found = self._record(run, rows[unguided], rungs[unguided])
                 self._stuck[rows[unguided]] = found.stuck[0]

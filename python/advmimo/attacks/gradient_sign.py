@@ -1,62 +1,47 @@
 """FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from advmimo.attacks.base import BudgetedAttack, as_function
 from advmimo.attacks.problem import Problem
-from advmimo.attacks.testbed import Aim, Testbed
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
-from advmimo.threats.region import Operand, Region
+from advmimo.threats.region import Operand, Region, as_operand
 from advmimo.threats.threat import Amount, check_amount
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _SignAttack(BudgetedAttack):
-    def _run(self, problem: Problem) -> Run:
-        search = self._search(problem)
-        if search.early_stop and problem.objectives[0].threshold is None:
-            raise InputError("early_stop needs an objective with a threshold")
-        return problem.run(search, self.backend)
-
-    def _search(self, problem: Problem) -> Search:
-        return problem.search()
-
-    def _from_random_start(
-        self, problem: Problem, search: Search, place: Callable[[Region, Tensor], Tensor]
-    ) -> Search:
-        """`place` turns uniform numbers `[models, rows, d]` into points for those rows."""
-        start = self._uniform(problem)
-        for rows, part in row_chunks(search):
-            start[:, rows] = place(part.region, start[:, rows])
-        return search._replace(start=start)
-
-
-@dataclass(frozen=True, kw_only=True, repr=False)
-class FGSM(_SignAttack):
+class FGSM(BudgetedAttack):
     """The fast gradient sign method, one step: x + eps · sign(∇ objective)."""
 
-    def _search(self, problem: Problem) -> Search:
+    def _run(self, problem: Problem) -> Run:
         # In a box a longer step ends at the same corner, and gets there from the spare start too.
         reach = 2.0 if problem.region.norm == "linf" else 1.0
-        return problem.search(step_size=reach * problem.region.eps, steps=1)
+        return problem.run(Search(problem.region, reach * problem.region.eps, steps=1))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class RandomSign(_SignAttack):
+class RandomSign(BudgetedAttack):
     """The control: x ± eps, with each sign from a fair coin; under L2, scaled to the ball."""
 
-    def _search(self, problem: Problem) -> Search:
-        return self._from_random_start(problem, super()._search(problem), _random_corner)
+    is_aimed: ClassVar[bool] = False
 
-    def _aims(self, testbed: Testbed) -> Sequence[Aim]:
-        """Noise knows no objective; the worse of two draws would flatter it."""
-        return testbed.aims[:1]
+    def _run(self, problem: Problem) -> Run:
+        start = _placed(_random_corner, problem.region, self._uniform(problem))
+        return problem.run(Search(problem.region, start=start))
+
+
+def _placed(place: Callable[[Region, Tensor], Tensor], region: Region, uniform: Tensor) -> Tensor:
+    """Turns `uniform` `[models, n, d]` into points, in place, a run of rows at a time."""
+    for rows, part in row_chunks(Search(region)):
+        uniform[:, rows] = place(part.region, uniform[:, rows])
+    return uniform
 
 
 def _random_corner(region: Region, uniform: Tensor) -> Tensor:
@@ -72,7 +57,7 @@ def _movable(region: Region) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _Iterative(_SignAttack):
+class _Iterative(BudgetedAttack):
     steps: int
     step_size: Amount | None = None
     early_stop: bool = False
@@ -83,12 +68,15 @@ class _Iterative(_SignAttack):
         check_count("steps", self.steps, least=0)
         check_amount("step_size", self.step_size)
 
-    def _stepping(self, problem: Problem, travel: float) -> Search:
+    def _search(self, problem: Problem, travel: float) -> Search:
         """By default the steps add up to `travel` times eps."""
-        step_size: Operand = travel * problem.region.eps / max(self.steps, 1)
+        if self.early_stop and not problem.has_threshold:
+            raise InputError("early_stop needs an objective with a threshold")
+        region = problem.region
+        step_size: Operand = travel * region.eps / max(self.steps, 1)
         if self.step_size is not None:
-            step_size = problem.region.operand(self.step_size, "step_size")
-        return problem.search(step_size, int(self.steps), bool(self.early_stop))
+            step_size = as_operand(self.step_size, "step_size", region.centre, region.row_shape)
+        return Search(region, step_size, int(self.steps), bool(self.early_stop))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -99,11 +87,12 @@ class PGD(_Iterative):
     random_start: bool = False
     """Starts at a uniform point of the box or the ball, not at x."""
 
-    def _search(self, problem: Problem) -> Search:
-        search = self._stepping(problem, travel=2.0)
-        if not self.random_start:
-            return search
-        return self._from_random_start(problem, search, _random_point)
+    def _run(self, problem: Problem) -> Run:
+        search = self._search(problem, travel=2.0)
+        if self.random_start:
+            start = _placed(_random_point, problem.region, self._uniform(problem))
+            search = search._replace(start=start)
+        return problem.run(search)
 
 
 def _random_point(region: Region, uniform: Tensor) -> Tensor:
@@ -130,8 +119,8 @@ class MIFGSM(_Iterative):
         super().__post_init__()
         check_non_negative("decay", self.decay)
 
-    def _search(self, problem: Problem) -> Search:
-        return self._stepping(problem, travel=1.0)._replace(decay=float(self.decay))
+    def _run(self, problem: Problem) -> Run:
+        return problem.run(self._search(problem, travel=1.0)._replace(decay=float(self.decay)))
 
 
 fgsm = as_function(FGSM, "fgsm")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, Generic, NamedTuple, Unpack
+from typing import ClassVar, NamedTuple, Unpack
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.dispatch import not_stuck_if_frozen
 from advmimo.backends.scoring import Scorer
-from advmimo.backends.search import fixed_shares
+from advmimo.backends.search import Search, fixed_shares
 from advmimo.errors import InputError, check_count
 from advmimo.models.isolation import Model, check_weights, differentiable, evaluating
 from advmimo.objectives import Objective
@@ -25,7 +25,7 @@ FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 
 
 @dataclass(frozen=True, eq=False)
-class UniversalResult(Result[Array], Generic[Array]):
+class UniversalResult(Result[Array]):
     delta: Array
     """Shaped as one row of the attacker's variable, to which it is added within the bounds."""
 
@@ -69,7 +69,7 @@ class Universal(BudgetedAttack):
         pairs, eps = zip(seen.models, seen.objectives, strict=True), seen.region.eps
         fits = [self._fit(*pair, seen.region) for pair in pairs]
         deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
-        run = problem.run(problem.search()._replace(start=region.centre + deltas), self.backend)
+        run = problem.run(Search(region, start=region.centre + deltas))
         success = run.outcome.success
         stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
         run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), eps))

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from advmimo.models.isolation import Model
-from advmimo.models.joint import Joint
+from advmimo.models.joint import wrapped
 from advmimo.models.layers import Affine
 
 SOFTENINGS = (1e-1, 1e-2, 1e-3, 1e-6)
@@ -12,17 +12,13 @@ SOFTENINGS = (1e-1, 1e-2, 1e-3, 1e-6)
 
 
 def scaled(model: Model, factor: float, device: torch.device) -> Model:
-    return (
-        scaled_module(model, factor, device)
-        if isinstance(model, nn.Module)
-        else lambda x: factor * model(x)
-    )
+    if isinstance(model, nn.Module):
+        return scaled_module(model, factor, device)
+    return lambda x: factor * model(x)
 
 
 def scaled_module(module: nn.Module, factor: float, device: torch.device) -> nn.Module:
     """It shares the module's weights, and runs on the whole-loop kernel if the module does."""
-    if type(module) is Joint:
-        return Joint(scaled_module(each, factor, device) for each in module)
     layer = Affine(1).to(device, torch.float32)
     layer.scale.fill_(factor)
-    return nn.Sequential(module, layer)
+    return wrapped(module, after=layer)

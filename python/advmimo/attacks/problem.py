@@ -13,7 +13,7 @@ from advmimo.backends.search import Search, check_values
 from advmimo.errors import InputError
 from advmimo.models.isolation import Model
 from advmimo.objectives import Objective, as_objective, can_select
-from advmimo.threats.region import Operand, Region, region_around
+from advmimo.threats.region import Region, region_around
 from advmimo.threats.threat import Amount, Threat
 
 Models = Model | Sequence[Model]
@@ -22,30 +22,32 @@ AnyResult = TypeVar("AnyResult", bound=Result[Any])
 
 
 class Problem(NamedTuple):
-    """Models, an objective for each, and the region to search."""
+    """Models, an objective for each, the region to search, and the backend to do it with."""
 
     models: list[Model]
     objectives: list[Objective]
     region: Region
     given_as_list: bool
     given_as_tensor: bool
+    backend: Backend
     can_query: bool = False
     """See `Search`."""
 
-    def search(self, step_size: Operand = 0.0, steps: int = 0, early_stop: bool = False) -> Search:
-        """From the centre, by default with no step; each attack changes what else it needs."""
-        return Search(self.region, step_size, steps, early_stop, can_query=self.can_query)
+    @property
+    def has_threshold(self) -> bool:
+        return self.objectives[0].threshold is not None
 
-    def run(self, search: Search, backend: Backend) -> Run:
-        return run_search(self.models, self.objectives, search, backend)
+    def run(self, search: Search) -> Run:
+        search = search._replace(can_query=True) if self.can_query else search
+        return run_search(self.models, self.objectives, search, self.backend)
 
     def check(self) -> None:
         """Refuses NaN and the like, for work that does not begin with `run`."""
-        check_values(self.search())
+        check_values(Search(self.region))
 
     def check_can_bisect(self, attack: str) -> None:
         """A search over budgets needs a verdict on each row, and to drop those that are settled."""
-        if self.objectives[0].threshold is None or not all(map(can_select, self.objectives)):
+        if not self.has_threshold or not all(map(can_select, self.objectives)):
             raise InputError(f"{attack} needs an objective with a threshold and select(rows)")
 
     def select(self, group: int, rows: Tensor) -> "Problem":
@@ -66,28 +68,33 @@ class Problem(NamedTuple):
 
     def result(self, kind: type[AnyResult], run: Run, **extras: Tensor) -> AnyResult:
         """`extras` are the further fields of `kind`, each `[models, ...]`."""
-        region, x_adv = self.region, run.outcome.points
+        x_adv, value, success, broken, stuck = run.outcome
+        region, as_given, has_threshold = self.region, self.as_given, self.has_threshold
         if region.to_inputs is not None:
             x_adv = torch.stack([region.inputs(each).detach() for each in x_adv])
         elif len(region.row_shape) > 1:
             x_adv = x_adv.unflatten(2, region.row_shape)
-        found, has_threshold = run.outcome, self.objectives[0].threshold is not None
         return kind(
-            x_adv=self.as_given(x_adv),
-            value=self.as_given(found.value),
-            success=self.as_given(found.success) if has_threshold else None,
-            broken=self.as_given(found.broken) if has_threshold else None,
-            stuck=self.as_given(found.stuck),
+            x_adv=as_given(x_adv),
+            value=as_given(value),
+            success=as_given(success) if has_threshold else None,
+            broken=as_given(broken) if has_threshold else None,
+            stuck=as_given(stuck),
             backend=run.backend,
             kernel=run.kernel,
-            **{name: self.as_given(values) for name, values in extras.items()},
+            **{name: as_given(values) for name, values in extras.items()},
         )
 
 
-def make_problem(model: Models, x: Amount, objective: Objectives, threat: Threat) -> Problem:
-    targets = threat.targets(model)
-    listed = is_list(targets)
-    models = list(cast("Sequence[Model]", targets)) if listed else [cast(Model, targets)]
+def make_problem(
+    model: Models, x: Amount, objective: Objectives, threat: Threat, backend: Backend = "auto"
+) -> Problem:
+    targets: Any = threat.targets(model)
+    # A `ModuleList` with a forward of its own, such as a `Joint`, is one model.
+    listed = isinstance(targets, (list, tuple)) or (
+        isinstance(targets, nn.ModuleList) and type(targets).forward is nn.Module.forward
+    )
+    models = list(targets) if listed else [targets]
     if not models or not all(map(callable, models)):
         raise InputError("model must be a module or a callable, or a list of one or more")
     if isinstance(objective, (list, tuple)):
@@ -102,10 +109,4 @@ def make_problem(model: Models, x: Amount, objective: Objectives, threat: Threat
     rows, is_tensor = as_tensor(x, "x"), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
         rows = rows.to(next(models[0].parameters(), rows).device)
-    return Problem(models, objectives, region_around(rows, threat), listed, is_tensor)
-
-
-def is_list(model: Models) -> bool:
-    if isinstance(model, nn.ModuleList):
-        return type(model).forward is nn.Module.forward
-    return isinstance(model, (list, tuple))
+    return Problem(models, objectives, region_around(rows, threat), listed, is_tensor, backend)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from advmimo.attacks.problem import Problem
+from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Schedule, Search
 from advmimo.threats.region import Operand
 
@@ -18,14 +19,14 @@ def decaying(steps: int, x: Tensor) -> Tensor:
     return ((1 + angles.cos()) / 2).clamp_min(_LAST_STEP_SHARE)
 
 
-def scheduled_search(problem: Problem, schedule: Schedule, step_size: Operand) -> Search:
-    early_stop = problem.objectives[0].threshold is not None
-    search = problem.search(step_size, len(schedule.scales), early_stop)
-    return search._replace(schedule=schedule)
+def follow(problem: Problem, plan: Schedule, size: Operand, start: Tensor | None = None) -> Run:
+    """With steps of `size` times the plan's scales. A row stops once it is broken."""
+    steps, early_stop = len(plan.scales), problem.has_threshold
+    return problem.run(Search(problem.region, size, steps, early_stop, start, schedule=plan))
 
 
-def warm_search(problem: Problem, start: Tensor, scales: Tensor) -> Search:
-    """From `start` `[models, n, d]`, with steps of `scales` times eps."""
-    centre, eps = problem.region.centre, problem.region.eps
-    schedule = Schedule(scales, centre.new_empty(0, centre.shape[1]))
-    return scheduled_search(problem, schedule, eps)._replace(start=start)
+def climb(problem: Problem, start: Tensor, steps: int, first_share: float = 1.0) -> Run:
+    """From `start` `[models, n, d]`, with steps that decay from `first_share` of eps."""
+    x = problem.region.centre
+    plan = Schedule(decaying(steps, x) * first_share, x.new_empty(0, x.shape[1]))
+    return follow(problem, plan, problem.region.eps, start)

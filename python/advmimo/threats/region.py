@@ -57,10 +57,6 @@ class Region(NamedTuple):
         variable = points.unflatten(1, self.row_shape) if len(self.row_shape) > 1 else points
         return variable if self.to_inputs is None else self.to_inputs(variable)
 
-    def operand(self, amount: Amount, name: str) -> Operand:
-        """A number, or float64 `[n or 1, d or 1]`: never larger than it has to be."""
-        return _operand(amount, name, self.centre, self.row_shape)
-
     def box(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each feature, `[n, d]` in `dtype`.
 
@@ -98,12 +94,12 @@ def region_around(x: Tensor, threat: Threat) -> Region:
     if not shape or 0 in shape:
         raise InputError(f"x must be [n, features, ...], not {list(variable.shape)}")
     centre = (variable.flatten(1) if len(shape) > 1 else variable).contiguous()
-    eps = _operand(threat.eps, "eps", centre, shape)
+    eps = as_operand(threat.eps, "eps", centre, shape)
     if threat.free is not None:
-        eps = eps * _operand(threat.free, "free", centre, shape)
+        eps = eps * as_operand(threat.free, "free", centre, shape)
     low, high = threat.bounds or (None, None)
-    low = -math.inf if low is None else _operand(low, "the lower bound", centre, shape)
-    high = math.inf if high is None else _operand(high, "the upper bound", centre, shape)
+    low = -math.inf if low is None else as_operand(low, "the lower bound", centre, shape)
+    high = math.inf if high is None else as_operand(high, "the upper bound", centre, shape)
     return Region(centre, eps, low, high, threat.norm, shape, to_inputs)
 
 
@@ -116,7 +112,8 @@ def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
     return _previous_where(nearest > values, nearest)
 
 
-def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
+def as_operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
+    """For flat rows `x`: a number, or float64 `[n or 1, d or 1]`, no larger than it has to be."""
     if isinstance(amount, (float, int, Real)):
         return float(amount)
     values = as_tensor(amount, name)
@@ -131,8 +128,7 @@ def _operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -
             f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
         )
     if math.prod(padded[1:]) > 1:
-        values = values.expand(padded[0], *row_shape)
-        return values.reshape(padded[0], x.shape[1])
+        return values.expand(padded[0], *row_shape).reshape(padded[0], x.shape[1])
     return values.reshape(padded[0], 1)
 
 
