@@ -54,11 +54,11 @@ def upper_bound(
     is not a fixed dense network is refused with an `InputError`.
     """
     check_non_negative("time_limit_s", time_limit_s)
-    problem, limits = _problem(model, x, objective, as_threat(threat, eps, bounds=bounds)), []
+    problem = _problem(model, x, objective, as_threat(threat, eps, bounds=bounds))
     seconds = time_limit_s / len(problem.models)
+    pairs = zip(problem.models, problem.objectives, strict=True)
     with torch.inference_mode(False), torch.no_grad():
-        for each, aim in zip(problem.models, problem.objectives, strict=True):
-            limits.append(_bound(each, aim, problem.region, seconds))
+        limits = [_bound(each, aim, problem.region, seconds) for each, aim in pairs]
     return cast(Array, problem.as_given(torch.stack(limits)))
 
 
@@ -97,10 +97,8 @@ def _networks(model: Model, region: Region) -> tuple[list[tuple[Graph, Box]], Bo
     if isinstance(model, nn.Module):
         _check_dropout(model)
     x, dtype = region.centre, _precision(model, region.centre)
-    box, graphs = (
-        _box(region, dtype),
-        fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype),
-    )
+    graphs = fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype)
+    box = _box(region, dtype)
     return [_in_float64(graph, box) for graph in graphs], box
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from advmimo.certify.branching import Effort, split_input_limit, split_neuron_limit
 from advmimo.certify.linear import Box, Crown, Interval, node_intervals, nodes_of
@@ -88,16 +89,12 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
     def log_total(logs: Tensor) -> Tensor:
         raised = (high + logs).logcumsumexp(-1)
         lowered = (low + logs).flip(-1).logcumsumexp(-1).flip(-1)
-        return torch.logaddexp(
-            raised, torch.nn.functional.pad(lowered[..., 1:], (0, 1), value=-math.inf)
-        )
+        return torch.logaddexp(raised, pad(lowered[..., 1:], (0, 1), value=-math.inf))
 
-    means = (
-        cheapest + (log_total((cost - cheapest).log()) - log_total(torch.zeros_like(cost))).exp()
-    )
+    above_cheapest = (log_total((cost - cheapest).log()) - log_total(torch.zeros_like(cost))).exp()
     _, networks, width = cost.shape
     rounding = relative_error((networks + 1) * width + _SOFTMAX_ROUNDINGS) * cost.abs().amax(-1)
-    return (means.amax(-1) + rounding + 2 * width * SMALLEST).sum(1)
+    return ((cheapest + above_cheapest).amax(-1) + rounding + 2 * width * SMALLEST).sum(1)
 
 
 def possible_largest(graph: Graph, box: Box) -> Tensor:

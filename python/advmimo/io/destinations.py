@@ -49,9 +49,8 @@ def reserved(
     """
     path = check_destination(path, overwrite=True, suffix=suffix)
     with sole_writer(path):
-        yield Destination(
-            check_destination(path, overwrite=overwrite or extend, suffix=suffix), overwrite
-        )
+        check_destination(path, overwrite=overwrite or extend, suffix=suffix)
+        yield Destination(path, overwrite)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import errno
 import hashlib
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -25,13 +26,9 @@ SUFFIX = ".safetensors"
 _HEADER_KEY = "advmimo"
 # How files begin that took the place of the real one on its way here.
 _STAND_INS = {
-    (b"version https://git-lfs", b"version https://hawser"): (
-        "a Git LFS pointer, not the file itself; fetch that with `git lfs pull`"
-    ),
-    (
-        b"/annex/objects/",
-    ): "a git-annex pointer, not the file itself; fetch it with `git annex get`",
-    (b"<!doctype html", b"<html"): "a web page, not the file itself; download the raw file",
+    rb"version https://(git-lfs|hawser)": ("a Git LFS pointer", "fetch that with `git lfs pull`"),
+    rb"/annex/objects/": ("a git-annex pointer", "fetch it with `git annex get`"),
+    rb"<!doctype html|<html": ("a web page", "download the raw file"),
 }
 # Unlike a seek to a place that a damaged header names, these say nothing of a file's content.
 _SYSTEM_FAULTS = {
@@ -62,9 +59,9 @@ def check_readable(path: PathLike) -> Path:
             start = file.read(256).removeprefix(codecs.BOM_UTF8).lstrip().lower()
     except OSError as error:
         raise InputError(f"{path}: cannot be read ({error.strerror})") from error
-    for starts, cause in _STAND_INS.items():
-        if start.startswith(starts):
-            raise InputError(f"{path} is {cause}")
+    for pattern, (stand_in, remedy) in _STAND_INS.items():
+        if re.match(pattern, start):
+            raise InputError(f"{path} is {stand_in}, not the file itself; {remedy}")
     return path
 
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -90,11 +90,8 @@ def differentiable(model: Model) -> Iterator[None]:
     owner = owning_module(model)
     tensors = chain(owner.parameters(), owner.buffers()) if owner is not None else ()
     needs_copies = torch.is_inference_mode_enabled() or any(t.is_inference() for t in tensors)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        if needs_copies:
-            stack.enter_context(_CopyInferenceTensors())
+    copying = _CopyInferenceTensors() if needs_copies else nullcontext()
+    with torch.inference_mode(False), torch.enable_grad(), copying:
         yield
 
 

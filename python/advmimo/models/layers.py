@@ -22,9 +22,8 @@ class SumLimit(nn.Module):
         values = outputs[..., : self.count].nan_to_num(0).clamp_min(0).double()
         # The margin keeps the rounded sum within the total, in whatever order it is added up.
         limit = self.total * (1 - (self.count + 1) * torch.finfo(outputs.dtype).eps)
-        values = (values * (limit / values.sum(-1, keepdim=True).clamp_min(limit))).to(
-            outputs.dtype
-        )
+        factor = limit / values.sum(-1, keepdim=True).clamp_min(limit)
+        values = (values * factor).to(outputs.dtype)
         if outputs.shape[-1] == self.count:
             return values
         return torch.cat([values, values.sum(-1, keepdim=True)], -1)
