@@ -69,7 +69,7 @@ def plain_layers(model: Model, row: Shape, device: torch.device) -> list[Dense] 
         return None
     layers: list[Dense] = []
     for module in model._modules.values():
-        kind = OPS_BY_LAYER.get(type(module))  # type: ignore[arg-type]
+        kind = OPS_BY_LAYER.get(type(module))
         if kind is None or module is None or not _is_standard(module):
             return None
         if kind is Linear:
