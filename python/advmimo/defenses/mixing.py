@@ -12,10 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.defenses.per_record.alone import on_one
-from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.per_record.snapshot import Snapshot, unchanged
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.runtime.seeding import stream
+from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.plan import Loss, Records
 
 TRIAL_RECORDS = 8

@@ -13,10 +13,10 @@ from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.clipping import GhostClipper
 from advmimo.defenses.mixing import failures_of
 from advmimo.defenses.per_record.alone import on_zeros
-from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.private_plan import check_plan, private_views
 from advmimo.errors import InputError, check_positive
 from advmimo.results.rows import Row
+from advmimo.runtime.seeding import global_generators_at
 from advmimo.training.plan import Plan, Records, Step, record_losses, trainable
 
 MAX_EPSILON = 100.0
@@ -93,6 +93,7 @@ class GaussianMechanism:
         return torch.add(clipped_sum, shaped, alpha=self.noise_multiplier * self.clip_norm)
 
     def views(self, plan: Plan, batch: Records, step: Step) -> Records:
+        # From a known seed, one record more would shift the others' draws.
         secret = global_generators_at(secrets.randbits(63), batch.inputs.device)
         with failures_of("making a record's views"), secret:
             return private_views(plan, batch, step)

@@ -11,11 +11,10 @@ from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
 from advmimo.defenses.clipping import record_gradient
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
-from advmimo.defenses.per_record.randomness import global_generators_at
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
 from advmimo.errors import InputError
-from advmimo.runtime.seeding import stream
+from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
 
 

@@ -1,5 +1,6 @@
 """Independent random streams from one seed."""
 
+import random
 import threading
 import zlib
 from collections.abc import Iterator
@@ -34,3 +35,17 @@ def global_generator_at(seed: int, device: torch.device) -> Iterator[None]:
             yield
         finally:
             generator.set_state(state)
+
+
+@contextmanager
+def global_generators_at(seed: int, device: torch.device) -> Iterator[None]:
+    """Those of torch, NumPy and `random`. Afterwards they go on from where they were."""
+    with global_generator_at(seed, device):
+        python_state, numpy_state = random.getstate(), np.random.get_state()
+        random.seed(f"python {seed}")
+        np.random.seed(divmod(seed, 2**32))
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -8,13 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from advmimo.errors import (
-    InputError,
-    check_count,
-    check_non_negative,
-    check_positive,
-    choose,
-)
+from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
 from advmimo.training.optimisers import OPTIMISERS
@@ -119,8 +113,10 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     return squares.flatten(1).mean(1) if squares.ndim > 1 else squares
 
 
-def combined_losses(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
+def record_losses(plan: "Plan", views: Records) -> Tensor:
     """`[batch]` from `[batch, view, ...]`. The first view is clean, and has half the weight."""
+    inputs, targets = views
+    outputs = plan.network(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
     clean = plan.loss(outputs[:, 0], targets[:, 0])
     if outputs.shape[1] == 1:
         return clean
@@ -133,11 +129,6 @@ def combined_losses(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
             "all axes but the first"
         )
     return (clean.reshape(-1) + attacked.reshape(outputs[:, 1:].shape[:2]).mean(1)) / 2
-
-
-def record_losses(plan: "Plan", views: Records) -> Tensor:
-    outputs = plan.network(views.inputs.flatten(0, 1))
-    return combined_losses(plan, outputs.unflatten(0, views.inputs.shape[:2]), views.targets)
 
 
 def unaugmented(batch: Records, generator: torch.Generator) -> Records:

@@ -5,6 +5,7 @@ import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -43,17 +44,17 @@ class Snapshot:
     def _keep(self, value: object) -> list[Any]:
         """Gives the parts of `value`, which are still to be kept."""
         if isinstance(value, dict):
-            self._restorers.append(_dict_restorer(value))
+            self._restorers.append(partial(_restore_dict, value, dict(value)))
             return list(value.values())
         if isinstance(value, (list, set, deque)):
-            self._restorers.append(_collection_restorer(value))
+            self._restorers.append(partial(_restore_collection, value, list(value)))
             return list(value)
         if isinstance(value, tuple):
             return list(value)
         if isinstance(value, Tensor):
             self._restorers.append(_tensor_restorer(value))
         elif isinstance(value, np.ndarray):
-            self._restorers.append(_array_restorer(value))
+            self._restorers.append(partial(_restore_array, value, value.copy()))
         elif _is_part_of_a_model(value):
             return [vars(value)]
         return []
@@ -77,31 +78,24 @@ def _is_part_of_a_model(value: object) -> bool:
     return is_own and hasattr(value, "__dict__") and not isinstance(value, (type, ModuleType))
 
 
-def _dict_restorer(live: dict[Any, Any]) -> Callable[[], None]:
-    kept = dict(live)
-
-    def restore() -> None:
-        if live.keys() == kept.keys() and all(
-            map(operator.is_, map(live.get, kept), kept.values())
-        ):
-            return
-        for key in live.keys() - kept.keys():
-            del live[key]
-        live.update(kept)
-
-    return restore
+def _restore_dict(live: dict[Any, Any], kept: dict[Any, Any]) -> None:
+    if live.keys() == kept.keys() and all(map(operator.is_, map(live.get, kept), kept.values())):
+        return
+    for key in live.keys() - kept.keys():
+        del live[key]
+    live.update(kept)
 
 
-def _collection_restorer(live: list[Any] | set[Any] | deque[Any]) -> Callable[[], None]:
-    kept = list(live)
+def _restore_collection(live: list[Any] | set[Any] | deque[Any], kept: list[Any]) -> None:
+    if len(live) == len(kept) and all(map(operator.is_, live, kept)):
+        return
+    live.clear()
+    (live.update if isinstance(live, set) else live.extend)(kept)
 
-    def restore() -> None:
-        if len(live) == len(kept) and all(map(operator.is_, live, kept)):
-            return
-        live.clear()
-        (live.update if isinstance(live, set) else live.extend)(kept)
 
-    return restore
+def _restore_array(live: np.ndarray[Any, Any], kept: np.ndarray[Any, Any]) -> None:
+    if live.tobytes() != kept.tobytes():
+        live[...] = kept
 
 
 def _tensor_restorer(live: Tensor) -> Callable[[], None]:
@@ -121,13 +115,3 @@ def _tensor_restorer(live: Tensor) -> Callable[[], None]:
 
 def _stored_values(sparse: Tensor) -> Tensor:
     return sparse._values() if sparse.is_sparse else sparse.values()
-
-
-def _array_restorer(live: np.ndarray[Any, Any]) -> Callable[[], None]:
-    kept = live.copy()
-
-    def restore() -> None:
-        if live.tobytes() != kept.tobytes():
-            live[...] = kept
-
-    return restore
