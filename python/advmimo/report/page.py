@@ -25,7 +25,7 @@ from advmimo.report.words import budget_text, defense_lines, failure_line, title
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
 from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
-from advmimo.results.stored import PrivacyBudget, Results
+from advmimo.results.stored import Kind, PrivacyBudget, Results
 from advmimo.runtime.interrupts import interruptible, uninterrupted
 
 _LIST_NAME = ".advmimo-report"
@@ -48,10 +48,10 @@ def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]
 def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Callable[..., Path]]:
     """Keeps other writers from `out` while the results are made, and gives what writes them."""
 
-    def write(results: Row, task: AnyTask | None = None) -> Path:
+    def write(results: Row, task: AnyTask | None = None, kind: Kind | None = None) -> Path:
         page, folder = check_report(out, overwrite=overwrite)
         with interruptible():
-            text, files = _rendered(results, reporting_of(results, task))
+            text, files = _rendered(results, reporting_of(results, task), kind)
         # As one, or a page would stand beside the figures of other results.
         with uninterrupted():
             save_results(folder / RESULTS_NAME, results)
@@ -103,11 +103,11 @@ def report_file(
             raise InputError(f"{source}: not results as advmimo writes them ({error!r})") from error
 
 
-def _rendered(stored: Row, reporting: Reporting) -> tuple[str, dict[str, bytes]]:
+def _rendered(stored: Row, reporting: Reporting, kind: Kind | None) -> tuple[str, dict[str, bytes]]:
     """The page, and the other files by name."""
     import jinja2
 
-    results = Results.read(stored, reporting)
+    results = Results.read(stored, reporting, kind)
     setup, verdicts = results.setup, reporting.verdicts(results)
     table, claims = tables.results_table(results), tables.claims_table(verdicts)
     texts = {

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
 import rich.table
@@ -14,24 +13,36 @@ from rich.text import Text
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.results import reporting_of
 from advmimo.report.tables import results_table
-from advmimo.report.words import budget_text, defense_lines, title_of
+from advmimo.report.words import defense_lines, privacy_text, title_of
 from advmimo.results.claims import HOLDS, Verdict
 from advmimo.results.metrics import QUERIES, STUCK
 from advmimo.results.reporting import Screen
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run
-from advmimo.results.stored import Kind, PrivacyBudget, Results, Setup
+from advmimo.results.stored import Kind, Results, Setup
 from advmimo.results.tables import Column, Table, column, tabulate
 
 _MOST_ROWS = 40
 _ATTACK = Column("attack", lambda run: run.attack)
 _EPS = Column("eps", lambda run: "" if math.isnan(run.eps) else f"{run.eps:.3g}")
+_MEMBERSHIP = """\
+Trained on {records:,} records; a further fifth of all was held out.
+
+Membership inference, from each record's loss
+  AUC {membership_auc:.3f}, where guessing gives 0.5 (p = {membership_p_value:.2g})
+  {members_found_at_1_percent:.1%} of members found, at 1% false alarms
+"""
+_PRIVACY = """\
+Privacy
+  at most {spent}, by the accountant
+  at least ε = {epsilon_lower_bound:.2f} with 95% confidence: \
+{canary_guesses_correct} of {canary_guesses} canaries guessed right"""
 
 
 def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> None:
     console, runs, reporting = console or Console(), evaluation.runs, evaluation.task.reporting
-    kind = Kind.CERTIFICATES if runs[0].is_certificate else Kind.ATTACKS
-    setup, screen = Setup.read(evaluation.settings, kind), reporting.screen(evaluation.task, runs)
+    setup = Setup.read(evaluation.settings, Kind.of(runs))
+    screen = reporting.screen(evaluation.task, runs)
     # Everything goes through `Text`, so that a file's name is never read as markup.
     console.print(Text(title_of(setup, reporting), "bold"))
     console.print(Text("\n".join([*defense_lines(setup), *screen.above])), end="\n\n")
@@ -67,7 +78,7 @@ def _screen_table(screen: Screen, runs: Sequence[Run]) -> Table:
 def print_sweep(results: Row, console: Console | None = None) -> None:
     """A paper's claims, or else the first rows."""
     console, reporting = console or Console(highlight=False), reporting_of(results)
-    sweep = Results.read(results, reporting)
+    sweep = Results.read(results, reporting, Kind.SWEEP)
     console.print(Text(title_of(sweep.setup, reporting), "bold"), end="\n\n")
     if verdicts := reporting.verdicts(sweep):
         _print_verdicts(verdicts, console)
@@ -119,43 +130,11 @@ def _path_taken(run: Run) -> str:
     return f"the {run.backend.upper()} {'whole-loop' if run.kernel == 'loop' else 'step'} kernel"
 
 
-@dataclass(frozen=True)
-class _Audit:
-    """The row of an audit. Only private training has the last five."""
-
-    records: int
-    membership_auc: float
-    membership_p_value: float
-    members_found_at_1_percent: float
-    epsilon: float | None = None
-    delta: float = 0.0
-    epsilon_lower_bound: float = 0.0
-    canary_guesses: int = 0
-    canary_guesses_correct: int = 0
-
-
 def print_audit(result: Row) -> None:
-    from pydantic import TypeAdapter  # slow to import
-
-    (audit,) = TypeAdapter(list[_Audit]).validate_python(result["rows"])
-    lines = [
-        *defense_lines(Setup.read(result["settings"], Kind.AUDIT)),
-        f"Trained on {audit.records:,} records; a further fifth of all was held out.",
-        "",
-        "Membership inference, from each record's loss",
-        f"  AUC {audit.membership_auc:.3f}, where guessing gives 0.5 "
-        f"(p = {audit.membership_p_value:.2g})",
-        f"  {audit.members_found_at_1_percent:.1%} of members found, at 1% false alarms",
-        "",
-    ]
-    if audit.epsilon is None:
-        lines.append("Without --defense dp there is no ε to audit.")
+    (row,) = result["rows"]
+    defenses = defense_lines(Setup.read(result["settings"], Kind.AUDIT))
+    print(*defenses, _MEMBERSHIP.format(**row), sep="\n")
+    if "epsilon" in row:
+        print(_PRIVACY.format(spent=privacy_text(row), **row))
     else:
-        spent = budget_text(PrivacyBudget(audit.epsilon, audit.delta))
-        lines += [
-            "Privacy",
-            f"  at most {spent}, by the accountant",
-            f"  at least ε = {audit.epsilon_lower_bound:.2f} with 95% confidence: "
-            f"{audit.canary_guesses_correct} of {audit.canary_guesses} canaries guessed right",
-        ]
-    print("\n".join(lines))
+        print("Without --defense dp there is no ε to audit.")

@@ -20,15 +20,8 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run
 
 # Okabe and Ito's colours. Markers, dashes and hatches say the same again, for print.
-BLUE, VERMILION, GREEN, ORANGE, PURPLE, SKY = (
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#E69F00",
-    "#CC79A7",
-    "#56B4E9",
-)
-GREY = "#777777"
+BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"
+PURPLE, SKY, GREY = "#CC79A7", "#56B4E9", "#777777"
 COLOURS = (BLUE, ORANGE, GREEN, PURPLE, SKY, GREY, VERMILION, "black")
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "*", "<")
 HATCHES = ("", "////", "....", "\\\\\\\\", "xxxx")
@@ -91,7 +84,7 @@ def panels(
 
 
 def title(axes: Axes, text: str, columns: int = 1) -> None:
-    axes.set_title(textwrap.fill(text, 96 // max(columns, 1) if columns > 1 else 64))
+    axes.set_title(textwrap.fill(text, 96 // columns if columns > 1 else 64))
 
 
 def legend(figure: Figure, columns: int = 6) -> None:

@@ -19,6 +19,11 @@ class Kind(Enum):
     AUDIT = auto()
 
     @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Kind":
+        """Of an evaluation."""
+        return cls.CERTIFICATES if runs[0].is_certificate else cls.ATTACKS
+
+    @classmethod
     def stored_in(cls, results: Row) -> "Kind":
         """The format has no key for it: each command writes parts that no other does."""
         if {"study", "keys"} <= results["settings"].keys():
@@ -108,8 +113,9 @@ class Results:
     machines: Sequence[Row]
 
     @classmethod
-    def read(cls, results: Row, schema: Schema) -> Self:
-        setup = Setup.read(results["settings"], Kind.stored_in(results))
+    def read(cls, results: Row, schema: Schema, kind: Kind | None = None) -> Self:
+        """Whoever has just made the results knows their `kind`; a file does not say."""
+        setup = Setup.read(results["settings"], kind or Kind.stored_in(results))
         is_certificate = setup.kind is Kind.CERTIFICATES
         runs = [Run.from_row(row, setup.keys, is_certificate) for row in results["rows"]]
         return cls(
