@@ -40,6 +40,7 @@ def _evaluate(job: _Job, save: Path | None, out: Path | None, overwrite: bool, j
     """Each place is held from before the job until it is written."""
     from advmimo.io.destinations import reserved
     from advmimo.report.page import reserved_report
+    from advmimo.results.stored import Kind
 
     with ExitStack() as held:
         inputs_file = save and held.enter_context(reserved(save, overwrite=overwrite))
@@ -53,4 +54,5 @@ def _evaluate(job: _Job, save: Path | None, out: Path | None, overwrite: bool, j
         if inputs_file:
             inputs_file.store(done.save_inputs)
         if write_report:
-            print(f"Wrote {write_report(done.as_json(), done.task)}.", file=sys.stderr)
+            page = write_report(done.as_json(), done.task, Kind.of(done.runs))
+            print(f"Wrote {page}.", file=sys.stderr)

@@ -74,7 +74,11 @@ def _print_failure(task: str, failure: dict[str, Any]) -> None:
 
 
 def _finish(results: dict[str, Any], task: str, out: Path, json: bool) -> None:
-    page = advmimo.report.write_report(results, out, task=task, overwrite=True)
+    from advmimo.report.page import reserved_report
+    from advmimo.results.stored import Kind
+
+    with reserved_report(out, overwrite=True) as write:
+        page = write(results, task, Kind.SWEEP)
     if json:
         print_json(results)
     else:

@@ -12,6 +12,7 @@ from advmimo.experiments import AttackRun, load_results, run_attacks
 from advmimo.report import print_evaluation, write_report
 from advmimo.results import Metric, Reporting, drawing
 from advmimo.results.reporting import DEFAULT_REPORTING
+from advmimo.results.stored import Kind
 from tests.report import outside_task
 from tests.report.support import typed
 
@@ -69,6 +70,19 @@ def test_sweep_and_its_report_without_the_tasks_code(run, tmp_path, monkeypatch)
     monkeypatch.setitem(sys.modules, outside_task.__name__, None)
     run("report s --out again")
     check_report(tmp_path / "again", {"top1", "value"})
+
+
+def test_only_a_file_has_its_kind_inferred(run, tmp_path, monkeypatch):
+    monkeypatch.delattr(Kind, "stored_in")
+    (tmp_path / "study.toml").write_text(f'task = "{TASK}"\nsamples = 8\neps = 0.1')
+    for command, title in (
+        (f"attack --task {TASK} --eps 0.1 --samples 8 --report", "White-box attacks on"),
+        (f"certify --task {TASK} --eps 0.1 --samples 8 --report", "Certificates for"),
+        ("sweep study.toml --workers 1 --out", "study"),
+    ):
+        name = command.split()[0]
+        assert title in run(f"{command} {name}")
+        assert f"<h1>{title}" in (tmp_path / name / "report.html").read_text("utf-8")
 
 
 def test_a_file_never_has_its_task_imported(run, tmp_path):

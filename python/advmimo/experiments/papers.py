@@ -8,7 +8,7 @@ from advmimo.experiments.sweeps.scheduling import OnFailure
 from advmimo.io.files import PathLike
 from advmimo.results.reporting import Paper
 from advmimo.results.rows import Row
-from advmimo.results.stored import Results
+from advmimo.results.stored import Kind, Results
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.workers import Cluster
 from advmimo.tasks.registry import task_class, task_names
@@ -33,7 +33,8 @@ def paper_study(paper: str, *, quick: bool = False, deepmimo: PathLike | None = 
 def claims_of(results: Row) -> list[Row]:
     """Empty unless the results are those of `reproduce`."""
     reporting = reporting_of(results)
-    return [each.as_row() for each in reporting.verdicts(Results.read(results, reporting))]
+    verdicts = reporting.verdicts(Results.read(results, reporting, Kind.SWEEP))
+    return [each.as_row() for each in verdicts]
 
 
 def reproduce(
