@@ -12,7 +12,7 @@ from advmimo.graph.ops.base import OPS
 from advmimo.graph.storing import describe, graph_of_layers, restore
 from advmimo.graph.twin import twin
 from advmimo.io.files import Format, PathLike
-from advmimo.io.limits import check_model_size
+from advmimo.io.limits import check_model_size, within_limits
 from advmimo.models.joint import Joint
 from advmimo.models.origin import keep_origin
 
@@ -54,7 +54,7 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
         nodes = [node for graph in graphs for node in graph["nodes"]]
         used = (tensors[name] for node in nodes for name in node["tensors"].values())
         check_model_size(len(nodes), sum(tensor.numel() for tensor in used))
-        networks = [twin(restore(graph, tensors)) for graph in graphs]
+        networks = [twin(within_limits(restore(graph, tensors))) for graph in graphs]
         return Checkpoint(Joint(networks) if header["joint"] else networks[0], dict(header["info"]))
 
 

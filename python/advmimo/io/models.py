@@ -6,11 +6,12 @@ from torch import nn
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint
 from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
+from advmimo.io.limits import check_stored_size
 from advmimo.io.onnx_files import load_onnx
-from advmimo.io.state_dicts import Factory, load_state_dict
+from advmimo.io.state_dicts import Factory, is_safetensors, is_torch_file, load_state_dict
 from advmimo.models.widths import input_width
 
-_WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl", SUFFIX)
+_WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 
 
 def read_model(path: PathLike, model_class: Factory | None = None) -> Checkpoint:
@@ -35,20 +36,25 @@ def _casts_its_input(model: nn.Module) -> bool:
 def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
     path = check_readable(path)
     suffix = path.suffix.lower()
-    if suffix == SUFFIX and is_own_file(path):
-        return load_checkpoint(path)
+    # torch.save takes any name, and people give it every suffix or none.
+    if is_torch_file(path):
+        return Checkpoint(load_state_dict(path, model_class), {})
+    if is_safetensors(path):
+        check_stored_size(path)
+        if is_own_file(path):
+            return load_checkpoint(path)
+        return Checkpoint(load_state_dict(path, model_class), {})
     if suffix == ".onnx":
         return Checkpoint(load_onnx(path), {})
     if suffix in (".h5", ".hdf5", ".keras"):
         from advmimo.io.keras import load_keras  # h5py is slow to import
 
         return Checkpoint(load_keras(path), {})
-    # torch.save takes any name, and people give it every suffix or none.
     if suffix in _WEIGHTS_ALONE or model_class is not None:
         return Checkpoint(load_state_dict(path, model_class), {})
     raise InputError(
-        f"{path}: not a kind of model file that advmimo reads ({SUFFIX}, .h5, .keras, .onnx, .pt); "
-        "torch weights under any other name need --model-class"
+        f"{path}: not a kind of model file that advmimo reads ({SUFFIX}, .h5, .keras, .onnx, "
+        "or torch weights under any name)"
     )
 
 

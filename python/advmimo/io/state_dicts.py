@@ -1,6 +1,7 @@
 """Weights that torch saved, for an architecture that the user's own code makes."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
@@ -21,6 +22,26 @@ _RESAVE = (
     'torch.save(torch.load(FILE, weights_only=False).state_dict(), "weights.pt"); '
     "of a dictionary, save only the entry that holds the weights"
 )
+# A zip whose first entry is the pickle, or the number that began a file before torch 1.6.
+_TORCH_START = re.compile(
+    rb"PK\x03\x04.{26}[^/]*/data\.pkl|\x80.{,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19",
+    re.DOTALL,
+)
+
+
+def is_torch_file(path: Path) -> bool:
+    """Whether `torch.save` wrote it, by its content."""
+    return bool(_TORCH_START.match(_start(path)))
+
+
+def is_safetensors(path: Path) -> bool:
+    """By its name, or by the length of a JSON header and its first brace."""
+    return path.suffix.lower() == SUFFIX or _start(path)[4:9] == b"\0\0\0\0{"
+
+
+def _start(path: Path) -> bytes:
+    with parsing(path, "model file"), path.open("rb") as file:
+        return file.read(512)
 
 
 def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
@@ -46,7 +67,7 @@ def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    if path.suffix.lower() == SUFFIX:
+    if is_safetensors(path):
         state: Any = safetensors.torch.load_file(path)
     else:
         if zipfile.is_zipfile(path):
@@ -65,7 +86,7 @@ def _read(path: Path) -> Mapping[str, Any]:
     if not isinstance(state, Mapping):
         raise InputError(f"it holds a {type(state).__name__}, not a state dict")
     # Training scripts often keep the weights beside the optimiser's state.
-    for key in ("state_dict", "model_state_dict", "model"):
+    for key in ("state_dict", "model_state_dict", "model_state", "model", "net", "weights"):
         if isinstance(state.get(key), Mapping):
             state = state[key]
     return dict(state)
