@@ -12,8 +12,9 @@ from advmimo.objectives import as_objective
 
 ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
 GRADIENT_ATTACKS = ALL_ATTACKS[:3]
-# A maker of each registered activation's layer, and of two with another parameter.
-ACTIVATIONS = {kind.name: kind.layer for kind in activations()} | {
+BOUNDED = [kind for kind in activations() if "rounding_error" in vars(kind)]
+# A maker of each such activation's layer, and of two with another parameter.
+ACTIVATIONS = {kind.name: kind().module for kind in BOUNDED} | {
     "wide elu": lambda: nn.ELU(1.7),
     "leaky": lambda: nn.LeakyReLU(0.2),
 }

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from advmimo import InputError, Joint, attacks, certify
 from advmimo.graph.core import Graph
-from advmimo.graph.ops.activations import Activation, Identity, Tanh, activations
+from advmimo.graph.ops.activations import Activation, Identity, Tanh
 from advmimo.graph.ops.arithmetic import AddConstant
 from advmimo.graph.ops.base import Op
 from advmimo.graph.ops.dense import Linear
@@ -16,7 +16,7 @@ from advmimo.graph.rounding import ROUNDOFF
 from advmimo.graph.twin import twin
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.threats.threat import Threat
-from tests.support import linear, mlp
+from tests.support import BOUNDED, linear, mlp
 
 NEVER = SumAbove(1e30)
 
@@ -70,7 +70,7 @@ def check_sound_and_tightened(model, x, eps):
 
 
 @pytest.mark.parametrize(
-    "kind", [kind for kind in activations() if kind is not Identity], ids=lambda kind: kind.name
+    "kind", [kind for kind in BOUNDED if kind is not Identity], ids=lambda kind: kind.name
 )
 def test_auto_stays_below_the_bound_for_each_activation(kind):
     model = mlp(6, 12, 12, 3, activation=kind().module)

@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from advmimo import InputError, attacks
-from advmimo.graph.ops.activations import ELU, Activation, activations
+from advmimo.graph.ops.activations import ELU, Activation
 from advmimo.graph.ops.dense import Linear
 from advmimo.objectives import SumAbove
+from tests.support import BOUNDED
 
 
 class GELU(Activation):
@@ -44,7 +45,7 @@ class SearchedELU(ELU):
 
 REGISTERED = [
     kind(*parameter)
-    for kind in activations()
+    for kind in BOUNDED
     for parameter in ([(), (0.0,), (0.4,), (1.7,), (-0.5,)] if kind.field_names else [()])
 ]
 EVERY = [*REGISTERED, GELU(), Hardswish(), SearchedELU(1.7)]

@@ -207,7 +207,7 @@ def test_keras_file_gives_its_function(tmp_path, options, activation):
     [
         ({"middle": [("Lambda", {"name": "mine"})]}, r"'mine' \(Lambda\) is not supported"),
         ({"middle": [("ReLU", {"name": "capped", "max_value": 6})]}, "'capped'"),
-        ({"activation": "mish"}, "'mish' of 'a' is not supported"),
+        ({"activation": "sparsemax"}, "'sparsemax' of 'a' is not supported"),
         ({"activation": "LeakyReLU"}, "'LeakyReLU' of 'a' is not supported"),
         ({"wiring": ["in", "in"]}, "branches"),
     ],

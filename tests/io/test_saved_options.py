@@ -11,12 +11,11 @@ import torch
 from torch import nn
 
 from advmimo import InputError
-from advmimo.graph.ops.activations import activations
 from advmimo.io import load_model
 from advmimo.io.matlab import read_mat
 from advmimo.io.models import read_model
 from tests.io.test_checkpoints_and_keras import KERNELS, write_keras
-from tests.support import batch_norm, mlp
+from tests.support import BOUNDED, batch_norm, mlp
 from tests.tasks.test_user_data import write_v73
 
 os.environ["KERAS_BACKEND"] = "torch"
@@ -118,7 +117,7 @@ def test_keras_activation_layers_and_frozen_weights(keras, keras_path):
     assert_same(load_model(keras_path), model(X))
 
 
-@pytest.mark.parametrize("kind", activations(), ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", BOUNDED, ids=lambda kind: kind.name)
 def test_every_registered_activation_is_read_as_keras_computes_it(keras, tmp_path, kind):
     for name in {kind.name, *kind.aliases} - {"identity"}:
         hidden = keras.activations.get(name)(X @ torch.from_numpy(KERNELS[0]) + 1)

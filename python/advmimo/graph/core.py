@@ -1,5 +1,6 @@
 """The graph itself, and building one."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,24 +44,36 @@ class Graph(NamedTuple):
         """Whether each node reads the result before it, and nothing else."""
         return all(node.inputs == (value,) for value, node in enumerate(self.nodes))
 
+    @property
+    def activations(self) -> int:
+        """The numbers that one row takes: its input, every result, and what ops hold meanwhile."""
+        return math.prod(self.input_shape) + sum(
+            math.prod(node.shape) + node.op.workspace(*map(self.shape, node.inputs))
+            for node in self.nodes
+        )
+
     def add(self, op: Op, *inputs: int) -> int:
         """Appends a node that reads `inputs`, or else the last value, and returns its value.
 
-        Raises `Unsupported` if the shapes do not fit.
+        The node has the op as `settled` gives it. Raises `Unsupported` if the shapes do not fit.
         """
         last = len(self.nodes)
         inputs = inputs or (last,)
         if not 0 <= min(inputs) <= max(inputs) <= last:
             raise Unsupported(f"node {last} reads {list(inputs)}, not all made before it")
-        self.nodes.append(Node(op, inputs, op.output_shape(*map(self.shape, inputs))))
+        rows = [self.shape(value) for value in inputs]
+        op = op.settled(*rows)
+        self.nodes.append(Node(op, inputs, op.output_shape(*rows)))
         return last + 1
 
 
 def wired(wiring: Wiring, input_shape: Shape | None = None) -> Graph:
-    """By default a row has the first shape that an op asks for."""
-    input_shape = input_shape or next(filter(None, (op.input_shape() for op, _ in wiring)), None)
+    """By default a row has the first shape that an op asks for, and any axes that others add."""
     if input_shape is None:
-        raise Unsupported("the network has no dense layer")
+        asked = [shape for op, _ in wiring if (shape := op.input_shape())]
+        if not asked:
+            raise Unsupported("the network has no dense layer, so its input's shape must be given")
+        input_shape = (*max(asked, key=len)[: -len(asked[0])], *asked[0])
     graph = Graph(input_shape, [])
     for op, inputs in wiring:
         graph.add(op, *inputs)

@@ -230,5 +230,7 @@ _FOLDS: dict[type[Op], Callable[[_Folder, Any], None]] = {
     arithmetic.SubtractConstant: lambda folder, op: folder.shift(op.other, -1),
     arithmetic.MultiplyByConstant: lambda folder, op: folder.scale(op.other),
     arithmetic.DivideByConstant: lambda folder, op: folder.scale(op.other, -1),
-    **dict.fromkeys((Identity, Dropout, Reshape), lambda folder, op: None),
+    **dict.fromkeys(
+        (Identity, Dropout, *Dropout.__subclasses__(), Reshape), lambda folder, op: None
+    ),
 }

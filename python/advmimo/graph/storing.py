@@ -1,21 +1,31 @@
 """A network's graph as a file holds it: JSON that names the tensors."""
 
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import fields
 from itertools import starmap
-from typing import Any, cast, get_origin
+from types import UnionType
+from typing import Any, Literal, Union, cast, get_args, get_origin
 
 from torch import Tensor, nn
 
 from advmimo.errors import InputError, check_choice
 from advmimo.graph.core import Graph, Node, Wiring, wired
-from advmimo.graph.ops.base import OPS, OPS_BY_LAYER, Op, OpModule, Unsupported
-from advmimo.graph.twin import GraphModule
+from advmimo.graph.ops.base import OPS, OPS_BY_LAYER, Op, OpModule, Shape, Unsupported
+from advmimo.graph.ops.layout import Dropout, Rearrangement
+from advmimo.graph.ops.windows import Windowed
+from advmimo.graph.twin import GraphModule, twin_input_shape
+
+_LEARNED = ("weight", "bias", "running")
 
 
-def graph_of_layers(network: nn.Module) -> Graph:
-    """Of standard layers, however nested. Unlike a trace, its twin also trains as they do."""
+def graph_of_layers(network: nn.Module, input_shape: Shape | None = None) -> Graph:
+    """Of standard layers, however nested. Unlike a trace, its twin also trains as they do.
+
+    `input_shape`, of one row, is needed unless the network is a twin or its layers tell it.
+    """
     wiring: Wiring = []
 
     def add(module: nn.Module, *inputs: int) -> int:
@@ -37,7 +47,23 @@ def graph_of_layers(network: nn.Module) -> Graph:
         return len(wiring)
 
     add(network, 0)
-    return wired(wiring)
+    if input_shape is not None:
+        return wired(wiring, input_shape)
+    # Layers that were put before a twin may take other rows.
+    with suppress(Unsupported):
+        return wired(wiring, twin_input_shape(network))
+    try:
+        return wired(wiring)
+    except Unsupported as error:
+        if all(_keeps_axes(op) for op, _ in wiring):
+            raise
+        raise Unsupported(
+            "its layers do not tell its input's shape, so it must be given"
+        ) from error
+
+
+def _keeps_axes(op: Op) -> bool:
+    return isinstance(op, Dropout) or not isinstance(op, Windowed | Rearrangement)
 
 
 def describe(graph: Graph, names: dict[Tensor, str], prefix: str) -> dict[str, Any]:
@@ -58,12 +84,20 @@ def describe(graph: Graph, names: dict[Tensor, str], prefix: str) -> dict[str, A
 
 
 def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph:
-    """From what `describe` gave, or from anything else in a file. Each op owns its tensors."""
+    """From what `describe` gave, or from anything else in a file. The graph owns its tensors."""
     wiring: Wiring = []
+
+    # A layer that is used twice stays one layer in training.
+    @functools.cache
+    def own(stored: str, trainable: bool | None) -> Tensor:
+        tensor = tensors[stored].clone()
+        return tensor if trainable is None else nn.Parameter(tensor, trainable)
+
     for index, node in enumerate(description["nodes"]):
         if not node["inputs"] or not _is_shape(node["inputs"], least=0):
             raise InputError(f"node {index} reads {node['inputs']!r}, which is no list of values")
-        op, count = _restore_op(node, tensors), len(node["inputs"])
+        held = {k: own(v, node["trainable"].get(k)) for k, v in node["tensors"].items()}
+        op, count = _restore_op(node, held), len(node["inputs"])
         try:
             inspect.signature(op.forward).bind(*node["inputs"])
         except TypeError:
@@ -72,26 +106,34 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Gr
     shape = description["input_shape"]
     if shape is not None and not _is_shape(shape):
         raise InputError(f"{shape!r} is no shape of an input")
-    return wired(wiring, shape and tuple(shape))
+    return wired(wiring, None if shape is None else tuple(shape))
 
 
 def _restore_op(node: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Op:
     check_choice("op", node["op"], OPS)
-    values = {name: tensors[stored].clone() for name, stored in node["tensors"].items()}
-    values |= {name: nn.Parameter(values[name], flag) for name, flag in node["trainable"].items()}
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in node["arguments"].items()}
-    op = OPS[node["op"]](**values, **arguments)
+    op = OPS[node["op"]].from_parts(tensors, arguments)
     for field in fields(cast(Any, op)):
         if not _fits(value := getattr(op, field.name), field.type):
             shown = "a tensor" if isinstance(value, Tensor) else repr(value)
             raise InputError(f"the {field.name} of a {op.name} layer cannot be {shown}")
+    for name, tensor in tensors.items():
+        if not tensor.is_floating_point() and any(part in name for part in _LEARNED):
+            raise InputError(f"the {name} of a {op.name} layer cannot be of {tensor.dtype}")
     return op
 
 
 def _fits(value: object, kind: Any) -> bool:
-    if get_origin(kind) is tuple:
-        return _is_shape(value)
-    return isinstance(value, kind) or (isinstance(value, int) and isinstance(0.0, kind))
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        return any(_fits(value, part) for part in parts)
+    if origin is Literal:
+        return isinstance(value, str) and value in parts
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_fits(each, parts[0]) for each in value)
+    if kind is bool:
+        return isinstance(value, int) and value in (0, 1)
+    return isinstance(value, kind) or (isinstance(value, int) and kind is float)
 
 
 def _is_shape(sizes: object, least: int = 1) -> bool:

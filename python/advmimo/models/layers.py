@@ -39,12 +39,12 @@ class Affine(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, width: int) -> None:
-        """A `width` of 1 serves any number of features."""
+    def __init__(self, width: int | tuple[int, ...]) -> None:
+        """A `width` of 1 serves any number of features, and a shape is broadcast to a row's."""
         super().__init__()
         self.width = width
         for name, value in (("centre", 0.0), ("scale", 1.0), ("shift", 0.0)):
-            self.register_buffer(name, torch.full((width,), value))
+            self.register_buffer(name, torch.empty(width).fill_(value))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.centre) * self.scale + self.shift

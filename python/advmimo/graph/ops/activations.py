@@ -1,14 +1,15 @@
 """Elementwise ops. The kernels run each one whose name csrc/common/activations.h has too."""
 
+import math
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advmimo.errors import match_choice
-from advmimo.graph.ops.base import OPS, Op
+from advmimo.graph.ops.base import OPS, Op, Shape, Unsupported, spell
 from advmimo.graph.relaxation import Relaxation
 from advmimo.graph.rounding import APPROXIMATION, ROUNDOFF, SMALLEST
 
@@ -22,8 +23,8 @@ class Activation(Op, Relaxation):
     """What other libraries call it, where that differs by more than case and underscores."""
 
     @classmethod
-    def from_module(cls, layer: nn.Module) -> Self:
-        make: Callable[..., Self] = cls
+    def from_module(cls, layer: nn.Module) -> "Activation":
+        make: Callable[..., Activation] = cls
         return make(getattr(layer, cls.field_names[0])) if cls.field_names else make()
 
     @property
@@ -36,9 +37,12 @@ def activations() -> list[type[Activation]]:
 
 
 def activation_named(name: str) -> type[Activation] | None:
-    """The one that Keras or ONNX means: `leaky_relu`, `LeakyReLU` and `LeakyRelu` are the same."""
+    """The one that Keras or ONNX means: `leaky_relu`, `LeakyReLU` and `LeakyRelu` are the same.
+
+    It never gives `HardSigmoid`, whose slope each library sets otherwise.
+    """
     named = (kind for kind in activations() if match_choice(name, (kind.name, *kind.aliases)))
-    return next(named, None)
+    return next((kind for kind in named if kind is not HardSigmoid), None)
 
 
 class Identity(Activation, name="identity", layer=nn.Identity):
@@ -152,3 +156,203 @@ class SiLU(Activation, name="silu", layer=nn.SiLU, function="silu"):
     def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
         # The sigmoid's and the product's, both times x.
         return (APPROXIMATION + 2 * ROUNDOFF) * torch.maximum(-low, high) + SMALLEST
+
+
+class GELU(Activation, name="gelu", layer=nn.GELU, function="gelu"):
+    """x · Φ(x)."""
+
+    @classmethod
+    def from_module(cls, layer: Any) -> Activation:
+        return cls.from_call(layer.approximate)
+
+    @classmethod
+    def from_call(cls, approximate: str = "none") -> Activation:
+        if approximate not in ("none", "tanh"):
+            raise Unsupported(f"its GELU has the approximation {approximate!r}")
+        return TanhGELU() if approximate == "tanh" else GELU()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+
+class TanhGELU(Activation, name="gelu_tanh"):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def module(self) -> nn.Module:
+        return nn.GELU("tanh")
+
+
+class SELU(Activation, name="selu", layer=nn.SELU, function="selu"):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.selu(x)
+
+
+class Softplus(Activation, name="softplus", layer=nn.Softplus, function="softplus"):
+    """log(1 + exp(beta · x)) / beta."""
+
+    beta: float = 1.0
+
+    @classmethod
+    def from_module(cls, layer: Any) -> Activation:
+        return cls.from_call(layer.beta, layer.threshold)
+
+    @classmethod
+    def from_call(cls, beta: float = 1.0, threshold: float = 20.0) -> Self:
+        # Past the threshold torch gives x itself, which from 20 on is the same in float32.
+        if threshold < 20:
+            raise Unsupported(f"its softplus has a threshold of {threshold}, below torch's 20")
+        return cls(beta)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # At this threshold float64 has no step either, which the bounds rely on.
+        return F.softplus(x, self.beta, 40)
+
+    def output_shape(self, row: Shape) -> Shape:
+        if self.beta == 0:
+            raise Unsupported("the beta of a softplus layer cannot be 0")
+        return row
+
+
+class HardSigmoid(Activation, name="hard_sigmoid", layer=nn.Hardsigmoid, function="hardsigmoid"):
+    """slope · x + 1/2, kept from 0 to 1."""
+
+    slope: float = 1 / 6
+    """That of torch and Keras 3. Keras 2 has 0.2, and so has ONNX by default."""
+
+    @classmethod
+    def from_module(cls, layer: nn.Module) -> Activation:
+        return cls()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.hardtanh(self.slope * x + 0.5, 0.0, 1.0)
+
+    def layer_type(self) -> type[nn.Module] | None:
+        return self.layer if self == HardSigmoid() else None
+
+    def layer_arguments(self) -> dict[str, Any]:
+        return {}
+
+
+class HardSwish(Activation, name="hard_swish", layer=nn.Hardswish, function="hardswish"):
+    aliases = ("hard_silu",)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.hardswish(x)
+
+
+class Mish(Activation, name="mish", layer=nn.Mish, function="mish"):
+    def forward(self, x: Tensor) -> Tensor:
+        return F.mish(x)
+
+
+class Softsign(Activation, name="softsign", layer=nn.Softsign, function="softsign"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x / (1 + x.abs())
+
+
+class Abs(Activation, name="abs", function="abs"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.abs()
+
+
+class Erf(Activation, name="erf", function="erf"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.erf()
+
+
+class Square(Activation, name="square", function="square"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.square()
+
+
+class Sqrt(Activation, name="sqrt", function="sqrt"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.sqrt()
+
+
+class Exp(Activation, name="exp", function="exp"):
+    aliases = ("exponential",)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+
+class Log(Activation, name="log", function="log"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.log()
+
+
+class Reciprocal(Activation, name="reciprocal", function="reciprocal"):
+    def forward(self, x: Tensor) -> Tensor:
+        return x.reciprocal()
+
+
+class Clamp(Op, name="clamp", layer=nn.Hardtanh, also=(nn.ReLU6,), function="clamp"):
+    low: float = -math.inf
+    high: float = math.inf
+    passes_at_limits: bool = False
+    """Whether the slope at a limit is 1, as for `torch.clamp`, or 0, as for `Hardtanh`."""
+
+    may_be_infinite = ("low", "high")
+
+    @classmethod
+    def from_module(cls, layer: Any) -> "Clamp":
+        return Clamp(float(layer.min_val), float(layer.max_val))
+
+    @classmethod
+    def from_call(cls, min: float | None = None, max: float | None = None) -> "Clamp":
+        if isinstance(min, Tensor) or isinstance(max, Tensor):
+            raise Unsupported("it clamps between tensors")
+        low, high = -math.inf if min is None else min, math.inf if max is None else max
+        return Clamp(float(low), float(high), True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        limits = self.low, self.high
+        return x.clamp(*limits) if self.passes_at_limits else F.hardtanh(x, *limits)
+
+    def output_shape(self, row: Shape) -> Shape:
+        if not self.low < self.high:
+            raise Unsupported(f"it clamps from {self.low} to {self.high}")
+        return row
+
+    def layer_type(self) -> type[nn.Module] | None:
+        return None if self.passes_at_limits else self.layer
+
+    def layer_arguments(self) -> dict[str, Any]:
+        return {"min_val": self.low, "max_val": self.high}
+
+
+spell("clip", Clamp.from_call)
+spell("clamp_min", lambda min: Clamp.from_call(min=min))
+spell("clamp_max", lambda max: Clamp.from_call(max=max))
+spell("hardtanh", lambda min_val=-1.0, max_val=1.0, inplace=False: Clamp(min_val, max_val))
+spell("relu6", lambda: Clamp(0.0, 6.0))
+
+
+class PReLU(Op, name="prelu", layer=nn.PReLU, function="prelu"):
+    weight: Tensor
+    """The slopes below 0: `[1]`, `[channels]` for a row's first axis, or with all of its axes."""
+
+    def slopes(self, rank: int) -> Tensor:
+        """The weight, shaped to broadcast against rows of that many axes."""
+        return self.weight if self.weight.ndim > 1 else self.weight.view(-1, *[1] * (rank - 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.weight.ndim > 1:
+            return torch.where(x > 0, x, self.weight * x)
+        return F.prelu(x, self.weight)
+
+    def output_shape(self, row: Shape) -> Shape:
+        shape, wanted = self.weight.shape, row[:1] or (1,) if self.weight.ndim < 2 else row
+        if len(shape) != len(wanted) or any(
+            n not in (1, m) for n, m in zip(shape, wanted, strict=True)
+        ):
+            raise Unsupported(f"it has slopes of shape {list(shape)} for rows of {list(row)}")
+        return row
+
+    def layer_type(self) -> type[nn.Module] | None:
+        return self.layer if self.weight.ndim == 1 else None
+
+    def layer_arguments(self) -> dict[str, Any]:
+        return {"num_parameters": len(self.weight)}
