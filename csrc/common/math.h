@@ -43,11 +43,17 @@ template <>
 struct Lanes<float> {
   using Bits = uint32_t;
   static ADVMIMO_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+  static ADVMIMO_INLINE float square_root(float x) { return sqrtf(x); }
 };
 
 template <class T>
 ADVMIMO_INLINE T multiply_add(T a, T b, T c) {
   return Lanes<T>::multiply_add(a, b, c);
+}
+
+template <class T>
+ADVMIMO_INLINE T square_root(T x) {
+  return Lanes<T>::square_root(x);
 }
 
 template <class T, class Number>
@@ -71,6 +77,17 @@ ADVMIMO_INLINE T magnitude(T x) {
   return at_least(x, -x);
 }
 
+// The coefficients begin with that of the highest power.
+template <class T, class... Floats>
+ADVMIMO_INLINE T polynomial(T x, float highest, Floats... others) {
+  T sum = splat<T>(highest);
+  ((sum = multiply_add(sum, x, splat<T>(others))), ...);
+  return sum;
+}
+
+// ln(2) in two parts, of which the first times an exponent is exact.
+constexpr float kLogTwoHigh = 0.693145752f, kLogTwoLow = 1.42860682e-6f;
+
 // exp(x) = scale * (1 + rest). The two parts give exp(x) - 1 without cancellation near 0.
 template <class T>
 struct Exponential {
@@ -78,7 +95,7 @@ struct Exponential {
   ADVMIMO_INLINE T value() const { return multiply_add(scale, rest, scale); }
 };
 
-// For x <= 0; anything else but NaN gives rubbish, harmlessly. Below -87.7 the result is 0.
+// For x <= 1; anything else but NaN gives rubbish, harmlessly. Below -87.7 the result is 0.
 template <class T>
 ADVMIMO_INLINE Exponential<T> exponential(T x) {
   // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 is the exponent's bias.
@@ -94,6 +111,43 @@ ADVMIMO_INLINE Exponential<T> exponential(T x) {
   high = multiply_add(splat<T>(0.00138824906f), square, high);
   return {bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23),
           multiply_add(multiply_add(high, square, low), square, r)};
+}
+
+// exp(x) for any x, as accurate at the ends of float's range as near 0.
+template <class T>
+ADVMIMO_INLINE T wide_exponential(T x) {
+  const T shifter = splat<T>(12582912.0f + 127.0f);
+  x = at_most(at_least(x, splat<T>(-104.0f)), splat<T>(89.0f));
+  // 2^half is applied twice, since the whole power may be past the range.
+  const T shifted = multiply_add(x, splat<T>(0.721347520f), shifter), half = shifted - shifter;
+  x = multiply_add(half, splat<T>(-2 * kLogTwoHigh), x);
+  x = multiply_add(half, splat<T>(-2 * kLogTwoLow), x);
+  const T power = bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23);
+  return exponential(x).value() * power * power;
+}
+
+// log(1 + x) = 2 atanh(x / (2 + x)), for x from -1/2 to 1.
+template <class T>
+ADVMIMO_INLINE T logarithm_near_one(T x) {
+  const T s = x / (x + 2.0f);
+  return s * polynomial(s * s, 0.281791778f, 0.279604455f, 0.400249191f, 0.666663145f, 2.0f);
+}
+
+// For any x, with NaN below 0.
+template <class T>
+ADVMIMO_INLINE T logarithm(T x) {
+  using Bits = typename Lanes<T>::Bits;
+  constexpr uint32_t kRootOfHalf = 0x3f3504f3, kOne = 0x3f800000, kTwoTo23 = 0x4b000000;
+  const auto is_subnormal = x < splat<T>(0x1p-126f);
+  // x = 2^exponent * mantissa, with the mantissa from sqrt(1/2) to sqrt(2).
+  const Bits bits = bit_cast<Bits>(is_subnormal ? x * 0x1p23f : x) + (kOne - kRootOfHalf);
+  const T mantissa = bit_cast<T>((bits & 0x7fffffu) + kRootOfHalf);
+  const T bias = is_subnormal ? splat<T>(0x1p23f + 150) : splat<T>(0x1p23f + 127);
+  const T exponent = bit_cast<T>((bits >> 23) | kTwoTo23) - bias;
+  T result = multiply_add(exponent, splat<T>(kLogTwoLow), logarithm_near_one(mantissa - 1.0f));
+  result = multiply_add(exponent, splat<T>(kLogTwoHigh), result);
+  result = x < splat<T>(INFINITY) ? result : x;
+  return x > T{} ? result : x == T{} ? splat<T>(-INFINITY) : splat<T>(NAN);
 }
 
 // The features of a row, or of a vector of rows, `stride` apart.

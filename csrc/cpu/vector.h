@@ -1,7 +1,7 @@
 // The SIMD types of the instruction set that this translation unit is compiled for.
 #pragma once
 
-#if defined(__FMA__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -35,6 +35,20 @@ struct Lanes<Vector> {
     return vfmaq_f32(c, a, b);
 #else
     return a * b + c;
+#endif
+  }
+  static ADVMIMO_INLINE Vector square_root(Vector x) {
+#if defined(__AVX512F__) && ADVMIMO_VECTOR_BYTES == 64
+    return _mm512_maskz_sqrt_ps(0xffff, x);
+#elif defined(__AVX__) && ADVMIMO_VECTOR_BYTES == 32
+    return _mm256_sqrt_ps(x);
+#elif defined(__SSE2__) && ADVMIMO_VECTOR_BYTES == 16
+    return _mm_sqrt_ps(x);
+#elif defined(__aarch64__) && ADVMIMO_VECTOR_BYTES == 16
+    return vsqrtq_f32(x);
+#else
+    for (unsigned at = 0; at < sizeof(x) / sizeof(float); ++at) x[at] = __builtin_sqrtf(x[at]);
+    return x;
 #endif
   }
 };

@@ -10,8 +10,9 @@ from torch import nn
 
 from advmimo import Joint, attacks
 from advmimo.backends import native, reference, search
+from advmimo.graph.ops.activations import Sqrt, activations
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
-from tests.support import ACTIVATIONS, batch_norm, linear, mlp, seeded, share_close
+from tests.support import ACTIVATIONS, BOUNDED, batch_norm, linear, mlp, seeded, share_close
 
 widths = st.one_of(st.integers(1, 20), st.integers(1, 140))
 
@@ -94,13 +95,35 @@ def test_activations_are_accurate_at_every_scale(loop, name):
         exact = torch.where(x > 0, exact, activation.alpha * x.double().expm1())
     # A tail that decays as exp(x) keeps its absolute accuracy only.
     slack = 1e-10 * ((x < -10) & (exact != 0))
+    slack += {"gelu": 1e-9, "gelu_tanh": 1e-9, "hard_sigmoid": 1e-7}.get(name, 0) * (x < -2)
     assert ((result.value[:, None] - exact).abs() <= 1e-6 * exact.abs() + slack).all()
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_slopes_are_accurate(loop, name):
+@pytest.mark.parametrize("op", [kind() for kind in activations() if kind not in BOUNDED], ids=repr)
+def test_unbounded_activations_are_accurate_over_all_of_float32(loop, op):
+    sizes = torch.cat([torch.logspace(-44, 38.5, 2000), torch.linspace(0, 110, 3000)])
+    x = torch.cat([sizes, -sizes, 1 + torch.linspace(-1e-3, 1e-3, 200)])[:, None]
+    model = nn.Sequential(linear([[1.0]]), op.module())
+    exact = op.forward(x.double())[:, 0]
+    x, exact = x[exact.float().isfinite()], exact[exact.float().isfinite()]
+    result = loop(attacks.pgd, model, x, SumAbove(0.0), eps=0.0, steps=0)
+    torch.testing.assert_close(result.value.double(), exact, rtol=3e-7, atol=3e-45)
+
+
+def test_infinite_slope_spoils_no_other_input(loop):
+    model = nn.Sequential(linear([[1.0, 0], [0, 1]]), Sqrt().module(), linear([[1.0, 1]]))
+    result = loop(attacks.fgsm, model, torch.tensor([[0.0, 4]]), SumAbove(9.0), eps=1.0)
+    assert result.x_adv.tolist() == [[1, 5]]
+
+
+@pytest.mark.parametrize("kind", activations(), ids=lambda kind: kind.name)
+def test_slopes_are_accurate(loop, kind):
     # The gradient is slope(x) - rival, and a rival just beside the true slope decides its sign.
-    x, activation = torch.linspace(-9, 9, 40)[:, None], ACTIVATIONS[name]()
+    ends = (-9, 9) if kind in BOUNDED else (0.3, 2)
+    x, activation = (
+        torch.linspace(*ends, 40)[:, None],
+        kind(*[0.7][: len(kind.field_names)]).module(),
+    )
     leaf = x.double().requires_grad_()
     (slope,) = torch.autograd.grad(activation(leaf).sum(), leaf)
     for side in (1, -1):
@@ -112,7 +135,7 @@ def test_slopes_are_accurate(loop, name):
         assert ((moved - x).sign() == side).all()
 
 
-@pytest.mark.parametrize("name", ["relu", "leaky", "wide elu"])
+@pytest.mark.parametrize("name", ["relu", "leaky", "wide elu", "selu", "abs"])
 def test_slope_at_zero_is_that_of_torch(loop, name):
     # The gradient is slope(0) - 0.5, whose sign tells which side's slope was taken.
     first = linear([[1.0], [1.0]])

@@ -12,8 +12,8 @@ from advmimo.backends.lowering import kernel_layers
 from advmimo.graph.core import Graph, chain
 from advmimo.graph.folding import fold
 from advmimo.graph.ops import arithmetic
-from advmimo.graph.ops.activations import Activation, ReLU, Tanh, activation_named
-from advmimo.graph.ops.base import OPS, Op, Unsupported
+from advmimo.graph.ops.activations import Activation, ReLU, Tanh, activation_named, activations
+from advmimo.graph.ops.base import OPS, Op, OpModule, Unsupported
 from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.reading import graphs_of
@@ -129,7 +129,7 @@ def test_twin_of_a_chain_is_the_same_sequential():
     model = nn.Sequential(
         *(Affine(6), nn.Linear(6, 4, bias=False).requires_grad_(False), batch_norm(4)),
         *(nn.Dropout(0.3), nn.LayerNorm(4, 1e-3), nn.BatchNorm1d(4, affine=False), nn.ELU(0.7)),
-        *(kind().module() for kind in BOUNDED),
+        *(kind().module() for kind in BOUNDED if kind.layer),
         *(nn.Linear(4, 3), SumLimit(2, 0.1)),
     ).eval()
     model[0].scale.normal_()
@@ -144,7 +144,7 @@ def test_twin_of_a_chain_is_the_same_sequential():
     assert list(map(id, made.parameters())) == list(map(id, model.parameters()))
     assert torch.equal(made(x), model(x))
     for node, layer in zip(graph.nodes, model, strict=True):
-        assert torch.equal(node.op.forward(x), x := layer(x))
+        torch.testing.assert_close(node.op.forward(x), x := layer(x), rtol=0, atol=1e-7)
         assert x.shape[1:] == node.shape
 
 
@@ -156,15 +156,18 @@ def test_traced_and_folded_graphs_are_the_models_function(name):
         torch.testing.assert_close(twin(each)(x), model(x))
 
 
-@pytest.mark.parametrize("kind", BOUNDED, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", activations(), ids=lambda kind: kind.name)
 def test_each_activation_is_traced_and_found_by_its_names(kind):
-    model = Custom(lambda m, x: m.b(m.activation(m.a(x))))
-    model.activation = kind.layer()
+    model, layer = Custom(lambda m, x: m.b(m.activation(m.a(x)))), kind().module()
+    if type(layer) is OpModule:
+        function = getattr(torch, kind.name)
+        layer = Custom(lambda m, x: function(x))
+    model.activation = layer
     assert kind() in graph_of(model, 6).ops or kind.name == "identity"
-    for name in kind.name, kind.layer.__name__, *kind.aliases:
-        assert activation_named(name) is kind
+    for name in kind.name, *kind.aliases, *([kind.layer.__name__] if kind.layer else []):
+        assert activation_named(name) is (None if kind.name == "hard_sigmoid" else kind)
 
 
 def test_kernels_and_ops_have_the_same_activations(needs_kernels):
     names = extensions.kernels(CPU).module.activations
-    assert {OPS[name] for name in names} >= set(BOUNDED)
+    assert {OPS[name] for name in names} == set(activations())

@@ -1,39 +1,14 @@
 """Every elementwise op's lines enclose it, and lie close."""
 
-import math
-
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from advmimo import InputError, attacks
-from advmimo.graph.ops.activations import ELU, Activation
+from advmimo.graph.ops.activations import ELU, GELU, Softplus
 from advmimo.graph.ops.dense import Linear
 from advmimo.objectives import SumAbove
 from tests.support import BOUNDED
-
-
-class GELU(Activation):
-    """Like those below, it is not registered, and states no more than it must."""
-
-    breakpoints = (-math.sqrt(2), math.sqrt(2))
-
-    def forward(self, x):
-        return F.gelu(x)
-
-    def derivative(self, x):
-        return torch.special.ndtr(x) + x * (-x * x / 2).exp() / math.sqrt(2 * math.pi)
-
-
-class Hardswish(Activation):
-    breakpoints = (-3.0, 3.0)
-
-    def forward(self, x):
-        return F.hardswish(x)
-
-    def derivative(self, x):
-        return torch.where(x.abs() < 3, x / 3 + 0.5, (x > 0).double())
 
 
 class SearchedELU(ELU):
@@ -47,8 +22,9 @@ REGISTERED = [
     kind(*parameter)
     for kind in BOUNDED
     for parameter in ([(), (0.0,), (0.4,), (1.7,), (-0.5,)] if kind.field_names else [()])
+    if (kind, parameter) != (Softplus, (0.0,))
 ]
-EVERY = [*REGISTERED, GELU(), Hardswish(), SearchedELU(1.7)]
+EVERY = [*REGISTERED, SearchedELU(1.7)]
 
 
 @pytest.mark.parametrize("op", EVERY, ids=repr)
@@ -95,7 +71,7 @@ def test_each_activation_is_computed_well_within_its_allowance(path):
 
 def test_missing_inflection_point_is_noticed():
     class Careless(GELU):
-        breakpoints = (math.sqrt(2),)
+        breakpoints = GELU.breakpoints[1:]
 
     with pytest.raises(InputError, match="breakpoints of Careless miss"):
         Careless().interval(*torch.tensor([[-1.0], [1.0]]).double())

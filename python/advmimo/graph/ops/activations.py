@@ -158,8 +158,15 @@ class SiLU(Activation, name="silu", layer=nn.SiLU, function="silu"):
         return (APPROXIMATION + 2 * ROUNDOFF) * torch.maximum(-low, high) + SMALLEST
 
 
+def _gated_error(low: Tensor, high: Tensor) -> Tensor:
+    """Of x times a gate from 0 to 1 that takes several approximations to compute."""
+    return 4 * APPROXIMATION * torch.maximum(-low, high) + SMALLEST
+
+
 class GELU(Activation, name="gelu", layer=nn.GELU, function="gelu"):
     """x · Φ(x)."""
+
+    breakpoints = (-math.sqrt(2), math.sqrt(2))
 
     @classmethod
     def from_module(cls, layer: Any) -> Activation:
@@ -174,18 +181,48 @@ class GELU(Activation, name="gelu", layer=nn.GELU, function="gelu"):
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return ((-x / math.sqrt(2)).erfc() / 2).addcmul(
+            x, (-x * x / 2).exp(), value=1 / math.sqrt(math.tau)
+        )
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return _gated_error(low, high)
+
 
 class TanhGELU(Activation, name="gelu_tanh"):
+    breakpoints = (-1.4185040087908284, 1.4185040087908284)
+
     def forward(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")
+
+    def derivative(self, x: Tensor) -> Tensor:
+        scale, bend = math.sqrt(8 / math.pi), 0.044715 * x * x
+        z = scale * x * (1 + bend)
+        return z.sigmoid() * (1 + (-z).sigmoid() * scale * x * (1 + 3 * bend))
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return _gated_error(low, high)
 
     def module(self) -> nn.Module:
         return nn.GELU("tanh")
 
 
+_SELU_SCALE, _SELU_CURVE = 1.0507009873554805, ELU(1.6732632423543772)
+
+
 class SELU(Activation, name="selu", layer=nn.SELU, function="selu"):
     def forward(self, x: Tensor) -> Tensor:
         return F.selu(x)
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return _SELU_SCALE * _SELU_CURVE.derivative(x)
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return 2 * _SELU_CURVE.rounding_error(low, high) + APPROXIMATION * high.clamp_min(0)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return _SELU_CURVE.turning_points(slope / _SELU_SCALE)
 
 
 class Softplus(Activation, name="softplus", layer=nn.Softplus, function="softplus"):
@@ -208,6 +245,15 @@ class Softplus(Activation, name="softplus", layer=nn.Softplus, function="softplu
         # At this threshold float64 has no step either, which the bounds rely on.
         return F.softplus(x, self.beta, 40)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return (self.beta * x).sigmoid()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return APPROXIMATION * (torch.maximum(-low, high) + 1 / abs(self.beta))
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [slope.clamp(0, 1).logit() / self.beta]
+
     def output_shape(self, row: Shape) -> Shape:
         if self.beta == 0:
             raise Unsupported("the beta of a softplus layer cannot be 0")
@@ -227,6 +273,15 @@ class HardSigmoid(Activation, name="hard_sigmoid", layer=nn.Hardsigmoid, functio
     def forward(self, x: Tensor) -> Tensor:
         return F.hardtanh(self.slope * x + 0.5, 0.0, 1.0)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return ((self.slope * x).abs() < 0.5).to(x.dtype) * self.slope
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, APPROXIMATION)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [torch.full_like(slope, end / (self.slope or 1)) for end in (-0.5, 0.5)]
+
     def layer_type(self) -> type[nn.Module] | None:
         return self.layer if self == HardSigmoid() else None
 
@@ -236,29 +291,74 @@ class HardSigmoid(Activation, name="hard_sigmoid", layer=nn.Hardsigmoid, functio
 
 class HardSwish(Activation, name="hard_swish", layer=nn.Hardswish, function="hardswish"):
     aliases = ("hard_silu",)
+    breakpoints = (-3.0, 3.0)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.hardswish(x)
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.where(x.abs() < 3, x / 3 + 0.5, (x > 0).to(x.dtype))
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return _gated_error(low, high)
+
 
 class Mish(Activation, name="mish", layer=nn.Mish, function="mish"):
+    breakpoints = (-2.256376396360793, 1.4905711794854284)
+
     def forward(self, x: Tensor) -> Tensor:
         return F.mish(x)
+
+    def derivative(self, x: Tensor) -> Tensor:
+        gate = Softplus().forward(x).tanh()
+        return gate + x * x.sigmoid() * (1 - gate) * (1 + gate)
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return _gated_error(low, high)
 
 
 class Softsign(Activation, name="softsign", layer=nn.Softsign, function="softsign"):
     def forward(self, x: Tensor) -> Tensor:
         return x / (1 + x.abs())
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return (1 + x.abs()).square().reciprocal()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, APPROXIMATION)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        point = slope.clamp(_TINY, 1).rsqrt() - 1
+        return [point, -point]
+
 
 class Abs(Activation, name="abs", function="abs"):
     def forward(self, x: Tensor) -> Tensor:
         return x.abs()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.sign()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, SMALLEST)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(slope)]
+
 
 class Erf(Activation, name="erf", function="erf"):
     def forward(self, x: Tensor) -> Tensor:
         return x.erf()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return 2 / math.sqrt(math.pi) * (-x * x).exp()
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        return torch.full_like(low, APPROXIMATION)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        point = (slope * math.sqrt(math.pi) / 2).clamp(_TINY, 1).log().neg().sqrt()
+        return [point, -point]
 
 
 class Square(Activation, name="square", function="square"):
