@@ -63,7 +63,8 @@ class SPSA(BudgetedAttack):
         start = problem.region.centre.expand(len(problem.models), -1, -1)
         everywhere = start.new_ones(start.shape[:2], dtype=torch.bool)
         outcome, queries = self._search(problem, start, everywhere)
-        run = Run(not_stuck_if_frozen(outcome, problem.region.eps), "torch", None)
+        reason = None if self.backend == "torch" else "spsa treats the model as a black box"
+        run = Run(not_stuck_if_frozen(outcome, problem.region.eps), "torch", None, reason=reason)
         return problem.result(SPSAResult, run, queries=queries)
 
     def _search(self, problem: Problem, start: Tensor, wanted: Tensor) -> tuple[Outcome, Tensor]:

@@ -82,6 +82,7 @@ class Problem(NamedTuple):
             stuck=as_given(stuck),
             backend=run.backend,
             kernel=run.kernel,
+            reason=run.reason,
             **{name: as_given(values) for name, values in extras.items()},
         )
 

@@ -31,6 +31,8 @@ class Result(Generic[Array]):
     stuck: Array | None = field(default=None, kw_only=True)
     """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
     robustness. Every built-in attack gives it."""
+    reason: str | None = field(default=None, kw_only=True)
+    """Why the whole-loop kernel did not run. None if it did, or with `backend="torch"`."""
 
     @staticmethod
     def execution(runs: Sequence[Sequence[Any]]) -> Execution:
@@ -39,4 +41,5 @@ class Result(Generic[Array]):
         if getattr(first, "stuck", None) is not None:
             stuck = torch.stack([torch.cat([part.stuck for part in parts], -1) for parts in runs])
             stuck_rate = float(stuck.all(0).double().mean())
-        return Execution(first.backend, first.kernel, stuck_rate=stuck_rate)
+        reason = getattr(first, "reason", None)
+        return Execution(first.backend, first.kernel, stuck_rate=stuck_rate, reason=reason)

@@ -11,9 +11,10 @@ from advmimo.backends import autograd_loop, extensions, loop_operator, native, r
 from advmimo.backends.lowering import Group, lower_group
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
 from advmimo.errors import BackendError
+from advmimo.graph.ops.base import Unsupported
 from advmimo.models.isolation import Model
 from advmimo.objectives import Objective
-from advmimo.threats.region import Operand
+from advmimo.threats.region import Operand, Region
 
 Backend = Literal["auto", "native", "torch"]
 Kernel = Literal["loop", "step"]
@@ -26,6 +27,8 @@ class Run(NamedTuple):
     kernel: Kernel | None
     discrete: bool = False
     """A model rounds, compares or detaches, so that its gradient may mislead."""
+    reason: str | None = None
+    """Why the whole-loop kernel did not run, unless the caller asked for torch."""
 
     def unguided(self) -> Tensor:
         """Bool `[models, n]`: the unbroken rows whose gradient was missing, or may have misled."""
@@ -45,22 +48,36 @@ def run_search(
         and region.norm == "linf"
         and _has_kernels(x.device, x.dtype, backend == "native")
     )
-    if fused and region.to_inputs is None:
-        pairs = list(zip(models, objectives, strict=True))
-        lowered = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
-        groups = [group for group in lowered if group is not None]
-        if len(groups) == len(models):
-            try:
-                outcome = _whole_loop(groups, search)
-                return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
-            except native.LoopRefusedError:
-                pass  # The loop below names a bad weight, and runs any model that has none.
+    if not fused:
+        reason = None if backend == "torch" else _why_no_kernel(region)
+    elif region.to_inputs is not None:
+        reason = "the threat maps its variable to the model's input"
+    else:
+        try:
+            pairs = zip(models, objectives, strict=True)
+            groups = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
+            outcome = _whole_loop(groups, search)
+            return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
+        except (Unsupported, native.LoopRefusedError) as error:
+            # The loop below names a bad weight, and runs any model that has none.
+            reason = str(error)
     loop = autograd_loop.attack_loop
     loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
     step = native.sign_step if fused else reference.sign_step
     outcome, discrete = loop(models, objectives, search, step)
     outcome = not_stuck_if_frozen(outcome, region.eps)
-    return Run(outcome, x.device.type if fused else "torch", "step" if fused else None, discrete)
+    if fused:
+        return Run(outcome, x.device.type, "step", discrete, reason)
+    return Run(outcome, "torch", None, discrete, reason)
+
+
+def _why_no_kernel(region: Region) -> str:
+    x = region.centre
+    if region.norm != "linf":
+        return f"the kernels have no {region.norm} norm"
+    if x.dtype not in native.STEP_DTYPES:
+        return f"the kernels do not take {x.dtype}"
+    return f"there are no kernels for the device {x.device.type}"
 
 
 def not_stuck_if_frozen(outcome: Outcome, eps: Operand) -> Outcome:

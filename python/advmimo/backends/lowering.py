@@ -33,19 +33,16 @@ class Group(NamedTuple):
     threshold: float
 
 
-def lower_group(model: Model, objective: Objective, x: Tensor, row_shape: Shape) -> Group | None:
-    """None if the kernel cannot run this model and objective on the flat rows `x`."""
+def lower_group(model: Model, objective: Objective, x: Tensor, row_shape: Shape) -> Group:
+    """Raises `Unsupported`, with the reason, if the kernel cannot run this on the flat rows `x`."""
     if type(objective) not in _OBJECTIVES:
-        return None
+        raise Unsupported("the objective is not a built-in one")
     kind, device = _OBJECTIVES.index(type(objective)), x.device
-    try:
-        if layers := plain_layers(model, row_shape, device):
-            networks = [_known_to_kernels(layers, device)]
-        else:
-            graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
-            networks = [kernel_layers(graph, device) for graph in graphs]
-    except Unsupported:
-        return None
+    if layers := plain_layers(model, row_shape, device):
+        networks = [_known_to_kernels(layers, device)]
+    else:
+        graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
+        networks = [kernel_layers(graph, device) for graph in graphs]
     width = networks[0][-1].weight.shape[0]
     threshold = math.inf if objective.threshold is None else float(objective.threshold)
     if isinstance(objective, SumAbove):

@@ -105,7 +105,7 @@ def _networks(model: Model, region: Region) -> tuple[list[tuple[Graph, Box]], Bo
 def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
     """A first layer's shift moves the box, where it cancels no worse than in the model."""
     if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
-        dense_layers(graph)  # Refuses the op by name.
+        dense_layers(graph, "bound")  # Refuses the op by name.
     nodes: list[Node] = []
     for node in graph.nodes:
         op = cast(Boundable, node.op).in_float64()

@@ -19,6 +19,7 @@ from advmimo.defenses.per_record.alone import (
 )
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.errors import InputError
+from advmimo.graph.ops.base import Unsupported
 from advmimo.objectives import Objective, SumAbove
 from advmimo.training.plan import Records
 
@@ -80,10 +81,13 @@ def is_built_in(part: object) -> bool:
 def _is_standard_chain(network: nn.Module, inputs: Tensor) -> bool:
     """Dense layers with no code of the user's, which cannot mix rows, and keep their kernel."""
     homes = (type(module).__module__ for module in network.modules())
-    return (
-        all(home.startswith(("torch.nn.", "advmimo.")) for home in homes)
-        and lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:]) is not None
-    )
+    if not all(home.startswith(("torch.nn.", "advmimo.")) for home in homes):
+        return False
+    try:
+        lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:])
+    except Unsupported:
+        return False
+    return True
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,7 @@ def _verdicts(
             if result.success is not None:
                 broken[level, index, survivors] = result.success
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
-        how = Execution(result.backend, result.kernel)
+        how = Execution(result.backend, result.kernel, reason=result.reason)
         levels.append(_Level(how, *test_set.measure(candidates)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s

@@ -44,14 +44,14 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     return folded
 
 
-def dense_layers(folded: Graph) -> list[Dense]:
+def dense_layers(folded: Graph, reader: str = "kernel") -> list[Dense]:
     """The layers of a folded graph that is a chain of them; any other is refused by name."""
     layers = [op for op in folded.ops if type(op) is Dense]
     if layers and len(layers) == len(folded.nodes) and folded.is_chain:
         return layers
     for op in folded.ops:
         if type(op) is not Dense and not _folds(op):
-            raise Unsupported(f"its {type(op).__name__} is not supported here")
+            raise Unsupported(f"its {type(op).__name__} has no {reader}")
     raise Unsupported("it branches")
 
 

@@ -125,9 +125,11 @@ def _laid_out(table: Table) -> rich.table.Table:
 
 
 def _path_taken(run: Run) -> str:
+    why = f" ({run.reason})" if run.reason else ""
     if run.backend is None or run.kernel is None:
-        return "plain torch"
-    return f"the {run.backend.upper()} {'whole-loop' if run.kernel == 'loop' else 'step'} kernel"
+        return f"plain torch{why}"
+    kernel = "whole-loop" if run.kernel == "loop" else run.kernel
+    return f"the {run.backend.upper()} {kernel} kernel{why}"
 
 
 def print_audit(result: Row) -> None:

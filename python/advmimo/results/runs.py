@@ -22,7 +22,7 @@ from advmimo.results.statistics import Estimate
 
 CERTIFY = "certify"
 """What a study calls a certificate, among its attacks."""
-RUN_KEYS = ("attack", "eps", "backend", "kernel")
+RUN_KEYS = ("attack", "eps", "backend", "kernel", "reason")
 
 
 class Execution(NamedTuple):
@@ -34,6 +34,8 @@ class Execution(NamedTuple):
     """For each input, if the attack counts them."""
     stuck_rate: float | None = None
     """The share of inputs that it found no direction for, if it can tell."""
+    reason: str | None = None
+    """Why the whole-loop kernel did not run."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Run:
     is_certificate: bool = False
     point: Mapping[str, Any] = field(default_factory=dict)
     """In a sweep, its value for each key of the study."""
+    reason: str | None = None
+    """Why the whole-loop kernel did not run. A row has the key only if there is one."""
 
     @classmethod
     def of(
@@ -55,7 +59,9 @@ class Run:
     ) -> Self:
         counts = {QUERIES: how.queries, STUCK: how.stuck_rate}
         known = plain({metric: count for metric, count in counts.items() if count is not None})
-        return cls(attack, eps, found | known, how.backend, how.kernel, is_certificate)
+        return cls(
+            attack, eps, found | known, how.backend, how.kernel, is_certificate, reason=how.reason
+        )
 
     @classmethod
     def from_row(cls, row: Row, keys: Sequence[str] = (), is_certificate: bool = False) -> Self:
@@ -69,10 +75,11 @@ class Run:
             row.get("kernel"),
             is_certificate or attack == CERTIFY,
             {key: row[key] for key in keys if key in row},
+            row.get("reason"),
         )
 
     def as_row(self) -> Row:
-        own = {key: getattr(self, key) for key in RUN_KEYS}
+        own = {key: getattr(self, key) for key in RUN_KEYS if key != "reason" or self.reason}
         return {**self.point, **own, **flattened(self.measurements)}
 
     def __contains__(self, metric: Metric) -> bool:
