@@ -315,10 +315,10 @@ struct Known : Elementwise<kNumber> {
 static_assert(Known<activation_number("identity")>::kind == Activation::kNone);
 
 // Calls body(Known<kind>{}), so that a loop in the body does not branch on the kind.
-template <int kNumber = 0, class Body>
+template <int kNumber = 0, int kEnd = kActivations, class Body>
 ADVMIMO_INLINE void with_known(Activation kind, const Body& body) {
   if (kind == Known<kNumber>::kind) return body(Known<kNumber>{});
-  if constexpr (kNumber + 1 < kActivations) with_known<kNumber + 1>(kind, body);
+  if constexpr (kNumber + 1 < kEnd) with_known<kNumber + 1, kEnd>(kind, body);
 }
 
 }  // namespace advmimo

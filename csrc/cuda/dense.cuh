@@ -35,20 +35,33 @@ class Dense {
       multiply(biases + kPanel, in, depth, sums);
       const int first = panel * kPanel + feature_;
       if (first >= padded(layer.outputs)) continue;
-      with_known(layer.activation, [&](auto known) {
+      const auto finish = [&](auto known, int feature, int row, const Run& sum) {
         using Function = decltype(known);
-        each_run([&](int b, int run, int row) {
-          Run value, slope;
+        Run value, slope;
 #pragma unroll
-          for (int r = 0; r < kRun; ++r) {
-            const Activated<float> result = Function::apply(sums[b][run].at[r], layer.parameter);
-            value.at[r] = first + b < layer.outputs ? result.value : 0.0f;
-            slope.at[r] = result.slope;
-          }
-          store(out + (first + b) * kPitch + row, value);
-          if (Function::kind != Activation::kNone) store(slopes + (first + b) * kRows + row, slope);
+        for (int r = 0; r < kRun; ++r) {
+          const Activated<float> result = Function::apply(sum.at[r], layer.parameter);
+          value.at[r] = feature < layer.outputs ? result.value : 0.0f;
+          slope.at[r] = result.slope;
+        }
+        store(out + feature * kPitch + row, value);
+        if (Function::kind != Activation::kNone) store(slopes + feature * kRows + row, slope);
+      };
+      if (static_cast<int>(layer.activation) < kUnrolled) {
+        with_known<0, kUnrolled>(layer.activation, [&](auto known) {
+          each_run([&](int b, int run, int row) { finish(known, first + b, row, sums[b][run]); });
         });
-      });
+        continue;
+      }
+      each_run(
+          [&](int b, int run, int row) { store(out + (first + b) * kPitch + row, sums[b][run]); });
+#pragma unroll 1
+      for (int at = 0; at < kQuad * kRuns; ++at) {
+        const int feature = first + at / kRuns, row = row_of(at % kRuns);
+        const Run sum = load<kRun>(out + feature * kPitch + row);
+        with_known<kUnrolled>(layer.activation,
+                              [&](auto known) { finish(known, feature, row, sum); });
+      }
     }
   }
 
@@ -79,12 +92,15 @@ class Dense {
   static constexpr int kRuns = kRows / kRowSlots / kRun;
   // Weights are loaded this many features before their use, as far as the registers allow.
   static constexpr int kAhead = kRows == 16 || kRows == 32 ? kDepthUnit / 2 : kDepthUnit;
+  // Later activations go through `out` in a loop. Unrolled, they would take a fifth more registers.
+  static constexpr int kUnrolled = activation_number("gelu");
   using Run = Pack<float, kRun>;
   using Weights = Pack<float, kQuad>;
   using Sums = Run[kQuad][kRuns];
 
   static ADVMIMO_INLINE int first_panel() { return threadIdx.x / kWarp; }
   static ADVMIMO_INLINE int warps() { return blockDim.x / kWarp; }
+  ADVMIMO_INLINE int row_of(int run) const { return row_ + run * kRowSlots * kRun; }
 
   // Calls visit(feature of the quad, run, the run's first row in the tile).
   template <class Visit>
@@ -92,7 +108,7 @@ class Dense {
 #pragma unroll
     for (int b = 0; b < kQuad; ++b) {
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) visit(b, run, row_ + run * kRowSlots * kRun);
+      for (int run = 0; run < kRuns; ++run) visit(b, run, row_of(run));
     }
   }
 

@@ -108,7 +108,7 @@ def test_linear_model_has_an_exact_bound_for_any_box():
 @pytest.mark.parametrize(
     ("model", "objective", "message"),
     [
-        (mlp(2, 3, 1, activation=nn.GELU), SumAbove(0), "its GELU is not supported"),
+        (mlp(2, 3, 1, activation=nn.Tanhshrink), SumAbove(0), "its Tanhshrink is not supported"),
         (nn.Sequential(nn.Linear(2, 4), nn.LayerNorm(4)), SumAbove(0), "its LayerNorm"),
         (torch.sin, SumAbove(0), "sin is no nn.Module"),
         (mlp(2, 1), torch.abs, "cannot bound the objective"),

@@ -88,7 +88,7 @@ DENSE = {
 NOT_DENSE = {
     "residual": lambda m, x: m.b(x + m.a(x).relu()),
     "square": lambda m, x: m.b(x * x),
-    "unknown activation": lambda m, x: m.b(F.gelu(m.a(x))),
+    "unknown activation": lambda m, x: m.b(F.logsigmoid(m.a(x))),
     "branch on data": lambda m, x: m.b(x) if x.sum() > 1e9 else -m.b(x),
     "constant first": lambda m, x: m.b(m.mean - x),
     "add with alpha": lambda m, x: m.b(torch.add(x, m.mean, alpha=3)),

@@ -130,7 +130,7 @@ def _precision(model: Model, x: Tensor) -> torch.dtype:
 def _check_dropout(model: nn.Module) -> None:
     """Dropout that is on inside a model in eval mode is meant to be on, as for Monte Carlo."""
     for name, part in model.named_modules():
-        if isinstance(part, nn.Dropout) and part.training and part.p:
+        if isinstance(part, nn.modules.dropout._DropoutNd) and part.training and part.p:
             above = name.split(".")[:-1]
             parents = (model.get_submodule(".".join(above[:n])) for n in range(len(above) + 1))
             if not all(parent.training for parent in parents):

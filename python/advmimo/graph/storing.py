@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
@@ -9,6 +10,7 @@ from itertools import starmap
 from types import UnionType
 from typing import Any, Literal, Union, cast, get_args, get_origin
 
+import numpy as np
 from torch import Tensor, nn
 
 from advmimo.errors import InputError, check_choice
@@ -75,12 +77,13 @@ def describe(graph: Graph, names: dict[Tensor, str], prefix: str) -> dict[str, A
         return {
             "op": node.op.name,
             "inputs": node.inputs,
-            "arguments": node.op.arguments(),
+            "arguments": {k: _for_json(v) for k, v in node.op.arguments().items()},
             "tensors": {k: names.setdefault(v, f"{prefix}.{index}.{k}") for k, v in own.items()},
             "trainable": {name: each.requires_grad for name, each in parameters.items()},
         }
 
-    return {"input_shape": graph.input_shape, "nodes": [*starmap(entry, enumerate(graph.nodes))]}
+    nodes = [*starmap(entry, enumerate(graph.nodes))]
+    return {"input_shape": _for_json(graph.input_shape), "nodes": nodes}
 
 
 def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph:
@@ -91,7 +94,9 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Gr
     @functools.cache
     def own(stored: str, trainable: bool | None) -> Tensor:
         tensor = tensors[stored].clone()
-        return tensor if trainable is None else nn.Parameter(tensor, trainable)
+        if trainable is None or not tensor.is_floating_point():
+            return tensor
+        return nn.Parameter(tensor, trainable)
 
     for index, node in enumerate(description["nodes"]):
         if not node["inputs"] or not _is_shape(node["inputs"], least=0):
@@ -114,26 +119,49 @@ def _restore_op(node: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Op:
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in node["arguments"].items()}
     op = OPS[node["op"]].from_parts(tensors, arguments)
     for field in fields(cast(Any, op)):
-        if not _fits(value := getattr(op, field.name), field.type):
-            shown = "a tensor" if isinstance(value, Tensor) else repr(value)
-            raise InputError(f"the {field.name} of a {op.name} layer cannot be {shown}")
+        value = getattr(op, field.name)
+        try:
+            setattr(op, field.name, _as_type(value, field.type))
+        except TypeError:
+            shown = "a tensor" if isinstance(value, Tensor) else reprlib.repr(value)
+            raise InputError(f"the {field.name} of a {op.name} layer cannot be {shown}") from None
     for name, tensor in tensors.items():
-        if not tensor.is_floating_point() and any(part in name for part in _LEARNED):
+        is_learned = any(part in name for part in _LEARNED)
+        if tensor.is_complex() or (is_learned and not tensor.is_floating_point()):
             raise InputError(f"the {name} of a {op.name} layer cannot be of {tensor.dtype}")
     return op
 
 
-def _fits(value: object, kind: Any) -> bool:
+def _as_type(value: Any, kind: Any) -> Any:
+    """The same value, or a TypeError. torch takes no 1 for True, and no number past 64 bits."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
-        return any(_fits(value, part) for part in parts)
-    if origin is Literal:
-        return isinstance(value, str) and value in parts
-    if origin is tuple:
-        return isinstance(value, tuple) and all(_fits(each, parts[0]) for each in value)
-    if kind is bool:
-        return isinstance(value, int) and value in (0, 1)
-    return isinstance(value, kind) or (isinstance(value, int) and kind is float)
+        for part in parts:
+            with suppress(TypeError):
+                return _as_type(value, part)
+    elif origin is Literal:
+        if value in parts:
+            return value
+    elif origin is tuple:
+        if isinstance(value, tuple):
+            return tuple(_as_type(each, parts[0]) for each in value)
+    elif isinstance(value, int):
+        if (
+            kind in (bool, int, float)
+            and abs(value) < 2**63
+            and (kind is not bool or 0 <= value < 2)
+        ):
+            return kind(value)
+    elif isinstance(value, kind):
+        return value
+    raise TypeError
+
+
+def _for_json(value: Any) -> Any:
+    """A layer's sizes are often NumPy's numbers."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_for_json, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _is_shape(sizes: object, least: int = 1) -> bool:

@@ -3,6 +3,7 @@
 import math
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -54,6 +55,8 @@ class Attention(Op, name="attention"):
             sizes = zip(self.mask.shape[::-1], scores[::-1], strict=False)
             if not 2 <= self.mask.ndim <= len(scores) or any(n not in (1, m) for n, m in sizes):
                 raise Unsupported(f"its attention has a mask of shape {list(self.mask.shape)}")
+            if not (self.mask.is_floating_point() or self.mask.dtype is torch.bool):
+                raise Unsupported(f"its attention has a mask of {self.mask.dtype}")
             if self.is_causal:
                 raise Unsupported("its attention is causal and has a mask too")
         return (*query[:-1], value[-1])
@@ -121,7 +124,7 @@ class MultiheadAttention(Attention, name="multihead_attention"):
 
 
 def _thirds(joined: Tensor | None, apart: list[Any]) -> list[Any]:
-    return apart if joined is None else list(joined.tensor_split(3))
+    return apart if joined is None else list(torch.atleast_1d(joined).tensor_split(3))
 
 
 def _three(query: Any, key: Any = None, value: Any = None) -> tuple[Any, Any, Any]:

@@ -19,6 +19,17 @@ _TANH, _SIGMOID = Tanh(), Sigmoid()
 _CURVES = ("activation", "gate_activation")
 
 
+def _activation(stored: Any) -> Activation:
+    """From its name and its parameter, if it has one."""
+    match stored:
+        case (str(name), *parameter) if all(isinstance(each, int | float) for each in parameter):
+            kinds: dict[str, Any] = {kind.name: kind for kind in activations()}
+            check_choice("activation", name, kinds)
+            made: Activation = kinds[name](*map(float, parameter))
+            return made
+    raise Unsupported(f"the activation of a recurrent layer cannot be {stored!r}")
+
+
 class Recurrent(Op):
     """On rows `[time, features]`.
 
@@ -56,12 +67,8 @@ class Recurrent(Op):
 
     @classmethod
     def from_parts(cls, tensors: Mapping[str, Tensor], arguments: Mapping[str, Any]) -> Self:
-        kinds: dict[str, Any] = {kind.name: kind for kind in activations()}
         options = dict(arguments)
-        for field in options.keys() & _CURVES:
-            name, *parameter = options[field]
-            check_choice(field, name, kinds)
-            options[field] = kinds[name](*map(float, parameter))
+        options.update((k, _activation(v)) for k, v in arguments.items() if k in _CURVES)
         return cls(tuple(tensors[f"weight_{at}"] for at in range(len(tensors))), **options)
 
     def tensors(self) -> dict[str, Tensor]:
