@@ -8,7 +8,7 @@ from torch import nn
 
 from advmimo import attacks
 from advmimo.graph.ops.activations import activations
-from advmimo.objectives import as_objective
+from advmimo.objectives import as_objective, takes_logits
 
 ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
 GRADIENT_ATTACKS = ALL_ATTACKS[:3]
@@ -73,6 +73,7 @@ class Foreign:
     def __init__(self, objective):
         self.objective = as_objective(objective)
         self.threshold = self.objective.threshold
+        self.on_logits = takes_logits(objective)
 
     def __call__(self, outputs):
         return self.objective(outputs)

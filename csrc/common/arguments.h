@@ -73,9 +73,10 @@ class LoopArguments {
       Fields(item).read(g.first_network, g.networks, g.outputs, g.objective, g.data, g.threshold);
     }
     Search& s = search_;
+    Float64Rows& f = float64_rows_;
     Fields(search).read(s.x, s.start, s.rows, s.width, s.steps, s.eps, s.low, s.high, s.step_size,
                         s.decay, s.momentum, s.early_stop, s.coarse_restarts, s.schedule,
-                        s.restarts);
+                        s.restarts, norm_, f.x, f.start, f.x_adv, f.low, f.high);
     Outcome& o = outcome_;
     Fields(outcome).read(o.x_adv, o.value, o.success, o.broken, o.stuck);
   }
@@ -87,7 +88,9 @@ class LoopArguments {
             static_cast<int32_t>(layers_.size()),
             static_cast<int32_t>(groups_.size()),
             search_,
-            outcome_};
+            outcome_,
+            norm_,
+            float64_rows_};
   }
 
  private:
@@ -96,6 +99,8 @@ class LoopArguments {
   std::vector<Group> groups_;
   Search search_{};
   Outcome outcome_{};
+  Norm norm_{};
+  Float64Rows float64_rows_{};
 };
 
 template <class Number>

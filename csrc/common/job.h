@@ -12,7 +12,17 @@ constexpr float kInfinity = __builtin_huge_valf();
 // The place of a definition in activations.h, where the identity comes first.
 enum class Activation : int32_t { kNone };
 // The numbers are those of backends/lowering.py.
-enum class Objective : int32_t { kSum, kSquaredError, kChoiceCost };
+enum class Objective : int32_t {
+  kSum,
+  kSquaredError,
+  kChoiceCost,
+  // From here on they take labels, and only the CPU has them.
+  kCrossEntropy,
+  kMargin,
+  kTargetedMargin
+};
+// Only the CPU has L2.
+enum class Norm : int32_t { kLinf, kL2 };
 
 // A value for each row and feature. A stride of 0 repeats it; with no data it is `constant`.
 template <class Number>
@@ -74,6 +84,14 @@ struct Outcome {
   uint8_t* stuck;    // [groups, rows]: unbroken, with no direction at its start or the spare one
 };
 
+// Under L2, rows that came in float64: the ball is around these, and the networks see its points
+// rounded. They stand in for their namesakes in Search and Outcome. With no `x` there are none.
+struct Float64Rows {
+  const double *x, *start;
+  double* x_adv;
+  Operand<double> low, high;
+};
+
 // The whole attack on dense networks.
 struct LoopJob {
   const Layer* layers;
@@ -82,6 +100,8 @@ struct LoopJob {
   int32_t layer_count, group_count;
   Search search;
   Outcome outcome;
+  Norm norm;
+  Float64Rows float64_rows;
 };
 
 // The numbers are those of backends/extensions.py.

@@ -2,6 +2,9 @@
 // network, forward and backward, before it starts the next.
 #pragma once
 
+#include <type_traits>
+
+#include "common/class_objectives.h"
 #include "common/job.h"
 #include "common/math.h"
 
@@ -10,10 +13,16 @@ namespace advmimo {
 constexpr float kChoiceSharpness = 10.0f;
 
 // Returns one network's part of the objective, and replaces its `width` outputs by the gradient.
-// `data[j]` is output j's weight, target or cost; `networks` is the size of the group.
+// `data[j]` is output j's weight, target or cost, or the network's label; `networks` is the size of
+// the group.
 template <class T, class Data, class Team>
 ADVMIMO_INLINE T score(Objective kind, Column<T> outputs, const Data& data, int width, int networks,
                        const Team& team) {
+  if constexpr (std::is_same_v<Team, Alone>) {
+    if (kind == Objective::kCrossEntropy) return cross_entropy(outputs, T(data[0]), width);
+    if (kind == Objective::kMargin) return margin(outputs, T(data[0]), width, 1.0f);
+    if (kind == Objective::kTargetedMargin) return margin(outputs, T(data[0]), width, -1.0f);
+  }
   const T zero{};
   T total{};
   if (kind == Objective::kSum) {

@@ -53,10 +53,13 @@ ADVMIMO_INLINE float point_at(float share, Interval box) {
   return project(box.low + share * (box.high - box.low), box.low, box.high);
 }
 
-// Where a negative entry of the schedule puts one feature.
+// Where a negative entry of the schedule puts a row.
+ADVMIMO_INLINE const float* restart_shares(const Search& search, float entry) {
+  return search.restarts + static_cast<int64_t>(-1.0f - entry) * search.width;
+}
+
 ADVMIMO_INLINE float restart_point(const Search& search, float entry, int feature, Interval box) {
-  const int64_t restart = static_cast<int64_t>(-1.0f - entry);
-  return point_at(search.restarts[restart * search.width + feature], box);
+  return point_at(restart_shares(search, entry)[feature], box);
 }
 
 // Whether the move after `taken` others is a step along the gradient, and not a restart.
@@ -71,10 +74,14 @@ ADVMIMO_INLINE bool has_direction(float gradient, Interval box) {
 }
 
 // A hash of the feature's number, so the same for every row. Its twin is in backends/search.py.
-ADVMIMO_INLINE float spare_start(int feature, Interval box) {
+ADVMIMO_INLINE float spare_share(int feature) {
   uint32_t bits = static_cast<uint32_t>(feature) + 1;
   for (int round = 0; round < 2; ++round) bits = (bits ^ bits >> 16) * 0x45d9f3bu;
-  return point_at(static_cast<float>(bits >> 8) * 0x1p-24f, box);
+  return static_cast<float>(bits >> 8) * 0x1p-24f;
+}
+
+ADVMIMO_INLINE float spare_start(int feature, Interval box) {
+  return point_at(spare_share(feature), box);
 }
 
 // A direction of 0 or NaN leaves the feature where it is.

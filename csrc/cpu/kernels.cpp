@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, which CMake names in ADVMIMO_ISA and ADVMIMO_KERNELS.
 #include "cpu/kernels.h"
 
+#include "cpu/ball.h"
+#include "cpu/box.h"
 #include "cpu/step.h"
 #include "cpu/tile.h"
 
@@ -8,7 +10,10 @@ namespace advmimo::cpu {
 
 using namespace ADVMIMO_ISA;
 
-static void attack_group(const LoopWork& work, int group) { Tile(work, group).run(); }
+static void attack_group(const LoopWork& work, int group) {
+  if (work.job->norm == Norm::kL2) return Tile<Ball>(work, group).run();
+  Tile<Box>(work, group).run();
+}
 
 const Kernels ADVMIMO_KERNELS = {
     kLanes,       kTileRows,        kBlock,           kHasCoarseProduct,

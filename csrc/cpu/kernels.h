@@ -8,6 +8,12 @@
 
 namespace advmimo::cpu {
 
+// What a tile holds under L2, as wide as the search. `offset`, `low` and `high` are from the
+// centre.
+struct BallScratch {
+  double *centre, *eps, *offset, *low, *high;
+};
+
 // A thread's working memory. Each array is [features][tile rows], 64-byte aligned.
 struct Scratch {
   float *x, *low, *high, *step_size, *momentum;  // the search's width
@@ -15,6 +21,7 @@ struct Scratch {
   float* gradient;                               // the width, padded to whole blocks
   float *front, *back;                           // the widest layer, padded
   float* slopes;                                 // every layer of one network, padded
+  BallScratch ball;                              // null under L-infinity
 };
 
 // Gradients are scaled to this for the coarse product, which leaves 18 bits for the weights' sum.

@@ -62,9 +62,14 @@ Needs survey(const LoopJob& job, int block) {
 }
 
 // Zeroed, because lanes that hold no row are computed too, and rubbish can be slow.
-Scratch make_scratch(Arrays& arrays, const Needs& needs, int width, const Kernels& kernels) {
+Scratch make_scratch(Arrays& arrays, const Needs& needs, const LoopJob& job,
+                     const Kernels& kernels) {
+  const int64_t width = job.search.width;
   const auto tile = [&](int64_t features) {
     return arrays.zeros<float>(features * kernels.tile_rows);
+  };
+  const auto ball = [&] {
+    return job.norm == Norm::kL2 ? arrays.zeros<double>(width * kernels.tile_rows) : nullptr;
   };
   return {tile(width),
           tile(width),
@@ -75,7 +80,8 @@ Scratch make_scratch(Arrays& arrays, const Needs& needs, int width, const Kernel
           tile(round_up(width, kernels.block)),
           tile(needs.widest),
           tile(needs.widest),
-          tile(needs.slopes)};
+          tile(needs.slopes),
+          {ball(), ball(), ball(), ball(), ball()}};
 }
 
 std::vector<Sweep> plan_sweeps(const Search& search, const Kernels& kernels) {
@@ -158,7 +164,7 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
   std::vector<LoopWork> works;
   for (int t = 0; t < threads; ++t) {
     works.push_back({&job, packed.data(), Sweep{}, next_row.data(), portions,
-                     make_scratch(arrays, needs, search.width, kernels), cancelled, &watch});
+                     make_scratch(arrays, needs, job, kernels), cancelled, &watch});
   }
   // Threads begin at different groups, and each helps with the others once its own is done.
   const auto attack_groups = [&](int t) {

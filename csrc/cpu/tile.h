@@ -2,14 +2,16 @@
 //
 // Each lane carries a row and that row's own step count. A row that is finished, or broken under
 // early stop, leaves at once and a new one takes its lane; when none is left the tile narrows.
+// The Region, a Box or a Ball, holds where the rows stand, and steps them.
 #pragma once
 
 #include "common/objectives.h"
-#include "common/update_rules.h"
 #include "cpu/dense.h"
+#include "cpu/region.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
+template <class Region>
 class Tile {
  public:
   Tile(const LoopWork& work, int group)
@@ -19,7 +21,8 @@ class Tile {
         sweep_(work.sweep),
         group_(work.job->groups[group]),
         group_index_(group),
-        data_width_(group_.networks * group_.outputs) {
+        data_width_(group_.networks * group_.outputs),
+        region_(work) {
     for (int64_t& row : row_) row = kVacant;
   }
 
@@ -41,11 +44,6 @@ class Tile {
 
  private:
   static constexpr int64_t kVacant = -1;
-  static constexpr int kChunk = 64;
-
-  static float& cell(float* array, int feature, int lane) {
-    return array[int64_t{feature} * kTileRows + lane];
-  }
 
   // Afterwards the first `occupied_` lanes hold rows, and no others.
   void refill() {
@@ -76,49 +74,15 @@ class Tile {
     return sweep_.first_step > 0 && work_.job->outcome.success[result_index(row)];
   }
 
-  const float* start_of(int64_t row) const {
-    return search_.start ? search_.start + result_index(row) * search_.width
-                         : search_.x + row * search_.width;
-  }
-
-  Interval box(int feature, int lane) const {
-    return {cell(scratch_.low, feature, lane), cell(scratch_.high, feature, lane)};
-  }
-
   void load(int64_t row, int lane) {
-    const float* x = search_.x + row * search_.width;
-    const float* start = start_of(row);
-    for (int first = 0; first < search_.width; first += kChunk) {
-      // Side by side first, so that the compiler can round a vector of boxes at once.
-      const int count = at_most(search_.width - first, int{kChunk});
-      double eps[kChunk];
-      float low[kChunk], high[kChunk], size[kChunk];
-      gather(search_.eps, row, first, count, eps);
-      gather(search_.low, row, first, count, low);
-      gather(search_.high, row, first, count, high);
-      gather(search_.step_size, row, first, count, size);
-      for (int i = 0; i < count; ++i) {
-        const Interval allowed = allowed_interval(x[first + i], eps[i], low[i], high[i]);
-        low[i] = allowed.low;
-        high[i] = allowed.high;
-      }
-      int short_steps = 0;
-      for (int i = 0; i < count; ++i) short_steps += is_short_step(size[i], {low[i], high[i]});
-      for (int i = 0; short_steps && i < count; ++i)
-        size[i] = usable_step(size[i], {low[i], high[i]});
-      for (int i = 0; i < count; ++i) {
-        cell(scratch_.x, first + i, lane) = project(start[first + i], low[i], high[i]);
-        cell(scratch_.low, first + i, lane) = low[i];
-        cell(scratch_.high, first + i, lane) = high[i];
-        cell(scratch_.step_size, first + i, lane) = size[i];
-      }
-    }
+    region_.load(row, lane);
     for (int i = 0; search_.momentum && i < search_.width; ++i)
       cell(scratch_.momentum, i, lane) = 0;
     for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, lane) = group_.data.at(row, j);
     if (sweep_.first_step > 0) {
       restart(lane, search_.schedule[sweep_.first_step - 1]);
     } else {
+      region_.go_to_start(result_index(row), lane);
       work_.job->outcome.stuck[result_index(row)] = false;
       starts_to_try_ = needs_gradient(search_, 0) ? 2 : 0;
     }
@@ -128,26 +92,14 @@ class Tile {
     ++occupied_;
   }
 
-  template <class Number>
-  static ADVMIMO_INLINE void gather(const Operand<Number>& operand, int64_t row, int first,
-                                    int count, Number (&out)[kChunk]) {
-    if (operand.feature_stride) {
-      for (int i = 0; i < count; ++i) out[i] = operand.at(row, first + i);
-    } else {
-      const Number value = operand.at(row, 0);
-      for (Number& each : out) each = value;
-    }
-  }
-
   void restart(int lane, float entry) {
-    for (int i = 0; i < search_.width; ++i) {
-      cell(scratch_.x, i, lane) = restart_point(search_, entry, i, box(i, lane));
-    }
+    const float* shares = restart_shares(search_, entry);
+    region_.go_to_shares([shares](int feature) { return shares[feature]; }, lane);
   }
 
   bool can_step(int lane) const {
     for (int i = 0; i < search_.width; ++i) {
-      if (has_direction(cell(scratch_.gradient, i, lane), box(i, lane))) return true;
+      if (magnitude(cell(scratch_.gradient, i, lane)) > 0 && region_.is_free(i, lane)) return true;
     }
     return false;
   }
@@ -160,11 +112,10 @@ class Tile {
     for (int lane = 0; lane < occupied_; ++lane) {
       const bool broken = is_broken(values[lane / kLanes][lane % kLanes], group_.threshold);
       if (began_[lane] != clock_ || broken || can_step(lane)) continue;
-      const float* start = start_of(row_[lane]);
-      for (int i = 0; i < search_.width; ++i) {
-        const Interval allowed = box(i, lane);
-        cell(scratch_.x, i, lane) =
-            back ? project(start[i], allowed.low, allowed.high) : spare_start(i, allowed);
+      if (back) {
+        region_.go_to_start(result_index(row_[lane]), lane);
+      } else {
+        region_.go_to_shares([](int feature) { return spare_share(feature); }, lane);
       }
       work_.job->outcome.stuck[result_index(row_[lane])] = back;
       moved = true;
@@ -174,12 +125,9 @@ class Tile {
   }
 
   void move(int from, int to) {
-    float* const arrays[] = {scratch_.x, scratch_.low, scratch_.high, scratch_.step_size,
-                             scratch_.momentum};
-    for (float* array : arrays) {
-      for (int i = 0; i < search_.width; ++i) cell(array, i, to) = cell(array, i, from);
-    }
-    for (int j = 0; j < data_width_; ++j) cell(scratch_.data, j, to) = cell(scratch_.data, j, from);
+    region_.move(from, to);
+    if (search_.momentum) copy_lane(from, to, search_.width, scratch_.momentum);
+    copy_lane(from, to, data_width_, scratch_.data);
     row_[to] = row_[from];
     began_[to] = began_[from];
     row_[from] = kVacant;
@@ -187,11 +135,8 @@ class Tile {
 
   // Makes where the row stands its result.
   void keep(int lane, float value) {
-    const Outcome& outcome = work_.job->outcome;
-    const int64_t index = result_index(row_[lane]);
-    float* x_adv = outcome.x_adv + index * search_.width;
-    for (int i = 0; i < search_.width; ++i) x_adv[i] = cell(scratch_.x, i, lane);
-    outcome.value[index] = value;
+    region_.write(result_index(row_[lane]), lane);
+    work_.job->outcome.value[result_index(row_[lane])] = value;
   }
 
   float kept_value(int lane) const { return work_.job->outcome.value[result_index(row_[lane])]; }
@@ -220,6 +165,7 @@ class Tile {
       stepping = taken < sweep_.last_step && needs_gradient(search_, taken);
     }
 
+    region_.template settle<kUsed>();
     Vector values[kUsed] = {};
     for (int n = 0; n < group_.networks; ++n) {
       Pass<kUsed> pass(work_, work_.job->networks[group_.first_network + n]);
@@ -263,7 +209,7 @@ class Tile {
   template <int kUsed>
   void step(const Vector* scales) {
     const int width = search_.width;
-    Feature *x = features(scratch_.x), *direction = features(scratch_.gradient);
+    const Feature* direction = features(scratch_.gradient);
     if (search_.momentum) {
       Feature* momentum = features(scratch_.momentum);
       const Vector decay = splat<Vector>(search_.decay);
@@ -276,14 +222,7 @@ class Tile {
       }
       direction = momentum;
     }
-    const Feature *low = features(scratch_.low), *high = features(scratch_.high);
-    const Feature* size = features(scratch_.step_size);
-    for (int i = 0; i < width; ++i) {
-      ADVMIMO_UNROLL for (int v = 0; v < kUsed; ++v) {
-        x[i][v] =
-            sign_step(x[i][v], direction[i][v], size[i][v] * scales[v], low[i][v], high[i][v]);
-      }
-    }
+    region_.template step<kUsed>(direction, scales);
   }
 
   const LoopWork& work_;
@@ -292,6 +231,7 @@ class Tile {
   const Sweep sweep_;
   const Group group_;
   const int group_index_, data_width_;
+  Region region_;
   int64_t row_[kTileRows];
   int64_t began_[kTileRows] = {};  // on the clock, which counts the tile's steps
   int64_t clock_ = 0;

@@ -136,6 +136,11 @@ std::string probe(int device) {
 }
 
 Status run_loop(const LoopJob& job, const Target& target) {
+  const auto takes_labels = [](const Group& g) { return g.objective >= Objective::kCrossEntropy; };
+  if (job.norm != Norm::kLinf ||
+      std::any_of(job.groups, job.groups + job.group_count, takes_labels)) {
+    throw std::invalid_argument("the CUDA kernel has neither L2 nor objectives with labels");
+  }
   check(cudaSetDevice(target.device), "to select the device");
   const int most_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
   const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, target.device);

@@ -10,12 +10,15 @@ from typing import Protocol, Self, runtime_checkable
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn import functional as F
 
-from advmimo.arrays import as_tensor, check_finite, check_outputs
+from advmimo.arrays import as_tensor, can_read, check_finite, check_outputs
 from advmimo.errors import InputError
 
 Rows = Tensor | slice
 CHOICE_SHARPNESS = 10.0
+# The least weight of a cross-entropy's gradient. Its twin is in csrc/common/class_objectives.h.
+_LEAST_DOUBT = 1e-12
 
 
 @runtime_checkable
@@ -109,10 +112,7 @@ class RowObjective:
                 "give it the outputs' axes ([n, 1] for one output), and for a list of models "
                 "give one objective for all or a list with one for each"
             )
-        if self._data.device != like.device:
-            # Moved for good, because a copy to the GPU makes the host wait.
-            with torch.inference_mode(False):
-                self._data = self._data.to(like.device)
+        self._data = _moved(self._data, like.device)
         return self._data.to(like.dtype).expand(shape)
 
 
@@ -142,12 +142,163 @@ class ChoiceCost(RowObjective):
         return (shares * self.data_for(outputs.shape, outputs)).flatten(1).sum(1)
 
 
+class LabelObjective:
+    """An objective of a classifier, whose classes lie along the outputs' last axis longer than 1.
+
+    Attacks give it the logits of a model that ends in a softmax or a log-softmax. Called
+    directly, it takes what it is given for logits.
+    """
+
+    on_logits = True
+
+    def __init__(self, labels: Tensor | ArrayLike, threshold: float | None) -> None:
+        if threshold is not None:
+            _check_threshold(threshold)
+        self.threshold = threshold
+        given = as_tensor(labels, "labels")
+        if given.dtype == torch.bool:
+            raise InputError("labels must be class numbers, not bool")
+        # A copy, since a tensor made in inference mode cannot take part in a gradient.
+        with torch.inference_mode(False):
+            self._labels = given.to(torch.int64, copy=True)
+        self._largest = 0
+        if given.numel() and can_read(given):
+            if given.is_floating_point():
+                check_finite(given, "labels")
+                if (fractions := given[given != given.round()]).numel():
+                    raise InputError(f"labels must be class numbers, not {fractions[0].item():g}")
+            smallest, self._largest = map(int, self._labels.aminmax())
+            if smallest < 0:
+                raise InputError(f"labels must be class numbers from 0 up, not {smallest}")
+
+    def select(self, rows: Rows) -> Self:
+        labels = self._labels
+        if labels.shape[:1] in ((), (1,)):
+            return self
+        subset = copy.copy(self)
+        subset._labels = labels[rows if isinstance(rows, slice) else rows.to(labels.device)]
+        return subset
+
+    def check_rows(self, count: int) -> None:
+        if self._labels.shape[:1] not in ((), (1,), (count,)):
+            raise InputError(f"there are {len(self._labels)} labels for {count} rows")
+
+    def labels_for(self, shape: Sequence[int], device: torch.device) -> Tensor:
+        """Int64 `[n, choices]`, for outputs of `shape` that make so many choices of a class."""
+        name, axis = type(self).__name__, class_axis(shape)
+        if axis is None:
+            raise InputError(
+                f"{name} needs an output for each of two classes or more, but the outputs have "
+                f"shape {list(shape)}; for a single score use SumAbove"
+            )
+        self.check_rows(shape[0])
+        own, choices = self._labels.shape, tuple(shape[1:axis])
+        if math.prod(choices) == 1:
+            fits, choices = math.prod(own[1:]) == 1, (1,) * len(own[1:])
+        else:
+            self._check_several_choices(shape)
+            pairs = zip(own[1:], choices, strict=False)
+            fits = len(own) in (0, axis) and all(size in (1, wanted) for size, wanted in pairs)
+        if not fits:
+            raise InputError(
+                f"labels have shape {list(own)}, but outputs of shape {list(shape)} need "
+                f"{[shape[0], *(shape[1:axis] if math.prod(choices) > 1 else ())]}: a class "
+                f"number, not a one-hot row, for each choice among the {shape[axis]} classes"
+            )
+        if self._largest >= shape[axis]:
+            raise InputError(
+                f"a label is {self._largest}, but the model has {shape[axis]} classes, "
+                f"numbered 0 to {shape[axis] - 1}"
+            )
+        self._labels = _moved(self._labels, device)
+        return self._labels.expand(shape[0], *choices).reshape(shape[0], math.prod(choices))
+
+    def _check_several_choices(self, shape: Sequence[int]) -> None:
+        """For an objective that has no meaning for them."""
+
+    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The label's output `[n, choices]`, and all `[n, choices, classes]` with -inf for it."""
+        shape = check_outputs(outputs).shape
+        labels = self.labels_for(shape, outputs.device)[..., None]
+        outputs = outputs.reshape(*labels.shape[:2], math.prod(shape[1:]) // labels.shape[1])
+        outputs = outputs if outputs.is_floating_point() else outputs.double()
+        is_label = labels == torch.arange(outputs.shape[2], device=outputs.device)
+        return outputs.where(is_label, 0).sum(2), outputs.masked_fill(is_label, -math.inf)
+
+
+class Margin(LabelObjective):
+    """The best other logit less the label's, so that a misclassified row is broken, above 0.
+
+    Args:
+        labels: `[n]` class numbers from 0, or one for all rows.
+        targeted: Reverses the sign: a row is broken once its label's logit is the largest.
+    """
+
+    def __init__(self, labels: Tensor | ArrayLike, targeted: bool = False) -> None:
+        super().__init__(labels, 0.0)
+        self.targeted = bool(targeted)
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        own, others = self._split(outputs)
+        # Not `amax`, which shares the gradient among ties: their directions could cancel.
+        best = others.gather(2, _constant(others).argmax(2, keepdim=True))[..., 0]
+        return (own - best if self.targeted else best - own)[:, 0]
+
+    def _check_several_choices(self, shape: Sequence[int]) -> None:
+        raise InputError(
+            f"Margin takes one choice of a class for each row, but the outputs have shape "
+            f"{list(shape)}; attack a Joint's networks as list(joint), or use CrossEntropy"
+        )
+
+
+class CrossEntropy(LabelObjective):
+    """-log softmax(logits)[label], in nats. Its gradient keeps its direction at any confidence.
+
+    Args:
+        labels: `[n]` class numbers from 0, or one for all rows. For outputs `[n, k, classes]`,
+            as a `Joint` gives, `[n, k]` or `[n, 1]`; the k cross-entropies are added.
+        threshold: A row is broken above it.
+    """
+
+    def __init__(self, labels: Tensor | ArrayLike, threshold: float | None = None) -> None:
+        super().__init__(labels, threshold)
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        # From the odds against the label, the slope 1 - p is the sum of the other classes' shares.
+        odds = self._log_odds(outputs)
+        least = max(_LEAST_DOUBT, torch.finfo(odds.dtype).tiny ** (1 / 3))
+        lacking = (least - _constant(odds).sigmoid()).clamp_min(0)
+        return (F.softplus(odds) + lacking * (odds - _constant(odds)).nan_to_num(0)).sum(1)
+
+    def logarithm(self, outputs: Tensor) -> Tensor:
+        """Of the value, `[n]`. It still tells points apart where the value underflows."""
+        odds = self._log_odds(outputs)
+        return torch.where(odds < -20, odds, F.softplus(odds.double()).log()).logsumexp(1)
+
+    def _log_odds(self, outputs: Tensor) -> Tensor:
+        own, others = self._split(outputs)
+        # The shift comes first, or large logits would round the sum's logarithm away.
+        peak = _constant(others).amax(2).nan_to_num(0, 0, 0)
+        return (others - peak[..., None]).logsumexp(2) + (peak - own)
+
+
+def class_axis(shape: Sequence[int]) -> int | None:
+    """Of outputs `[n, ...]`: the last after the batch's that is longer than 1."""
+    return next((axis for axis in range(len(shape) - 1, 0, -1) if shape[axis] > 1), None)
+
+
+def takes_logits(objective: object) -> bool:
+    """Whether attacks leave out a model's last softmax for it."""
+    return bool(getattr(objective, "on_logits", False))
+
+
 @dataclass(frozen=True)
 class _WholeBatch:
     """A plain callable. It may close over data for each row, so it is never given a subset."""
 
     function: Callable[[Tensor], Tensor]
     threshold: float | None
+    on_logits: bool
 
     def __call__(self, outputs: Tensor) -> Tensor:
         return self.function(outputs)
@@ -164,7 +315,7 @@ def as_objective(objective: "Objective | Callable[[Tensor], Tensor]") -> "Object
         _check_threshold(threshold)
     if hasattr(objective, "select") and hasattr(objective, "threshold"):
         return objective
-    return _WholeBatch(objective, threshold)
+    return _WholeBatch(objective, threshold, takes_logits(objective))
 
 
 def can_select(objective: "Objective") -> bool:
@@ -179,6 +330,20 @@ def is_broken(values: Tensor, threshold: Tensor | float) -> Tensor:
 def _check_threshold(threshold: float) -> None:
     if math.isnan(threshold):
         raise InputError("the threshold is NaN")
+
+
+def _constant(values: Tensor) -> Tensor:
+    """Not by `detach`, which attacks take for a sign that the gradient is incomplete."""
+    with torch.no_grad():
+        return values.clone()
+
+
+def _moved(data: Tensor, device: torch.device) -> Tensor:
+    """For the caller to keep, because a copy to the GPU makes the host wait."""
+    if data.device == device:
+        return data
+    with torch.inference_mode(False):
+        return data.to(device)
 
 
 def _is_index(index: object, width: int) -> bool:

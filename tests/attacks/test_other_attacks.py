@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from advmimo import BackendError, attacks
+from advmimo import attacks
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.tasks import beam, power
 from advmimo_cli.main import main
@@ -22,8 +22,6 @@ def test_l2_reaches_the_optimum_of_a_linear_model(attack):
     for eps, gain in ((0.5, 6.5), ([0.5, 0.5, 0.0], 2.5)):
         result = attack(model, x, SUM, eps=eps, norm="l2")
         assert torch.allclose(result.value, model(x)[:, 0] + gain, atol=1e-4)
-    with pytest.raises(BackendError, match="no l2 norm"):
-        attack(model, x, SUM, eps=0.5, norm="l2", backend="native")
 
 
 @pytest.mark.parametrize("attack", [*ALL_ATTACKS, attacks.auto, attacks.spsa, attacks.universal])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Unpack
 
 import torch
@@ -17,7 +18,7 @@ from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Outcome, fixed_shares, usable_step
 from advmimo.errors import BackendError, check_count
 from advmimo.models.isolation import check_weights, evaluating
-from advmimo.objectives import can_select, is_broken
+from advmimo.objectives import CrossEntropy, Objective, as_objective, can_select, is_broken
 from advmimo.results.runs import Execution
 from advmimo.threats.threat import Amount
 
@@ -97,7 +98,8 @@ class SPSA(BudgetedAttack):
                 part = problem.select(group, rows)
                 projector, point = Projector(part.region), current[rows]
                 scorer = Scorer(model, part.objectives[0], part.region)
-                estimate, shares = _estimate(scorer, projector, point, self._draws(part, step))
+                prober = Scorer(model, _for_probes(part.objectives[0]), part.region)
+                estimate, shares = _estimate(prober, projector, point, self._draws(part, step))
                 momentum[rows] = direction = _DECAY * momentum[rows] + estimate
                 is_flat = ~direction.any(1, keepdim=True)
                 stuck[rows] &= is_flat[:, 0]
@@ -125,6 +127,15 @@ class FixedSPSA(SPSA):
     def _draws(self, part: Problem, step: int) -> Iterable[Tensor]:
         x = part.region.centre
         return fixed_shares(self.pairs, x.shape[1], x.device, first=step * self.pairs)
+
+
+def _for_probes(objective: Objective) -> Objective:
+    """A confident row's cross-entropy underflows, and would be the same at every probe."""
+    if type(objective) is not CrossEntropy:
+        return objective
+    logarithm = partial(CrossEntropy.logarithm, objective)
+    logarithm.on_logits = True  # type: ignore[attr-defined]
+    return as_objective(logarithm)
 
 
 def _estimate(

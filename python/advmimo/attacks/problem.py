@@ -12,7 +12,7 @@ from advmimo.backends.dispatch import Backend, Run, run_search
 from advmimo.backends.search import Search, check_values
 from advmimo.errors import InputError
 from advmimo.models.isolation import Model
-from advmimo.objectives import Objective, as_objective, can_select
+from advmimo.objectives import LabelObjective, Objective, as_objective, can_select
 from advmimo.threats.region import Region, region_around
 from advmimo.threats.threat import Amount, Threat
 
@@ -110,4 +110,9 @@ def make_problem(
     rows, is_tensor = as_tensor(x, "x"), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
         rows = rows.to(next(models[0].parameters(), rows).device)
-    return Problem(models, objectives, region_around(rows, threat), listed, is_tensor, backend)
+    region = region_around(rows, threat)
+    for each in objectives:
+        # Some attacks select rows before they score any.
+        if isinstance(each, LabelObjective):
+            each.check_rows(len(rows))
+    return Problem(models, objectives, region, listed, is_tensor, backend)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
-from advmimo.backends.lowering import Group, lower_group
+from advmimo.backends.lowering import Group, has_cpu_kernels, lower_group
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
 from advmimo.errors import BackendError
 from advmimo.graph.ops.base import Unsupported
@@ -41,13 +41,11 @@ def run_search(
     """Attacks each model with its objective."""
     region = search.region
     x, row_shape = region.centre, region.row_shape
-    if region.norm != "linf" and backend == "native":
-        raise BackendError(f"the kernels have no {region.norm} norm; use the backend auto or torch")
-    fused = (
-        backend != "torch"
-        and region.norm == "linf"
-        and _has_kernels(x.device, x.dtype, backend == "native")
-    )
+    fused = backend != "torch" and _has_kernels(x.device, x.dtype, backend == "native")
+    if fused and region.norm != "linf" and not has_cpu_kernels(x.device):
+        if backend == "native":
+            raise BackendError(f"{_why_no_kernel(region)}; use the backend auto or torch")
+        fused = False
     if not fused:
         reason = None if backend == "torch" else _why_no_kernel(region)
     elif region.to_inputs is not None:
@@ -63,6 +61,7 @@ def run_search(
             reason = str(error)
     loop = autograd_loop.attack_loop
     loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
+    fused = fused and region.norm == "linf"  # The step kernel has no other norm.
     step = native.sign_step if fused else reference.sign_step
     outcome, discrete = loop(models, objectives, search, step)
     outcome = not_stuck_if_frozen(outcome, region.eps)
@@ -73,10 +72,10 @@ def run_search(
 
 def _why_no_kernel(region: Region) -> str:
     x = region.centre
-    if region.norm != "linf":
-        return f"the kernels have no {region.norm} norm"
     if x.dtype not in native.STEP_DTYPES:
         return f"the kernels do not take {x.dtype}"
+    if region.norm != "linf" and _has_kernels(x.device, x.dtype, False):
+        return f"the CUDA kernels have no {region.norm} norm"
     return f"there are no kernels for the device {x.device.type}"
 
 
@@ -107,7 +106,6 @@ def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
     if len(chunks) == 1:
         return _launch_rounded(groups, search)
     whole = native.new_outcome(search.region.centre, len(groups))
-    whole = whole._replace(value=whole.value.float())
     for rows, part in chunks:
         own = [g._replace(data=g.data[rows]) if len(g.data) > 1 else g for g in groups]
         found = _launch_rounded(own, part)
@@ -119,6 +117,8 @@ def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:
 
 def _launch_rounded(groups: Sequence[Group], search: Search) -> Outcome:
     """Float64 rows, as NumPy gives them, for a float32 model: searches the box's float32 points."""
+    if search.region.norm == "l2":
+        return _launch(groups, search)  # The kernel keeps a ball in float64 anyway.
     centre = search.region.centre
     rounded, (low, high) = centre.float(), search.region.box(torch.float32)
     start: Tensor | None = None if search.start is None else search.start.float()

@@ -20,6 +20,9 @@ _REFUSALS = {
     Status.NOT_FINITE: "a weight of the model is NaN or infinite",
     Status.DOES_NOT_FIT: "the model does not fit on chip; attack it outside torch.compile",
 }
+# As `Norm` and `Float64Rows` in csrc/common/job.h have them.
+_NORMS = ("linf", "l2")
+_NO_FLOAT64_ROWS: tuple[object, ...] = (0, 0, 0, (0, 0, 0, 0.0), (0, 0, 0, 0.0))
 _Table = list[tuple[object, ...]]
 
 
@@ -28,7 +31,7 @@ class LoopRefusedError(InputError):
 
 
 def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
-    """The whole attack in one launch. The region's centre is float32."""
+    """The whole attack in one launch. The region's centre is float32, or under L2 float64 too."""
     x, eps, low, high = search.region[:4]
     device = x.device
     kernels = extensions.kernels(device)
@@ -38,7 +41,15 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     pointers = _Pointers(device, torch.float32)
     shape = rows, width = x.shape
     scales, restarts, coarse_restarts = search.schedule or (None, None, False)
-    start = pointers.readable(search.start, (len(groups), rows, width))
+    start = pointers.readable(search.start, (len(groups), rows, width), x.dtype)
+    # On the CPU a row's start is read before its result is written, so one array serves both.
+    reusable = search.start is not None and x.is_cpu and search.start.data_ptr() == start
+    outcome = new_outcome(x, len(groups), search.start if reusable and rows else None)
+    results, float64_rows = tuple(map(Tensor.data_ptr, outcome)), _NO_FLOAT64_ROWS
+    if x.dtype == torch.float64:
+        bounds = (pointers.operand(bound, shape, x.dtype) for bound in (low, high))
+        float64_rows = (pointers.address(x), start, results[0], *bounds)
+        start, results = 0, (0, *results[1:])
     job = (
         pointers.readable(x),
         start,
@@ -55,11 +66,9 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         coarse_restarts,
         pointers.readable(scales, (search.steps,)),
         pointers.readable(restarts),
+        _NORMS.index(search.region.norm),
+        *float64_rows,
     )
-    # On the CPU a row's start is read before its result is written, so one array serves both.
-    reusable = search.start is not None and x.is_cpu and search.start.data_ptr() == start
-    outcome = new_outcome(x, len(groups), search.start if reusable and rows else None)
-    results = tuple(map(Tensor.data_ptr, outcome))
     status = kernels.call("attack_loop", *_tables(groups, pointers, rows, width), job, results)
     if status != Status.DONE:
         check_values(search)
@@ -98,7 +107,7 @@ def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
     rows, width = x.shape
     return Outcome(
         x.new_empty(groups, rows, width) if x_adv is None else x_adv,
-        x.new_empty(groups, rows),
+        x.new_empty(groups, rows, dtype=torch.float32),
         x.new_empty(groups, rows, dtype=torch.bool),
         x.new_zeros(groups, dtype=torch.int64),
         x.new_empty(groups, rows, dtype=torch.bool),

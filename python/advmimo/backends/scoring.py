@@ -10,16 +10,22 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from advmimo.arrays import all_finite, check_outputs
+from advmimo.backends.logits import Logits
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
 from advmimo.models.isolation import Model, weight_dtype
-from advmimo.objectives import Objective
+from advmimo.objectives import Objective, takes_logits
 from advmimo.threats.region import Region
 
 
 def may_look(values: Tensor) -> bool:
     """Whether to branch on them at each step: on a GPU that would make the host wait."""
     return values.is_cpu
+
+
+def as_scored(model: Model, objective: Objective) -> Model:
+    """What gives the objective its argument: the model, or else its logits."""
+    return Logits(model) if takes_logits(objective) else model
 
 
 class Scorer:
@@ -37,7 +43,9 @@ class Scorer:
         rounding_slope: float = 1.0,
         can_query: bool = False,
     ) -> None:
-        self._model, self.objective, self.region = model, objective, region
+        self.objective, self.region = objective, region
+        self._model = as_scored(model, objective)
+        self._uncompiled = as_scored(getattr(model, "_orig_mod", model), objective)
         self._dtype, self._can_query = weight_dtype(model), can_query
         self.rounding = ThroughRounding(rounding_slope)
         self._is_smooth = False
@@ -82,7 +90,7 @@ class Scorer:
         else:
             # TorchScript's optimiser and `torch.compile` would hide the operations.
             with self.rounding, torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
-                value = self._value(getattr(self._model, "_orig_mod", self._model), x)
+                value = self._value(self._uncompiled, x)
             self.rounding.follow_up(_nodes_behind(value))
             self._is_smooth = not self.rounding.discrete
         gradient = None

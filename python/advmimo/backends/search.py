@@ -70,7 +70,7 @@ def better_of(first: Outcome, second: Outcome) -> Outcome:
 def fixed_shares(count: int, width: int, device: torch.device, first: int = 0) -> Tensor:
     """Float32 `[count, width]` in [0, 1): rows of an endless table that is as good as random.
 
-    Its row 0 is the spare start, as `spare_start` in the kernels has it.
+    Its row 0 is the spare start, as `spare_share` in the kernels has it.
     """
     shares = torch.empty(count * width, dtype=torch.float32, device=device)
     for begin in range(0, len(shares), _CHUNK_ELEMENTS):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
+from advmimo.backends.logits import OnLogits
 from advmimo.backends.lowering import lower_group
 from advmimo.defenses.per_record.alone import (
     RowByRow,
@@ -20,7 +21,7 @@ from advmimo.defenses.per_record.alone import (
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
-from advmimo.objectives import Objective, SumAbove
+from advmimo.objectives import Objective, SumAbove, takes_logits
 from advmimo.training.plan import Records
 
 Aim = Callable[[Tensor], Objective]
@@ -35,7 +36,10 @@ def attacked_inputs(
         if attack.threat_model.per_network:
             raise InputError("all networks train on one input; give a threat with no per_network")
         attack = replace(attack, generator=attack.generator or generator)
-    return attack(network, batch.inputs, aim(batch.targets)).x_adv
+    objective = aim(batch.targets)
+    if type(network) is RowByRow and takes_logits(objective):
+        network = RowByRow(OnLogits(network.network))
+    return attack(network, batch.inputs, objective).x_adv
 
 
 def apart(
@@ -55,7 +59,7 @@ def apart(
         whole = aim(targets)
         if is_built_in(whole):
             return whole
-        return _OfEach(aim, targets, getattr(whole, "threshold", None))
+        return _OfEach(aim, targets, getattr(whole, "threshold", None), takes_logits(whole))
 
     if all(map(is_built_in, attacks)) and not has_backward_hooks(network):
         model = network if _is_standard_chain(network, batch.inputs) else RowByRow(network)
@@ -97,6 +101,7 @@ class _OfEach:
     aim: Aim
     targets: Tensor
     threshold: float | None
+    on_logits: bool
 
     def __call__(self, outputs: Tensor) -> Tensor:
         return at_once(lambda y, targets: [self.aim(targets)(y)], outputs, self.targets)[0]

@@ -175,7 +175,9 @@ def _is_opaque(module: nn.Module) -> bool:
 
 
 def _is_standard(module: nn.Module) -> bool:
-    return _FORWARDS.get(type(module)) is type(module).forward and _is_untouched(module)
+    # The class of a TorchScript module raises when it is asked for its `forward`.
+    kind = type(module)
+    return kind in _FORWARDS and _FORWARDS[kind] is kind.forward and _is_untouched(module)
 
 
 def _is_intercepted(device: torch.device) -> bool:

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
 from advmimo.attacks.testbed import Aim
+from advmimo.backends.logits import Logits
+from advmimo.backends.scoring import as_scored
 from advmimo.errors import InputError
-from advmimo.objectives import ChoiceCost, Objective, is_broken
+from advmimo.objectives import ChoiceCost, Objective, is_broken, takes_logits
 from advmimo.results import metrics
 from advmimo.results.metrics import Measurement, Measurements, Metric, plain
 from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
@@ -157,7 +159,8 @@ class SimpleTestSet:
     @torch.no_grad()
     def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
         """Each row is scored by its worst candidate."""
-        values = torch.stack([self._objective(self._model(x)).flatten() for x in candidates])
+        scored = as_scored(self._model, self._objective)
+        values = torch.stack([self._objective(scored(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)
         x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
         found = self._scores(self._model, x_adv) | metrics.CLEAN.of_all(self.utility(self._model))
@@ -180,7 +183,7 @@ class SimpleTestSet:
     @torch.no_grad()
     def _scores(self, model: nn.Module, x: Tensor) -> Measurements:
         outputs, threshold = model(x), self._objective.threshold
-        value = self._objective(outputs)
+        value = self._objective(Logits(model)(x) if takes_logits(self._objective) else outputs)
         found = plain({metrics.VALUE: float(value.double().mean())})
         if threshold is not None:
             found |= plain({metrics.BROKEN: float(is_broken(value, threshold).double().mean())})
