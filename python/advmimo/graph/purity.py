@@ -46,7 +46,7 @@ class _Instruction(NamedTuple):
     """The local variable whose item is stored, or whose attribute is loaded."""
 
 
-def call_watched(module: nn.Module, x: Tensor) -> object:
+def call_watched(module: nn.Module, x: object) -> object:
     """`module(x)`; raises `Unsupported` at code whose effect a trace would not capture."""
     previous = sys.gettrace()
     try:
@@ -57,7 +57,7 @@ def call_watched(module: nn.Module, x: Tensor) -> object:
         sys.settrace(previous)
 
 
-def _call_watched(module: nn.Module, x: Tensor) -> object:
+def _call_watched(module: nn.Module, x: object) -> object:
     watch, was_collecting = _Watch(module), gc.isenabled()
     # Python 3.12 reports instructions only if some frame has asked before the tracing starts.
     sys._getframe().f_trace_opcodes = True
@@ -122,6 +122,9 @@ class _Watch:
             # What outlives the call was reached by another name.
             if type(value) in (list, dict, set) and id(value) not in self._reached:
                 return
+            # The trace itself sees a store into a tensor.
+            if action is _Action.STORE and type(value) is Tensor:
+                return
         if action is _Action.STORE:
             raise Unsupported("it keeps state between calls")
         if action is _Action.LOAD_TEXT:
@@ -182,7 +185,7 @@ def _standing(module: str | None) -> tuple[bool, bool]:
     package = inert.package_of(module)
     is_own = not inert.is_library(module) and package not in ("advmimo", "advmimo_cli")
     is_silent = package in (*inert.SILENT_PACKAGES, "importlib", "frozen_importlib")
-    return is_own, is_silent or module == "advmimo.graph.tracing"
+    return is_own, is_silent or module == "advmimo.graph.tracing.tracer"
 
 
 def _is_signal_handler(frame: FrameType) -> bool:

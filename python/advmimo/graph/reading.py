@@ -13,10 +13,11 @@ from torch.nn.modules import module as torch_module
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import NO_ACTIVATION, are_plain, fold
-from advmimo.graph.ops.activations import Activation, Identity
-from advmimo.graph.ops.base import OPS_BY_LAYER, OpModule, Shape, Unsupported
+from advmimo.graph.ops.activations import Activation
+from advmimo.graph.ops.base import OPS_BY_LAYER, Op, OpModule, Shape, Unsupported
 from advmimo.graph.ops.dense import Dense, Linear
-from advmimo.graph.tracing import Recording, trace
+from advmimo.graph.tracing.recording import Flow, Recording, Traced, readable
+from advmimo.graph.tracing.tracer import trace
 from advmimo.graph.twin import GraphModule
 from advmimo.models.isolation import Model, SwitchOnCall
 from advmimo.models.joint import Joint
@@ -37,7 +38,8 @@ def graphs_of(
 ) -> list[Graph]:
     """What the model, or each network of a `Joint`, does in eval mode to a batch of `shape`.
 
-    Raises `Unsupported`, with the reason, if no graph is sure to do the same.
+    A graph has only the nodes that its output needs. Raises `Unsupported`, with the reason, if no
+    graph is sure to do the same.
     """
     if not isinstance(model, nn.Module):
         raise Unsupported(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
@@ -47,10 +49,8 @@ def graphs_of(
     graphs = []
     for member in members:
         recording = Recording(shape, device, dtype)
-        if (output := _read(member, recording, (0,))) != len(recording.graph.nodes):
-            recording.add(Identity(), (output,))
-        graphs.append(recording.graph)
-        if 0 in recording.overwritten and len(graphs) < len(members):
+        graphs.append(recording.graph_to(readable(_read(member, recording.input()))))
+        if recording.input_memory.writes and len(graphs) < len(members):
             raise Unsupported(
                 "a network of its Joint changes x in place before the next one reads it"
             )
@@ -124,33 +124,40 @@ def _are_equal(one: object, other: object) -> bool:
     return type(one) is type(other) and one == other
 
 
-def _read(module: nn.Module, recording: Recording, inputs: tuple[int, ...]) -> int:
-    """Records the module on these values, and returns the value of its result."""
+def _read(module: nn.Module, *inputs: Flow) -> Flow:
+    """Records the module on its inputs, and returns its result."""
     kind = type(module)
     if not (is_standard := _is_standard(module)) and not _is_untouched(module):
         raise Unsupported(f"its {kind.__name__} has a hook, or a method that was replaced")
     if is_standard and kind is nn.Sequential:
         for child in module._modules.values():
             assert child is not None
-            inputs = (_read(child, recording, inputs),)
+            inputs = (_read(child, *inputs),)
         return inputs[0]
     try:
         if is_standard and kind in OPS_BY_LAYER:
             op = OPS_BY_LAYER[kind].from_module(module)
-            return recording.add(op, inputs, module.__dict__.get("inplace", False))
+            return _applied(op, inputs, module.__dict__.get("inplace", False))
         if is_standard and isinstance(module, OpModule):
-            return recording.add(module.op(), inputs)
+            return _applied(module.op(), inputs)
         if is_standard and isinstance(module, GraphModule):
             values = [*inputs]
             for layer, own in zip(module.layers, module.inputs, strict=True):
-                values.append(_read(layer, recording, tuple(values[value] for value in own)))
+                values.append(_read(layer, *(values[value] for value in own)))
             return values[-1]
-        if all(_is_untouched(part) and not _is_opaque(part) for part in module.modules()):
-            return trace(module, recording, inputs[0])
+        parts = list(module.modules())
+        if all(_is_untouched(part) and not _is_opaque(part) for part in parts):
+            return trace(module, parts, *inputs)
         raise Unsupported("it has a hook, compiled code or a parametrised weight")
     except Unsupported as error:
         cause = f"; {error}" if error.args else ""
         raise Unsupported(f"its {kind.__name__} is not supported here{cause}") from error
+
+
+def _applied(op: Op, inputs: Sequence[Flow], is_in_place: bool = False) -> Traced:
+    x, *others = (readable(each) for each in inputs)
+    result = x.through(op, *others)
+    return x.overwritten(result) if is_in_place else result
 
 
 def _is_untouched(module: nn.Module) -> bool:
