@@ -140,7 +140,7 @@ def test_onnx_in_matlabs_style_and_its_faults(tmp_path):
     for faulty, message in [
         (escaping, "outside the model's folder"),
         (huge, "the limit is"),
-        (matlab_style(onnx, "Softplus"), r"'middle' \(Softplus\) is not supported"),
+        (matlab_style(onnx, "Sin"), r"'middle' \(Sin\) is not supported"),
     ]:
         path.write_bytes(faulty.SerializeToString())
         with pytest.raises(InputError, match=message):

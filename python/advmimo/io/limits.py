@@ -1,22 +1,25 @@
 """Refusing a file by what it declares, before any of it is unpacked."""
 
+import json
 import math
 from pathlib import Path
 
-import safetensors
-
 from advmimo.errors import InputError
-from advmimo.graph.core import Graph, Node
+from advmimo.graph.core import Graph
 from advmimo.io.files import PathLike, parsing
 
 MAX_PARAMETERS = 2**28
 MAX_LAYERS = 10_000
 # For one row. ResNet-152 computes 2²⁶ numbers from an image of 224 × 224.
 MAX_ACTIVATIONS = 2**28
+# Masks, positions and first states. Each use of one counts again.
+MAX_FOLDED = 2**25
+FOLDED_PER_STORED = 32
 MAX_BYTES = 2**32
 MAX_EXPANSION = 100
 # Up to this size any file unpacks in a moment, however well it was compressed.
 _ALWAYS_FINE_BYTES = 2**27
+_MOST_HEADER_BYTES = 10**8
 
 
 def check_model_size(layers: int = 0, parameters: int = 0) -> None:
@@ -27,11 +30,14 @@ def check_model_size(layers: int = 0, parameters: int = 0) -> None:
 
 
 def check_stored_size(path: PathLike) -> None:
-    """Of a model in a safetensors file, by its header."""
-    with parsing(path, "safetensors file"), safetensors.safe_open(path, "np") as file:
-        names = file.keys()
-        shapes = [file.get_slice(name).get_shape() for name in names]
-        check_model_size(parameters=sum(map(math.prod, shapes)))
+    """Of a model in a safetensors file, by its header: the library would map the whole file."""
+    with parsing(path, "safetensors file"), Path(path).open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > min(_MOST_HEADER_BYTES, Path(path).stat().st_size):
+            raise ValueError("its header is too long")
+        entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        check_model_size(parameters=sum(math.prod(each["shape"]) for each in entries.values()))
 
 
 def check_activations(count: int) -> None:
@@ -42,17 +48,34 @@ def check_activations(count: int) -> None:
         )
 
 
-def activations_of(graph: Graph, node: Node) -> int:
-    """How many numbers a node computes for one row."""
-    return math.prod(node.shape)
-
-
 def within_limits(graph: Graph) -> Graph:
     """A graph from a file, before anything runs it or sets memory aside for its values."""
     check_model_size(layers=len(graph.nodes))
-    computed = sum(activations_of(graph, node) for node in graph.nodes)
-    check_activations(math.prod(graph.input_shape) + computed)
+    check_activations(graph.activations)
     return graph
+
+
+class Allowance:
+    """How many numbers a reader may still read and make in working out a file's constants.
+
+    It grows with what the file holds, so that a small file is always done with in a moment.
+    """
+
+    def __init__(self) -> None:
+        self._spent, self._limit = 0, MAX_FOLDED
+
+    def grant(self, stored: int) -> None:
+        """For this many numbers that were read from the file."""
+        self._limit += FOLDED_PER_STORED * stored
+
+    def spend(self, count: int) -> None:
+        """Before any memory is set aside for them."""
+        self._spent += abs(count)
+        if self._spent > self._limit:
+            raise InputError(
+                f"its constants fold to at least {self._spent:,} numbers; "
+                f"the limit is {self._limit:,}"
+            )
 
 
 def check_unpacked_size(declared: int, path: PathLike) -> None:

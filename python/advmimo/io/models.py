@@ -7,7 +7,7 @@ from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint
 from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
 from advmimo.io.limits import check_stored_size
-from advmimo.io.onnx_files import load_onnx
+from advmimo.io.onnx import load_onnx
 from advmimo.io.state_dicts import Factory, is_safetensors, is_torch_file, load_state_dict
 from advmimo.models.widths import input_width
 
