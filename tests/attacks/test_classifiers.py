@@ -14,6 +14,8 @@ from advmimo.defenses.training_attacks import apart, attacked_inputs
 from advmimo.graph.logits import without_softmax
 from advmimo.graph.reading import graphs_of
 from advmimo.objectives import CrossEntropy, Margin
+from advmimo.results import metrics
+from advmimo.tasks.simple import SimpleTask, SimpleTestSet
 from advmimo.training.plan import Records
 from tests.support import linear, mlp, seeded
 
@@ -276,3 +278,23 @@ def test_private_adversarial_training_sees_the_logits():
     for aim in AIMS:
         found = apart(work, model, batch, aim, [attack])
         assert found.inputs.tolist() == [[0.5, -0.5]] * 3
+
+
+@pytest.mark.parametrize("aim", AIMS)
+def test_a_task_measures_the_value_that_attacks_see(aim):
+    class Task(SimpleTask):
+        name = "classes"
+
+        def draw(self, count, generator):
+            return Records(torch.zeros(count, 2), torch.zeros(count).long())
+
+        def training_objective(self, targets):
+            return aim(targets)
+
+    model = nn.Sequential(confident(), nn.Softmax(1))
+    test_set = SimpleTestSet(Task(), model, Task().draw(4, None))
+    # Both saturate the softmax, so only the logits tell which is worse.
+    candidates = [torch.tensor([[size, -size]] * 4) for size in (0.75, 1.0)]
+    measured, x_adv = test_set.measure(candidates)
+    assert torch.equal(x_adv, candidates[1])
+    assert measured[metrics.VALUE].value == 1000

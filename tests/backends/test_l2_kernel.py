@@ -65,8 +65,10 @@ def test_it_reaches_a_linear_optimum_from_inside(cpu_loop, dtype, size, eps):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_bound_far_smaller_than_x_holds(cpu_loop, dtype):
     x, options = torch.ones(1, 2, dtype=dtype), {"eps": 3.0, "bounds": (1e-20, None), "norm": "l2"}
-    x_adv = cpu_loop(attacks.pgd, linear([[-1.0, -2.0]]), x, SumAbove(0.0), **options).x_adv
-    assert ((x_adv.double() >= 1e-20) & (x_adv < 1e-12)).all()
+    case = linear([[-1.0, -2.0]]), x, SumAbove(0.0)
+    twin = attacks.pgd(*case, backend="torch", **options)
+    for result in (cpu_loop(attacks.pgd, *case, **options), twin):
+        assert ((result.x_adv.double() >= 1e-20) & (result.x_adv < 1e-12)).all()
 
 
 @pytest.mark.parametrize("gain", [1e-30, 1e30])

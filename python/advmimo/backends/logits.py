@@ -1,8 +1,9 @@
 """The logits of any model that ends in a softmax, found by watching it run."""
 
 import inspect
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -38,6 +39,8 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(("stack", "cat", "concat", "concatenate"), "join"),
 }
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+# A dispatch mode saves and restores flags of the whole process, so two threads must not overlap.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Logits:
@@ -61,13 +64,14 @@ class Logits:
         logits = logits_behind(outputs, history)
         return outputs if logits is outputs else logits.to(outputs.device)
 
-    def _watching(self, history: "_History") -> AbstractContextManager[object]:
-        if not self._is_compiled:
-            return _Functions(history)
-        stack = ExitStack()
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
-        stack.enter_context(_Operators(history))
-        return stack
+    @contextmanager
+    def _watching(self, history: "_History") -> Iterator[None]:
+        if self._is_compiled:
+            with _ONE_AT_A_TIME, torch.jit.optimized_execution(False), _Operators(history):  # type: ignore[attr-defined]
+                yield
+        else:
+            with _Functions(history):
+                yield
 
 
 class OnLogits(nn.Module):
@@ -176,8 +180,9 @@ def _has_compiled_code(model: Model) -> bool:
     if isinstance(model, partial):
         parts += [model.func, *model.args, *model.keywords.values()]
     elif inspect.isfunction(model):
-        names = inspect.getclosurevars(model)
-        parts += [*names.nonlocals.values(), *names.globals.values()]
+        with suppress(ValueError):  # A variable that has no value yet.
+            names = inspect.getclosurevars(model)
+            parts += [*names.nonlocals.values(), *names.globals.values()]
     elif owning_module(model) is None:
         parts += getattr(getattr(model, "__self__", model), "__dict__", {}).values()
     owners = [owner for owner in map(owning_module, parts) if owner is not None]

@@ -40,7 +40,8 @@ class Projector:
         # Rounded toward x, so that the norm holds when it is computed in float64.
         rounded = (self._x + moved).to(self._x)
         too_far = (rounded.double() - self._x).abs() > moved.abs()
-        return torch.where(too_far, rounded.nextafter(self._x), rounded)
+        # A bound far smaller than x is lost in the offset from it.
+        return torch.where(too_far, rounded.nextafter(self._x), rounded).clamp(self.low, self.high)
 
     def _offset_in_ball(self, points: Tensor) -> Tensor:
         moved = points.double().clamp(self.low, self.high) - self._x
