@@ -182,10 +182,7 @@ def test_graphs_and_other_models_have_the_same_logits(name):
     for mode in (torch.enable_grad, torch.inference_mode):
         with mode():
             assert torch.equal(Logits(model)(x), expected)
-    try:
-        (graph,) = graphs_of(model, x.shape, x.device, x.dtype)
-    except InputError as error:
-        pytest.skip(str(error))
+    (graph,) = graphs_of(model, x.shape, x.device, x.dtype)
     values = [x]
     for node in without_softmax(graph).nodes:
         values.append(node.op.forward(*(values[source] for source in node.inputs)))
