@@ -119,16 +119,17 @@ class AdaptivePool(Windowed):
 
         return Deferred(keeping_the_rest)
 
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = getattr(F, self.name)(x, self.output_size)
+        return result
+
     def output_shape(self, row: Shape) -> Shape:
         self.spatial(row)
         return (row[0], *self.output_size)
 
 
 class AdaptiveMaxPool(AdaptivePool):
-    def forward(self, x: Tensor) -> Tensor:
-        pool: Any = F.adaptive_max_pool1d if self.rank == 1 else F.adaptive_max_pool2d
-        result: Tensor = pool(x, self.output_size)
-        return result
+    """The largest of each window."""
 
 
 class AdaptiveMaxPool1d(
@@ -150,10 +151,7 @@ class AdaptiveMaxPool2d(
 
 
 class AdaptiveAvgPool(AdaptivePool):
-    def forward(self, x: Tensor) -> Tensor:
-        pool: Any = F.adaptive_avg_pool1d if self.rank == 1 else F.adaptive_avg_pool2d
-        result: Tensor = pool(x, self.output_size)
-        return result
+    """The mean of each window."""
 
 
 class AdaptiveAvgPool1d(
