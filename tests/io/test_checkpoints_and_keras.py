@@ -206,10 +206,10 @@ def test_keras_file_gives_its_function(tmp_path, options, activation):
     ("options", "message"),
     [
         ({"middle": [("Lambda", {"name": "mine"})]}, r"'mine' \(Lambda\) is not supported"),
-        ({"middle": [("ReLU", {"name": "capped", "max_value": 6})]}, "'capped'"),
+        ({"middle": [("ReLU", {"name": "jumps", "threshold": 1})]}, "'jumps'"),
         ({"activation": "sparsemax"}, "'sparsemax' of 'a' is not supported"),
         ({"activation": "LeakyReLU"}, "'LeakyReLU' of 'a' is not supported"),
-        ({"wiring": ["in", "in"]}, "branches"),
+        ({"wiring": ["b", "a"]}, "cycle"),
     ],
 )
 def test_what_keras_cannot_be_read_as_is_named(tmp_path, options, message):
@@ -222,7 +222,7 @@ def test_what_keras_cannot_be_read_as_is_named(tmp_path, options, message):
     [
         (lambda file, name: None, "missing"),
         (lambda file, name: file.create_dataset(name, data=np.full((6, 2), np.nan)), "NaN"),
-        (lambda file, name: file.create_dataset(name, data=np.ones((5, 2))), "feeds one of 5"),
+        (lambda file, name: file.create_dataset(name, data=np.ones((5, 2))), r"not \[6, 2\]"),
         (lambda file, name: file.create_dataset(name, (10**6, 10**6), "f"), "the limit is"),
         (lambda file, name: file.update({name: h5py.ExternalLink("other.h5", "w")}), "missing"),
         (

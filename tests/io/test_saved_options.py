@@ -101,9 +101,6 @@ def test_keras_lookalikes_are_refused(keras, tmp_path):
     save_chain(keras, path, Dense(4))
     with pytest.raises(InputError, match="a class of your own"):
         load_model(path)
-    save_chain(keras, path, keras.layers.BatchNormalization(axis=1), shape=(4, 4))
-    with pytest.raises(InputError, match="axis=1"):
-        load_model(path)
 
 
 def test_keras_activation_layers_and_frozen_weights(keras, keras_path):

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,21 @@ def member(group: h5py.Group, path: str) -> Any:
     return group
 
 
+def text_attribute(group: h5py.Group, name: str) -> str | None:
+    value = group.attrs.get(name)
+    return None if value is None else _text(value)
+
+
+def text_list_attribute(group: h5py.Group, name: str) -> list[str]:
+    """Keras splits one that is too long for HDF5 into `name0`, `name1` and so on."""
+    numbered = takewhile(group.attrs.__contains__, (f"{name}{index}" for index in count()))
+    return [_text(each) for piece in [*numbered] or [name] for each in group.attrs[piece]]
+
+
+def _text(value: object) -> str:
+    return value.decode() if isinstance(value, bytes) else str(value)
+
+
 def read_float32(array: h5py.Dataset) -> NDArray[np.float32]:
     values = np.asarray(array[()])
     if values.dtype.kind == "V" and values.dtype.itemsize == 2:
@@ -46,4 +62,8 @@ def read_float32(array: h5py.Dataset) -> NDArray[np.float32]:
 
 
 def declared_bytes(arrays: Iterable[h5py.Dataset]) -> int:
-    return sum(math.prod(array.shape or ()) * array.dtype.itemsize for array in arrays)
+    """A chunk is unpacked whole, and may be far larger than its array."""
+    return sum(
+        max(math.prod(array.shape or ()), math.prod(array.chunks or ())) * array.dtype.itemsize
+        for array in arrays
+    )

@@ -46,7 +46,7 @@ def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
         return Checkpoint(load_state_dict(path, model_class), {})
     if suffix == ".onnx":
         return Checkpoint(load_onnx(path), {})
-    if suffix in (".h5", ".hdf5", ".keras"):
+    if suffix in (".h5", ".hdf5", ".keras", ".json"):
         from advmimo.io.keras import load_keras  # h5py is slow to import
 
         return Checkpoint(load_keras(path), {})

@@ -1,0 +1,84 @@
+"""A file past the limits is refused at once, and before anything large is allocated."""
+
+import json
+import subprocess
+import sys
+
+import h5py
+import pytest
+
+from tests.io.keras.written import entry, write
+
+WIDE = 2**25
+# Processor time, since the machine may be busy.
+PROGRAM = """
+import json, resource, sys, time
+import advmimo.io.keras
+from advmimo import InputError
+from advmimo.io import load_model
+
+with open("/proc/self/statm") as file:
+    cap = int(file.read().split()[0]) * resource.getpagesize() + 100 * 2**20
+resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+for path in sys.argv[1:]:
+    start = time.process_time()
+    try:
+        load_model(path)
+    except InputError as error:
+        print(json.dumps([str(error), time.process_time() - start]))
+"""
+
+
+def doubling(depth):
+    """A model that calls the one inside it twice."""
+    inner = doubling(depth - 1) if depth else entry("Activation", "inner", activation="linear")
+    calls = [[["start", 0, 0, {}]], [["inner", 0, 0, {}]]]
+    layers = [entry("InputLayer", "start"), inner | {"inbound_nodes": calls}]
+    return entry("Functional", "inner", layers=layers, output_layers=[["inner", 1, 0]])
+
+
+def files(folder):
+    """Each with what is wrong with it."""
+    dense = entry("Dense", "d", units=1, use_bias=False)
+    repeated = entry("RepeatVector", "r", n=2**29)
+    norms = [
+        entry("BatchNormalization", "b", epsilon=1, trainable=False),
+        entry("Normalization", "n"),
+    ]
+    backwards = entry("GRU", "g", units=4096, go_backwards=True, return_sequences=True)
+    pooling = entry("AveragePooling1D", "p", pool_size=[2], strides=[1], padding="same")
+    stepwise = entry("TimeDistributed", "t", layer=pooling)
+    cases = [
+        ("activations", (2**40,), [entry("Activation", "a", activation="relu")], {}),
+        ("activations", (WIDE,), [dense, repeated], {"d": {"kernel": (WIDE, 1)}}),
+        ("activations", (WIDE,), [*norms, repeated], {}),
+        ("activations", (2**24, 1), [backwards], {}),
+        ("activations", (4, 1), [entry("UpSampling1D", "u", size=2**30), pooling], {}),
+        ("activations", (4, 1), [entry("ZeroPadding1D", "z", padding=[0, 2**40])], {}),
+        ("parameters", (2**20,), [entry("Dense", "d", units=2**20)], {}),
+        ("its own size", (2**27,), [dense], {"d": {"kernel": (2**27, 1)}}),
+        ("layers", (2**24, 4, 1), [stepwise], {}),
+        ("layers", (4,), [entry("Dropout", "d")] * 50_000, {}),
+        ("layers", (4,), [doubling(40)], {}),
+        ("architecture takes", (4,), [entry("Dropout", "d" * 2**24)], {}),
+        ("its own size", (1,), [dense], {"d": {"kernel": (1, 1)}}),
+    ]
+    for number, (cause, *model) in enumerate(cases):
+        write(path := folder / f"{number}.h5", *model)
+        yield path, cause
+    with h5py.File(path, "a") as file:
+        del file[name := "model_weights/d/d/kernel:0"]
+        file.create_dataset(name, (1, 1), "f", maxshape=(None, 1), chunks=(2**29, 1))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_refusal_takes_under_a_second_and_little_memory(tmp_path):
+    causes = dict(files(tmp_path))
+    done = subprocess.run([sys.executable, "-c", PROGRAM, *causes], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    for cause, line in zip(causes.values(), done.stdout.splitlines(), strict=True):
+        message, seconds = json.loads(line)
+        assert cause in message
+        assert "the limit is" in message
+        assert seconds < 1, message

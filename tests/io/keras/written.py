@@ -1,0 +1,32 @@
+"""Files in the layout of Keras 2, written without it."""
+
+import json
+
+import h5py
+import numpy as np
+
+
+def entry(kind, name, **config):
+    return {"class_name": kind, "config": {"name": name, **config}}
+
+
+def write(path, shape, layers, arrays=None, *, alone=False, backend="tensorflow"):
+    """A Sequential, or with `alone` only its weights; it gives the description.
+
+    `arrays` has each layer's weights by name. A tuple stands for zeros, which take no room.
+    """
+    first = entry("InputLayer", "input", batch_input_shape=[None, *shape])
+    model = entry("Sequential", "model", layers=[first, *layers])
+    with h5py.File(path, "w") as file:
+        file.attrs.update(backend=backend, keras_version="2.2.4")
+        if not alone:
+            file.attrs["model_config"] = json.dumps(model)
+        top = file if alone else file.create_group("model_weights")
+        top.attrs["layer_names"] = np.array(list(arrays or ()), "S")
+        for layer, own in (arrays or {}).items():
+            group = top.create_group(layer)
+            group.attrs["weight_names"] = np.array([f"{layer}/{name}:0" for name in own], "S")
+            for name, array in own.items():
+                given = {"shape": array, "dtype": "f"} if type(array) is tuple else {"data": array}
+                group.create_dataset(f"{layer}/{name}:0", **given)
+    return model
