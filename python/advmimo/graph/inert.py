@@ -58,7 +58,7 @@ def is_library(module_name: object) -> bool:
 
 
 def is_inert(value: object) -> bool:
-    """Harmless in itself; its `parts` and `attributes` are to be checked in turn."""
+    """Harmless in itself; its `parts` and `scopes` are to be checked in turn."""
     holders = (MethodType, functools.partial, staticmethod)
     if isinstance(value, (*_PLAIN, *holders, np.ufunc)) or id(value) in _PURE_IDS:
         return True
@@ -110,22 +110,23 @@ def parts(value: object) -> list[object]:
     return [part for part in found if not isinstance(part, _NUMBERS)]
 
 
-def attributes(value: object, names: Iterable[str]) -> Iterator[tuple[str, object]]:
-    """All that has one of these names, on the value or its classes; no property is run."""
+def scopes(value: object) -> list[Mapping[str, object]]:
+    """Where a name may lead from it: its own attributes, and those of its classes."""
     if isinstance(value, _PLAIN) or package_of(type(value).__module__) in SILENT_PACKAGES:
-        return
+        return []
     # `list.append` can change only a list, and that list is checked when it is reached.
     if id(value) in _PURE_IDS:
-        return
-    is_class = isinstance(value, type)
+        return []
     classes = value.__mro__ if isinstance(value, type) else type(value).__mro__
-    scopes = [own_attributes(value), *map(vars, classes)]
-    for name in names:
-        for member in [scope[name] for scope in scopes if name in scope]:
-            is_slot = isinstance(member, MemberDescriptorType) and not is_class
-            yield name, getattr(value, name, None) if is_slot else member
-        if value is np and name == "random":
-            yield name, np.random  # NumPy imports it only at its first use.
+    # NumPy imports it only at its first use.
+    late = [{"random": np.random}] if value is np else []
+    return [own_attributes(value), *map(vars, classes), *late]
+
+
+def resolved(value: object, name: str, member: object) -> object:
+    """What a member of its scopes stands for; no property is run."""
+    is_slot = type(member) is MemberDescriptorType and not isinstance(value, type)
+    return getattr(value, name, None) if is_slot else member
 
 
 def own_attributes(value: object) -> Mapping[str, object]:

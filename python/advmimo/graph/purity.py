@@ -11,7 +11,7 @@ import dis
 import functools
 import gc
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NamedTuple
@@ -46,6 +46,12 @@ class _Instruction(NamedTuple):
     """The local variable whose item is stored, or whose attribute is loaded."""
 
 
+class _Holder(NamedTuple):
+    path: str
+    value: object
+    scopes: list[Mapping[str, object]]
+
+
 def call_watched(module: nn.Module, x: object) -> object:
     """`module(x)`; raises `Unsupported` at code whose effect a trace would not capture."""
     previous = sys.gettrace()
@@ -55,6 +61,19 @@ def call_watched(module: nn.Module, x: object) -> object:
         return sys.call_tracing(_call_watched, (module, x))
     finally:
         sys.settrace(previous)
+
+
+def unwatched(function: Callable[..., Any], *args: Any) -> Any:
+    """For the tracer's own work, which takes twice as long while Python reports its calls."""
+    # From Python 3.12 on, each switch makes it instrument all code again.
+    if sys.version_info >= (3, 12):
+        return function(*args)
+    watch = sys.gettrace()
+    try:
+        sys.settrace(None)
+        return function(*args)
+    finally:
+        sys.settrace(watch)
 
 
 def _call_watched(module: nn.Module, x: object) -> object:
@@ -82,6 +101,7 @@ class _Watch:
     def __init__(self, module: nn.Module) -> None:
         self.refusal: Unsupported | None = None
         self._reached: dict[int, tuple[str, object]] = {}
+        self._holders: list[_Holder] = []
         self._names, self._texts = {"forward"}, set[str]()
         self._is_silent = self._looks_up = False
         self._looked_up_in = 0
@@ -96,16 +116,18 @@ class _Watch:
             return self._in_silent_call
         if not is_own:
             return None
-        frame.f_trace = self._in_own_call
+        frame.f_trace = functools.partial(self._in_own_call, _instructions(frame.f_code))
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
-        return self._in_own_call
+        return frame.f_trace
 
     def _in_silent_call(self, frame: FrameType, event: str, argument: object) -> Any:
         self._is_silent = event != "return"
         return self._in_silent_call
 
-    def _in_own_call(self, frame: FrameType, event: str, argument: object) -> Any:
-        instruction = _instructions(frame.f_code).get(frame.f_lasti)
+    def _in_own_call(
+        self, code: Mapping[int, _Instruction], frame: FrameType, event: str, argument: object
+    ) -> Any:
+        instruction = code.get(frame.f_lasti)
         if event == "opcode" and instruction is not None:
             try:
                 self._check(instruction, frame)
@@ -113,7 +135,7 @@ class _Watch:
                 place = frame.f_code.co_qualname.rpartition("<locals>.")[2]
                 self.refusal = Unsupported(f"{error} (line {frame.f_lineno} of {place})")
                 raise self.refusal from None
-        return self._in_own_call
+        return frame.f_trace
 
     def _check(self, instruction: _Instruction, frame: FrameType) -> None:
         action, names, operand = instruction
@@ -130,7 +152,7 @@ class _Watch:
         if action is _Action.LOAD_TEXT:
             self._texts.update(names)
         elif action is _Action.LOAD_ATTRIBUTE:
-            self._name(set(names))
+            self._name(names)
         elif action is _Action.LOAD_OUTER:
             is_free = names[0] in frame.f_code.co_freevars
             scopes = [frame.f_locals] if is_free else [frame.f_globals, frame.f_builtins]
@@ -147,6 +169,8 @@ class _Watch:
             self._name(self._texts.union(*map(inert.own_attributes, holders)))
 
     def _check_local(self, name: str, value: object, action: _Action) -> None:
+        if type(value) is Tensor or (id(value) in self._reached and action is _Action.LOAD_LOCAL):
+            return
         if action is _Action.CHANGE_IN_PLACE:
             if isinstance(value, inert.MUTABLE) and id(value) in self._reached:
                 raise Unsupported(f"it changes {name}, which outlives the call")
@@ -154,16 +178,10 @@ class _Watch:
         elif not isinstance(value, (*inert.MUTABLE, Iterator)):
             self._reach([(name, value)])
 
-    def _name(self, names: set[str]) -> None:
-        if new := names - self._names:
+    def _name(self, names: Iterable[str]) -> None:
+        if new := set(names) - self._names:
             self._names |= new
-            self._reach(
-                [
-                    (f"{path}.{name}", member)
-                    for path, value in self._reached.values()
-                    for name, member in inert.attributes(value, new)
-                ]
-            )
+            self._reach(self._members(self._holders, new))
 
     def _reach(self, values: list[tuple[str, object]]) -> None:
         while values:
@@ -176,7 +194,20 @@ class _Watch:
             if isinstance(value, str):
                 self._texts.add(value)
             values += [(path, part) for part in inert.parts(value)]
-            values += [(f"{path}.{n}", each) for n, each in inert.attributes(value, self._names)]
+            if scopes := inert.scopes(value):
+                self._holders.append(holder := _Holder(path, value, scopes))
+                values += self._members([holder], self._names)
+
+    def _members(self, holders: Sequence[_Holder], names: set[str]) -> list[tuple[str, object]]:
+        """Those with one of these names that have not been reached."""
+        return [
+            (f"{path}.{name}", member)
+            for path, value, scopes in holders
+            for scope in scopes
+            for name in names
+            if name in scope
+            and id(member := inert.resolved(value, name, scope[name])) not in self._reached
+        ]
 
 
 @functools.lru_cache(maxsize=1024)

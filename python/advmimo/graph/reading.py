@@ -176,9 +176,9 @@ def _is_untouched(module: nn.Module) -> bool:
 
 def _is_opaque(module: nn.Module) -> bool:
     """Compiled code, whose operations a trace would not see, or a parametrised weight."""
-    compiled = isinstance(module, torch.jit.ScriptModule) or hasattr(module, "_orig_mod")
-    compiled = compiled or module._compiled_call_impl is not None
-    return compiled or nn.utils.parametrize.is_parametrized(module)
+    if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
+        return True
+    return "_orig_mod" in module._modules or "parametrizations" in module._modules
 
 
 def _is_standard(module: nn.Module) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -35,6 +36,12 @@ class Recording:
         self.graph = Graph(tuple(shape[1:]), [])
         self.rows, self.device, self.dtype = shape[0], device, dtype
         self.input_memory = Memory()
+
+    @cached_property
+    def blank(self) -> Tensor:
+        """The one number of every stand-in."""
+        # NaN, so that a value that leaks round the trace spoils the weights, which is then seen.
+        return torch.full((), math.nan, dtype=self.dtype, device=self.device)
 
     def input(self) -> "Traced":
         return Traced(self, 0, 0, self.input_memory)
@@ -112,10 +119,7 @@ class Traced:
 
     def stand_in(self) -> Tensor:
         """A tensor of its shape, which takes no memory."""
-        # NaN, so that a value that leaks round the trace spoils the weights, which is then seen.
-        recording = self.recording
-        one = torch.full((), math.nan, dtype=recording.dtype, device=recording.device)
-        return one.expand(self.shape)
+        return self.recording.blank.expand(self.shape)
 
     def axis(self, dim: int) -> int:
         """The row's axis for torch's `dim`."""

@@ -10,7 +10,7 @@ from torch.overrides import resolve_name
 
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import OPS_BY_FUNCTION, Unsupported
-from advmimo.graph.purity import call_watched
+from advmimo.graph.purity import call_watched, unwatched
 from advmimo.graph.tracing.constants import FILLS, Constants
 from advmimo.graph.tracing.recording import JOINS_THE_BATCH, Flow, Traced, readable
 from advmimo.graph.tracing.rules import RULES, TAKE_JOINED
@@ -30,6 +30,7 @@ _OPERATORS = {
     **{f"__{name}__": name for name in ("neg", "abs", "invert", "eq")},
     **{"__rtruediv__": "rdiv", "__ipow__": "pow_", "__idiv__": "div_", "__itruediv__": "div_"},
 }
+_PLAIN = {int, float, bool, type(None)}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -43,10 +44,11 @@ def trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
 
 def _trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
     tracer = _Tracer(Constants(_attributes(parts)))
-    stand_ins = tracer.stand_ins(given)
     try:
-        with evaluating(module), differentiable(module), tracer:
-            result = call_watched(module, stand_ins)
+        with evaluating(module), differentiable(module):
+            stand_ins = tracer.stand_ins(given)
+            with tracer:
+                result = call_watched(module, stand_ins)
     except Exception as error:
         # If the fault is the model's own, the autograd path will meet it with real rows.
         if isinstance(error, InputError) and tracer.refusal is None:
@@ -83,7 +85,7 @@ class _Tracer(Interceptor):
         if name in _QUERIES:
             return func(*args, **kwargs)
         try:
-            return self._follow(name, func, args, kwargs)
+            return unwatched(self._follow, name, func, args, kwargs)
         except Exception as error:
             if type(error) is InputError:
                 raise
@@ -131,6 +133,8 @@ class _Tracer(Interceptor):
 
     def _with_traced(self, value: Any, read: list[Traced], constants: list[Tensor]) -> Any:
         """Puts a `Traced` for each stand-in, and lists the tensors of both kinds."""
+        if type(value) in _PLAIN:
+            return value
         if isinstance(value, Tensor):
             if (traced := self.traced.get(id(value))) is not None:
                 read.append(traced)
