@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 import torch
 from torch import nn
+from torch.autograd import Variable
 from torch.nn import functional as F
 
 from advmimo import InputError, attacks, certify
@@ -17,6 +18,7 @@ from advmimo.objectives import SumAbove
 from tests.graph.strangers import STRANGERS
 from tests.support import share_close
 
+pytestmark = pytest.mark.filterwarnings("ignore:enable_nested_tensor", "ignore:LSTM with proj")
 CPU, SUM = torch.device("cpu"), SumAbove(0.0)
 # One row, and as many as the other axes have, are where the batch's axis can be mistaken.
 ROWS = (1, 3, 5)
@@ -60,7 +62,6 @@ def stranger(name):
     return model, row
 
 
-@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("name", STRANGERS)
 def test_network_is_followed_and_left_as_it_was(name):
     model, row = stranger(name)
@@ -77,7 +78,6 @@ def test_network_is_followed_and_left_as_it_was(name):
     assert_same_function(wrapped, x)
 
 
-@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize("name", STRANGERS)
 def test_network_is_attacked_and_bounded_rightly_or_refused(name, needs_kernels):
     model, row = stranger(name)
@@ -112,6 +112,16 @@ def grown_from_nothing(m, x):
     return out
 
 
+def assembled(m, x):
+    out = torch.zeros(x.size(0), 4, 3, dtype=x.dtype)
+    for step in range(3):
+        out[:, step] = m.fc(x[:, step])
+    out[..., 1:, [2, 0]] = x[:, :1, 1:].tanh()
+    out[:, 0, ::2] = 0.5
+    return out
+
+
+GAINS = {"outer": [torch.tensor([0.5, 2.0, 3.0])]}
 FOLLOWED = {
     "operators": lambda m, x: (1 - x) * (2 / (x * x + 1)) - (-x) / 3 + abs(x),
     "constant first": lambda m, x: m.w - x + m.v / (x.exp() + 1) + m.v * x + torch.rsub(x, 2),
@@ -160,6 +170,11 @@ FOLLOWED = {
     "in place": written_then_viewed,
     "table": table_made_in_forward,
     "grown": grown_from_nothing,
+    "assembled": assembled,
+    "global constant": lambda m, x: +x * GAINS["outer"][0],
+    "differences": lambda m, x: x.diff(2, dim=1) * torch.diff(x)[..., :1],
+    "shuffled": lambda m, x: F.channel_shuffle(torch.cat([x, x.exp()], 1), 2),
+    "no channels": lambda m, x: F.max_pool1d(x.flatten(1), 4) * F.adaptive_avg_pool2d(x, 1)[:, 0],
 }
 
 
@@ -204,10 +219,13 @@ def written_through(view):
     return function
 
 
-def stored_into(m, x):
-    out = torch.zeros_like(x)
-    out[:, 0] = x[:, 1]
-    return out
+def stored_into(index, value):
+    def function(m, x):
+        out = x.clone()
+        out[index] = value(out)
+        return out
+
+    return function
 
 
 def added_into_a_part(m, x):
@@ -221,6 +239,16 @@ def constant_changed_after_use(m, x):
     y = x * gain
     gain *= 2
     return y + gain
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
 
 
 BATCH, IN_PLACE = "batch", "in place"
@@ -251,6 +279,8 @@ REFUSED = {
     "weights": (lambda m, x: m.attention(x, x, x)[1], "weights"),
     "two lists": (lambda m, x: x[:, [0, 1], [1, 2]], "several lists"),
     "two results": (lambda m, x: (x, x), "several results"),
+    "own backward": (lambda m, x: Reversal.apply(m.fc(x)), "backward of its own"),
+    "token not expanded": (lambda m, x: torch.cat([m.w[None], x], 1), BATCH),
     "detached": (lambda m, x: x + x.detach(), "detach"),
     "data": (lambda m, x: x + x.data, "detach"),
     "half": (lambda m, x: x.to(torch.half).float(), "float16"),
@@ -264,7 +294,11 @@ REFUSED = {
     "through contiguous": (written_through(lambda y: y.contiguous().float()), IN_PLACE),
     "through dropout": (written_through(lambda y: F.dropout(y, 0.5, False)), IN_PLACE),
     "through stride": (lambda m, x: x.clone().transpose_(1, 2), "transpose_"),
-    "stored": (stored_into, "__setitem__"),
+    "stored in a row": (stored_into(0, lambda y: 1.0), BATCH),
+    "stored across": (stored_into((..., 0), lambda y: y.sum(1).T), BATCH),
+    "stored twice": (stored_into((..., [1, 1]), lambda y: 2 * y[..., 1:]), "twice"),
+    "shifted within": (stored_into((..., 0), lambda y: y[..., 1]), IN_PLACE),
+    "behind the back": (lambda m, x: (pair := (Variable(x), x)) and pair[0] * x, "module's own"),
     "added into a part": (added_into_a_part, IN_PLACE),
     "constant after use": (constant_changed_after_use, IN_PLACE),
     "own constant": (lambda m, x: m.v.data.add_(x[:, 0, 0]), IN_PLACE),
@@ -284,6 +318,17 @@ def test_huge_batch_takes_no_memory():
     for name in "cldnn", "time first", "transformer", "inception":
         model, row = stranger(name)
         assert graphs_of(model, (2**36, *row), CPU, torch.float32)
+
+
+def test_write_to_a_constant_that_was_not_made_in_full_is_refused():
+    def masked(m, x):
+        mask = torch.zeros_like(x)
+        mask[:, 0] = 1
+        return x * mask
+
+    assert_same_function(Calling(masked), torch.randn(4, 3, 3))
+    with pytest.raises(Unsupported, match="numbers in place"):
+        graphs_of(Calling(masked), (2**20, 3, 3), CPU, torch.float32)
 
 
 def random_step(rng, values):

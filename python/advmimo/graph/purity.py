@@ -21,6 +21,9 @@ from torch import Tensor, nn
 from advmimo.graph import inert
 from advmimo.graph.ops.base import Unsupported
 
+Reached = dict[int, tuple[str, object]]
+"""By id: the inert values that the code has named or may get to, each after its path."""
+
 _STORES = {
     f"{action}_{place}"
     for action in ("STORE", "DELETE")
@@ -52,13 +55,16 @@ class _Holder(NamedTuple):
     scopes: list[Mapping[str, object]]
 
 
-def call_watched(module: nn.Module, x: object) -> object:
-    """`module(x)`; raises `Unsupported` at code whose effect a trace would not capture."""
+def call_watched(module: nn.Module, x: object, reached: Reached) -> object:
+    """`module(x)`; raises `Unsupported` at code whose effect a trace would not capture.
+
+    It enters each value in `reached` before the code can use it.
+    """
     previous = sys.gettrace()
     try:
         sys.settrace(None)
         # A debugger's prompt runs inside a trace function, where Python would report nothing.
-        return sys.call_tracing(_call_watched, (module, x))
+        return sys.call_tracing(_call_watched, (module, x, reached))
     finally:
         sys.settrace(previous)
 
@@ -76,8 +82,8 @@ def unwatched(function: Callable[..., Any], *args: Any) -> Any:
         sys.settrace(watch)
 
 
-def _call_watched(module: nn.Module, x: object) -> object:
-    watch, was_collecting = _Watch(module), gc.isenabled()
+def _call_watched(module: nn.Module, x: object, reached: Reached) -> object:
+    watch, was_collecting = _Watch(module, reached), gc.isenabled()
     # Python 3.12 reports instructions only if some frame has asked before the tracing starts.
     sys._getframe().f_trace_opcodes = True
     try:
@@ -98,9 +104,9 @@ def _call_watched(module: nn.Module, x: object) -> object:
 class _Watch:
     """Checks all that the attributes named so far lead to, from any value named so far."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, reached: Reached) -> None:
         self.refusal: Unsupported | None = None
-        self._reached: dict[int, tuple[str, object]] = {}
+        self._reached = reached
         self._holders: list[_Holder] = []
         self._names, self._texts = {"forward"}, set[str]()
         self._is_silent = self._looks_up = False

@@ -12,7 +12,7 @@ from advmimo.graph.ops.activations import Exp, Log, Reciprocal, Sigmoid, Sqrt, S
 from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.normalisation import Exponentiating, LogSoftmax, Softmax
-from advmimo.graph.tracing.layout import expanded, squeezed, transposed, with_ndim
+from advmimo.graph.tracing.layout import expanded, narrowed, squeezed, transposed, with_ndim
 from advmimo.graph.tracing.recording import JOINS_THE_BATCH, Traced
 from advmimo.graph.tracing.rules import RULES, Operand, first_traced, row_of, rule, traced
 
@@ -150,6 +150,13 @@ rule("minimum")(partial(_of_two, ops.Minimum))
 @rule("masked_fill")
 def _filled(x: Traced, mask: Tensor, value: float) -> Traced:
     return add(multiply(x, ~mask), torch.where(mask, x.stand_in().new_full((), _number(value)), 0))
+
+
+@rule("diff")
+def _differences(x: Traced, n: int = 1, dim: int = -1) -> Traced:
+    for _ in range(n):
+        x = subtract(*(narrowed(x, dim, start, x.shape[dim] - 1) for start in (1, 0)))
+    return x
 
 
 @rule("glu")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from advmimo.graph.ops.base import OPS_BY_FUNCTION, Unsupported
-from advmimo.graph.tracing.rules import RULES, listed
+from advmimo.graph.purity import Reached
+from advmimo.graph.tracing.rules import RULES, listed, out_of_place
 from advmimo.models.interception import Args, Function, Kwargs
 
 FILLS = {
@@ -20,32 +21,35 @@ FILLS = {
 _NEW = {*FILLS, "arange", "linspace", "eye", "tensor", "clone", "triu", "tril"}
 _FURTHER = {
     *("as_tensor", "new_tensor", "requires_grad", "long", "int", "bool"),
-    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__setitem__", "fill"),
+    *("item", "tolist", "__bool__", "__int__", "__float__", "__index__", "fill"),
     *("sin", "cos", "sign", "floor", "ceil", "round", "log1p", "cumsum", "prod", "outer", "diag"),
     *("atleast_1d", "atleast_2d", "atleast_3d", "hstack", "vstack", "meshgrid", "diagonal"),
     *("eq", "ne", "lt", "le", "gt", "ge", "invert", "all", "any", "where", "einsum", "embedding"),
 }
 # These draw numbers or keep statistics, depending on their arguments.
 _UNSAFE = ("dropout", "batch_norm", "instance_norm", "attention", "lstm", "gru")
-# A constant for each of more rows than this holds one of them, as a stand-in does.
-_MOST_NUMBERS = 2**18
+# A larger constant that repeats its numbers holds them once, as a stand-in does.
+_MOST_NUMBERS = 2**20
 
 
 class Constants:
     """A tensor from anywhere else, such as NumPy's generator, may differ at the next call."""
 
     def __init__(self, attributes: Iterable[object]) -> None:
+        self.reached: Reached = {}
+        """What `purity` has found: globals, closures, and what lies in lists."""
         # Each is kept alive, so that its id and its address stay its own.
         self._known = {id(each): each for each in attributes if isinstance(each, Tensor)}
         self._writable: set[int] = set()
         """The addresses of new memory that no op has read yet."""
         self._lost: set[int] = set()
         """Those of memory that now holds something made from the input."""
+        self._unfilled: set[int] = set()
+        """Those of constants that were too large to be made in full."""
 
     def check(self, tensors: Sequence[Tensor], name: str) -> None:
         for tensor in tensors:
-            # `Variable(torch.zeros(...))` is made behind the trace's back.
-            if id(tensor) not in self._known and _address(tensor) not in self._writable:
+            if id(tensor) not in self._known and not self._is_accounted_for(tensor):
                 raise Unsupported(f"it calls {name} on a tensor that is not the module's own")
             self._known[id(tensor)] = tensor
             if self._lost and _address(tensor) in self._lost:
@@ -63,13 +67,16 @@ class Constants:
 
     def compute(self, name: str, func: Function, args: Args, kwargs: Kwargs) -> Any:
         """A call with no traced argument, if it is sure to give the same each time."""
-        plain = name if name.endswith("__") else name.removesuffix("_")
+        plain = out_of_place(name)
         is_known = any(plain in names for names in (_NEW, _FURTHER, RULES, OPS_BY_FUNCTION))
         is_unsafe = any(word in plain for word in _UNSAFE) or kwargs.get("max_norm") is not None
         if not is_known or is_unsafe or kwargs.get("out") is not None:
             raise Unsupported(f"it calls {name}")
-        if plain != name or name == "__setitem__" or kwargs.get("inplace"):
+        if plain != name or kwargs.get("inplace"):
             self._check_writable(args[0])
+            # Such a constant has one number for all its places, and a write would reach them all.
+            if plain != "requires_grad" and _address(args[0]) in self._unfilled:
+                raise Unsupported(f"it changes a constant of over {_MOST_NUMBERS:,} numbers in place")
         if name in FILLS:
             result = _filled(name, func, args, kwargs)
         else:
@@ -79,7 +86,15 @@ class Constants:
                 self._known[id(tensor)] = tensor
         if name in _NEW:
             self._writable.add(_address(result))
+        if name in FILLS and result.numel() > _MOST_NUMBERS:
+            self._unfilled.add(_address(result))
         return result
+
+    def _is_accounted_for(self, tensor: Tensor) -> bool:
+        # `Variable(other)` is made behind the trace's back, and `other` may be a stand-in.
+        if _address(tensor) in self._writable:
+            return True
+        return id(tensor) in self.reached and not tensor[(slice(1),) * tensor.ndim].isnan().any()
 
     def _check_writable(self, tensor: Tensor) -> None:
         if _address(tensor) not in self._writable:

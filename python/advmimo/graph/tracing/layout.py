@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, cast
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from advmimo.graph.tracing.recording import ALONG_THE_BATCH, Traced, dim_of
 from advmimo.graph.tracing.rules import Dims, Operand, first_traced, listed, rule, traced
 
 
-@rule("contiguous", takes_joined=True)
+@rule("contiguous", "positive", takes_joined=True)
 def _same(x: Traced, memory_format: object = None) -> Traced:
     return x
 
@@ -147,6 +147,28 @@ def _indexed(x: Traced, index: object) -> Traced:
     return x
 
 
+@rule("setitem")
+def _with_part(x: Operand, index: object, value: Operand | float) -> Traced:
+    """Takes each number from a row of `x` or from one of `value`, laid end to end."""
+    like = first_traced([x, value])
+    x = traced(x, like, 0)
+    part = _indexed(x, index)
+    if not isinstance(value, Traced):
+        value = torch.as_tensor(value).to(x.recording.blank).expand(part.shape)
+    elif value.memory is x.memory:
+        raise Unsupported("it copies within a tensor, in place")
+    else:
+        value = expanded(value, part.shape)
+    count, rows = math.prod(x.row), x.recording.rows
+    sources = torch.arange(count, device=x.recording.device)
+    places = sources.view(1, *x.row)[cast(Any, index)].flatten().clone()
+    if part.batch or len(places.unique()) != math.prod(part.row):
+        raise Unsupported("it stores to a place twice, or along the batch's axis")
+    sources[places] = count + torch.arange(len(places), device=places.device)
+    flat = [reshaped(each, (rows, math.prod(each.row))) for each in (x, traced(value, x, 0))]
+    return reshaped(_taken(_concatenated(flat, 1), 1, sources), x.shape)
+
+
 def _has_axes(item: object) -> bool:
     return bool(getattr(item, "ndim", 0))
 
@@ -160,7 +182,7 @@ def _sliced(x: Traced, dim: int, part: slice) -> Traced:
 
 
 @rule("narrow")
-def _narrowed(x: Traced, dim: int, start: int, length: int) -> Traced:
+def narrowed(x: Traced, dim: int, start: int, length: int) -> Traced:
     first = dim_of(start, x.shape[dim])
     return _sliced(x, dim, slice(first, first + length))
 
@@ -168,7 +190,7 @@ def _narrowed(x: Traced, dim: int, start: int, length: int) -> Traced:
 @rule("select")
 def _selected(x: Traced, dim: int, index: int) -> Traced:
     x.axis(dim)  # A batch of one row must not lose its axis either.
-    return squeezed(_narrowed(x, dim, index, 1), dim)
+    return squeezed(narrowed(x, dim, index, 1), dim)
 
 
 @rule("index_select")
@@ -199,6 +221,11 @@ def _interleaved(x: Traced, repeats: int | Tensor, dim: int) -> Traced:
     return _taken(x, dim, torch.arange(x.shape[dim]).repeat_interleave(repeats))
 
 
+@rule("channel_shuffle")
+def _shuffled(x: Traced, groups: int) -> Traced:
+    return _taken(x, 1, torch.arange(x.shape[1]).view(groups, -1).T.flatten())
+
+
 @rule("repeat", "tile")
 def _repeated(x: Traced, *given: Dims) -> Traced:
     counts = listed(given)
@@ -210,8 +237,8 @@ def _repeated(x: Traced, *given: Dims) -> Traced:
 
 
 @rule("expand", "broadcast_to")
-def expanded(x: Traced, *sizes: Dims) -> Traced:
-    shape = x.stand_in().expand(listed(sizes)).shape
+def expanded(x: Traced, *sizes: Dims, size: Dims | None = None) -> Traced:
+    shape = x.stand_in().expand(listed(sizes if size is None else size)).shape
     x = with_ndim(x, len(shape))
     counts = [new if new != old else 1 for new, old in zip(shape, x.shape, strict=True)]
     return x.view(_repeated(x, counts).value, x.batch)
@@ -240,7 +267,9 @@ def _concatenated(tensors: Sequence[Operand], dim: int = 0) -> Traced:
     like = first_traced(tensors)
     axis = like.axis(dim)
     # torch passes over an empty tensor, which people start a loop with.
-    filled = (each for each in tensors if isinstance(each, Traced) or each.numel())
+    filled = [each for each in tensors if isinstance(each, Traced) or each.numel()]
+    if any(each.shape[like.batch] != like.recording.rows for each in filled):
+        raise Unsupported("it joins tensors that differ along the batch's axis")
     first, *others = (traced(each, like, like.batch) for each in filled)
     return first.then(Concatenate(axis), *others) if others else first.copy()
 

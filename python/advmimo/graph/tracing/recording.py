@@ -15,8 +15,9 @@ from advmimo.graph.ops.activations import Activation, Clamp, Identity
 from advmimo.graph.ops.arithmetic import Constant
 from advmimo.graph.ops.base import Op, Shape, Unsupported
 from advmimo.graph.ops.dense import Linear
-from advmimo.graph.ops.layout import Dropout, View
+from advmimo.graph.ops.layout import Dropout, Reshape, View
 from advmimo.graph.ops.normalisation import LayerNorm
+from advmimo.graph.ops.pooling import AdaptivePool, Pool
 
 ALONG_THE_BATCH = "it works along the batch's axis"
 JOINS_THE_BATCH = "it joins the batch's axis with another"
@@ -140,6 +141,10 @@ class Traced:
         """As `then`, for the op of a layer or function, which takes the first axis as the batch."""
         if self.batch or self.is_joined or any(each.batch or each.is_joined for each in others):
             self._check_keeps_rows_apart(op)
+        if isinstance(op, (Pool, AdaptivePool)) and len(self.row) == op.rank:
+            # torch takes the batch for the channels of one row, and pools each of them alone.
+            pooled = self.then(Reshape((1, *self.row))).then(op)
+            return pooled.then(Reshape(pooled.row[1:]))
         return self.then(op, *others)
 
     def view(self, value: int, batch: int, is_joined: bool = False) -> "Traced":

@@ -33,6 +33,11 @@ def rule(*names: str, takes_joined: bool = False) -> Callable[[_AnyRule], _AnyRu
     return register
 
 
+def out_of_place(name: str) -> str:
+    """The name of the function that gives what this one writes to its first argument, if any."""
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
 def listed(given: Any) -> list[int]:
     """From one number, from several, or from the `*sizes` that hold a sequence of them."""
     while isinstance(given, (tuple, list)) and len(given) == 1:

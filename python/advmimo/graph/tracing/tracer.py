@@ -13,7 +13,7 @@ from advmimo.graph.ops.base import OPS_BY_FUNCTION, Unsupported
 from advmimo.graph.purity import call_watched, unwatched
 from advmimo.graph.tracing.constants import FILLS, Constants
 from advmimo.graph.tracing.recording import JOINS_THE_BATCH, Flow, Traced, readable
-from advmimo.graph.tracing.rules import RULES, TAKE_JOINED
+from advmimo.graph.tracing.rules import RULES, TAKE_JOINED, out_of_place
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.isolation import differentiable, evaluating
 
@@ -29,6 +29,7 @@ _OPERATORS = {
     **{f"__{name}__": name for name in ("pow", "rpow", "rsub", "rdiv", "matmul", "rmatmul")},
     **{f"__{name}__": name for name in ("neg", "abs", "invert", "eq")},
     **{"__rtruediv__": "rdiv", "__ipow__": "pow_", "__idiv__": "div_", "__itruediv__": "div_"},
+    "__setitem__": "setitem_",
 }
 _PLAIN = {int, float, bool, type(None)}
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -43,12 +44,13 @@ def trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
 
 
 def _trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
-    tracer = _Tracer(Constants(_attributes(parts)))
+    constants = Constants(_attributes(parts))
+    tracer = _Tracer(constants)
     try:
         with evaluating(module), differentiable(module):
             stand_ins = tracer.stand_ins(given)
             with tracer:
-                result = call_watched(module, stand_ins)
+                result = call_watched(module, stand_ins, constants.reached)
     except Exception as error:
         # If the fault is the model's own, the autograd path will meet it with real rows.
         if isinstance(error, InputError) and tracer.refusal is None:
@@ -119,7 +121,7 @@ class _Tracer(Interceptor):
             read = [] if name in FILLS else [x for x in operands[:1] if isinstance(x, Traced)]
         if not read:
             return self._constants.compute(name, func, args, kwargs)
-        is_in_place = options.pop("inplace", False) or _is_in_place(name)
+        is_in_place = options.pop("inplace", False) or out_of_place(name) != name
         if is_in_place and not isinstance(operands[0], Traced):
             # The op keeps what it holds now, since nothing is really written.
             self._constants.give_up(operands[0])
@@ -148,7 +150,7 @@ class _Tracer(Interceptor):
 def _record(
     name: str, operands: Args, options: Kwargs, read: list[Traced], constants: list[Tensor]
 ) -> Any:
-    plain, recording = name[:-1] if _is_in_place(name) else name, read[0].recording
+    plain, recording = out_of_place(name), read[0].recording
     # Without gradients this is `no_grad` or a custom backward, and the kernel knows neither.
     if not torch.is_grad_enabled():
         raise Unsupported("it has no_grad or a backward of its own")
@@ -181,13 +183,9 @@ def _written(name: str, target: Traced | Tensor, result: Traced) -> Traced:
         if target.shape != result.shape or target.dtype != result.recording.dtype:
             raise Unsupported(f"it calls {name} on a tensor of another shape or dtype")
         return result
-    if result.refusal or (_is_in_place(name) and result.memory is target.memory):
+    if result.refusal or (out_of_place(name) != name and result.memory is target.memory):
         raise Unsupported(f"it calls {name}")
     return target.overwritten(result)
-
-
-def _is_in_place(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__")
 
 
 @functools.lru_cache(maxsize=1024)
