@@ -279,7 +279,7 @@ REFUSED = {
     "weights": (lambda m, x: m.attention(x, x, x)[1], "weights"),
     "two lists": (lambda m, x: x[:, [0, 1], [1, 2]], "several lists"),
     "two results": (lambda m, x: (x, x), "several results"),
-    "own backward": (lambda m, x: Reversal.apply(m.fc(x)), "backward of its own"),
+    "own backward": (lambda m, x: Reversal.apply(m.fc(x)), "Reversal.apply"),
     "token not expanded": (lambda m, x: torch.cat([m.w[None], x], 1), BATCH),
     "detached": (lambda m, x: x + x.detach(), "detach"),
     "data": (lambda m, x: x + x.data, "detach"),

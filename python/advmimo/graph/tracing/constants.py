@@ -76,7 +76,9 @@ class Constants:
             self._check_writable(args[0])
             # Such a constant has one number for all its places, and a write would reach them all.
             if plain != "requires_grad" and _address(args[0]) in self._unfilled:
-                raise Unsupported(f"it changes a constant of over {_MOST_NUMBERS:,} numbers in place")
+                raise Unsupported(
+                    f"it changes a constant of over {_MOST_NUMBERS:,} numbers in place"
+                )
         if name in FILLS:
             result = _filled(name, func, args, kwargs)
         else:
