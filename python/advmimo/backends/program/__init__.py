@@ -1,0 +1,1 @@
+"""From a graph to the instructions that the CPU kernels run, forward and backward."""
