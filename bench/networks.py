@@ -79,7 +79,9 @@ class ResidualMlp(nn.Module):
         super().__init__()
         self.first, self.head = nn.Linear(64, width), nn.Linear(width, 16)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width))
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)
+            )
             for _ in range(3)
         )
 

@@ -1,5 +1,6 @@
 find_package(Threads REQUIRED)
-pybind11_add_module(_cpu NO_EXTRAS module.cpp launch.cpp packing.cpp)
+pybind11_add_module(_cpu NO_EXTRAS module.cpp launch.cpp packing.cpp
+  graph/launch.cpp graph/packed_program.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name vector_bytes)

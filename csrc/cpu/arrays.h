@@ -7,11 +7,23 @@
 #include <memory>
 #include <vector>
 
+#include "common/math.h"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
 
 namespace advmimo::cpu {
+
+// Also of a null array.
+inline bool all_finite(const float* values, int64_t count) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  uint32_t bad = 0;
+  for (int64_t i = 0; values && i < count; ++i) {
+    bad |= (bit_cast<uint32_t>(values[i]) & kExponent) == kExponent;
+  }
+  return !bad;
+}
 
 class Arrays {
  public:

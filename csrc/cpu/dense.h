@@ -51,13 +51,13 @@ void forward_layer(const Layer& layer, const float* packed, const Feature* in, F
 
 // One network's trip from the tile's x to its outputs, and back to the input gradient.
 template <int kUsed>
-class Pass {
+class DensePass {
  public:
-  Pass(const LoopWork& work, const Network& network)
+  DensePass(const LoopWork& work, int network)
       : work_(work),
-        network_(network),
-        layers_(work.job->layers + network.first_layer),
-        packed_(work.packed + network.first_layer),
+        network_(work.job->networks[network]),
+        layers_(work.job->layers + network_.first_layer),
+        packed_(work.packed + network_.first_layer),
         current_(features(work.scratch.front)),
         spare_(features(work.scratch.back)),
         slopes_(features(work.scratch.slopes)) {}

@@ -15,8 +15,7 @@ static void attack_group(const LoopWork& work, int group) {
   Tile<Box>(work, group).run();
 }
 
-const Kernels ADVMIMO_KERNELS = {
-    kLanes,       kTileRows,        kBlock,           kHasCoarseProduct,
-    attack_group, step_rows<float>, step_rows<double>};
+const Kernels ADVMIMO_KERNELS = {kLanes,       kTileRows, kBlock,           kHasCoarseProduct,
+                                 attack_group, pass_rows, step_rows<float>, step_rows<double>};
 
 }  // namespace advmimo::cpu

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "common/job.h"
+#include "cpu/graph/program.h"
 
 namespace advmimo::cpu {
 
@@ -21,6 +22,7 @@ struct Scratch {
   float* gradient;                               // the width, padded to whole blocks
   float *front, *back;                           // the widest layer, padded
   float* slopes;                                 // every layer of one network, padded
+  float *arenas, *tapes;                         // a program's, for each vector of rows in turn
   BallScratch ball;                              // null under L-infinity
 };
 
@@ -51,7 +53,8 @@ struct Portions {
 // One thread's view of a LoopJob.
 struct LoopWork {
   const LoopJob* job;
-  const PackedLayer* packed;  // for each layer
+  const PackedLayer* packed;       // for each layer
+  const Program* const* programs;  // for each network, or null
   Sweep sweep;
   int64_t* next_row;  // for each group, shared by all threads
   Portions portions;
@@ -66,6 +69,8 @@ struct Kernels {
   int block;      // features that the matrix product computes together
   bool has_coarse_product;
   void (*attack_group)(const LoopWork&, int group);
+  void (*pass_rows)(const Program&, const PassJob&, int64_t first_vector, int vectors,
+                    float* arenas, float* spare_tapes);
   // These step the rows [first, last) and return how many of them are broken.
   int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);
   int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);

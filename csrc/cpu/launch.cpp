@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <numeric>
-#include <thread>
 #include <vector>
 
 #include "cpu/arrays.h"
@@ -13,37 +12,26 @@
 namespace advmimo::cpu {
 namespace {
 
-// A thread takes some 50 microseconds to start, so it must be given several times that.
-constexpr double kMultiplyAddsPerThread = 1e7;
-constexpr double kStepElementsPerThread = 5e5;
-
-int useful_threads(double shares, int available) {
-  return static_cast<int>(std::clamp<double>(shares, 1, available));
-}
-
-bool all_finite(const float* values, int64_t count) {
-  constexpr uint32_t kExponent = 0x7f800000;
-  uint32_t bad = 0;
-  for (int64_t i = 0; values && i < count; ++i) {
-    bad |= (bit_cast<uint32_t>(values[i]) & kExponent) == kExponent;
-  }
-  return !bad;
-}
+// What stepping one element costs, in multiply-adds.
+constexpr double kStepCost = 20;
 
 // What a job needs, in features for each row of a tile.
 struct Needs {
-  int64_t widest = 0, slopes = 0, data = 0;
+  int64_t widest = 0, slopes = 0, data = 0, arena = 0, tape = 0;
+  int tile_rows = 0;
   double multiply_adds = 0;  // for one row of every group, forward
   bool finite = true;
 };
 
-Needs survey(const LoopJob& job, int block) {
+Needs survey(const LoopJob& job, const Programs& programs, const Kernels& kernels) {
+  const int block = kernels.block;
   Needs needs;
+  needs.tile_rows = kernels.tile_rows;
   needs.finite = all_finite(job.search.x, job.search.rows * job.search.width);
   needs.widest = round_up(job.search.width, block);
   for (const Group* group = job.groups; group < job.groups + job.group_count; ++group) {
     needs.data = std::max(needs.data, int64_t{group->networks} * group->outputs);
-    for (int n = 0; n < group->networks; ++n) {
+    for (int n = 0; programs.empty() && n < group->networks; ++n) {
       const Network& network = job.networks[group->first_network + n];
       needs.finite &= all_finite(network.input_shift, job.search.width);
       int64_t slopes = 0;
@@ -57,6 +45,14 @@ Needs survey(const LoopJob& job, int block) {
       }
       needs.slopes = std::max(needs.slopes, slopes);
     }
+  }
+  for (const PackedProgram* packed : programs) {
+    const Program& program = packed->program;
+    needs.multiply_adds += packed->multiply_adds / 2;
+    needs.widest = std::max<int64_t>(needs.widest, program.outputs);
+    needs.arena = std::max(needs.arena, program.arena_size);
+    needs.tape = std::max(needs.tape, program.tape_size);
+    needs.tile_rows = std::min(needs.tile_rows, program.vectors * kernels.lanes);
   }
   return needs;
 }
@@ -81,11 +77,13 @@ Scratch make_scratch(Arrays& arrays, const Needs& needs, const LoopJob& job,
           tile(needs.widest),
           tile(needs.widest),
           tile(needs.slopes),
+          arrays.make<float>(needs.arena * needs.tile_rows),
+          arrays.make<float>(needs.tape * needs.tile_rows),
           {ball(), ball(), ball(), ball(), ball()}};
 }
 
-std::vector<Sweep> plan_sweeps(const Search& search, const Kernels& kernels) {
-  if (search.coarse_restarts && kernels.has_coarse_product && search.schedule && !search.momentum) {
+std::vector<Sweep> plan_sweeps(const Search& search, bool has_coarse_product) {
+  if (search.coarse_restarts && has_coarse_product && search.schedule && !search.momentum) {
     for (int32_t step = 0; step < search.steps; ++step) {
       if (search.schedule[step] < 0) return {{0, step, false}, {step + 1, search.steps, true}};
     }
@@ -94,40 +92,19 @@ std::vector<Sweep> plan_sweeps(const Search& search, const Kernels& kernels) {
 }
 
 // Cuts a group into tiles of nearly one size, the same number for each thread that it will have.
-Portions plan_portions(const LoopJob& job, const Kernels& kernels, int threads) {
+Portions plan_portions(const LoopJob& job, const Kernels& kernels, int tile_rows, int threads) {
   const int64_t vectors = round_up(job.search.rows, kernels.lanes) / kernels.lanes;
-  const int64_t fewest_tiles = round_up(job.search.rows, kernels.tile_rows) / kernels.tile_rows;
+  const int64_t fewest_tiles = round_up(job.search.rows, tile_rows) / tile_rows;
   const int sharers = threads / std::gcd(threads, job.group_count);
   const int64_t tiles = std::min(vectors, round_up(fewest_tiles, sharers));
   const int rows = static_cast<int>(vectors / tiles) * kernels.lanes;
   return {rows, vectors % tiles * (rows + kernels.lanes)};
 }
 
-// Lets the calling thread notice Ctrl-C, and every thread hear of it.
-class Watch {
- public:
-  explicit Watch(const std::function<bool()>& interrupted) : interrupted_(interrupted) {}
-
-  bool cancelled() {
-    if (!cancelled_ && std::this_thread::get_id() == caller_ && Clock::now() >= next_poll_) {
-      cancelled_ = interrupted_();
-      next_poll_ = Clock::now() + kPollInterval;
-    }
-    return cancelled_;
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  const std::function<bool()>& interrupted_;
-  const std::thread::id caller_ = std::this_thread::get_id();
-  Clock::time_point next_poll_ = Clock::now() + kPollInterval;
-  std::atomic<bool> cancelled_{false};
-};
-
 template <class Number, class Step>
 void step_on_threads(const StepJob<Number>& job, Step step, int threads) {
   const double elements = job.gradient ? static_cast<double>(job.rows) * job.width : 0;
-  threads = useful_threads(elements / kStepElementsPerThread, threads);
+  threads = threads_for(elements * kStepCost, job.rows, threads);
   std::atomic<int64_t> broken{0};
   run_on_threads(
       threads,
@@ -138,10 +115,10 @@ void step_on_threads(const StepJob<Number>& job, Step step, int threads) {
 
 }  // namespace
 
-Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
+Status run_loop(const LoopJob& job, const Programs& programs, const Kernels& kernels, int threads,
                 const std::function<bool()>& interrupted) {
   const Search& search = job.search;
-  const Needs needs = survey(job, kernels.block);
+  const Needs needs = survey(job, programs, kernels);
   if (!needs.finite) return Status::kNotFinite;
   if (search.rows == 0) return Status::kDone;
 
@@ -155,16 +132,19 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
   const int64_t padded_rows = round_up(search.rows, kernels.lanes);
   const int64_t vectors = padded_rows / kernels.lanes * job.group_count;
   const double work = needs.multiply_adds * padded_rows * (2.0 * search.steps + 1);
-  threads = useful_threads(std::min<double>(work / kMultiplyAddsPerThread, vectors), threads);
-  const Portions portions = plan_portions(job, kernels, threads);
+  threads = threads_for(work, vectors, threads);
+  const Portions portions = plan_portions(job, kernels, needs.tile_rows, threads);
 
   Watch watch(interrupted);
   const auto cancelled = [](void* context) { return static_cast<Watch*>(context)->cancelled(); };
   std::vector<int64_t> next_row(job.group_count);
+  std::vector<const Program*> plain;
+  for (const PackedProgram* each : programs) plain.push_back(&each->program);
   std::vector<LoopWork> works;
   for (int t = 0; t < threads; ++t) {
-    works.push_back({&job, packed.data(), Sweep{}, next_row.data(), portions,
-                     make_scratch(arrays, needs, job, kernels), cancelled, &watch});
+    works.push_back({&job, packed.data(), plain.empty() ? nullptr : plain.data(), Sweep{},
+                     next_row.data(), portions, make_scratch(arrays, needs, job, kernels),
+                     cancelled, &watch});
   }
   // Threads begin at different groups, and each helps with the others once its own is done.
   const auto attack_groups = [&](int t) {
@@ -173,7 +153,7 @@ Status run_loop(const LoopJob& job, const Kernels& kernels, int threads,
       kernels.attack_group(works[t], static_cast<int>((first + g) % job.group_count));
     }
   };
-  for (const Sweep& sweep : plan_sweeps(search, kernels)) {
+  for (const Sweep& sweep : plan_sweeps(search, kernels.has_coarse_product && programs.empty())) {
     for (int l = 0; l < job.layer_count && sweep.coarse; ++l) {
       pack_coarse(job.layers[l], kernels.block, arrays, packed[l]);
     }

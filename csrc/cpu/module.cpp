@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "common/arguments.h"
+#include "cpu/graph/arguments.h"
+#include "cpu/graph/launch.h"
 #include "cpu/launch.h"
 
 namespace advmimo::cpu {
@@ -54,20 +56,50 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-int attack_loop(const py::list& layers, const py::list& networks, const py::list& groups,
-                const py::tuple& search, const py::tuple& outcome, const Target& target) {
-  const LoopArguments arguments(layers, networks, groups, search, outcome);
-  const Kernels& kernels = kernels_named(target.first);
+bool is_interrupted() {
+  py::gil_scoped_acquire acquired;
+  return PyErr_CheckSignals() != 0;
+}
+
+int run_without_gil(const LoopJob& job, const Programs& programs, const Kernels& kernels,
+                    int threads) {
   Status status;
   {
     py::gil_scoped_release released;
-    status = run_loop(arguments.job(), kernels, target.second, [] {
-      py::gil_scoped_acquire acquired;
-      return PyErr_CheckSignals() != 0;
-    });
+    status = run_loop(job, programs, kernels, threads, is_interrupted);
   }
   if (status == Status::kInterrupted) throw py::error_already_set();
   return static_cast<int>(status);
+}
+
+int attack_loop(const py::list& layers, const py::list& networks, const py::list& groups,
+                const py::tuple& search, const py::tuple& outcome, const Target& target) {
+  const LoopArguments arguments(layers, networks, groups, search, outcome);
+  return run_without_gil(arguments.job(), {}, kernels_named(target.first), target.second);
+}
+
+// A program runs on the instruction set that it was packed for.
+int attack_programs(const Programs& programs, const py::list& groups, const py::tuple& search,
+                    const py::tuple& outcome, const Target& target) {
+  const LoopArguments arguments(py::list(), py::list(), groups, search, outcome);
+  return run_without_gil(arguments.job(), programs, *programs.at(0)->kernels, target.second);
+}
+
+std::unique_ptr<PackedProgram> pack_program(const py::list& instructions, const py::tuple& header,
+                                            const Target& target) {
+  return read_program(instructions, header, kernels_named(target.first));
+}
+
+void pass(const PackedProgram& program, const py::tuple& fields, const Target& target) {
+  PassJob job{};
+  int64_t tape_floats;
+  Fields(fields).read(job.x, job.output_gradient, job.result, job.rows, job.tapes, tape_floats);
+  bool finished;
+  {
+    py::gil_scoped_release released;
+    finished = run_pass(program, job, tape_floats, target.second, is_interrupted);
+  }
+  if (!finished) throw py::error_already_set();
 }
 
 template <class Number>
@@ -83,7 +115,13 @@ void sign_step(const py::tuple& fields, const Target& target) {
 PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
   module.attr("activations") = py::tuple(py::cast(kActivationNames));
+  py::class_<PackedProgram>(module, "PackedProgram", py::module_local())
+      .def_readonly("finite", &PackedProgram::finite)
+      .def("tape_floats", tape_floats);
+  module.def("pack_program", pack_program);
   module.def("attack_loop", attack_loop);
+  module.def("attack_programs", attack_programs);
+  module.def("run_pass", pass);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);
 }

@@ -7,6 +7,7 @@
 
 #include "common/objectives.h"
 #include "cpu/dense.h"
+#include "cpu/graph/passes.h"
 #include "cpu/region.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
@@ -155,6 +156,21 @@ class Tile {
 
   int64_t steps_taken(int lane) const { return sweep_.first_step + clock_ - began_[lane]; }
 
+  template <class Pass, int kUsed>
+  void score_networks(Vector (&values)[kUsed], bool with_gradient) {
+    for (int n = 0; n < group_.networks; ++n) {
+      Pass pass(work_, group_.first_network + n);
+      Feature* outputs = pass.forward();
+      Feature* data = features(scratch_.data) + n * group_.outputs;
+      for (int v = 0; v < kUsed; ++v) {
+        values[v] +=
+            score(group_.objective, Column<Vector>{*outputs + v, kVectors},
+                  Column<Vector>{*data + v, kVectors}, group_.outputs, group_.networks, Alone{});
+      }
+      if (with_gradient) pass.backward(n > 0);
+    }
+  }
+
   // Scores every row where it stands, retires those that are done, and steps the rest.
   template <int kUsed>
   void advance() {
@@ -167,16 +183,10 @@ class Tile {
 
     region_.template settle<kUsed>();
     Vector values[kUsed] = {};
-    for (int n = 0; n < group_.networks; ++n) {
-      Pass<kUsed> pass(work_, work_.job->networks[group_.first_network + n]);
-      Feature* outputs = pass.forward();
-      Feature* data = features(scratch_.data) + n * group_.outputs;
-      for (int v = 0; v < kUsed; ++v) {
-        values[v] +=
-            score(group_.objective, Column<Vector>{*outputs + v, kVectors},
-                  Column<Vector>{*data + v, kVectors}, group_.outputs, group_.networks, Alone{});
-      }
-      if (stepping) pass.backward(n > 0);
+    if (work_.programs) {
+      score_networks<GraphPass<kUsed>>(values, stepping);
+    } else {
+      score_networks<DensePass<kUsed>>(values, stepping);
     }
     if (starts_to_try_ > 0 && change_starts(values)) return;
 

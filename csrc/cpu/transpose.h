@@ -52,7 +52,8 @@ inline void lanes_to_rows(const Vector* lanes, int count, int64_t width, float* 
     Vector square[kLanes];
     __builtin_memcpy(square, lanes + i, sizeof(square));
     transpose(square);
-    for (int r = 0; r < count; ++r) __builtin_memcpy(rows + r * width + i, square + r, sizeof(Vector));
+    for (int r = 0; r < count; ++r)
+      __builtin_memcpy(rows + r * width + i, square + r, sizeof(Vector));
   }
   for (; i < width; ++i) {
     for (int r = 0; r < count; ++r) rows[r * width + i] = lanes[i][r];

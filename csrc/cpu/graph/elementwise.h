@@ -32,10 +32,10 @@ ADVMIMO_INLINE void keep_values_and_slopes(const Instruction& step, Memory memor
 // With a scale, that is the parameter of each number.
 inline void activate(const Instruction& step, Memory memory) {
   with_known(step.activation, [&](auto known) {
-    keep_values_and_slopes(
-        step, memory, [each = step.scale, all = step.parameter](Vector x, int64_t j) {
-          return decltype(known)::apply(x, splat<Vector>(each ? each[j] : all));
-        });
+    keep_values_and_slopes(step, memory,
+                           [each = step.scale, all = step.parameter](Vector x, int64_t j) {
+                             return decltype(known)::apply(x, splat<Vector>(each ? each[j] : all));
+                           });
   });
 }
 
@@ -44,7 +44,8 @@ void clamp(const Instruction& step, Memory memory) {
   const Vector low = splat<Vector>(step.parameter), high = splat<Vector>(step.second_parameter);
   keep_values_and_slopes(step, memory, [=](Vector x, int64_t) {
     const auto inside = kPassesAtLimits ? (x >= low) & (x <= high) : (x > low) & (x < high);
-    return Activated<Vector>{at_most(at_least(x, low), high), inside ? splat<Vector>(1.0f) : Vector{}};
+    return Activated<Vector>{at_most(at_least(x, low), high),
+                             inside ? splat<Vector>(1.0f) : Vector{}};
   });
 }
 

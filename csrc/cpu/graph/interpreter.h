@@ -11,7 +11,21 @@ namespace advmimo::cpu::ADVMIMO_ISA {
 using Operation = void (*)(const Instruction&, Memory);
 
 // In the order of `Kind`. A product takes all of the vectors at once.
-constexpr Operation kOperations[] = {nullptr, map, gather, scatter, activate, clamp<true>, clamp<false>, take_max, max_backward, normalise, normalise_backward, softmax<false>, softmax_backward<false>, softmax<true>, softmax_backward<true>};
+constexpr Operation kOperations[] = {nullptr,
+                                     map,
+                                     gather,
+                                     scatter,
+                                     activate,
+                                     clamp<true>,
+                                     clamp<false>,
+                                     take_max,
+                                     max_backward,
+                                     normalise,
+                                     normalise_backward,
+                                     softmax<false>,
+                                     softmax_backward<false>,
+                                     softmax<true>,
+                                     softmax_backward<true>};
 
 class Interpreter {
  public:

@@ -72,7 +72,8 @@ class Packer {
         }
         windows.push_back({keep(runs, owner_.arrays), keep(sites, owner_.arrays),
                            static_cast<int32_t>(runs.size()), static_cast<int32_t>(sites.size())});
-        const double work = 1.0 * sites.size() * down.size() * along.size() * group_sources_ * results_;
+        const double work =
+            1.0 * sites.size() * down.size() * along.size() * group_sources_ * results_;
         owner_.multiply_adds += work;
         if (sites.size() < 3) owner_.lone_multiply_adds += work;
       }

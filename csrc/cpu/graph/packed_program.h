@@ -18,7 +18,7 @@ struct PackedProgram {
   Program program;
   std::vector<Instruction> instructions;
   Arrays arrays;
-  double multiply_adds = 0;  // for one row, in both directions
+  double multiply_adds = 0;       // for one row, in both directions
   double lone_multiply_adds = 0;  // those at pixels too few to fill a block, as a dense layer's one
   bool finite = true;
 };

@@ -7,7 +7,7 @@
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
-// What `Pass` is to a dense chain.
+// What `DensePass` is to a dense chain.
 template <int kUsed>
 class GraphPass {
  public:

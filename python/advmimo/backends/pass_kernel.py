@@ -34,7 +34,10 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, program: Program, tape_budget: int) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.program, ctx.tape = program, x.new_empty(program.packed.tape_floats(len(x), tape_budget))
+        ctx.program, ctx.tape = (
+            program,
+            x.new_empty(program.packed.tape_floats(len(x), tape_budget)),
+        )
         return _launch(program, x, None, x.new_empty(len(x), *program.output_shape), ctx.tape)
 
     @staticmethod
@@ -45,7 +48,9 @@ class _Pass(torch.autograd.Function):
         return _launch(ctx.program, x, gradient, torch.empty_like(x), ctx.tape), None, None
 
 
-def _launch(program: Program, x: Tensor, gradient: Tensor | None, result: Tensor, tape: Tensor) -> Tensor:
+def _launch(
+    program: Program, x: Tensor, gradient: Tensor | None, result: Tensor, tape: Tensor
+) -> Tensor:
     behind = 0 if gradient is None else gradient.data_ptr()
     job = x.data_ptr(), behind, result.data_ptr(), len(x), tape.data_ptr(), len(tape)
     program.kernels.call("run_pass", program.packed, job)

@@ -66,6 +66,24 @@ def are_plain(
     return True
 
 
+def check_weights(graph: Graph, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses a graph that computes elsewhere, or in another precision."""
+    for op in graph.ops:
+        for tensor in op.tensors().values():
+            _check_plain(tensor, device)
+            # torch takes a single number, or integers, in the precision of what they meet.
+            if tensor.ndim and tensor.is_floating_point() and tensor.dtype is not dtype:
+                raise Unsupported(f"it computes in {tensor.dtype}")
+
+
+def _check_plain(tensor: Tensor, device: torch.device) -> None:
+    plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    if not plain or tensor.dtype.is_complex:
+        raise Unsupported("it has a tensor that is sparse, complex or of a subclass")
+    if tensor.device != device:
+        raise Unsupported(f"it is on {tensor.device}, and x is on {device}")
+
+
 def _folds(op: Op) -> bool:
     return type(op) in _FOLDS or isinstance(op, Activation)
 
@@ -205,20 +223,13 @@ class _Folder:
         if isinstance(values, (int, float)):
             width = math.prod(self._row)
             return torch.full((width,), values, dtype=torch.float64, device=self._device)
-        self._check_plain(values)
+        _check_plain(values, self._device)
         return values.detach().double().expand(1, *self._row).reshape(-1)
 
     def _check_weight(self, tensor: Tensor) -> None:
         if not are_plain((tensor,), self._device, self._dtype):
-            self._check_plain(tensor)
+            _check_plain(tensor, self._device)
             raise Unsupported(f"it computes in {tensor.dtype}")
-
-    def _check_plain(self, tensor: Tensor) -> None:
-        plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
-        if not plain or tensor.dtype.is_complex:
-            raise Unsupported("it has a tensor that is sparse, complex or of a subclass")
-        if tensor.device != self._device:
-            raise Unsupported(f"it is on {tensor.device}, and x is on {self._device}")
 
 
 # Every activation folds too.

@@ -82,4 +82,6 @@ class Program:
 
 
 def _places(*buffers: Buffer | None) -> list[int]:
-    return [part for each in buffers for part in ((each.offset, each.on_tape) if each else (-1, False))]
+    return [
+        part for each in buffers for part in ((each.offset, each.on_tape) if each else (-1, False))
+    ]

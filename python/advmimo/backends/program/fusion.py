@@ -55,7 +55,9 @@ def _with_constants(maker: Instruction, step: Instruction) -> Instruction | None
         return None
     constants = []
     for each in step.centre, step.scale, step.shift:
-        pixels = np.zeros((1, 1)) if each is None else each.reshape(-1, maker.product.result_channels)
+        pixels = (
+            np.zeros((1, 1)) if each is None else each.reshape(-1, maker.product.result_channels)
+        )
         if (pixels != pixels[0]).any():
             return None
         constants.append(pixels[0])

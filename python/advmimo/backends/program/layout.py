@@ -76,13 +76,17 @@ class Writer:
         whole = self.whole(value)
         return self.write(kind, whole.buffer, whole.offsets, **fields)
 
-    def pool(self, kind: Kind, source: Buffer, windows: Offsets, layout: Offsets, **fields: Any) -> Value:
+    def pool(
+        self, kind: Kind, source: Buffer, windows: Offsets, layout: Offsets, **fields: Any
+    ) -> Value:
         """`windows` has the layout's axes, or one for all of them, and then the window's."""
         table = np.empty((layout.size, windows.shape[-1]), np.int32)
         table[layout.ravel()] = windows.reshape(table.shape)
         return self.write(kind, source, layout, table=table, **fields)
 
-    def affine(self, value: Value, scale: Given = None, shift: Given = None, centre: Given = None) -> Value:
+    def affine(
+        self, value: Value, scale: Given = None, shift: Given = None, centre: Given = None
+    ) -> Value:
         """(value - centre) · scale + shift, with constants that broadcast to its shape."""
         value = self.whole(value)
         given = {"centre": centre, "scale": 1.0 if scale is None else scale, "shift": shift}

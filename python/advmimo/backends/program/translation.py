@@ -21,6 +21,8 @@ def translate(graph: Graph, known_activations: Collection[str]) -> Stretch:
         if value in needed:
             is_unknown = isinstance(node.op, Activation) and node.op.name not in known_activations
             write = ops.refuse if is_unknown else ops.write
-            values[value] = write(node.op, writer, node.shape, *map(values.__getitem__, node.inputs))
+            values[value] = write(
+                node.op, writer, node.shape, *map(values.__getitem__, node.inputs)
+            )
     result = writer.arranged(values[len(graph.nodes)], row_major(graph.shape()))
     return Stretch(source, writer.instructions, result.buffer)

@@ -22,16 +22,22 @@ def _activation(op: activations.Activation, writer: Writer, shape: Shape, x: Val
 
 
 @write.register
-def _rectifier(op: activations.ReLU | activations.LeakyReLU, writer: Writer, shape: Shape, x: Value) -> Value:
+def _rectifier(
+    op: activations.ReLU | activations.LeakyReLU, writer: Writer, shape: Shape, x: Value
+) -> Value:
     saved = bits(x.offsets.size)
-    return writer.elementwise(Kind.MAP, x, ending=Ending.RECTIFY, saved=saved, parameter=op.parameter)
+    return writer.elementwise(
+        Kind.MAP, x, ending=Ending.RECTIFY, saved=saved, parameter=op.parameter
+    )
 
 
 @write.register
 def _prelu(op: activations.PReLU, writer: Writer, shape: Shape, x: Value) -> Value:
     x = writer.whole(x)
     leaks = x.in_buffer_order(op.slopes(len(shape)))
-    return _with_slopes(Kind.ACTIVATE, writer, x, activation=activations.LeakyReLU.name, scale=leaks)
+    return _with_slopes(
+        Kind.ACTIVATE, writer, x, activation=activations.LeakyReLU.name, scale=leaks
+    )
 
 
 @write.register
@@ -46,17 +52,23 @@ def _add_constant(op: arithmetic.AddConstant, writer: Writer, shape: Shape, x: V
 
 
 @write.register
-def _subtract_constant(op: arithmetic.SubtractConstant, writer: Writer, shape: Shape, x: Value) -> Value:
+def _subtract_constant(
+    op: arithmetic.SubtractConstant, writer: Writer, shape: Shape, x: Value
+) -> Value:
     return writer.affine(x, centre=op.other)
 
 
 @write.register
-def _multiply_by_constant(op: arithmetic.MultiplyByConstant, writer: Writer, shape: Shape, x: Value) -> Value:
+def _multiply_by_constant(
+    op: arithmetic.MultiplyByConstant, writer: Writer, shape: Shape, x: Value
+) -> Value:
     return writer.affine(x, scale=op.other)
 
 
 @write.register
-def _divide_by_constant(op: arithmetic.DivideByConstant, writer: Writer, shape: Shape, x: Value) -> Value:
+def _divide_by_constant(
+    op: arithmetic.DivideByConstant, writer: Writer, shape: Shape, x: Value
+) -> Value:
     return writer.affine(x, scale=1 / as_constants(op.other))
 
 
@@ -76,21 +88,35 @@ def _batch_norm(op: BatchNorm, writer: Writer, shape: Shape, x: Value) -> Value:
 
 def _alike(writer: Writer, shape: Shape, first: Value, second: Value) -> tuple[Value, Value]:
     """Both in one layout, if possible in one that either has already."""
-    ready = (each.offsets for each in (first, second) if each.is_whole and each.offsets.shape == shape)
+    ready = (
+        each.offsets for each in (first, second) if each.is_whole and each.offsets.shape == shape
+    )
     layout = next(ready, None)
     layout = layout_like(first, shape) if layout is None else layout
     return writer.arranged(first, layout), writer.arranged(second, layout)
 
 
 @write.register
-def _add(op: arithmetic.Add | arithmetic.Subtract, writer: Writer, shape: Shape, first: Value, second: Value) -> Value:
+def _add(
+    op: arithmetic.Add | arithmetic.Subtract,
+    writer: Writer,
+    shape: Shape,
+    first: Value,
+    second: Value,
+) -> Value:
     second = writer.affine(second, -1.0) if isinstance(op, arithmetic.Subtract) else second
     first, second = _alike(writer, shape, first, second)
     return writer.elementwise(Kind.MAP, second, addend=first.buffer)
 
 
 @write.register
-def _multiply(op: arithmetic.Multiply | arithmetic.Divide, writer: Writer, shape: Shape, first: Value, second: Value) -> Value:
+def _multiply(
+    op: arithmetic.Multiply | arithmetic.Divide,
+    writer: Writer,
+    shape: Shape,
+    first: Value,
+    second: Value,
+) -> Value:
     if isinstance(op, arithmetic.Divide):
         second = _activation(activations.Reciprocal(), writer, second.offsets.shape, second)
     first, second = _alike(writer, shape, first, second)

@@ -19,7 +19,9 @@ def _largest(writer: Writer, x: Value, windows: Offsets, layout: Offsets) -> Val
     return writer.pool(Kind.MAX, x.buffer, windows, layout, saved=bits(windows.size))
 
 
-def _sums(writer: Writer, x: Value, windows: Offsets, layout: Offsets, scale: Constants | float) -> Value:
+def _sums(
+    writer: Writer, x: Value, windows: Offsets, layout: Offsets, scale: Constants | float
+) -> Value:
     scales = Value(Buffer(layout.size), layout).in_buffer_order(scale)
     return writer.pool(Kind.GATHER, x.buffer, windows, layout, scale=scales)
 
@@ -48,13 +50,17 @@ def _windows(op: pooling.Pool | pooling.AdaptivePool, x: Value, shape: Shape) ->
 
 
 @write.register
-def _max_pool(op: pooling.MaxPool | pooling.AdaptiveMaxPool, writer: Writer, shape: Shape, x: Value) -> Value:
+def _max_pool(
+    op: pooling.MaxPool | pooling.AdaptiveMaxPool, writer: Writer, shape: Shape, x: Value
+) -> Value:
     x = writer.filled(x, -math.inf)
     return _largest(writer, x, _windows(op, x, shape), channels_last(shape))
 
 
 @write.register
-def _average_pool(op: pooling.AvgPool | pooling.AdaptiveAvgPool, writer: Writer, shape: Shape, x: Value) -> Value:
+def _average_pool(
+    op: pooling.AvgPool | pooling.AdaptiveAvgPool, writer: Writer, shape: Shape, x: Value
+) -> Value:
     x = writer.filled(x, 0)
     plane = row_major((1, *x.offsets.shape[1:]))
     counts = (_windows(op, Value(x.buffer, plane), (1, *shape[1:])) >= 0).sum(-1)
@@ -88,7 +94,9 @@ def _extreme(op: Maximum | Minimum, writer: Writer, shape: Shape, *inputs: Value
 
 
 @write.register
-def _softmax(op: normalisation.Softmax | normalisation.LogSoftmax, writer: Writer, shape: Shape, x: Value) -> Value:
+def _softmax(
+    op: normalisation.Softmax | normalisation.LogSoftmax, writer: Writer, shape: Shape, x: Value
+) -> Value:
     x = writer.whole(x)
     kind = Kind.SOFTMAX if isinstance(op, normalisation.Softmax) else Kind.LOG_SOFTMAX
     return writer.elementwise(kind, x, table=x.windows([op.axis]))

@@ -44,7 +44,9 @@ def _transposed(op: TransposedConvolution, writer: Writer, shape: Shape, x: Valu
     return _multiply(writer, x, product, op.bias, channels_last(shape))
 
 
-def _multiply(writer: Writer, x: Value, product: Product, bias: Tensor | None, layout: Offsets) -> Value:
+def _multiply(
+    writer: Writer, x: Value, product: Product, bias: Tensor | None, layout: Offsets
+) -> Value:
     shift = None if bias is None else as_constants(bias)
     return writer.write(Kind.PRODUCT, x.buffer, layout, product=product, shift=shift)
 

@@ -41,7 +41,9 @@ def concatenate(op: Concatenate, writer: Writer, shape: Shape, *inputs: Value) -
         parts = [np.full_like(each.offsets, -1) for each in inputs]
         parts[index] = x.offsets
         windows = np.concatenate(parts, op.axis)[..., None]
-        joined = writer.pool(Kind.GATHER, x.buffer, windows, layout, addend=joined and joined.buffer)
+        joined = writer.pool(
+            Kind.GATHER, x.buffer, windows, layout, addend=joined and joined.buffer
+        )
     assert joined is not None
     return joined
 
