@@ -55,11 +55,10 @@ __attribute__((noinline)) void multiply_sites(const Instruction& step, const Win
       const float* weights = block->weights + (run->term + int64_t{1}) * kWidth;
       int64_t at = run->input + block->first_input;
       const int64_t stop = at + run->length;
-      ADVMIMO_ROLLED do {
+      do {
         add_term(sums, weights, inputs, at);
         weights += kWidth;
-      }
-      while (++at < stop);
+      } while (++at < stop);
     }
     const int64_t first = block->first_output;
     if (cursors->ends.addend) {
