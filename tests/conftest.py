@@ -27,6 +27,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 KERNEL_PATHS = [AttackPath(kernel, target) for target in TARGETS for kernel in ("loop", "step")]
+KERNEL_PATHS += [AttackPath("pass", target) for target in TARGETS[:1]]
 
 
 def _activated(path):

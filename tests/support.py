@@ -1,13 +1,17 @@
 """Models and helpers that several test files share."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from unittest import mock
 
 import torch
 from torch import nn
 
 from advmimo import attacks
+from advmimo.backends import dispatch
 from advmimo.graph.ops.activations import activations
+from advmimo.graph.ops.base import Unsupported
 from advmimo.objectives import as_objective, takes_logits
 
 ALL_ATTACKS = [attacks.fgsm, attacks.pgd, attacks.mi_fgsm, attacks.random_sign]
@@ -67,6 +71,11 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
+def no_pass_kernel():
+    """Inside, autograd runs the model itself."""
+    return mock.patch.object(dispatch, "pass_models", side_effect=Unsupported)
+
+
 class Foreign:
     """The same objective, as a class that the whole-loop kernel does not know."""
 
@@ -97,11 +106,12 @@ class Path:
         return "native" if self.kernel else "torch"
 
     def __call__(self, attack, model, x, objective, *, lowers=True, **options):
-        if self.kernel == "step":
+        if self.kernel in ("pass", "step"):
             many = isinstance(objective, list)
             objective = [Foreign(each) for each in objective] if many else Foreign(objective)
-        result = attack(model, x, objective, backend=self.backend, **options)
-        assert result.kernel == (self.kernel if lowers or not self.kernel else "step")
+        with no_pass_kernel() if self.kernel == "step" else nullcontext():
+            result = attack(model, x, objective, backend=self.backend, **options)
+        assert result.kernel in ([self.kernel] if lowers or not self.kernel else ["pass", "step"])
         assert result.backend == (self.target.device if self.kernel else "torch")
         return result
 

@@ -60,14 +60,19 @@ class Grower:
 
     def convolve(self):
         groups, taps = self.groups(), self.sizes(1, 4)
-        outputs, inputs = groups * self.random.randint(1, max(19 // groups, 2)), self.row[0] // groups
+        outputs, inputs = (
+            groups * self.random.randint(1, max(19 // groups, 2)),
+            self.row[0] // groups,
+        )
         weight = self.normal(outputs, inputs, *taps, spread=(inputs * math.prod(taps)) ** -0.5)
         stride, padding = self.sizes(1, 3), self.sizes(0, 3)
         if self.random.random() < 0.4:
             stride, padding = self.sizes(1, 1), "same"
         mode = self.random.choice(["zeros"] * 5 + ["reflect", "replicate", "circular"])
         options = stride, padding, self.sizes(1, 2), groups, mode
-        self.add(self.of_rank(convolution, "Conv")(weight, self.maybe(self.normal(outputs)), *options))
+        self.add(
+            self.of_rank(convolution, "Conv")(weight, self.maybe(self.normal(outputs)), *options)
+        )
 
     def transpose_convolve(self):
         groups, each = self.groups(), self.random.randint(1, 5)
@@ -164,7 +169,11 @@ class Grower:
     def activate(self):
         choices = [
             *(activations.ELU(), activations.Tanh(), activations.SiLU(), activations.GELU()),
-            *(activations.SELU(), activations.Softplus(), activations.PReLU(self.normal(self.row[0]))),
+            *(
+                activations.SELU(),
+                activations.Softplus(),
+                activations.PReLU(self.normal(self.row[0])),
+            ),
             activations.Clamp(0.0, 0.75, self.random.random() < 0.5),
         ]
         self.add(self.random.choice(choices))
@@ -220,5 +229,7 @@ def random_graph(seed, classes=None):
     if classes:
         width = math.prod(grower.row)
         grower.add(layout.Reshape((width,)))
-        grower.add(Linear(grower.normal(classes, width, spread=width**-0.5), grower.normal(classes)))
+        grower.add(
+            Linear(grower.normal(classes, width, spread=width**-0.5), grower.normal(classes))
+        )
     return grower.graph

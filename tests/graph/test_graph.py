@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from advmimo import InputError, attacks, certify
 from advmimo.backends import extensions
-from advmimo.backends.lowering import kernel_layers
 from advmimo.graph.core import Graph, chain
 from advmimo.graph.folding import fold
 from advmimo.graph.ops import arithmetic
@@ -98,9 +97,8 @@ def test_folding_keeps_a_value_that_two_branches_read():
 def test_what_an_op_lacks_is_refused_by_name(needs_kernels):
     for graph, name in (gated()[0], "Gate"), (chain([dense(6, 3), Cube()]), "Cube"):
         model, x = twin(graph), torch.randn(7, *graph.input_shape)
-        with pytest.raises(Unsupported, match=name):
-            kernel_layers(graph, CPU)
-        assert attacks.fgsm(model, x, SUM, eps=0.1).kernel == "step"
+        result = attacks.fgsm(model, x, SUM, eps=0.1)
+        assert (result.kernel, result.reason) == ("step", f"its {name} has no kernel")
     with pytest.raises(InputError, match="Cube"):
         certify.upper_bound(model, x, SUM, eps=0.1)
 

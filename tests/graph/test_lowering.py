@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from advmimo import InputError, Joint, attacks
-from advmimo.backends.lowering import kernel_layers
+from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.reading import graphs_of, plain_layers
 from advmimo.objectives import SumAbove
 from tests.support import mlp, share_close
@@ -228,4 +228,5 @@ def test_short_cut_gives_the_folded_graph_or_nothing(layers, is_plain):
     short = plain_layers(model, (6,), cpu)
     assert (short is not None) == is_plain
     if is_plain:
-        assert short == kernel_layers(*graphs_of(model, (1, 6), cpu, torch.float32), cpu)
+        (graph,) = graphs_of(model, (1, 6), cpu, torch.float32)
+        assert short == dense_layers(fold(graph, cpu, torch.float32))

@@ -27,7 +27,7 @@ class Result(Generic[Array]):
     """The count of successes, with no axis of its own."""
     backend: str
     """"cpu" or "cuda" where a kernel ran, else "torch"."""
-    kernel: Literal["loop", "step"] | None
+    kernel: Literal["loop", "pass", "step"] | None
     stuck: Array | None = field(default=None, kw_only=True)
     """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
     robustness. Every built-in attack gives it."""

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
-from advmimo.backends.lowering import Group, has_cpu_kernels, lower_group
+from advmimo.backends.lowering import Group, has_cpu_kernels, lower_groups
+from advmimo.backends.pass_kernel import pass_models
+from advmimo.backends.program.compiled import Program
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
 from advmimo.errors import BackendError
 from advmimo.graph.ops.base import Unsupported
-from advmimo.models.isolation import Model
+from advmimo.models.isolation import Model, eager
 from advmimo.objectives import Objective
 from advmimo.threats.region import Operand, Region
 
 Backend = Literal["auto", "native", "torch"]
-Kernel = Literal["loop", "step"]
+Kernel = Literal["loop", "pass", "step"]
 BACKENDS = ("auto", "native", "torch")
 
 
@@ -52,22 +55,28 @@ def run_search(
         reason = "the threat maps its variable to the model's input"
     else:
         try:
-            pairs = zip(models, objectives, strict=True)
-            groups = [lower_group(model, objective, x, row_shape) for model, objective in pairs]
+            groups = lower_groups(models, objectives, x, row_shape)
             outcome = _whole_loop(groups, search)
             return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
         except (Unsupported, native.LoopRefusedError) as error:
             # The loop below names a bad weight, and runs any model that has none.
             reason = str(error)
-    loop = autograd_loop.attack_loop
-    loop = torch.compiler.disable(loop) if torch.compiler.is_compiling() else loop
-    fused = fused and region.norm == "linf"  # The step kernel has no other norm.
-    step = native.sign_step if fused else reference.sign_step
-    outcome, discrete = loop(models, objectives, search, step)
+    return eager(_through_autograd)(models, objectives, search, fused)._replace(reason=reason)
+
+
+def _through_autograd(
+    models: Sequence[Model], objectives: Sequence[Objective], search: Search, fused: bool
+) -> Run:
+    region, device = search.region, search.region.centre.device
+    # The step kernel has no other norm.
+    kernel: Kernel | None = "step" if fused and region.norm == "linf" else None
+    step = native.sign_step if kernel else reference.sign_step
+    if fused and has_cpu_kernels(device):
+        with suppress(Unsupported):
+            models, kernel = pass_models(models, objectives, region), "pass"
+    outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step)
     outcome = not_stuck_if_frozen(outcome, region.eps)
-    if fused:
-        return Run(outcome, x.device.type, "step", discrete, reason)
-    return Run(outcome, "torch", None, discrete, reason)
+    return Run(outcome, device.type if kernel else "torch", kernel, discrete)
 
 
 def _why_no_kernel(region: Region) -> str:
@@ -128,6 +137,7 @@ def _launch_rounded(groups: Sequence[Group], search: Search) -> Outcome:
 
 
 def _launch(groups: Sequence[Group], search: Search) -> Outcome:
-    if torch.compiler.is_compiling():
-        return loop_operator.attack_loop(groups, search)
-    return native.attack_loop(groups, search)
+    if not torch.compiler.is_compiling():
+        return native.attack_loop(groups, search)
+    is_dense = not isinstance(groups[0].networks[0], Program)
+    return (loop_operator.attack_loop if is_dense else eager(native.attack_loop))(groups, search)

@@ -2,19 +2,21 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from advmimo.backends import extensions
+from advmimo.backends.program.compiled import Program, programs_of
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.logits import without_softmax
 from advmimo.graph.ops.base import Shape, Unsupported
 from advmimo.graph.ops.dense import Dense
 from advmimo.graph.reading import graphs_of, plain_layers
-from advmimo.models.isolation import Model
+from advmimo.models.isolation import Model, eager, weight_dtype
 from advmimo.models.joint import Joint
 from advmimo.objectives import (
     ChoiceCost,
@@ -36,8 +38,8 @@ _TARGETED_MARGIN = len(_OBJECTIVES)
 class Group(NamedTuple):
     """Networks that meet one perturbation, and what it is to maximise."""
 
-    networks: list[list[Dense]]
-    """The ops of each one's folded graph."""
+    networks: list[list[Dense]] | list[Program]
+    """The layers of each one's folded graph, or else its program."""
     objective: int
     data: Tensor
     """The weight, target or cost of each output, or its network's label:
@@ -45,33 +47,82 @@ class Group(NamedTuple):
     threshold: float
 
 
-def lower_group(model: Model, objective: Objective, x: Tensor, row_shape: Shape) -> Group:
-    """Raises `Unsupported`, with the reason, if the kernel cannot run this on the flat rows `x`."""
-    if type(objective) not in _OBJECTIVES:
-        raise Unsupported("the objective is not a built-in one")
-    device = x.device
-    if isinstance(objective, LabelObjective) and not has_cpu_kernels(device):
-        raise Unsupported(f"the CUDA kernels have no {type(objective).__name__}")
-    if layers := plain_layers(model, row_shape, device):
-        networks = [_known_to_kernels(layers, device)]
-    else:
-        graphs = graphs_of(model, (x.shape[0], *row_shape), device, torch.float32)
-        if takes_logits(objective):
-            graphs = [without_softmax(graph) for graph in graphs]
-        networks = [kernel_layers(graph, device) for graph in graphs]
-    width = networks[0][-1].weight.shape[0]
+def lower_groups(
+    models: Sequence[Model], objectives: Sequence[Objective], x: Tensor, row_shape: Shape
+) -> list[Group]:
+    """All of dense layers, or all of programs, for the flat rows `x`.
+
+    Raises `Unsupported`, with the reason, if the whole-loop kernel cannot run them.
+    """
+    for objective in objectives:
+        if type(objective) not in _OBJECTIVES:
+            raise Unsupported("the objective is not a built-in one")
+        if isinstance(objective, LabelObjective) and not has_cpu_kernels(x.device):
+            raise Unsupported(f"the CUDA kernels have no {type(objective).__name__}")
+    pairs, device = list(zip(models, objectives, strict=True)), x.device
+    if all(plain := [plain_layers(model, row_shape, device) for model in models]):
+        return [
+            _dense_group(*pair, [layers or []], x)
+            for pair, layers in zip(pairs, plain, strict=True)
+        ]
+    graphs = [scored_graphs(*pair, (x.shape[0], *row_shape), x) for pair in pairs]
+    try:
+        return [
+            _dense_group(
+                *pair, [dense_layers(fold(graph, device, torch.float32)) for graph in own], x
+            )
+            for pair, own in zip(pairs, graphs, strict=True)
+        ]
+    except Unsupported:
+        if not has_cpu_kernels(device):
+            raise
+    return [
+        _group(*pair, eager(programs_of)(own), own[0].shape(), x)
+        for pair, own in zip(pairs, graphs, strict=True)
+    ]
+
+
+def scored_graphs(model: Model, objective: Objective, shape: Shape, x: Tensor) -> list[Graph]:
+    """The float32 graphs whose outputs the objective takes, for a batch of `shape` like x."""
+    graphs = graphs_of(model, shape, x.device, torch.float32)
+    if x.dtype != torch.float32 and (weight_dtype(model) or x.dtype) != torch.float32:
+        raise Unsupported(f"it computes in {x.dtype}")
+    return [without_softmax(graph) for graph in graphs] if takes_logits(objective) else graphs
+
+
+def _dense_group(
+    model: Model, objective: Objective, networks: list[list[Dense]], x: Tensor
+) -> Group:
+    known = _activations_on(x.device)
+    for layers in networks:
+        for layer in layers:
+            if known and layer.activation.name not in known:
+                raise Unsupported(f"its {type(layer.activation).__name__} has no kernel")
+    return _group(model, objective, networks, (layer.weight.shape[0],), x)
+
+
+def _group(
+    model: Model,
+    objective: Objective,
+    networks: list[list[Dense]] | list[Program],
+    outputs: Shape,
+    x: Tensor,
+) -> Group:
+    """`outputs` is the shape of a row of each network's."""
     kind = _OBJECTIVES.index(type(objective))
     if isinstance(objective, Margin) and objective.targeted:
         kind = _TARGETED_MARGIN
     threshold = math.inf if objective.threshold is None else float(objective.threshold)
+    row = (len(networks), *outputs) if type(model) is Joint else outputs or (1,)
     if isinstance(objective, SumAbove):
-        weights = _sum_weights(objective, len(networks), width, x)
-        return Group(networks, kind, weights, threshold)
-    shape = (len(x), len(networks), width) if type(model) is Joint else (len(x), width)
+        return Group(networks, kind, _sum_weights(objective, row, x), threshold)
+    shape = (x.shape[0], *row)
     if isinstance(objective, LabelObjective):
-        return Group(networks, kind, _labels(objective, shape, len(networks), device), threshold)
+        return Group(networks, kind, _labels(objective, shape, len(networks), x.device), threshold)
     assert isinstance(objective, (SquaredError, ChoiceCost))
-    data = objective.data_for(shape, networks[0][0].weight)
+    if isinstance(objective, ChoiceCost) and row[-1] != math.prod(outputs):
+        raise Unsupported("a network's outputs are not one choice")
+    data = objective.data_for(shape, x.new_empty(0, dtype=torch.float32))
     data = (data[:1] if data.stride(0) == 0 else data).flatten(1)
     return Group(networks, kind, data, threshold)
 
@@ -83,19 +134,6 @@ def _labels(objective: LabelObjective, shape: Shape, networks: int, device: torc
     if labels.shape[1] != networks or classes > 2**24:
         raise Unsupported("a network's outputs are not one choice among its classes")
     return labels if networks == 1 else labels.repeat_interleave(classes, 1)
-
-
-def kernel_layers(graph: Graph, device: torch.device) -> list[Dense]:
-    """The graph folded, in float32. An op that the kernels lack is refused by name."""
-    return _known_to_kernels(dense_layers(fold(graph, device, torch.float32)), device)
-
-
-def _known_to_kernels(layers: list[Dense], device: torch.device) -> list[Dense]:
-    known = _activations_on(device)
-    for layer in layers if known else ():
-        if layer.activation.name not in known:
-            raise Unsupported(f"the kernels have no {type(layer.activation).__name__}")
-    return layers
 
 
 def _activations_on(device: torch.device) -> tuple[str, ...]:
@@ -114,20 +152,18 @@ has_cpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _activations_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def _sum_weights(objective: SumAbove, networks: int, width: int, x: Tensor) -> Tensor:
-    """Float32 `[1, networks * width]`, only to be read."""
+def _sum_weights(objective: SumAbove, row: Shape, x: Tensor) -> Tensor:
+    """Float32 `[1, outputs]`, only to be read."""
     chosen = slice(None) if objective.outputs is None else objective.outputs
     if type(chosen) is slice and x.is_cpu and not torch.compiler.is_compiling():
         ends = chosen.start, chosen.stop, chosen.step
         if _PLAIN_ENDS.issuperset(map(type, ends)):
-            return _slice_weights(*ends, networks, width)
-    return objective.weights((networks, width), x.new_empty(0, dtype=torch.float32)).view(1, -1)
+            return _slice_weights(*ends, row)
+    return objective.weights(row, x.new_empty(0, dtype=torch.float32)).view(1, -1)
 
 
 # Making this small tensor would be a tenth of a short call.
 @functools.lru_cache(maxsize=64)
-def _slice_weights(
-    start: int | None, stop: int | None, step: int | None, networks: int, width: int
-) -> Tensor:
+def _slice_weights(start: int | None, stop: int | None, step: int | None, row: Shape) -> Tensor:
     like = torch.empty(0, dtype=torch.float32, device="cpu")
-    return SumAbove(0.0, slice(start, stop, step)).weights((networks, width), like).view(1, -1)
+    return SumAbove(0.0, slice(start, stop, step)).weights(row, like).view(1, -1)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from torch import Tensor
 from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
+from advmimo.backends.program.compiled import Program
 from advmimo.backends.reference import Iterate
 from advmimo.backends.search import Outcome, Search, check_values, has_conditions
 from advmimo.errors import BackendError, InputError
@@ -69,7 +71,8 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         _NORMS.index(search.region.norm),
         *float64_rows,
     )
-    status = kernels.call("attack_loop", *_tables(groups, pointers, rows, width), job, results)
+    function, *tables = _tables(groups, pointers, rows, width)
+    status = kernels.call(function, *tables, job, results)
     if status != Status.DONE:
         check_values(search)
         raise LoopRefusedError(_REFUSALS[status])
@@ -116,19 +119,23 @@ def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
 
 def _tables(
     groups: Sequence[Group], pointers: "_Pointers", rows: int, width: int
-) -> tuple[_Table, _Table, _Table]:
-    """The fields of the kernels' `Layer`, `Network` and `Group`."""
+) -> tuple[Any, ...]:
+    """The kernel's name, the programs or each `Layer` and `Network`, and each `Group`."""
     layer_table: _Table = []
-    network_table: _Table = []
+    networks: list[object] = []
     group_table: _Table = []
     # A graph has checked the shapes of its weights, and folding their dtype and device.
     address = pointers.address
-    for networks, objective, data, threshold in groups:
-        first, size = len(network_table), len(networks)
-        for layers in networks:
-            shift = pointers.readable(layers[0].input_shift, (width,))
-            network_table.append((shift, len(layer_table), len(layers)))
-            for layer in layers:
+    for members, objective, data, threshold in groups:
+        first, size = len(networks), len(members)
+        for network in members:
+            if isinstance(network, Program):
+                networks.append(network.packed)
+                outputs = math.prod(network.output_shape)
+                continue
+            shift = pointers.readable(network[0].input_shift, (width,))
+            networks.append((shift, len(layer_table), len(network)))
+            for layer in network:
                 weight, bias, activation = layer.weight, layer.bias, layer.activation
                 outputs, inputs = weight.shape
                 addresses = address(weight), 0 if bias is None else address(bias)
@@ -137,7 +144,9 @@ def _tables(
                 )
         operand = pointers.operand(data, (rows, size * outputs))
         group_table.append((first, size, outputs, objective, operand, threshold))
-    return layer_table, network_table, group_table
+    if layer_table:
+        return "attack_loop", layer_table, networks, group_table
+    return "attack_programs", networks, group_table
 
 
 def _rounded_inward(bound: Operand, side: int) -> Operand:

@@ -1,17 +1,37 @@
 """A model's graphs as an autograd function, so that any objective keeps most of the speed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from advmimo.backends.program.compiled import Program
+from advmimo.backends.lowering import scored_graphs
+from advmimo.backends.program.compiled import Program, programs_of
 from advmimo.errors import InputError
+from advmimo.graph.ops.base import Unsupported
+from advmimo.models.isolation import Model
+from advmimo.models.joint import Joint
+from advmimo.objectives import Objective
+from advmimo.threats.region import Region
 
 # What the backward pass needs is kept for as many rows as fit this. The others go forward again.
 TAPE_BYTES = 2**26
+
+
+def pass_models(
+    models: Sequence[Model], objectives: Sequence[Objective], region: Region
+) -> list[Model]:
+    """A stand-in for each model; raises `Unsupported` if one has no program."""
+    with torch.no_grad():
+        x = region.inputs(region.centre)
+    if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_cpu:
+        raise Unsupported("the model's input is no batch of rows on the CPU")
+    return [
+        PassModel(programs_of(scored_graphs(model, objective, x.shape, x)), type(model) is Joint)
+        for model, objective in zip(models, objectives, strict=True)
+    ]
 
 
 class PassModel(nn.Module):
@@ -26,7 +46,8 @@ class PassModel(nn.Module):
             raise InputError(f"the model's rows had shape {list(shape)}, now {list(x.shape[1:])}")
         budget = TAPE_BYTES // len(self._programs) if torch.is_grad_enabled() else 0
         rows = x.float().contiguous()
-        outputs = [_Pass.apply(rows, program, budget) for program in self._programs]
+        through: Callable[..., Tensor] = _Pass.apply
+        outputs = [through(rows, program, budget) for program in self._programs]
         return torch.stack(outputs, 1) if self._is_joint else outputs[0]
 
 

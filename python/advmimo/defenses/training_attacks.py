@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
 from advmimo.backends.logits import OnLogits
-from advmimo.backends.lowering import lower_group
+from advmimo.backends.lowering import lower_groups
 from advmimo.defenses.per_record.alone import (
     RowByRow,
     at_once,
@@ -83,12 +83,12 @@ def is_built_in(part: object) -> bool:
 
 
 def _is_standard_chain(network: nn.Module, inputs: Tensor) -> bool:
-    """Dense layers with no code of the user's, which cannot mix rows, and keep their kernel."""
+    """Layers with no code of the user's, which cannot mix rows, and keep their kernel."""
     homes = (type(module).__module__ for module in network.modules())
     if not all(home.startswith(("torch.nn.", "advmimo.")) for home in homes):
         return False
     try:
-        lower_group(network, SumAbove(0.0), inputs, inputs.shape[1:])
+        lower_groups([network], [SumAbove(0.0)], inputs, inputs.shape[1:])
     except Unsupported:
         return False
     return True

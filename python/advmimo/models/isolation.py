@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.modes import held_in_eval
 
 Model = Callable[[Tensor], Tensor]
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 @contextmanager
@@ -46,6 +48,11 @@ class SwitchOnCall:
             _check_precision(module, inputs)
             check_weights(module)
             _switch_to_eval(module, self._stack)
+
+
+def eager(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """The function, kept from `torch.compile`. Outside that, torch's compiler is not loaded."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
 def owning_module(model: Model) -> nn.Module | None:

@@ -1,6 +1,7 @@
 """Ops over windows of a value: pooling, reductions, normalisation and softmax."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,8 @@ def _windows(op: pooling.Pool | pooling.AdaptivePool, x: Value, shape: Shape) ->
     taps = [_taps(op, axis, x.offsets.shape[axis + 1], shape[axis + 1]) for axis in range(op.rank)]
     if op.rank == 2:
         taps = [taps[0][:, None, :, None], taps[1][None, :, None, :]]
-    return offsets[:, *taps].reshape(*shape, -1)
+    index: tuple[Any, ...] = (slice(None), *taps)
+    return offsets[index].reshape(*shape, -1)
 
 
 @write.register
