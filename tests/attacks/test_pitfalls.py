@@ -252,11 +252,12 @@ def test_numpy_input(path, dtype):
 
 @every_attack
 def test_more_than_two_axes(path, attack):
+    on_cpu = path.target is None or path.target.threaded
     x, eps = torch.randn(6, 2, 5), torch.tensor([[0.1], [0.0]])
     dense = nn.Sequential(nn.Flatten(), nn.Linear(10, 3))
     convolutional = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Tanh())
     for model in (dense, convolutional, nn.Linear(5, 2)):
-        result = path(attack, model, x, SUM, eps=eps, lowers=model is dense)
+        result = path(attack, model, x, SUM, eps=eps, lowers=model is dense or on_cpu)
         assert result.x_adv.shape == x.shape
         assert torch.equal(result.x_adv[:, 1], x[:, 1])
         assert torch.allclose(result.value, model(result.x_adv).flatten(1).sum(1), atol=1e-5)

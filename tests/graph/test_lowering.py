@@ -142,7 +142,7 @@ def test_subclasses_are_not_taken_for_their_parents():
 
     assert kernel_taken(nn.Sequential(Doubled(6, 3), nn.ELU())) == "loop"
     assert kernel_taken(Residual(nn.Linear(6, 6))) == "step"
-    assert kernel_taken(mlp(6, 3), objective=Negated(0.0)) == "step"
+    assert kernel_taken(mlp(6, 3), objective=Negated(0.0)) == "pass"
 
 
 @pytest.mark.parametrize(

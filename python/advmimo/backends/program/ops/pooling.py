@@ -48,7 +48,7 @@ def _windows(op: pooling.Pool | pooling.AdaptivePool, x: Value, shape: Shape) ->
     if op.rank == 2:
         taps = [taps[0][:, None, :, None], taps[1][None, :, None, :]]
     index: tuple[Any, ...] = (slice(None), *taps)
-    return offsets[index].reshape(*shape, -1)
+    return np.reshape(offsets[index], (*shape, -1))
 
 
 @write.register
