@@ -73,7 +73,9 @@ def swallowed_error(m, x):
     return m.b(x)
 
 
-DENSE = {
+GRAPHS = {
+    "residual": lambda m, x: m.b(x + m.a(x).relu()),
+    "sliced": lambda m, x: m.a(x)[:, :2],
     "functional": lambda m, x: m.b(F.leaky_relu(F.elu(m.a(x), alpha=0.5), 0.3)).tanh(),
     "scaled": lambda m, x: 3 * m.b(torch.sigmoid(m.a((x - m.mean) / m.std)) * m.std + 1) - 2,
     "computed constants": lambda m, x: m.b((m.mean + x) / (m.std + 1e-5).sqrt()),
@@ -89,8 +91,7 @@ DENSE = {
     "constant first": lambda m, x: m.b(m.mean - x),
     "earlier value": lambda m, x: (m.a(x), m.b(x))[1],
 }
-NOT_DENSE = {
-    "residual": lambda m, x: m.b(x + m.a(x).relu()),
+NO_GRAPHS = {
     "unknown activation": lambda m, x: m.b(F.logsigmoid(m.a(x))),
     "branch on data": lambda m, x: m.b(x) if x.sum() > 1e9 else -m.b(x),
     "add with alpha": lambda m, x: m.b(torch.add(x, m.mean, alpha=3)),
@@ -99,23 +100,22 @@ NOT_DENSE = {
     "rows mixed": lambda m, x: m.b(x - x.mean(0)),
     "custom backward": lambda m, x: m.b(ReversedGradient.apply(m.a(x))),
     "keeps an activation": lambda m, x: setattr(m, "kept", m.a(x)) or m.b(m.kept),
-    "sliced": lambda m, x: m.a(x)[:, :2],
     "changed through a view": changed_through_a_view,
     "swallowed error": swallowed_error,
 }
 
 
-@pytest.mark.parametrize("name", DENSE)
-def test_custom_forward_that_is_dense_runs_whole(name):
-    model = Custom(DENSE[name])
+@pytest.mark.parametrize("name", GRAPHS)
+def test_custom_forward_that_is_a_graph_runs_whole(name):
+    model = Custom(GRAPHS[name])
     attributes = set(vars(model))
     assert kernel_taken(model) == "loop"
     assert set(vars(model)) == attributes
 
 
-@pytest.mark.parametrize("name", NOT_DENSE)
+@pytest.mark.parametrize("name", NO_GRAPHS)
 def test_any_other_forward_takes_the_step_kernel(name):
-    assert kernel_taken(Custom(NOT_DENSE[name])) == "step"
+    assert kernel_taken(Custom(NO_GRAPHS[name])) == "step"
 
 
 def test_noise_in_the_forward_is_not_frozen():
@@ -141,7 +141,7 @@ def test_subclasses_are_not_taken_for_their_parents():
             return -super().__call__(outputs)
 
     assert kernel_taken(nn.Sequential(Doubled(6, 3), nn.ELU())) == "loop"
-    assert kernel_taken(Residual(nn.Linear(6, 6))) == "step"
+    assert kernel_taken(Residual(nn.Linear(6, 6))) == "loop"
     assert kernel_taken(mlp(6, 3), objective=Negated(0.0)) == "pass"
 
 
@@ -174,14 +174,14 @@ def test_batch_statistics_are_not_folded():
 
 
 def test_changes_between_calls_are_seen():
-    model = nn.Sequential(*mlp(6, 8, 6), Custom(DENSE["norm and dropout"]))
+    model = nn.Sequential(*mlp(6, 8, 6), Custom(GRAPHS["norm and dropout"]))
     changes = [
         lambda: model[0].weight.data.neg_(),
         lambda: setattr(model[0].bias, "data", torch.randn(8)),
         lambda: setattr(model[1], "alpha", 3.0),
         lambda: model.__setitem__(1, nn.Tanh()),
         lambda: model[3].norm.running_var.mul_(9),
-        lambda: setattr(model[3], "function", DENSE["scaled"]),
+        lambda: setattr(model[3], "function", GRAPHS["scaled"]),
     ]
     for change in changes:
         change()
@@ -206,7 +206,7 @@ def test_fold_that_overflows_is_left_to_torch():
 
 
 def test_wrong_width_is_named():
-    for model in (mlp(6, 3), Custom(DENSE["functional"])):
+    for model in (mlp(6, 3), Custom(GRAPHS["functional"])):
         with pytest.raises(InputError, match="takes 6 inputs a row, but x has 5"):
             attacks.fgsm(model, torch.randn(2, 5), SUM, eps=0.1)
 

@@ -19,14 +19,14 @@ os.environ["KERAS_BACKEND"] = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
-def assert_loads_as(path, x, expected, *, dense=True, **options):
+def assert_loads_as(path, x, expected, **options):
     model = load_model(path, **options)
     torch.testing.assert_close(
         model(x), torch.as_tensor(expected).detach().cpu(), rtol=1e-4, atol=1e-5
     )
     if backends.instruction_sets():
         result = attacks.fgsm(model, x, SumAbove(0.0), eps=0.0)
-        assert result.kernel == ("loop" if dense else "step")
+        assert result.kernel == "loop"
         torch.testing.assert_close(result.value, model(x).sum(1), rtol=1e-4, atol=1e-4)
 
 
@@ -61,7 +61,7 @@ def test_keras(tmp_path, suffix, functional, dense):
     for weight in [*layers[2].weights, *layers[5].weights]:
         weight.assign(0.5 + torch.rand(weight.shape))
     model.save(tmp_path / f"m{suffix}")
-    assert_loads_as(tmp_path / f"m{suffix}", x, model(x), dense=dense)
+    assert_loads_as(tmp_path / f"m{suffix}", x, model(x))
 
 
 class Scaled(nn.Module):

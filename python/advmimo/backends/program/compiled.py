@@ -45,7 +45,7 @@ class Program:
         instructions = [*map(self._fields, forward.instructions + backward.instructions)]
         self.packed = self.kernels.call("pack_program", instructions, header)
         if not self.packed.finite:
-            raise Unsupported("a weight of it is NaN or infinite")
+            raise Unsupported("a weight or a constant of it is NaN or infinite")
 
     def _fields(self, step: Instruction) -> tuple[object, ...]:
         """In the order of csrc/cpu/graph/arguments.h."""
