@@ -24,7 +24,7 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a task's networks, with any defences. Run it again to resume after an interrupt."""
-    run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training))
+    run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training), **start.architecture)
     subject = experiments.open_subject(on.task, on.task_settings, start.model, start.model_class)
     with progress_display() as progress:
         info = experiments.train_defended(
@@ -37,6 +37,8 @@ def train(
             progress=progress,
         ).info
     print(f"Wrote {out}.")
+    if advice := advmimo.io.loading_advice(out):
+        print(f"Note: {advice}.")
     if privacy := info.get("privacy"):
         records = info["data"]["records"]
         print(
@@ -49,13 +51,14 @@ def audit(
     *,
     defenses: Defenses,
     on: OnTask,
+    start: StartingModel,
     training: TrainingOptions,
     recipe: RecipeOptions,
     json: Json = False,
 ) -> None:
     """Train as `train` would, then measure what the model gives away about its records."""
     run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training))
-    task = experiments.open_subject(on.task, on.task_settings, ()).task
+    task = experiments.open_subject(on.task, on.task_settings, start.model, start.model_class).task
     with progress_display() as progress:
-        result = experiments.audit_training(task, run, defenses, progress=progress)
+        result = experiments.audit_training(task, run, defenses, start=start, progress=progress)
     (print_json if json else advmimo.report.print_audit)(result)

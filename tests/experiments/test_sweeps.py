@@ -103,7 +103,7 @@ def test_study_as_people_save_it(tmp_path):
         ('defense = "dp"', "needs privacy_eps"),
         ('defense = "back_off"', "needs --back-off"),
         ('defense = ["none", "dp"]\nprivacy_eps = 8', "leave dp out"),
-        ('model_class = "a:b"', "model_class applies to none"),
+        ('model = "none"\nmodel_class = "a:b"', "model_class applies to none"),
         ("rounds = 3", "rounds applies to none"),
         ("clean_target = true", "clean_target applies to none"),
         ('attack = "fgsm"\nearly_stop = true', "early_stop applies to none"),

@@ -42,14 +42,6 @@ def test_checkpoint_round_trip(tmp_path, make):
     assert torch.equal(checkpoint.model(x), model.eval()(x))
 
 
-def test_shared_layers_are_stored_once_and_loaded_apart(tmp_path):
-    save_checkpoint(tmp_path / "m.safetensors", Joint([mlp(4, 3)] * 3))
-    assert len(safetensors.torch.load_file(tmp_path / "m.safetensors")) == 2
-    first, second, _ = load_model(tmp_path / "m.safetensors")
-    first[0].weight.data.zero_()
-    assert second[0].weight.any()
-
-
 def test_a_loaded_model_trains_as_the_saved_one_does(tmp_path):
     model, x = nn.Sequential(every_layer(), nn.Sequential(nn.Linear(3, 2))), torch.randn(9, 4)
     model[0][0].bias.requires_grad_(False)

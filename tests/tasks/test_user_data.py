@@ -318,7 +318,9 @@ def test_a_users_own_task(run, monkeypatch):
     )
     (edited,) = run(f"attack {options} --attack fgsm --json")["rows"]
     assert edited["clean_value"] > 2 * pgd["clean_value"]
-    assert "cannot hold a layer of type GELU" in run(
+    noted = type("Noted", (nn.Linear,), {"get_extra_state": lambda self: "notes"})
+    monkeypatch.setattr(example, "new_network", lambda *_: noted(8, 2))
+    assert "cannot hold '_extra_state'" in run(
         f"train {options} --steps 999999999 --out g.safetensors", 1
     )
     assert "is no Task" in run("attack --task pathlib:Path", 1)

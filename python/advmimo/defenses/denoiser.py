@@ -1,6 +1,5 @@
 """A denoising autoencoder in front of a frozen network."""
 
-import copy
 import math
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -10,8 +9,11 @@ from torch import nn
 
 from advmimo.attacks.protocol import Attack
 from advmimo.defenses.training_attacks import attacked_inputs
+from advmimo.graph.ops.base import OpModule
+from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.weights import linear
-from advmimo.models.joint import wrapped
+from advmimo.models.joint import Separate, wrapped
+from advmimo.models.state import copied
 from advmimo.objectives import SquaredError
 from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, squared_error
@@ -30,7 +32,15 @@ class Denoiser:
     hidden_widths: tuple[int, ...] = (128, 128)
 
     def apply(self, plan: Plan) -> Plan:
-        frozen = copy.deepcopy(self.network).requires_grad_(False).eval()
+        frozen = copied(self.network).requires_grad_(False).eval()
+        network = self._autoencoder(plan.records.inputs.shape[1:]).to(plan.records.inputs.dtype)
+        if type(frozen) is Separate:
+            network = Separate(copied(network) for _ in frozen)
+
+        def in_front(denoiser: nn.Module) -> nn.Module:
+            if type(denoiser) is Separate and type(frozen) is Separate:
+                return plan.wrap(Separate(map(wrapped, frozen, denoiser)))
+            return plan.wrap(wrapped(frozen, before=denoiser))
 
         def augment(batch: Records, generator: torch.Generator) -> Records:
             clean, targets = plan.augment(batch, generator)
@@ -43,12 +53,12 @@ class Denoiser:
 
         return replace(
             plan,
-            network=self._autoencoder(plan.records.inputs.shape[1:]).to(plan.records.inputs.dtype),
+            network=network,
             loss=squared_error,
             attacked_loss=None,
             objective=SquaredError,
             augment=augment,
-            wrap=lambda denoiser: plan.wrap(wrapped(frozen, before=denoiser)),
+            wrap=in_front,
             voids_privacy="a private denoiser leaves the data of the network behind it unprotected",
         )
 
@@ -58,4 +68,5 @@ class Denoiser:
             weight = torch.randn(after, before, generator=generator, dtype=torch.float32)
             layers += [linear(weight / math.sqrt(before)).module(), nn.ELU()]
         dense = nn.Sequential(*layers[:-1]).eval()
-        return dense if len(row) == 1 else nn.Sequential(nn.Flatten(), dense, nn.Unflatten(1, row))
+        flat, back = (OpModule(Reshape(shape)) for shape in ((width,), tuple(row)))
+        return dense if len(row) == 1 else nn.Sequential(flat, dense, back).eval()

@@ -10,7 +10,7 @@ from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.storing import graph_of_layers
 from advmimo.graph.twin import twin
 from advmimo.graph.weights import affine, linear
-from advmimo.models.joint import map_networks, wrapped
+from advmimo.models.joint import map_networks, wrapped, wrapping_of
 from advmimo.models.layers import SumLimit
 from advmimo.training.plan import Plan
 
@@ -64,7 +64,12 @@ def unwrapped(model: nn.Module, count: int) -> nn.Module:
     """A checkpoint's model as it was before its last `count` output defences."""
 
     def without(network: nn.Module) -> nn.Module:
+        left = count
+        while left and (parts := wrapping_of(network)):
+            network, left = parts.network, left - 1
+        if not left:
+            return network
         graph = graph_of_layers(network)
-        return twin(graph._replace(nodes=graph.nodes[:-count]))
+        return twin(graph._replace(nodes=graph.nodes[:-left]))
 
     return map_networks(model, without)

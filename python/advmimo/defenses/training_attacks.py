@@ -21,6 +21,7 @@ from advmimo.defenses.per_record.alone import (
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
+from advmimo.models.joint import Separate
 from advmimo.objectives import Objective, SumAbove, takes_logits
 from advmimo.training.plan import Records
 
@@ -32,6 +33,10 @@ def attacked_inputs(
     attack: Attack, network: nn.Module, batch: Records, aim: Aim, generator: torch.Generator
 ) -> Tensor:
     """An attack with no generator of its own takes the step's, so that the seed decides the run."""
+    if type(network) is Separate:
+        batches = map(Records, batch.inputs.unbind(1), batch.targets.unbind(1))
+        pairs = zip(network, batches, strict=True)
+        return torch.stack([attacked_inputs(attack, *pair, aim, generator) for pair in pairs], 1)
     if isinstance(attack, BudgetedAttack):
         if attack.threat_model.per_network:
             raise InputError("all networks train on one input; give a threat with no per_network")
@@ -62,7 +67,7 @@ def apart(
         return _OfEach(aim, targets, getattr(whole, "threshold", None), takes_logits(whole))
 
     if all(map(is_built_in, attacks)) and not has_backward_hooks(network):
-        model = network if _is_standard_chain(network, batch.inputs) else RowByRow(network)
+        model = _row_by_row(network, batch.inputs)
         with suppress(Exception):
             return work(model, batch, aim_of_each)
 
@@ -82,8 +87,14 @@ def is_built_in(part: object) -> bool:
     return type(part).__module__.startswith("advmimo.") and type(part).__name__[0] != "_"
 
 
-def _is_standard_chain(network: nn.Module, inputs: Tensor) -> bool:
-    """Layers with no code of the user's, which cannot mix rows, and keep their kernel."""
+def _row_by_row(network: nn.Module, inputs: Tensor) -> nn.Module:
+    if type(network) is Separate:
+        return Separate(map(_row_by_row, network, inputs.unbind(1)))
+    return network if _is_standard(network, inputs) else RowByRow(network)
+
+
+def _is_standard(network: nn.Module, inputs: Tensor) -> bool:
+    """A graph with no code of the user's, which cannot mix rows, and keeps its kernel."""
     homes = (type(module).__module__ for module in network.modules())
     if not all(home.startswith(("torch.nn.", "advmimo.")) for home in homes):
         return False

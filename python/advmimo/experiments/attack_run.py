@@ -60,6 +60,7 @@ def described(
 def run_attacks(
     run: AttackRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
+    run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task = subject.task
     check_run(run, task)

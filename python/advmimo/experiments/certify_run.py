@@ -40,6 +40,7 @@ class _Level(NamedTuple):
 def run_certify(
     run: CertifyRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
+    run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
     model = subject.model_or_default(run.device, progress)

@@ -10,9 +10,9 @@ from advmimo import defenses
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError, choose
-from advmimo.experiments.naming import ATTACKS, TaskAndModel, make_attack
+from advmimo.experiments.naming import ATTACKS, TaskAndModel, make_attack, named_model
 from advmimo.experiments.results import as_results
-from advmimo.experiments.specification import command_line, keyed, setting_key
+from advmimo.experiments.specification import StartingModel, command_line, keyed, setting_key
 from advmimo.experiments.training_run import TrainingRun, plan_for, train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
@@ -82,36 +82,69 @@ def train_defended(
     check_destination(out, overwrite=overwrite)
     has_own_data = _changed(task, data_names(task.settings)) or run.samples is not None
     has_base = subject.model is not None or not (has_own_data or run.recipe)
-    only_adds = bool(names) and names <= {"projection", "back_off"} and has_base and not fine_tune
-    if subject.model is not None and not (only_adds or fine_tune or "denoiser" in names):
-        raise InputError("--model needs --fine-tune, a denoiser, or projection or back-off alone")
-    base = partial(subject.model_or_default, run.device, progress)
-    if not only_adds:
-        start = base() if fine_tune else run.start_from
-        chosen = make_defenses(task, settings, base() if "denoiser" in names else None)
-        run = replace(run, start_from=start, defenses=chosen)
+    trains = fine_tune or run.from_scratch or run.model_class
+    if trains or not (names and names <= {"projection", "back_off"} and has_base):
+        run = _completed(subject, run, settings, fine_tune, progress)
         return train_model(task, run, out, overwrite=overwrite, progress=progress)
     with reserved(out, overwrite=overwrite) as destination:
-        added = _add_layers(subject, make_defenses(task, settings), base())
-        destination.store(lambda draft: save_checkpoint(draft, added.model, added.info))
+        layers, base = make_defenses(task, settings), subject.model_or_default(run.device, progress)
+        added, row = _add_layers(subject, layers, base), task.training_setup.input_shape()
+        destination.store(
+            partial(save_checkpoint, model=added.model, info=added.info, input_shape=row)
+        )
     return added
 
 
+def _completed(
+    subject: TaskAndModel,
+    run: TrainingRun,
+    settings: DefenseSettings,
+    fine_tune: bool,
+    progress: Progress,
+) -> TrainingRun:
+    """`run` with its defences, and with the subject's model in its part."""
+    denoises, is_new = "denoiser" in settings.names, run.from_scratch or run.model_class
+    if is_new and (fine_tune or denoises):
+        new = "--from-scratch" if run.from_scratch else "--model-class with no --model"
+        raise InputError(f"{new} leaves no trained model to fine-tune or to put a denoiser before")
+    if subject.model is not None and not (fine_tune or denoises or run.from_scratch):
+        raise InputError(
+            "--model needs --fine-tune, --from-scratch, a denoiser, or projection or back-off alone"
+        )
+    base = subject.model_or_default(run.device, progress) if fine_tune or denoises else None
+    if fine_tune or (run.from_scratch and run.start_from is None):
+        run = replace(run, start_from=base if fine_tune else subject.model)
+    return replace(run, defenses=make_defenses(subject.task, settings, base))
+
+
 def audit_training(
-    task: Task, run: TrainingRun, settings: DefenseSettings, *, progress: Progress = silent
+    task: Task,
+    run: TrainingRun,
+    settings: DefenseSettings,
+    *,
+    start: StartingModel | None = None,
+    progress: Progress = silent,
 ) -> Row:
-    """Trains as `run` and `settings` say, and attacks the privacy of the result."""
+    """Trains as `run` and `settings` say, and attacks the privacy of the result.
+
+    `start` names the files or the classes of a model of the user's.
+    """
     from advmimo.defenses.audit import audit  # SciPy's statistics are slow to import
 
     if "denoiser" in settings.names:
         raise InputError("an audit cannot cover the trained network behind a denoiser")
-    run = replace(run, defenses=make_defenses(task, settings))
+    start = start or StartingModel()
+    model = named_model(task, "model", start.model, start.model_class)
+    subject = TaskAndModel(task, model, {})
+    run = _completed(
+        subject, replace(run, **start.architecture), settings, start.fine_tune, progress
+    )
     plan, _ = plan_for(task, run, progress)
     row = audit(plan, seed=run.seed, device=run.device, progress=progress)
     own = asdict(task.settings)
     own = own if plan.privacy is None else without_paths(task, own)
     changed = {name: own[name] for name in _changed(task, own)}
-    options = {"task": task_name(task), **keyed(changed), **settings.changes()}
+    options = {"task": task_name(task), **keyed(changed), **start.changes(), **settings.changes()}
     options |= {"samples": run.samples, **run.recipe, "seed": run.seed, "device": run.device}
     described = {"task": task.name, **keyed(own), "defenses": list(map(repr, run.defenses))}
     described |= {"training": asdict(plan.recipe), "seed": run.seed}

@@ -11,10 +11,11 @@ from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, choose
 from advmimo.experiments.specification import setting_key
-from advmimo.experiments.training_run import default_model
+from advmimo.experiments.training_run import default_model, own_factories
 from advmimo.experiments.withholding import WITHHELD
 from advmimo.io.files import PathLike
-from advmimo.io.models import read_model
+from advmimo.io.models import holds_weights_alone, read_model, recorded_in
+from advmimo.io.state_dicts import Factories
 from advmimo.models.origin import was_trained_here
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
@@ -51,7 +52,7 @@ def open_subject(
     task: str,
     settings: Mapping[str, Any],
     paths: PathLike | Sequence[PathLike],
-    model_class: str | None = None,
+    model_class: Factories = None,
 ) -> TaskAndModel:
     """The task by its name, with the model that the files at `paths` make, if there are any.
 
@@ -61,9 +62,10 @@ def open_subject(
     kind = task_class(task)
     for key in settings:
         check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
-    files = _read(as_paths(paths) or (), model_class)
-    made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), files))
+    infos = {path: recorded_in(path) for path in as_paths(paths) or ()}
+    made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), infos))
     check_task(made, task)
+    files = _read(made, as_paths(paths) or (), model_class)
     if not files:
         return TaskAndModel(made, None, {})
     model = made.model_source.assemble(files)
@@ -86,7 +88,7 @@ def recorded_settings(opened: TaskAndModel) -> Row:
 
 
 def named_model(
-    task: Task, role: str, sources: PathLike | Sequence[PathLike], model_class: str | None = None
+    task: Task, role: str, sources: PathLike | Sequence[PathLike], model_class: Factories = None
 ) -> nn.Module | None:
     """From files, or from the name of a shipped model."""
     names, source = as_paths(sources), task.model_source
@@ -94,25 +96,31 @@ def named_model(
         return None
     if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
         return source.shipped(choose(role, names[0], [*source.shipped_names, "a model file"]))
-    return source.assemble(_read(names, model_class))
+    return source.assemble(_read(task, names, model_class))
 
 
-def _read(paths: Sequence[str], model_class: str | None) -> ModelFiles:
-    return [(Path(path), read_model(path, model_class)) for path in paths]
+def _read(task: Task, paths: Sequence[str], model_class: Factories) -> ModelFiles:
+    """As many classes as there are files of weights are theirs in turn."""
+    classes = list(model_class) if isinstance(model_class, list | tuple) else []
+    bare = [place for place, path in enumerate(paths) if holds_weights_alone(path)]
+    own = dict(zip(bare, classes, strict=True)) if len(bare) == len(classes) else {}
+    files = []
+    for place, path in enumerate(paths):
+        known = own_factories(task, bool(recorded_in(path).get("privacy")))
+        files.append((Path(path), read_model(path, own.get(place, model_class), known)))
+    return files
 
 
-def _agreed(kind: type[Task], given: Row, files: ModelFiles) -> Row:
+def _agreed(kind: type[Task], given: Row, infos: Mapping[str, Row]) -> Row:
     agreed, declared = dict(given), kind.settings_type
     data, defaults = data_names(declared), {f.name: f.default for f in fields(declared)}
-    for path, file in files:
+    for path, info in infos.items():
         # What the user saved with a model is taken at its word.
-        left_to_task = names_with(declared, "fitted") if "advmimo" in file.info else []
+        left_to_task = names_with(declared, "fitted") if "advmimo" in info else []
         binding = set(names_with(declared, "binding")) - set(left_to_task)
-        if file.info.get("task", kind.name) != kind.name:
-            raise InputError(
-                f"{path} was trained for the task {file.info['task']!r}, not {kind.name!r}"
-            )
-        for key, value in file.info.get("settings", {}).items():
+        if info.get("task", kind.name) != kind.name:
+            raise InputError(f"{path} was trained for the task {info['task']!r}, not {kind.name!r}")
+        for key, value in info.get("settings", {}).items():
             # Data that the user names replaces the checkpoint's, whichever kind that was.
             replaced = key in data and any(name in given for name in data)
             is_dropped = replaced and (not defaults[key] or value == WITHHELD)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from advmimo.defenses.settings import DefenseSettings
-from advmimo.errors import choose
+from advmimo.errors import InputError, choose
 from advmimo.runtime.options import Specification, flag, option, options_of
 from advmimo.tasks.registry import DEFAULT_TASK, task_names
 
@@ -46,8 +46,10 @@ class ModelFiles(Specification):
     model: Sequence[str | Path] = option(
         (), "A checkpoint, or a file for each network in turn.", shown="built-in"
     )
-    model_class: str | None = option(
-        None, "package.module:factory, for files of torch weights.", recorded=False
+    model_class: Sequence[str] = option(
+        (),
+        "package.module:factory, for files of torch weights. Repeatable, if they differ.",
+        recorded=False,
     )
 
 
@@ -103,6 +105,11 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
     def model_files(self) -> list[str | Path]:
         """Of every model that takes part."""
         return [*self.model, *chain(*self.other_models.values())]
+
+    def check_classes(self) -> None:
+        """Or the built-in model would be tested, in place of the user's."""
+        if self.model_class and not self.model_files:
+            raise InputError("--model-class needs the weights too; give --model")
 
     def recorded(self) -> dict[str, Any]:
         """Its options, as a result's `settings` hold them."""
@@ -163,7 +170,20 @@ class StartingModel(ModelFiles):
     model: Sequence[str | Path] = option(
         (), "A trained model to add a defence to, or to fine-tune.", shown="built-in"
     )
+    model_class: Sequence[str] = option(
+        (),
+        "package.module:factory, for files of torch weights; alone, the architecture to train. "
+        "Repeatable, if the networks differ.",
+    )
     fine_tune: bool = option(False, "Start from that model, with a fifth of the steps and rate.")
+    from_scratch: bool = option(False, "Train that model's architecture, with new weights.")
+
+    @property
+    def architecture(self) -> dict[str, Any]:
+        """Those fields of a `TrainingRun` that ask for a new network of the user's, if any."""
+        if self.model:
+            return {"from_scratch": True} if self.from_scratch else {}
+        return {"model_class": self.model_class} if self.model_class else {}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,12 @@
 """Training a task's model, from its records to a checkpoint."""
 
-import copy
+import logging
 import math
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,27 +14,34 @@ from torch import nn
 
 from advmimo.defenses import Denoiser
 from advmimo.defenses.protocol import Defense
-from advmimo.errors import check_choice
+from advmimo.errors import InputError, check_choice
 from advmimo.experiments.digests import library_digest, own_code, value_digest
 from advmimo.experiments.specification import TrainingOptions
 from advmimo.experiments.withholding import private_info
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
 from advmimo.io.destinations import Destination, reserved
 from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint, partial_folder
-from advmimo.models.origin import earlier_trainings
+from advmimo.io.state_dicts import Factory, made_by
+from advmimo.models.isolation import evaluating
+from advmimo.models.origin import class_of, classes_stood_in_for, earlier_trainings
+from advmimo.models.state import copied
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
 from advmimo.runtime.progress import Progress, silent
-from advmimo.runtime.seeding import global_generator_at, stream
+from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.settings import names_with, stored_settings
-from advmimo.tasks.protocol import Task
+from advmimo.tasks.protocol import Task, Training
 from advmimo.tasks.registry import check_task, is_built_in
-from advmimo.training import Plan, Recipe, train
+from advmimo.training import Plan, Recipe, Records, train
+from advmimo.training.renewal import renewed
 from advmimo.version import __version__
 
-_PRETRAINED = "private fine-tuning leaves the data of the first training unprotected"
+_PRETRAINED = (
+    "private fine-tuning leaves the data of the first training unprotected; train that "
+    "architecture with --from-scratch"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,11 +53,21 @@ class TrainingRun(TrainingOptions):
     defenses: Sequence[Defense] = ()
     start_from: nn.Module | None = None
     """A trained model to fine-tune a copy of, briefly and gently."""
+    from_scratch: bool = False
+    """Takes only the architecture of `start_from`, and trains it in full."""
+    model_class: Sequence[Factory] = ()
+    """Makes the network to train, in place of the task's; or one for each of its networks."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in self.recipe:
             check_choice("part of a recipe", name, [each.name for each in fields(Recipe)])
+        if self.model_class and self.start_from is not None:
+            raise InputError("give a model to start from or a model_class to train, not both")
+
+    @property
+    def fine_tunes(self) -> bool:
+        return self.start_from is not None and not self.from_scratch
 
 
 def train_model(
@@ -78,7 +96,7 @@ def cached_model(
         with cached_file(f"{task.name}-{fingerprint(job.identity())}{SUFFIX}") as path:
             with suppress(DamagedFileError):
                 if path.exists():
-                    return load_checkpoint(path)
+                    return load_checkpoint(path, job.factories)
             return job.finish(Destination(path, overwrite=True))
 
 
@@ -99,6 +117,15 @@ def default_model(
     return make(task, TrainingRun(device=str(device)), progress=progress).model
 
 
+def own_factories(task: Task, private: bool) -> list[Factory]:
+    """What makes the modules of a task that the user wrote, so that they need no --model-class."""
+
+    def new() -> nn.Module:
+        return task.training_setup.new_network(stream(0, "weights"), private)
+
+    return [] if is_built_in(task) else [new, lambda: task.training_setup.deploy(new())]
+
+
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
     """The task's plan with the run's defences applied, and where its records came from."""
     check_task(task)
@@ -108,11 +135,14 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
     training = task.training_setup
-    if run.start_from is None:
-        with global_generator_at(run.seed, torch.device("cpu")):
-            network = training.new_network(stream(run.seed, "weights"), private)
-    else:
-        network = copy.deepcopy(training.undeploy(run.start_from))
+    with global_generators_at(run.seed, torch.device("cpu")):
+        network = _first_network(training, run, private)
+    if training.for_network is not None:
+        for place, each in enumerate(defenses):
+            if isinstance(each, Denoiser):
+                network = training.undeploy(each.network)
+                defenses[place] = replace(each, network=network)
+        training = training.for_network(network)
     records, source = training.records(run.samples, resolve_device(run.device), progress)
     plan = Plan(
         network=network,
@@ -123,8 +153,9 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         objective=training.objective,
         augment=training.augment,
         wrap=training.deploy,
-        voids_privacy=None if run.start_from is None else _PRETRAINED,
+        voids_privacy=_PRETRAINED if run.fine_tunes else None,
     )
+    _make_lazy_weights(plan, run.seed)
     for defense in defenses:
         plan = defense.apply(plan)
     # A simulation's seed would give the whole dataset away.
@@ -132,12 +163,37 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     return plan, public if plan.privacy else source
 
 
+def _first_network(training: Training, run: TrainingRun, private: bool) -> nn.Module:
+    if run.model_class:
+        makers = [partial(made_by, factory, seeded=True) for factory in run.model_class]
+        return training.from_classes(makers)
+    if run.start_from is None:
+        return training.new_network(stream(run.seed, "weights"), private)
+    network = training.undeploy(run.start_from)
+    if names := classes_stood_in_for(network):
+        logging.getLogger(__name__).warning(
+            "This is the graph of %s, without what that does only in training or to its weights; "
+            "to train the module itself, give it as --model-class.",
+            " and ".join(names),
+        )
+    return renewed(network, private) if run.from_scratch else copied(network)
+
+
+def _make_lazy_weights(plan: Plan, seed: int) -> None:
+    """Before they are stored, digested or handed to an optimiser."""
+    if any(map(nn.parameter.is_lazy, plan.network.parameters())):
+        # No record, which a private run must keep from code that could remember it.
+        zeros = Records(*(torch.zeros_like(part[:2]) for part in plan.records))
+        with global_generators_at(seed, zeros.inputs.device), evaluating(plan.network):
+            plan.network(plan.augment(zeros, stream(seed, "lazy")).inputs.zero_())
+
+
 def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
     recipe = task.training_setup.recipe(records, private)
-    if run.start_from is not None:
+    if run.fine_tunes:
         recipe = replace(recipe, learning_rate=recipe.learning_rate / 5)
     # A denoiser has far less to learn than the network behind it.
-    if run.start_from is not None or any(isinstance(each, Denoiser) for each in run.defenses):
+    if run.fine_tunes or any(isinstance(each, Denoiser) for each in run.defenses):
         recipe = replace(recipe, steps=math.ceil(recipe.steps / 5))
     return replace(recipe, **run.recipe)
 
@@ -152,6 +208,11 @@ class _Job:
         self._plan = plan
         trained = [each.network for each in run.defenses if isinstance(each, Denoiser)]
         self._networks = [plan.network, *trained]
+        named = (class_of(part) for network in self._networks for part in network.modules())
+        self.factories = [*run.model_class, *filter(None, named)]
+        """What the model's own modules can be loaded with."""
+        if not (run.model_class or run.start_from is not None or trained):
+            self.factories = own_factories(task, plan.privacy is not None)
         self._info: Row = {
             "advmimo": __version__,
             "task": task.name,
@@ -160,7 +221,7 @@ class _Job:
             "recipe": asdict(plan.recipe),
             "defenses": [repr(defense) for defense in run.defenses],
             "privacy": plan.privacy.start(plan) if plan.privacy else None,
-            "fine_tuned": run.start_from is not None,
+            "fine_tuned": run.fine_tunes,
             "seed": run.seed,
         }
         bases = trained if run.start_from is None else [run.start_from, *trained]
@@ -179,9 +240,9 @@ class _Job:
         }
 
     def finish(self, destination: Destination | None) -> Checkpoint:
-        folder = None
+        folder, row = None, self._plan.records.inputs.shape[1:]
         if destination is not None:
-            check_storable(self._plan.wrap(self._plan.network))
+            check_storable(self._plan.wrap(self._plan.network), row, self.factories)
             settings = self.identity() | {"device": self._device.type}
             folder = partial_folder(destination.path, settings)
         model = train(
@@ -193,6 +254,8 @@ class _Job:
         )
         if destination is not None and folder is not None:
             with uninterrupted():
-                destination.store(lambda draft: save_checkpoint(draft, model, self._info))
+                destination.store(
+                    partial(save_checkpoint, model=model, info=self._info, input_shape=row)
+                )
                 shutil.rmtree(folder, ignore_errors=True)
         return Checkpoint(model, self._info)

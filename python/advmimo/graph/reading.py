@@ -19,7 +19,7 @@ from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.tracing.recording import Flow, Recording, Traced, readable
 from advmimo.graph.tracing.tracer import trace
 from advmimo.graph.twin import GraphModule
-from advmimo.models.isolation import Model, SwitchOnCall
+from advmimo.models.isolation import Model, SwitchOnCall, is_untouched
 from advmimo.models.joint import Joint
 
 # A stand-in takes no memory, however many rows it has.
@@ -45,7 +45,7 @@ def graphs_of(
         raise Unsupported(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
     if _is_intercepted(device):
         raise Unsupported("a global hook or autocast is active")
-    members = list(model) if type(model) is Joint and _is_untouched(model) else [model]
+    members = list(model) if type(model) is Joint and is_untouched(model) else [model]
     graphs = []
     for member in members:
         recording = Recording(shape, device, dtype)
@@ -127,7 +127,7 @@ def _are_equal(one: object, other: object) -> bool:
 def _read(module: nn.Module, *inputs: Flow) -> Flow:
     """Records the module on its inputs, and returns its result."""
     kind = type(module)
-    if not (is_standard := _is_standard(module)) and not _is_untouched(module):
+    if not (is_standard := _is_standard(module)) and not is_untouched(module):
         raise Unsupported(f"its {kind.__name__} has a hook, or a method that was replaced")
     if is_standard and kind is nn.Sequential:
         for child in module._modules.values():
@@ -146,7 +146,7 @@ def _read(module: nn.Module, *inputs: Flow) -> Flow:
                 values.append(_read(layer, *(values[value] for value in own)))
             return values[-1]
         parts = list(module.modules())
-        if all(_is_untouched(part) and not _is_opaque(part) for part in parts):
+        if all(is_untouched(part) and not _is_opaque(part) for part in parts):
             return trace(module, parts, *inputs)
         raise Unsupported("it has a hook, compiled code or a parametrised weight")
     except Unsupported as error:
@@ -160,20 +160,6 @@ def _applied(op: Op, inputs: Sequence[Flow], is_in_place: bool = False) -> Trace
     return x.overwritten(result) if is_in_place else result
 
 
-def _is_untouched(module: nn.Module) -> bool:
-    """No hook, which the kernel would not call, and no `forward` or way to eval mode replaced."""
-    own = module.__dict__
-    return not (
-        own["_forward_hooks"]
-        or own["_forward_pre_hooks"]
-        or own["_backward_hooks"]
-        or own["_backward_pre_hooks"]
-        or "forward" in own
-        or "train" in own
-        or "eval" in own
-    )
-
-
 def _is_opaque(module: nn.Module) -> bool:
     """Compiled code, whose operations a trace would not see, or a parametrised weight."""
     if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
@@ -184,7 +170,7 @@ def _is_opaque(module: nn.Module) -> bool:
 def _is_standard(module: nn.Module) -> bool:
     # The class of a TorchScript module raises when it is asked for its `forward`.
     kind = type(module)
-    return kind in _FORWARDS and _FORWARDS[kind] is kind.forward and _is_untouched(module)
+    return kind in _FORWARDS and _FORWARDS[kind] is kind.forward and is_untouched(module)
 
 
 def _is_intercepted(device: torch.device) -> bool:

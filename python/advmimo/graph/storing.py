@@ -1,9 +1,8 @@
 """A network's graph as a file holds it: JSON that names the tensors."""
 
-import functools
 import inspect
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from itertools import starmap
@@ -19,6 +18,7 @@ from advmimo.graph.ops.base import OPS, OPS_BY_LAYER, Op, OpModule, Shape, Unsup
 from advmimo.graph.ops.layout import Dropout, Rearrangement
 from advmimo.graph.ops.windows import Windowed
 from advmimo.graph.twin import GraphModule, twin_input_shape
+from advmimo.models.isolation import is_untouched
 
 _LEARNED = ("weight", "bias", "running")
 
@@ -28,9 +28,37 @@ def graph_of_layers(network: nn.Module, input_shape: Shape | None = None) -> Gra
 
     `input_shape`, of one row, is needed unless the network is a twin or its layers tell it.
     """
+    wiring = _wiring_of(network)
+    if input_shape is not None:
+        return wired(wiring, input_shape)
+    # Layers that were put before a twin may take other rows.
+    with suppress(Unsupported):
+        return wired(wiring, twin_input_shape(network))
+    try:
+        return wired(wiring)
+    except Unsupported as error:
+        if all(_keeps_axes(op) for op, _ in wiring):
+            raise
+        raise Unsupported(
+            "its layers do not tell its input's shape, so it must be given"
+        ) from error
+
+
+def chained_ops(layers: nn.Module) -> list[Op] | None:
+    """Those of a chain of standard layers, if they can be stored without their rows' shapes."""
+    with suppress(Unsupported):
+        wiring = _wiring_of(layers)
+        if all(op.name and inputs == (at,) for at, (op, inputs) in enumerate(wiring)):
+            return [op for op, _ in wiring]
+    return None
+
+
+def _wiring_of(network: nn.Module) -> Wiring:
     wiring: Wiring = []
 
     def add(module: nn.Module, *inputs: int) -> int:
+        if not is_untouched(module):
+            raise Unsupported(f"its {type(module).__name__} has a hook, or a replaced method")
         if type(module) is nn.Sequential:
             for layer in module:
                 inputs = (add(layer, *inputs),)
@@ -45,23 +73,11 @@ def graph_of_layers(network: nn.Module, input_shape: Shape | None = None) -> Gra
         elif type(module) in OPS_BY_LAYER:
             wiring.append((OPS_BY_LAYER[type(module)].from_module(module), inputs))
         else:
-            raise Unsupported(f"a checkpoint cannot hold a layer of type {type(module).__name__}")
+            raise Unsupported(f"its {type(module).__name__} is no standard layer")
         return len(wiring)
 
     add(network, 0)
-    if input_shape is not None:
-        return wired(wiring, input_shape)
-    # Layers that were put before a twin may take other rows.
-    with suppress(Unsupported):
-        return wired(wiring, twin_input_shape(network))
-    try:
-        return wired(wiring)
-    except Unsupported as error:
-        if all(_keeps_axes(op) for op, _ in wiring):
-            raise
-        raise Unsupported(
-            "its layers do not tell its input's shape, so it must be given"
-        ) from error
+    return wiring
 
 
 def _keeps_axes(op: Op) -> bool:
@@ -86,23 +102,13 @@ def describe(graph: Graph, names: dict[Tensor, str], prefix: str) -> dict[str, A
     return {"input_shape": _for_json(graph.input_shape), "nodes": nodes}
 
 
-def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Graph:
-    """From what `describe` gave, or from anything else in a file. The graph owns its tensors."""
+def restore(description: Mapping[str, Any], tensors: MutableMapping[str, Tensor]) -> Graph:
+    """From what `describe` gave, or from anything else in a file. See `held` for the tensors."""
     wiring: Wiring = []
-
-    # A layer that is used twice stays one layer in training.
-    @functools.cache
-    def own(stored: str, trainable: bool | None) -> Tensor:
-        tensor = tensors[stored].clone()
-        if trainable is None or not tensor.is_floating_point():
-            return tensor
-        return nn.Parameter(tensor, trainable)
-
     for index, node in enumerate(description["nodes"]):
         if not node["inputs"] or not _is_shape(node["inputs"], least=0):
             raise InputError(f"node {index} reads {node['inputs']!r}, which is no list of values")
-        held = {k: own(v, node["trainable"].get(k)) for k, v in node["tensors"].items()}
-        op, count = _restore_op(node, held), len(node["inputs"])
+        op, count = restore_op(node, tensors), len(node["inputs"])
         try:
             inspect.signature(op.forward).bind(*node["inputs"])
         except TypeError:
@@ -114,8 +120,19 @@ def restore(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Gr
     return wired(wiring, None if shape is None else tuple(shape))
 
 
-def _restore_op(node: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> Op:
+def held(node: Mapping[str, Any], stored: MutableMapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those that a node names. Each becomes a parameter once, so what was shared still is."""
+    for name, trains in node["trainable"].items():
+        tensor = stored[key := node["tensors"][name]]
+        if not isinstance(tensor, nn.Parameter):
+            can_train = tensor.is_floating_point() or tensor.is_complex()
+            stored[key] = nn.Parameter(tensor, bool(trains) and can_train)
+    return {name: stored[key] for name, key in node["tensors"].items()}
+
+
+def restore_op(node: Mapping[str, Any], stored: MutableMapping[str, Tensor]) -> Op:
     check_choice("op", node["op"], OPS)
+    tensors = held(node, stored)
     arguments = {k: tuple(v) if isinstance(v, list) else v for k, v in node["arguments"].items()}
     op = OPS[node["op"]].from_parts(tensors, arguments)
     for field in fields(cast(Any, op)):

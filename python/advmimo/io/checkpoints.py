@@ -1,20 +1,26 @@
-"""advmimo's own model files: each network's graph, and a record of how they were made."""
+"""advmimo's own model files: each network, and a record of how they were made."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from advmimo.errors import check_choice
-from advmimo.graph.core import Graph
+from advmimo.errors import InputError, check_choice
 from advmimo.graph.ops.base import OPS
-from advmimo.graph.storing import describe, graph_of_layers, restore
-from advmimo.graph.twin import twin
 from advmimo.io.files import Format, PathLike
-from advmimo.io.limits import check_model_size, within_limits
+from advmimo.io.limits import check_model_size
+from advmimo.io.state_dicts import Factories, Factory, as_factories
+from advmimo.io.stored_modules import AnotherFunctionError
+from advmimo.io.stored_networks import StoredNetwork, nodes_in
 from advmimo.models.joint import Joint
 from advmimo.models.origin import keep_origin
+from advmimo.models.state import copied
 
 FORMAT = Format("checkpoint", 2)
 
@@ -22,7 +28,7 @@ FORMAT = Format("checkpoint", 2)
 @dataclass(frozen=True)
 class Checkpoint:
     model: nn.Module
-    """An `nn.Sequential`, or a `Joint` of them, in eval mode."""
+    """A network, or a `Joint` of them, in eval mode."""
     info: dict[str, Any]
     """What the writer recorded, such as the task, its settings, the data and the recipe."""
 
@@ -31,31 +37,113 @@ class Checkpoint:
             keep_origin(self.model, self.info)
 
 
-def check_storable(model: nn.Module) -> list[Graph]:
-    """The graphs that a checkpoint of `model` holds, or an error that names the layer."""
-    return [graph_of_layers(each) for each in (model if type(model) is Joint else [model])]
-
-
 def save_checkpoint(
-    path: PathLike, model: nn.Module, info: Mapping[str, Any] | None = None
+    path: PathLike,
+    model: nn.Module,
+    info: Mapping[str, Any] | None = None,
+    *,
+    input_shape: Sequence[int] | None = None,
 ) -> None:
-    """Stores an `nn.Sequential`, nested or not, or a `Joint` of them; shared tensors only once."""
-    names: dict[Tensor, str] = {}
-    graphs = [describe(graph, names, str(at)) for at, graph in enumerate(check_storable(model))]
-    header = {"joint": type(model) is Joint, "networks": graphs, "info": dict(info or {})}
-    FORMAT.write(path, header, {name: tensor for tensor, name in names.items()})
+    """Stores any module, or a `Joint` of them: as its graph if it is one, or else as weights.
+
+    `input_shape` is that of one row. Without it, a module whose first dense layer does not tell
+    the shape is stored as weights.
+    """
+    header, tensors = _packed(model, input_shape)
+    FORMAT.write(path, header | {"info": dict(info or {})}, tensors)
 
 
-def load_checkpoint(path: PathLike) -> Checkpoint:
+def check_storable(
+    model: nn.Module, input_shape: Sequence[int] | None, factories: Sequence[Factory] = ()
+) -> None:
+    """Raises if `model` could not be saved, or if `factories` would load another function."""
+    header, tensors = _packed(model, input_shape)
+    for place, network in enumerate(_unpacked(json.loads(json.dumps(header)), tensors)):
+        if network.graph is None:
+            network.built(factories, (), place, set())
+
+
+def load_checkpoint(
+    path: PathLike, model_class: Factories = None, *, known: Sequence[Factory] = ()
+) -> Checkpoint:
+    """A network that is no graph needs `model_class`, as in `load_model`.
+
+    `known` are further factories, such as a task's, for a network that its graph does not replace.
+    """
+    with _opened(path) as (header, stored):
+        is_joint, info = header["joint"], dict(header["info"])
+        # Here, where a layer that cannot be made is blamed on the file.
+        twins = [each.twin() for each in stored]
+    uses = Counter(tensor for each in stored for tensor in each.tensors())
+    shared, networks = {tensor for tensor in uses if uses[tensor] > 1}, []
+    for place, (each, twin) in enumerate(zip(stored, twins, strict=True)):
+        try:
+            network = each.built(as_factories(model_class), known, place, shared)
+        except AnotherFunctionError as error:
+            raise InputError(f"{path}: {_needs(stored)}. As it is, {error}") from error
+        if (network := twin if network is None else network) is None:
+            misfit = ". They fit no --model-class that was given" * bool(model_class)
+            raise InputError(f"{path}: {_needs(stored)}{misfit}")
+        networks.append(network)
+    return Checkpoint(Joint(networks) if is_joint else networks[0], info)
+
+
+def loading_advice(path: PathLike) -> str | None:
+    """What a checkpoint needs to load, if anything. It raises if the file is damaged."""
+    with _opened(path) as (_, stored):
+        return _needs(stored)
+
+
+def _needs(stored: Sequence[StoredNetwork]) -> str | None:
+    modules = {each.module.name: each.module for each in stored if each.module and not each.graph}
+    if not modules:
+        return None
+    options = " ".join(f"--model-class {name}" for name in modules)
+    reason = next(iter(modules.values())).lacks
+    return (
+        f"it holds the weights of a module that is no graph ({reason}); load it with {options}, "
+        "where a function that makes the module with no arguments will also do"
+    )
+
+
+def _packed(
+    model: nn.Module, input_shape: Sequence[int] | None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    row, names = tuple(input_shape or ()) or None, dict[Tensor, str]()
+    is_joint, model = type(model) is Joint, copied(model).cpu()
+    networks = [
+        StoredNetwork.of(network, row).describe(names, str(place))
+        for place, network in enumerate(model if type(model) is Joint else [model])
+    ]
+    tensors, firsts, copies = {}, dict[object, str](), {}
+    for tensor, name in names.items():
+        values = tensor.detach().resolve_conj().flatten().clone().view(torch.uint8).numpy().data
+        first = firsts.setdefault(
+            (tensor.dtype, tensor.shape, hashlib.sha256(values).digest()), name
+        )
+        if first == name:
+            tensors[name] = tensor.detach()
+        else:
+            copies[name] = first
+    return {"joint": is_joint, "networks": networks, "copies": copies}, tensors
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[tuple[dict[str, Any], list[StoredNetwork]]]:
     with FORMAT.read(path) as (header, tensors):
-        graphs = header["networks"]
         if header["format_version"] == 1:
-            graphs = list(map(_from_version_1, graphs))
-        nodes = [node for graph in graphs for node in graph["nodes"]]
-        used = (tensors[name] for node in nodes for name in node["tensors"].values())
-        check_model_size(len(nodes), sum(tensor.numel() for tensor in used))
-        networks = [twin(within_limits(restore(graph, tensors))) for graph in graphs]
-        return Checkpoint(Joint(networks) if header["joint"] else networks[0], dict(header["info"]))
+            header |= _from_version_1(header["networks"])
+        yield header, _unpacked(header, tensors)
+
+
+def _unpacked(header: Mapping[str, Any], tensors: dict[str, Tensor]) -> list[StoredNetwork]:
+    nodes = [node for entry in header["networks"] for node in nodes_in(entry)]
+    copies = {name: tensors[first] for name, first in header["copies"].items()}
+    check_model_size(len(nodes), sum(each.numel() for each in (tensors | copies).values()))
+    if not header["networks"]:
+        raise InputError("it holds no network")
+    tensors = tensors | {name: tensor.clone() for name, tensor in copies.items()}
+    return [StoredNetwork.restore(entry, tensors) for entry in header["networks"]]
 
 
 def read_info(path: PathLike) -> dict[str, Any]:
@@ -64,14 +152,19 @@ def read_info(path: PathLike) -> dict[str, Any]:
         return dict(header["info"])
 
 
-def _from_version_1(layers: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """It had a list of layers, each with all the arguments of torch's constructor."""
-    nodes = []
-    for index, layer in enumerate(layers):
-        check_choice("layer", layer["kind"], OPS)
-        kept = layer["arguments"].keys() & OPS[layer["kind"]].field_names
-        parameters = layer["tensors"].keys() & {"weight", "bias"}
-        node = {"op": layer["kind"], "inputs": [index], "tensors": layer["tensors"]}
-        node["arguments"] = {name: layer["arguments"][name] for name in kept}
-        nodes.append(node | {"trainable": dict.fromkeys(parameters, layer["trainable"])})
-    return {"input_shape": None, "nodes": nodes}
+def _from_version_1(networks: Sequence[Sequence[Mapping[str, Any]]]) -> dict[str, Any]:
+    """It had lists of layers, each with all the arguments of torch's constructor, and no ties."""
+    graphs, copies = list[dict[str, Any]](), dict[str, str]()
+    for layers in networks:
+        nodes = []
+        for index, layer in enumerate(layers):
+            check_choice("layer", layer["kind"], OPS)
+            kept = layer["arguments"].keys() & OPS[layer["kind"]].field_names
+            parameters = layer["tensors"].keys() & {"weight", "bias"}
+            own = {name: f"copy {len(graphs)}.{index}.{name}" for name in layer["tensors"]}
+            copies |= {own[name]: stored for name, stored in layer["tensors"].items()}
+            node = {"op": layer["kind"], "inputs": [index], "tensors": own}
+            node["arguments"] = {name: layer["arguments"][name] for name in kept}
+            nodes.append(node | {"trainable": dict.fromkeys(parameters, layer["trainable"])})
+        graphs.append({"input_shape": None, "nodes": nodes})
+    return {"networks": graphs, "copies": copies}

@@ -151,11 +151,15 @@ class Format:
     def write(
         self, path: PathLike, header: Mapping[str, Any], tensors: Mapping[str, Tensor]
     ) -> None:
-        text = json.dumps({"format": self.kind, "format_version": self.version, **header})
         packed = {
             name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
             for name, tensor in tensors.items()
         }
+        # safetensors has complex numbers only in its latest versions, and of one width.
+        if pairs := [name for name, tensor in packed.items() if tensor.is_complex()]:
+            packed |= {name: torch.view_as_real(packed[name].resolve_conj()) for name in pairs}
+            header = {**header, "complex": pairs}
+        text = json.dumps({"format": self.kind, "format_version": self.version, **header})
         write_atomically(path, safetensors.torch.save(packed, {_HEADER_KEY: text}))
 
     @contextmanager
@@ -173,7 +177,9 @@ class Format:
                 raise InputError(f"has format version {header['format_version']}; upgrade advmimo")
             # Copies, because a mapped file that is rewritten would change them underfoot.
             names = file.keys()
-            yield header, {name: file.get_tensor(name).clone() for name in names}
+            tensors = {name: file.get_tensor(name).clone() for name in names}
+            pairs = header.pop("complex", ())
+            yield header, tensors | {name: torch.view_as_complex(tensors[name]) for name in pairs}
 
 
 def partial_folder(out: Path, settings: Mapping[str, Any]) -> Path:

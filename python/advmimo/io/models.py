@@ -1,22 +1,48 @@
 """One entry for every kind of model file."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import nn
 
 from advmimo.errors import InputError
-from advmimo.io.checkpoints import Checkpoint, load_checkpoint
+from advmimo.io.checkpoints import Checkpoint, load_checkpoint, read_info
 from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
 from advmimo.io.limits import check_stored_size
 from advmimo.io.onnx import load_onnx
-from advmimo.io.state_dicts import Factory, is_safetensors, is_torch_file, load_state_dict
+from advmimo.io.state_dicts import (
+    Factories,
+    Factory,
+    is_safetensors,
+    is_torch_file,
+    load_state_dict,
+)
 from advmimo.models.widths import input_width
 
 _WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
 
 
-def read_model(path: PathLike, model_class: Factory | None = None) -> Checkpoint:
+def holds_weights_alone(path: PathLike) -> bool:
+    """Whether it is a state dict, which says nothing of its architecture."""
+    path = check_readable(path)
+    return is_torch_file(path) or (is_safetensors(path) and not is_own_file(path))
+
+
+def recorded_in(path: PathLike) -> dict[str, Any]:
+    """The `info` of a checkpoint; any other model file has none."""
+    path = check_readable(path)
+    if is_torch_file(path) or not is_safetensors(path):
+        return {}
+    check_stored_size(path)
+    return read_info(path) if is_own_file(path) else {}
+
+
+def read_model(
+    path: PathLike, model_class: Factories = None, known: Sequence[Factory] = ()
+) -> Checkpoint:
     """The model in a file, fit for a task's float32 rows, with what the file says about it."""
-    file = _read(path, model_class)
+    file = _read(path, model_class, known)
     is_float32 = all(each.dtype == torch.float32 for each in file.model.parameters())
     if not is_float32 and not _casts_its_input(file.model):
         file.model.float()
@@ -33,7 +59,7 @@ def _casts_its_input(model: nn.Module) -> bool:
     return True
 
 
-def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
+def _read(path: PathLike, model_class: Factories, known: Sequence[Factory] = ()) -> Checkpoint:
     path = check_readable(path)
     suffix = path.suffix.lower()
     # torch.save takes any name, and people give it every suffix or none.
@@ -42,7 +68,7 @@ def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
     if is_safetensors(path):
         check_stored_size(path)
         if is_own_file(path):
-            return load_checkpoint(path)
+            return load_checkpoint(path, model_class, known=known)
         return Checkpoint(load_state_dict(path, model_class), {})
     if suffix == ".onnx":
         return Checkpoint(load_onnx(path), {})
@@ -50,7 +76,7 @@ def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
         from advmimo.io.keras import load_keras  # h5py is slow to import
 
         return Checkpoint(load_keras(path), {})
-    if suffix in _WEIGHTS_ALONE or model_class is not None:
+    if suffix in _WEIGHTS_ALONE or model_class:
         return Checkpoint(load_state_dict(path, model_class), {})
     raise InputError(
         f"{path}: not a kind of model file that advmimo reads ({SUFFIX}, .h5, .keras, .onnx, "
@@ -58,10 +84,11 @@ def _read(path: PathLike, model_class: Factory | None) -> Checkpoint:
     )
 
 
-def load_model(path: PathLike, model_class: Factory | None = None) -> nn.Module:
+def load_model(path: PathLike, model_class: Factories = None) -> nn.Module:
     """A checkpoint, or a Keras, ONNX or torch file, as a module in eval mode.
 
     Weights alone need `model_class`: a callable, or "package.module:factory", that makes the model.
+    So does a checkpoint of a module that is no graph; give a list if its networks differ.
     A checkpoint with a network for each cell gives a `Joint`; `list(model)` is the networks.
     Keras and ONNX networks are float32, whatever width of float the file has. No code from the
     file is run.

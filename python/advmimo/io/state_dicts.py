@@ -3,7 +3,7 @@
 import pickle
 import re
 import zipfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,11 @@ from torch import nn
 from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX, check_readable, parsing
 from advmimo.io.limits import check_unpacked_size
+from advmimo.models.origin import keep_class
 from advmimo.runtime.importing import import_named
 
 Factory = Callable[[], nn.Module] | str
+Factories = Factory | Sequence[Factory] | None
 _RESAVE = (
     "it holds pickled objects, which could run code. Where you trust it, save its weights alone: "
     'torch.save(torch.load(FILE, weights_only=False).state_dict(), "weights.pt"); '
@@ -44,13 +46,17 @@ def _start(path: Path) -> bytes:
         return file.read(512)
 
 
-def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
-    with parsing(check_readable(path), "file of torch weights"):
-        state = _read(path)
-        if factory is None:
-            raise InputError("it holds weights alone; give --model-class package.module:factory")
+def as_factories(given: Factories) -> list[Factory]:
+    return list(
+        dict.fromkeys([given] if isinstance(given, str) or callable(given) else given or ())
+    )
+
+
+def made_by(factory: Factory, *, seeded: bool = False) -> nn.Module:
+    """It leaves the global generator as it was, unless the caller has `seeded` that for it."""
     with torch.random.fork_rng([]):
         make = import_named(factory) if isinstance(factory, str) else factory
+    with torch.random.fork_rng([], enabled=not seeded):
         try:
             model = make()
         except TypeError as error:
@@ -59,11 +65,33 @@ def load_state_dict(path: Path, factory: Factory | None) -> nn.Module:
             ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{factory} gave a {type(model).__name__}, not an nn.Module")
-    try:
-        model.load_state_dict(_unwrapped(state, model.state_dict()))
-    except RuntimeError as error:
-        raise InputError(f"{path}: its weights do not fit the model: {error}") from error
-    return model.eval()
+    keep_class(model, factory if isinstance(factory, str) else None)
+    return model
+
+
+def load_state_dict(path: Path, model_class: Factories) -> nn.Module:
+    """Of several factories, the one that the weights fit."""
+    factories = as_factories(model_class)
+    with parsing(check_readable(path), "file of torch weights"):
+        state = _read(path)
+        if not factories:
+            raise InputError("it holds weights alone; give --model-class package.module:factory")
+    fitting, misfits = {}, []
+    for factory in factories:
+        model = made_by(factory)
+        try:
+            model.load_state_dict(_unwrapped(state, model.state_dict()))
+            fitting[str(factory)] = model
+        except RuntimeError as error:
+            misfits.append(str(error))
+    if not fitting:
+        raise InputError(f"{path}: its weights do not fit the model: {' '.join(misfits)}")
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path}: its weights fit {' and '.join(fitting)}; give a --model-class for each file "
+            "of weights, in order"
+        )
+    return fitting.popitem()[1].eval()
 
 
 def _read(path: Path) -> Mapping[str, Any]:

@@ -55,6 +55,20 @@ def eager(function: Callable[Arguments, Returned]) -> Callable[Arguments, Return
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
+def is_untouched(module: nn.Module) -> bool:
+    """No hook, which the kernel would not call, and no `forward` or way to eval mode replaced."""
+    own = module.__dict__
+    return not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or "forward" in own
+        or "train" in own
+        or "eval" in own
+    )
+
+
 def owning_module(model: Model) -> nn.Module | None:
     """The model, or the module of which it is a method."""
     owner = getattr(model, "__self__", model)

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
+from advmimo.models.isolation import is_untouched
+
+_WRAPS = "_advmimo_wraps"
 
 
 class Joint(nn.ModuleList):
@@ -31,6 +35,22 @@ class Joint(nn.ModuleList):
         return torch.stack(outputs, 1)
 
 
+class Separate(nn.ModuleList):
+    """Networks that train side by side, each on an input of its own: `[n, models, ...]` in.
+
+    It gives `[n, models, out]`. Each network is attacked alone, and gets a denoiser of its own.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([model(x[:, at].clone()) for at, model in enumerate(self)], 1)
+
+
+class Wrapping(NamedTuple):
+    before: nn.Module
+    network: nn.Module
+    after: nn.Module
+
+
 def members(model: nn.Module) -> list[nn.Module]:
     if not isinstance(model, Joint):
         raise InputError("the model must be a Joint, of a network for each cell or base station")
@@ -52,10 +72,32 @@ def wrapped(
 
     def wrap(network: nn.Module) -> nn.Module:
         whole = nn.Sequential(*(part for part in (before, network, after) if part is not None))
-        whole.training = network.training
+        whole.training, vars(whole)[_WRAPS] = network.training, int(before is not None)
         return whole
 
     return map_networks(model, wrap) if before or after else model
+
+
+def wrapping_of(module: nn.Module) -> Wrapping | None:
+    """The parts of what `wrapped` made; one that it lacked is an empty `nn.Sequential`."""
+    at = vars(module).get(_WRAPS)
+    if at is None or not isinstance(module, nn.Sequential) or not is_untouched(module):
+        return None
+    parts = list(module)
+    return Wrapping(nn.Sequential(*parts[:at]), parts[at], nn.Sequential(*parts[at + 1 :]))
+
+
+def one_for_each(makers: Sequence[Callable[[], nn.Module]], count: int, owners: str) -> Joint:
+    """`count` new networks: from a maker for each, or one for all, which may give a `Joint`."""
+    made = [make() for make in makers]
+    if len(made) == 1 and not isinstance(made[0], Joint):
+        made += [makers[0]() for _ in range(count - 1)]
+    networks = [part for each in made for part in (each if isinstance(each, Joint) else [each])]
+    if len(networks) != count:
+        raise InputError(
+            f"give one --model-class, or one for each of the {count} {owners}, not {len(networks)}"
+        )
+    return Joint(network.float() for network in networks)
 
 
 def gather_networks(

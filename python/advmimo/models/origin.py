@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 _ATTRIBUTE = "_advmimo_origin"
+_CLASS, _STANDS_IN_FOR = "_advmimo_class", "_advmimo_stands_in_for"
 
 
 def keep_origin(model: nn.Module, info: dict[str, Any]) -> None:
@@ -17,6 +18,22 @@ def keep_origin(model: nn.Module, info: dict[str, Any]) -> None:
 def origin_of(model: nn.Module) -> dict[str, Any]:
     """The `info` of the checkpoint that `model` came from; empty if there was none."""
     return getattr(model, _ATTRIBUTE, {})
+
+
+def keep_class(module: nn.Module, name: str | None, stands_in: bool = False) -> None:
+    """The `--model-class` that made it; or for which it `stands_in`, but trains otherwise."""
+    if name is not None:
+        vars(module)[_STANDS_IN_FOR if stands_in else _CLASS] = name
+
+
+def class_of(module: nn.Module) -> str | None:
+    """Only ever a name that the user gave."""
+    return vars(module).get(_CLASS)
+
+
+def classes_stood_in_for(model: nn.Module) -> list[str]:
+    """Names from a file, which are only for messages."""
+    return sorted({vars(each).get(_STANDS_IN_FOR, "") for each in model.modules()} - {""})
 
 
 def earlier_trainings(bases: Iterable[nn.Module]) -> list[dict[str, Any]]:

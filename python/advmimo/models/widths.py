@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.models.isolation import evaluating
 
 
 def input_width(network: nn.Module) -> int:
@@ -15,7 +16,8 @@ def input_width(network: nn.Module) -> int:
 def output_width(network: nn.Module, inputs: int, source: str) -> int:
     """By trying rows of `inputs` numbers, which `source` gives, since a module can be anything."""
     try:
-        outputs = network(torch.zeros(2, inputs, dtype=torch.float32))
+        with evaluating(network):
+            outputs = network(torch.zeros(2, inputs, dtype=torch.float32))
     except (RuntimeError, ValueError) as error:
         if (own := input_width(network)) not in (0, inputs):
             raise InputError(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Aim
+from advmimo.errors import InputError
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
 from advmimo.results.metrics import Measurements
@@ -20,10 +21,20 @@ from advmimo.training import Recipe, Records
 from advmimo.training.plan import Loss, squared_error, unaugmented
 
 ModelFiles = Sequence[tuple[Path, Checkpoint]]
+Maker = Callable[[], nn.Module]
+"""Each call gives a network with new weights."""
 
 
 def _as_it_is(network: nn.Module) -> nn.Module:
     return network
+
+
+def _the_one(makers: Sequence[Maker]) -> nn.Module:
+    if len(makers) != 1:
+        raise InputError(
+            f"the task trains one network, so give one --model-class, not {len(makers)}"
+        )
+    return makers[0]()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +60,12 @@ class Training:
     """The model that is stored and attacked, from the trained network."""
     undeploy: Callable[[nn.Module], nn.Module] = _as_it_is
     """A network from which `deploy` makes that model again."""
+    from_classes: Callable[[Sequence[Maker]], nn.Module] = _the_one
+    """The network to train, from the user's `--model-class`, or from one for each network."""
+    for_network: Callable[[nn.Module], "Training"] | None = None
+    """How a network from `undeploy` or `from_classes` trains, if that depends on it."""
+    input_shape: Callable[[], Sequence[int] | None] = lambda: None
+    """That of a row, for a model that is stored with no training, and so with no records."""
     output_limit: tuple[int, float] | None = None
     """How many leading outputs must sum to at most what, if the task has such a limit."""
     public_facts: Sequence[str] = ("source",)

@@ -17,7 +17,7 @@ from advmimo.results import metrics
 from advmimo.results.metrics import Measurement, Measurements, Metric, plain
 from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
 from advmimo.results.rows import Row
-from advmimo.results.statistics import fold_means, mean_interval
+from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
@@ -117,6 +117,7 @@ class SimpleTask:
             augment=self.augment,
             deploy=self.deploy,
             undeploy=self.undeploy,
+            input_shape=lambda: self.draw(2, stream(0, "test records")).inputs.shape[1:],
             output_limit=self.output_limit,
             units_depend_on_data=self.units_depend_on_data,
         )
@@ -193,6 +194,9 @@ class SimpleTestSet:
                     f"row_metrics must map each Metric to a tensor of shape [{len(x)}], "
                     f"but does not for {getattr(metric, 'key', metric)!r}"
                 )
+            # Of booleans, or of the same as numbers.
+            is_share = ((values == 0) | (values == 1)).all()
+            interval = clustered_interval(values[None]) if is_share else mean_interval(values)
             mean = float(values.double().mean())
-            found[metric] = Measurement(mean, mean_interval(values), by_fold=fold_means(values))
+            found[metric] = Measurement(mean, interval, by_fold=fold_means(values))
         return found

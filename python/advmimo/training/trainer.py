@@ -12,10 +12,11 @@ from torch.optim import Optimizer
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError
 from advmimo.io.files import Format
+from advmimo.models.state import State, put_state, state_of
 from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
-from advmimo.runtime.seeding import global_generator_at, stream
+from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.optimisers import OPTIMISERS
 from advmimo.training.plan import Plan, Records, Step, trainable
 
@@ -71,7 +72,7 @@ def train(
             generator.manual_seed(secrets.randbits(63))
         batch = Records(inputs.index_select(0, rows), targets.index_select(0, rows))
         step_seed = secrets.randbits(63) if privacy else dropout_seed + number
-        with global_generator_at(step_seed, inputs.device):
+        with global_generators_at(step_seed, inputs.device):
             step = Step(number, rows, generator)
             if privacy is None:
                 views = plan.views(plan, plan.augment(batch, generator), step)
@@ -107,19 +108,21 @@ class _State:
     account: Row | None
 
     def save(self, path: Path, done: int) -> None:
-        tensors = {f"network/{name}": value for name, value in self.network.state_dict().items()}
+        own = state_of(self.network)
+        tensors = {f"network/{name}": value for name, value in own.tensors.items()}
         for index, moments in self.optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser/{index}/{name}": value for name, value in moments.items()}
         if self.generator is not None:
             tensors["generator"] = self.generator.get_state()
-        _STATE.write(path, {"steps_done": done, "privacy": self.account}, tensors)
+        header = {"steps_done": done, "privacy": self.account, "numbers": own.numbers}
+        _STATE.write(path, header, tensors)
 
     def load(self, path: Path) -> int:
         with _STATE.read(path) as (header, tensors):
             if header["privacy"] != self.account:
                 raise InputError("its steps were taken under another privacy account")
-            names = self.network.state_dict()
-            self.network.load_state_dict({name: tensors[f"network/{name}"] for name in names})
+            own = {k.removeprefix("network/"): tensors[k] for k in tensors if k[:8] == "network/"}
+            put_state(self.network, State(own, header.get("numbers", {})))
             state = self.optimiser.state_dict()
             for key, value in tensors.items():
                 if key.startswith("optimiser/"):

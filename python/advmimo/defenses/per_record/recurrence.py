@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from advmimo.graph.ops.base import OpModule
+from advmimo.graph.ops.recurrent import Recurrent
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
 State = list[Tensor]
@@ -18,8 +20,12 @@ Cell = Callable[[Tensor, Tensor, State], State]
 
 
 def unrolled(network: nn.Module) -> AbstractContextManager[object]:
-    recurrent = any(isinstance(each, (nn.RNNBase, nn.RNNCellBase)) for each in network.modules())
-    return _Unrolled() if recurrent else nullcontext()
+    return _Unrolled() if any(map(_is_recurrent, network.modules())) else nullcontext()
+
+
+def _is_recurrent(layer: nn.Module) -> bool:
+    is_op = isinstance(layer, OpModule) and isinstance(layer.op(), Recurrent)
+    return is_op or isinstance(layer, (nn.RNNBase, nn.RNNCellBase))
 
 
 def _lstm(of_input: Tensor, of_hidden: Tensor, state: State) -> State:

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 from advmimo.errors import InputError
 from advmimo.experiments.results import REPORT_FILES, RESULTS_NAME, load_results
 from advmimo.experiments.sweeps.record import SweptRun
-from advmimo.io.checkpoints import load_checkpoint
+from advmimo.io.checkpoints import loading_advice
 from advmimo.io.destinations import sole_writer, spare_name
 from advmimo.io.files import DamagedFileError, claim_folder
 from advmimo.results.rows import Row
@@ -52,7 +52,7 @@ def needs_training(file: Path | None, is_private: bool) -> bool:
     if not file.exists():
         return True
     try:
-        load_checkpoint(file)
+        loading_advice(file)
     except DamagedFileError as error:
         if is_private:
             raise InputError(

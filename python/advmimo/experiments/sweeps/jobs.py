@@ -105,6 +105,7 @@ class TrainingJob:
                 count = max(round(spec.share * len(records.inputs)), 1)
             recipe, fine_tune = spec.recipe.changes(), spec.start.fine_tune
             run = TrainingRun(samples=count, recipe=recipe, seed=spec.seed, device=self.device)
+            run = replace(run, **spec.start.architecture)
             base = TaskAndModel(task, self.base, self.base_info)
             train_defended(base, run, spec.defenses, out, fine_tune=fine_tune, overwrite=overwrite)
 

@@ -74,7 +74,8 @@ class ModelSpec:
     @property
     def asks_for_training(self) -> bool:
         changes = self.recipe.changes() | self.defenses.changes()
-        return any((changes, self.start.fine_tune, self.count, self.share, self.own_records))
+        starts = self.start.fine_tune or self.start.from_scratch
+        return any((changes, starts, self.count, self.share, self.own_records))
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ class Point:
 
     def value(self, key: str) -> Any:
         value = self.values.get(key, KEYS[key].default if key in KEYS else None)
+        if key == "model_class" and value and len(value) == 1:
+            return value[0]
         return (list(value) or None) if isinstance(value, tuple) else value
 
     @property
@@ -125,7 +128,7 @@ def point_of(
     typed = {key: str(values[key]) for key in ("eps", "step_size") if key in values}
     run = _made(kind, values | typed, task=task, task_settings=settings)
     model = ModelSpec(
-        _made(StartingModel, values),
+        _made(StartingModel, values if _has_own_model(values) else values | {"model_class": ()}),
         _made(RecipeOptions, values),
         _made(DefenseSettings, values | split),
         count,
@@ -155,9 +158,13 @@ def _unused(kind: type[Specification], defenses: list[str], values: Mapping[str,
             unused.append(key)
     if "surrogate" in values:
         unused.append("feasible_for")
-    if not (values.keys() - unused) & {"model", *OTHER_MODELS}:
+    if not (_has_own_model(values) or (values.keys() - unused) & {*OTHER_MODELS}):
         unused.append("model_class")
     return unused
+
+
+def _has_own_model(values: Mapping[str, Any]) -> bool:
+    return "model" in values or bool(values.get("from_scratch"))
 
 
 def _defense_names(values: Mapping[str, Any]) -> list[str]:

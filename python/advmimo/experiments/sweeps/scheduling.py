@@ -16,6 +16,7 @@ from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
+from advmimo.experiments.training_run import own_factories
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.files import SUFFIX, fingerprint, write_atomically
 from advmimo.results.rows import Row
@@ -167,7 +168,9 @@ class Schedule:
         points = [run.point for run in work.runs]
         task, network, info = self.sources.subject(points[0])
         if work.model.file is not None:
-            checkpoint = load_checkpoint(work.model.file)
+            spec = work.model.point.model
+            known = own_factories(task, "dp" in spec.defenses.names)
+            checkpoint = load_checkpoint(work.model.file, spec.start.model_class, known=known)
             network, info = checkpoint.model, checkpoint.info
         network = task.model_source.shipped(None) if network is None else network
         assert network is not None

@@ -68,7 +68,7 @@ class Sources:
 
     def code(self, point: Point) -> dict[str, OwnCode]:
         """The user's, by the names that the study gives, as it was before any of it ran."""
-        names = [name for name in (self._study.task, point.run.model_class or "") if ":" in name]
+        names = [name for name in (self._study.task, *point.run.model_class) if ":" in name]
         return {name: self._once(code_named, name) for name in names}
 
     def training_task(self, point: Point) -> Task:
@@ -113,7 +113,7 @@ class Sources:
     def run_key(self, point: Point) -> str:
         """Of all but the model and the budget."""
         run, (task, model, _) = point.run, self.subject(point)
-        spec = replace(run, model=(), model_class=None, eps=()).changes()
+        spec = replace(run, model=(), model_class=(), eps=()).changes()
         spec |= {k: self._once(value_digest, v) for k, v in self.other_models(point).items()}
         facts: Row = {"command": run.command, "spec": spec, "of": self._contents(task)}
         if ":" in self._study.task:

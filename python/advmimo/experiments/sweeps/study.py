@@ -83,7 +83,10 @@ def parse_study(text: str, folder: PathLike = ".") -> Study:
     points: dict[str, Point] = {}
     given: set[str] = set()
     used: set[str] = set()
+    has_files = any(each.keys() & {"model", *OTHER_MODELS} for each in axes)
     for values in itertools.chain.from_iterable(map(_combinations, axes)):
+        if "model_class" in values and not has_files:
+            values["from_scratch"] = True
         point = known.point(values)
         given |= values.keys()
         used |= {key for key, value in values.items() if key in point.values or not value}

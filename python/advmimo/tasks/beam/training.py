@@ -1,21 +1,23 @@
 """How the beam task trains: its records, its recipes and its new networks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import nn
 
 from advmimo.errors import InputError
+from advmimo.models.joint import Joint, one_for_each
 from advmimo.objectives import SquaredError
 from advmimo.results.rows import Row
 from advmimo.tasks.beam.array_data import check_learnable
 from advmimo.tasks.beam.held_out import record_of
+from advmimo.tasks.beam.models import fitting
 from advmimo.tasks.beam.networks import new_networks
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.users import SplitUsers, Users
-from advmimo.tasks.protocol import Training
+from advmimo.tasks.protocol import Maker, Training
 from advmimo.training import Recipe, Records
 
 _PAPER_BATCH = 100
@@ -27,19 +29,19 @@ def beam_training(settings: Settings, users: Callable[[], SplitUsers]) -> Traini
     """All base stations' networks are trained together. `users` reads the data."""
 
     def new_network(generator: torch.Generator, private: bool) -> nn.Module:
-        if private and settings.split in ("numbered", "area") and not settings.is_shipped:
-            raise InputError(
-                f"with --split {settings.split} one user can move others in or out of the "
-                "training, which voids privacy; leave it out"
-            )
         stations, width = users().stations, users().inputs.shape[1]
         batch_norm = settings.recipe == "paper" and not private
         return new_networks(stations, width, settings.beams, batch_norm, generator)
+
+    def from_classes(makers: Sequence[Maker]) -> nn.Module:
+        networks = one_for_each(makers, users().stations, "base stations")
+        return Joint(fitting(users(), network) for network in networks)
 
     return Training(
         records=lambda count, device, progress: _records(users(), count),
         recipe=partial(_recipe, settings),
         new_network=new_network,
+        from_classes=from_classes,
         objective=SquaredError,
         attack_steps=3,
         public_facts=("source", "split"),
@@ -67,6 +69,11 @@ def _records(users: SplitUsers, count: int | None) -> tuple[Records, Row]:
 
 
 def _recipe(settings: Settings, records: int, private: bool) -> Recipe:
+    if private and settings.split in ("numbered", "area") and not settings.is_shipped:
+        raise InputError(
+            f"with --split {settings.split} one user can move others in or out of the "
+            "training, which voids privacy; leave it out"
+        )
     if settings.recipe == "default":
         return _PRIVATE_RECIPE if private else _RECIPE
     return Recipe(

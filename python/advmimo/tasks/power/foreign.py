@@ -1,5 +1,6 @@
 """Fitting someone else's networks to the task: their input scaling, and their units."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.graph.ops.activations import Clamp, Log
+from advmimo.graph.ops.arithmetic import MultiplyByConstant
 from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
 from advmimo.io.tables import read_arrays
@@ -30,10 +33,10 @@ from advmimo.tasks.power.user_data import flat_positions, read_drops
 _STATISTICS_DROPS = 200_000
 
 
-class Decibels(nn.Module):
-    def forward(self, metres: Tensor) -> Tensor:
-        # An attack can move a user past the edge of the map.
-        return 10 * metres.clamp_min(1e-3).log10()
+def decibels() -> nn.Module:
+    # An attack can move a user past the edge of the map.
+    ops = Clamp(1e-3, math.inf), Log(), MultiplyByConstant(10 / math.log(10))
+    return nn.Sequential(*(op.module() for op in ops))
 
 
 def input_adapter(settings: Settings) -> nn.Sequential:
@@ -49,7 +52,7 @@ def input_adapter(settings: Settings) -> nn.Sequential:
     if settings.scaling == "zscore":
         to_scores = affine(scale=INPUT_UNIT_M / std, shift=(centres - mean) / std)
         return nn.Sequential(to_scores.module()).eval()
-    return nn.Sequential(to_metres, Decibels(), affine(mean, 1 / std).module()).eval()
+    return nn.Sequential(to_metres, decibels(), affine(mean, 1 / std).module()).eval()
 
 
 def check_networks(
@@ -144,5 +147,5 @@ def _simulated_statistics(system: System, scaling: str) -> tuple[Tensor, Tensor]
 
 def _statistics_of(positions_m: Tensor, scaling: str) -> tuple[Tensor, Tensor]:
     values = flat_positions(positions_m)
-    values = Decibels()(values) if scaling == "zscore_db" else values
+    values = decibels()(values) if scaling == "zscore_db" else values
     return values.mean(0), values.std(0)

@@ -13,6 +13,7 @@ from advmimo.models.origin import keep_origin, network_names, origin_of, was_tra
 from advmimo.models.widths import output_width
 from advmimo.tasks.power import fit
 from advmimo.tasks.power.foreign import check_networks, input_adapter
+from advmimo.tasks.power.networks import summing
 from advmimo.tasks.power.settings import Settings, System
 from advmimo.tasks.power.shipped import load_networks
 from advmimo.tasks.protocol import ModelFiles
@@ -28,23 +29,41 @@ def shipped_model(settings: Settings, name: str | None) -> Joint:
     return load_networks(name or settings.arch, settings.precoder)
 
 
+def fitting(settings: Settings, network: nn.Module) -> nn.Module:
+    """`network`, if it takes a drop's positions and gives a cell's powers."""
+    if (outputs := _width(settings, network)) not in (settings.users, settings.users + 1):
+        raise InputError(
+            f"the network's output width is {outputs}, but a cell has {settings.users} "
+            "powers, with or without their sum"
+        )
+    return network
+
+
+def alike(settings: Settings, networks: Joint) -> Joint:
+    """Where only some cells' networks give the sum of their powers, the rest get that layer."""
+    widths = [_width(settings, network) for network in networks]
+    return Joint(
+        network if width == max(widths) else wrapped(network, after=summing(width).module().eval())
+        for network, width in zip(networks, widths, strict=True)
+    )
+
+
+def _width(settings: Settings, network: nn.Module) -> int:
+    source = f"{settings.cells} cells of {settings.users} users"
+    return output_width(network, settings.input_width, source)
+
+
 def assemble(settings: Settings, files: ModelFiles) -> Joint:
     adapter, foreign = input_adapter(settings), {path for path, file in files if not file.info}
     bare: list[nn.Module] = []
 
     def prepare(network: nn.Module, path: Path) -> nn.Module:
-        source = f"{settings.cells} cells of {settings.users} users"
-        outputs = output_width(network, settings.input_width, source)
-        if outputs not in (settings.users, settings.users + 1):
-            raise InputError(
-                f"the network's output width is {outputs}, but a cell has {settings.users} "
-                "powers, with or without their sum"
-            )
-        bare.append(network)
+        bare.append(fitting(settings, network))
         return wrapped(network, before=adapter) if path in foreign else network
 
     models = [(path, file.model) for path, file in files]
-    joint, info = gather_networks(models, settings.cells, "cells", prepare), files[0][1].info
+    joint = alike(settings, gather_networks(models, settings.cells, "cells", prepare))
+    info = files[0][1].info
     with evaluating(joint):
         if foreign:
             check_networks(members(joint), bare, network_names(models), settings)

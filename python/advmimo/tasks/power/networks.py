@@ -14,6 +14,7 @@ from advmimo.graph.storing import graph_of_layers
 from advmimo.graph.twin import twin
 from advmimo.graph.weights import linear, random_linear
 from advmimo.models.joint import Joint, wrapped
+from advmimo.models.state import copied
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
 
@@ -36,36 +37,44 @@ def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Mod
         spread = math.sqrt(2 / (inputs + outputs)) if ops else _FIRST_LAYER_SPREAD / inputs**0.5
         ops += [random_linear(inputs, outputs, spread, generator), ELU()]
     head = random_linear(outputs, users, 1e-3, generator, bias=1.0)
-    summing = _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
-    return twin(chain([*ops, head, _to_mw(users), ELU(), summing]))
+    return twin(chain([*ops, head, _to_mw(users), ELU(), summing(users)]))
+
+
+def summing(users: int) -> Linear:
+    """The frozen [I | 1], which adds the powers' sum to them."""
+    return _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
 
 
 def for_every_cell(network: nn.Module, system: System) -> Joint:
     """A network for each cell, which is cell 0's `network` with its inputs reordered.
 
     A first dense layer takes the order into its weights, so a trained `new_network` becomes the
-    published architecture. All other weights are shared.
+    published architecture. Any other network gets a layer that does it.
     """
     places = torch.arange(system.input_width).view(2, system.cells, system.users)
     orders = [places[:, cell_order(system, cell)].flatten() for cell in range(system.cells)]
-    match _published_ops(network, system.users):
+    match _published_ops(network, system):
         case [Linear(weight, bias), *rest]:
-            firsts = (linear(weight[:, order.argsort()], bias) for order in orders)
-            return Joint(twin(chain([first, *rest])) for first in firsts)
-    like = next(network.parameters(), torch.empty(0, dtype=torch.float32))
+            trains = weight.requires_grad
+            firsts = (linear(weight[:, each.argsort()], bias, trainable=trains) for each in orders)
+            return Joint(
+                copied(twin(chain([first, *rest], (system.input_width,)))) for first in firsts
+            )
+    like = next(network.parameters(), torch.empty(0, dtype=torch.float32)).real
     moves = (_frozen(torch.eye(len(order))[order]).module().to(like) for order in orders[1:])
-    return Joint([network, *(wrapped(network, before=move.eval()) for move in moves)])
+    return Joint([network, *(wrapped(copied(network), before=move.eval()) for move in moves)])
 
 
-def _published_ops(network: nn.Module, users: int) -> list[Op]:
+def _published_ops(network: nn.Module, system: System) -> list[Op]:
     """With the conversion to mW folded into the layer before it; none, unless a plain chain."""
     try:
-        graph = graph_of_layers(network)
+        graph = graph_of_layers(network, (system.input_width,))
     except Unsupported:
         return []
-    has_hooks = any(each._forward_hooks or each._forward_pre_hooks for each in network.modules())
-    to_mw, ops = _to_mw(users).weight, list[Op]()
-    for op in graph.ops if graph.is_chain and not has_hooks else ():
+    tensors = [tensor for op in graph.ops for tensor in op.tensors().values()]
+    is_plain = graph.is_chain and len(set(tensors)) == len(tensors)
+    to_mw, ops = _to_mw(system.users).weight, list[Op]()
+    for op in graph.ops if is_plain else ():
         match ops[-1:], op:
             case [Linear(weight, Tensor() as bias)], Linear(own) if own.equal(to_mw.to(own)):
                 ops[-1] = linear(own @ weight, op.forward(bias))
@@ -80,17 +89,21 @@ def with_sum(powers_mw: Tensor) -> Tensor:
 
 
 def relative_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    """`[rows]`: the published loss, mean(((output - target) / target)²)."""
-    return (outputs / targets - 1).square().mean(-1)
+    """`[rows]`: the published loss, mean(((output - target) / target)²).
+
+    A network may leave out the last target, which is the sum.
+    """
+    return (outputs / targets[..., : outputs.shape[-1]] - 1).square().flatten(1).mean(1)
 
 
-def excess_penalty(outputs: Tensor) -> Tensor:
+def excess_penalty(outputs: Tensor, users: int) -> Tensor:
     """`[rows]`: grows with the sum's excess over Pmax, from a little below it.
 
     The published loss on attacked rows would mostly teach the network to leave power unused.
     """
-    excess = outputs[..., -1] / MAX_POWER_MW - 1
-    return _PENALTY_WEIGHT * nn.functional.softplus(excess, beta=1 / _PENALTY_WIDTH)
+    excess = outputs[..., :users].sum(-1, keepdim=True) / MAX_POWER_MW - 1
+    penalty = nn.functional.softplus(excess, beta=1 / _PENALTY_WIDTH)
+    return _PENALTY_WEIGHT * penalty.flatten(1).mean(1)
 
 
 def _to_mw(users: int) -> Linear:

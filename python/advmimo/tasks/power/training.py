@@ -1,6 +1,6 @@
-"""How the power task trains: its records, its recipes, and one network for every cell."""
+"""How the power task trains: its records, its recipes, and one network for all cells or each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,13 +9,16 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX
-from advmimo.models.joint import members
+from advmimo.models.isolation import evaluating
+from advmimo.models.joint import Joint, Separate, members, one_for_each, wrapped
 from advmimo.models.origin import keep_origin, origin_of
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
 from advmimo.runtime.progress import Progress
-from advmimo.tasks.power import fit, networks
+from advmimo.runtime.seeding import stream
+from advmimo.tasks.power import fit, models, networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
+from advmimo.tasks.power.foreign import input_adapter
 from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.held_out import record_of
@@ -24,7 +27,7 @@ from advmimo.tasks.power.settings import MAX_POWER_MW, TRAINING_DROPS, Settings,
 from advmimo.tasks.power.simulation import optimal_powers
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.user_data import Drops, from_dataset
-from advmimo.tasks.protocol import Training
+from advmimo.tasks.protocol import Maker, Training
 from advmimo.training import Recipe, Records
 from advmimo.version import __version__
 
@@ -44,25 +47,47 @@ _RECIPES = {
 
 
 def power_training(settings: Settings, own_drops: Callable[[], Drops | None]) -> Training:
-    """Cell 0's network is trained, and moved to each cell. `own_drops` reads the user's data."""
+    """Cell 0's network is trained and moved to each cell, unless the cells' networks differ.
+
+    `own_drops` reads the user's data.
+    """
+    symmetries = Symmetries(settings.system)
 
     def new_network(generator: torch.Generator, private: bool) -> nn.Module:
         settings.check_built_in_scaling()
         return networks.new_network(settings.system, settings.arch, generator)
 
-    return Training(
+    def for_network(network: nn.Module) -> Training:
+        if type(network) is not Separate:
+            return training
+        return replace(training, augment=partial(_for_each_cell, symmetries), deploy=_joined)
+
+    training = Training(
         records=lambda *wanted: _records(settings, own_drops(), *wanted),
-        recipe=lambda records, private: _PRIVATE_RECIPE if private else _RECIPES[settings.arch],
+        recipe=lambda records, private: _recipe(settings, private),
         new_network=new_network,
         objective=lambda targets: over_budget(settings.users),
         attack_steps=5,
         loss=networks.relative_squared_error,
-        attacked_loss=lambda outputs, targets: networks.excess_penalty(outputs),
-        augment=partial(_augmented, Symmetries(settings.system)),
+        attacked_loss=lambda outputs, targets: networks.excess_penalty(outputs, settings.users),
+        augment=partial(_augmented, symmetries),
         deploy=partial(networks.for_every_cell, system=settings.system),
-        undeploy=partial(_first_network, settings.system),
+        undeploy=partial(_to_train, settings.system),
+        from_classes=partial(_from_classes, settings),
+        for_network=for_network,
+        input_shape=lambda: (settings.input_width,),
         output_limit=(settings.users, MAX_POWER_MW),
     )
+    return training
+
+
+def _recipe(settings: Settings, private: bool) -> Recipe:
+    if private and settings.statistics:
+        raise InputError(
+            "a private checkpoint would hold the figures of --statistics, which the guarantee does "
+            "not cover; leave it out"
+        )
+    return _PRIVATE_RECIPE if private else _RECIPES[settings.arch]
 
 
 def _records(
@@ -116,12 +141,41 @@ def _augmented(symmetries: Symmetries, batch: Records, generator: torch.Generato
     return Records(inputs, networks.with_sum(powers[:, 0]))
 
 
-def _first_network(system: System, model: nn.Module) -> nn.Module:
+def _for_each_cell(symmetries: Symmetries, batch: Records, generator: torch.Generator) -> Records:
+    """A random symmetry of each drop: inputs `[n, L, 2 L K]`, and targets `[n, L, K + 1]`."""
+    inputs, powers = symmetries(batch.inputs, batch.targets, generator)
+    return Records(inputs[:, None].repeat(1, powers.shape[1], 1), networks.with_sum(powers))
+
+
+def _joined(network: nn.Module) -> nn.Module:
+    assert isinstance(network, Separate)
+    return Joint(network)
+
+
+@torch.no_grad()
+def _to_train(system: System, model: nn.Module) -> nn.Module:
+    """Cell 0's network if the others are that one, moved; or else all of them."""
+    if type(model) is not Joint:
+        return model
     first = members(model)[0]
-    moved, own = (each.state_dict() for each in (networks.for_every_cell(first, system), model))
-    if not all(map(torch.equal, moved.values(), own.values())):
-        raise InputError(
-            "the cells' networks must be one network moved to each cell, as advmimo trains"
-        )
-    keep_origin(first, origin_of(model))
-    return first
+    inputs = torch.randn(16, system.input_width, generator=stream(0, "cells"), dtype=torch.float32)
+    inputs = inputs.to(next(model.parameters(), inputs).device)
+    moved = networks.for_every_cell(first, system)
+    with evaluating(model), evaluating(moved):
+        is_one = torch.allclose(moved(inputs), model(inputs), rtol=1e-5, atol=1e-3)
+    network = first if is_one else Separate(model)
+    keep_origin(network, origin_of(model))
+    return network
+
+
+def _from_classes(settings: Settings, makers: Sequence[Maker]) -> nn.Module:
+    """One class gives cell 0's network."""
+    adapter = input_adapter(settings)
+
+    def prepared(network: nn.Module) -> nn.Module:
+        return wrapped(models.fitting(settings, network.float()), before=adapter)
+
+    if len(makers) == 1 and not isinstance(network := makers[0](), Joint):
+        return prepared(network)
+    each = Joint(map(prepared, one_for_each(makers, settings.cells, "cells")))
+    return Separate(models.alike(settings, each))
