@@ -48,7 +48,7 @@ CASES = [
     case(SERIES, "h = Where(m, x, c) y = Softmax(h)", m=MASK, c=-np.inf),
     *(
         case(IMAGE, f"y = Reduce{kind}<keepdims={keep}>(x, a)", a=[1, -1])
-        for kind in ("Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare")
+        for kind in ("Sum", "Mean", "Max", "Min", "L1", "L2", "SumSquare", "LogSumExp")
         for keep in (0, 1)
     ),
     case(IMAGE, "y = ReduceMean<axes=[2]>(x)", 11),
@@ -90,6 +90,21 @@ CASES = [
     case(IMAGE, "a, b = Split<axis=-1, split=[2,4]>(x) y = Concat<axis=3>(b, x, a)", 11),
     case(IMAGE, "a, b, y = Split<axis=2, num_outputs=3>(x)"),
     *(case(IMAGE, "y = Gather<axis=2>(x, i)", i=i) for i in (-1, [1, 2], [[4, 0], [0, -2]])),
+    case(FLAT, "y = Pow(c, x)", c=10.0),
+    *(
+        case(SERIES, f"t = Transpose(x) {body} y = Transpose(h)", i=i, **more)
+        for body, i, more in [
+            ("h = GatherND(t, i)", [[5, 0], [-2, 3], [5, 0]], {}),
+            ("u = Gather(t, j) h = ScatterND(t, i, u)", [[1], [-1]], {"j": [3, 0]}),
+            ("s = Shape(t) j = Expand(i, s) h = GatherElements(t, j)", [[0], [-1], [2], [2]], {}),
+            (
+                "s = Shape(t) d = Expand(c, s) u = Gather(t, j) r = Shape(u) k = Expand(i, r) "
+                "h = ScatterElements(d, k, u)",
+                [[0], [-1], [2], [2]],
+                {"c": (4, 1), "j": [3]},
+            ),
+        ]
+    ),
     case((1, 6), "y = Expand(x, s)", s=[1, 3, 1]),
     case(SERIES, "y = Tile(x, r)", r=[1, 2, 3]),
     case(IMAGE, "y = Pad<pads=[0,1,0,2,0,0,3,1], value=0.5>(x)", 9),

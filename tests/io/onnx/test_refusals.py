@@ -8,6 +8,7 @@ from advmimo.io import load_model
 from tests.io.onnx.support import assert_matches, onnx, write
 
 CONSTANTS = {"zero": [0], "one": [1], "two": [2], "both": [0, 1], "w": (4, 4), "c": 0.5}
+CONSTANTS["swapped"] = [[1], [0]]
 ALONG = "along the batch's axis is not supported"
 
 
@@ -32,6 +33,7 @@ def test_rows_that_meet(tmp_path, batch, body, message):
     [
         ("y = Slice(x, zero, two, zero)", ALONG),
         ("y = Gather(x, both)", ALONG),
+        ("y = GatherND(x, swapped)", ALONG),
         ("y = Concat<axis=0>(x, x)", ALONG),
         ("s = Size(x) n = Cast<to=1>(s) y = Div(x, n)", "depends on the size of the batch"),
         ("y = Sin(x)", r"'y' \(Sin\) is not supported"),

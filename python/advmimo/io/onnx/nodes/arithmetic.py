@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.graph.ops import arithmetic as ops
-from advmimo.graph.ops.activations import Clamp, Reciprocal, Sqrt, Square
+from advmimo.graph.ops.activations import Clamp, Exp, Reciprocal, Sqrt, Square
 from advmimo.io.onnx.builder import Builder
 from advmimo.io.onnx.calls import Call, converts
 from advmimo.io.onnx.values import Refusal, Rows, Value
@@ -96,7 +96,11 @@ def _negative(call: Call) -> Value:
 
 @converts("Pow")
 def _power(call: Call) -> Value:
-    builder, x, exponents = call.builder, call.value(), call.constant(1)
+    builder, x = call.builder, call.value()
+    if isinstance(x, Tensor) and isinstance(call.value(1), Rows) and (x > 0).all():
+        # As in 10 ** (dB / 10).
+        return builder.elementwise(Exp(), combined(builder, "Mul", call.value(1), x.float().log()))
+    exponents = call.constant(1)
     if isinstance(x, Tensor):
         builder.allowance.spend(math.prod(builder.broadcast_shape(x, exponents)))
         return x.pow(exponents).to(x.dtype)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from advmimo.graph.ops.activations import Abs, Sqrt, Square
+from advmimo.graph.ops.activations import Abs, Exp, Log, Sqrt, Square
 from advmimo.graph.ops.pooling import Max, Mean, Sum
 from advmimo.io.onnx.builder import Builder
 from advmimo.io.onnx.calls import Call, converts
@@ -20,11 +20,15 @@ _FOLDS: dict[str, Callable[..., Tensor]] = {
     "Max": torch.amax,
     "Min": torch.amin,
 }
-_KINDS = (*_FOLDS, "Prod", "L1", "L2", "SumSquare")
+_KINDS = (*_FOLDS, "Prod", "L1", "L2", "SumSquare", "LogSumExp")
 
 
 def reduced(builder: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value:
     """`kind` is what follows Reduce in ONNX's name. The axes stay, with a length of 1."""
+    if kind == "LogSumExp":
+        top = reduced(builder, "Max", x, axes)
+        total = reduced(builder, "Sum", builder.elementwise(Exp(), combined(builder, "Sub", x, top)), axes)
+        return combined(builder, "Add", builder.elementwise(Log(), total), top)
     if kind == "L2":
         return builder.elementwise(Sqrt(), reduced(builder, "SumSquare", x, axes))
     if kind in ("L1", "SumSquare"):
