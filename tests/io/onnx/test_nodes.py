@@ -7,7 +7,9 @@ import pytest
 import torch
 from torch import nn
 
+from advmimo import certify
 from advmimo.io import load_model, save_checkpoint
+from advmimo.objectives import SumAbove
 from tests.io.onnx.support import assert_matches, normal, run_onnxruntime, write
 
 END = 2**63 - 1
@@ -254,6 +256,18 @@ def test_a_batch_size_that_is_left_in_a_reshape_is_freed(tmp_path, target):
     x, y = run_onnxruntime(write(tmp_path / "m.onnx", (target[0], 2, 3), body, **stored))
     model = load_model(write(tmp_path / "m.onnx", ("n", 2, 3), body, **stored))
     torch.testing.assert_close(model(x), y)
+
+
+def test_a_dense_network_with_reshapes_has_flat_outputs_and_a_bound(tmp_path):
+    body = """
+        a = Reshape(x, s) b = Mul(a, c) d = Relu(b) e = Transpose<perm=[0,2,1]>(d) f = Flatten(e)
+        g = MatMul(f, w) y = Reshape(g, s)
+    """
+    path = write(tmp_path / "m.onnx", ("n", 6), body, s=[-1, 2, 3], c=(2, 1), w=(6, 6))
+    model, (x, y) = load_model(path), run_onnxruntime(path)
+    torch.testing.assert_close(model(x), y.flatten(1))
+    bound = certify.upper_bound(model, x, SumAbove(0.0), eps=0.0)
+    torch.testing.assert_close(bound.float(), y.sum((1, 2)), rtol=0, atol=1e-3)
 
 
 def test_functions_and_constant_branches_are_written_out(tmp_path):

@@ -16,6 +16,7 @@ from advmimo.graph.weights import parameter
 from advmimo.io.limits import check_model_size, within_limits
 from advmimo.io.onnx.builder import Builder, long_sizes, resized
 from advmimo.io.onnx.file import OnnxFile
+from advmimo.io.onnx.flattening import flattened
 from advmimo.io.onnx.fusing import fused
 from advmimo.io.onnx.values import BatchAxis, Misfit, MixesRows, Rows
 from advmimo.io.onnx.walking import Walk
@@ -84,7 +85,7 @@ def _convert(file: OnnxFile, shape: Shape, axis: int | None) -> tuple[Graph, boo
         raise InputError("its output is not numbers that are computed from its input")
     row = _output_row(result, builder.graph.shape(result.value), axis is not None)
     last = builder.as_row(result, row)
-    return fused(builder.graph, last), builder.saw_batch_size
+    return flattened(fused(builder.graph, last), builder.allowance), builder.saw_batch_size
 
 
 def _output_row(result: Rows, computed: Shape, has_batch: bool) -> Shape:

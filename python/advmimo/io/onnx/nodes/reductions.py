@@ -27,7 +27,9 @@ def reduced(builder: Builder, kind: str, x: Value, axes: Sequence[int]) -> Value
     """`kind` is what follows Reduce in ONNX's name. The axes stay, with a length of 1."""
     if kind == "LogSumExp":
         top = reduced(builder, "Max", x, axes)
-        total = reduced(builder, "Sum", builder.elementwise(Exp(), combined(builder, "Sub", x, top)), axes)
+        total = reduced(
+            builder, "Sum", builder.elementwise(Exp(), combined(builder, "Sub", x, top)), axes
+        )
         return combined(builder, "Add", builder.elementwise(Log(), total), top)
     if kind == "L2":
         return builder.elementwise(Sqrt(), reduced(builder, "SumSquare", x, axes))
