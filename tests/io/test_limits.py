@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import h5py
+import numpy as np
 import pytest
 import safetensors.torch
 
@@ -106,11 +108,28 @@ def checkpoints(folder):
     yield "parameters; the limit", path
 
 
+def keras_files(folder):
+    for index, (shape, kind, options) in enumerate(
+        [
+            ([BIG, BIG], "Activation", {"activation": "relu"}),
+            ([4, 4, 1], "UpSampling2D", {"size": [BIG, BIG]}),
+            ([4, 4, 1], "ZeroPadding2D", {"padding": [[BIG, BIG], [BIG, BIG]]}),
+            ([BIG], "RepeatVector", {"n": BIG}),
+        ]
+    ):
+        config = {"name": "a", "batch_input_shape": [None, *shape], **options}
+        model = {"class_name": "Sequential", "config": [{"class_name": kind, "config": config}]}
+        with h5py.File(folder / f"{index}.h5", "w") as file:
+            file.attrs["model_config"] = json.dumps(model)
+            file.create_group("model_weights/a").attrs["weight_names"] = np.array([], "S")
+        yield ACTIVATIONS, folder / f"{index}.h5"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
 def test_files_past_the_limits_under_a_cap_on_memory(tmp_path):
-    makers = onnx_files, checkpoints
+    makers = onnx_files, checkpoints, keras_files
     messages, paths = zip(*(case for make in makers for case in make(tmp_path)), strict=True)
     done = subprocess.run([sys.executable, "-c", LOADER, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = zip(messages, map(json.loads, done.stdout.splitlines()), strict=True)
-    assert [found for wanted, found in results if wanted not in found[0] or found[1] > 1] == []
+    assert not [found for wanted, found in results if wanted not in found[0] or found[1] > 1]

@@ -13,7 +13,7 @@ MAX_LAYERS = 10_000
 # For one row. ResNet-152 computes 2²⁶ numbers from an image of 224 × 224.
 MAX_ACTIVATIONS = 2**28
 # Masks, positions and first states. Each use of one counts again.
-MAX_FOLDED = 2**25
+MAX_FOLDED = 2**26
 FOLDED_PER_STORED = 32
 MAX_BYTES = 2**32
 MAX_EXPANSION = 100

@@ -162,7 +162,13 @@ CASES = [
 
 
 @pytest.mark.parametrize(("row", "body", "opset", "stored"), CASES)
-def test_a_node_matches_and_is_stored(tmp_path, row, body, opset, stored):
+def test_a_node_matches(tmp_path, row, body, opset, stored):
+    assert_matches(write(tmp_path / "m.onnx", ("n", *row), body, opset, **stored))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("row", "body", "opset", "stored"), CASES)
+def test_a_node_is_the_same_for_a_batch_of_one_and_is_stored(tmp_path, row, body, opset, stored):
     model, x = assert_matches(write(tmp_path / "m.onnx", ("n", *row), body, opset, **stored))
     assert torch.equal(
         load_model(write(tmp_path / "m.onnx", (1, *row), body, opset, **stored))(x), model(x)

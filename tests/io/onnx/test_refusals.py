@@ -86,6 +86,7 @@ def test_a_data_file_is_whole_and_in_the_models_folder(tmp_path):
             load_model(path)
 
 
+@pytest.mark.slow
 def test_a_damaged_file_is_read_or_refused(tmp_path):
     body = "c = Conv<pads=[1,0]>(x, w) p = MaxPool<kernel_shape=[2]>(c) y = Reshape(p, s)"
     path = write(tmp_path / "m.onnx", ("n", 1, 5), body, w=(1, 1, 2), s=[-1, 4])

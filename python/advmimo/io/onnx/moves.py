@@ -26,6 +26,7 @@ def reshaped(builder: Builder, x: Value, sizes: Sequence[int]) -> Value:
     if math.prod(shape) != count or min(shape, default=0) < 0:
         raise Misfit(f"from the shape {given} to {list(sizes)}")
     if isinstance(x, Tensor):
+        builder.allowance.spend(0 if x.is_contiguous() else count)
         return x.reshape(shape)
     if x.batch is None:
         return replace(x, shape=shape)
@@ -102,6 +103,8 @@ def tiled(builder: Builder, x: Value, counts: Shape) -> Value:
     shape = tuple(size * count for size, count in zip(x.shape, counts, strict=True))
     if isinstance(x, Rows):
         return builder.repeated(x, shape)
+    if shape == x.shape:
+        return x
     builder.allowance.spend(math.prod(shape))
     return x.repeat(counts)
 

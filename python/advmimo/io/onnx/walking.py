@@ -15,6 +15,9 @@ from advmimo.io.onnx.file import OnnxFile, nested_nodes
 from advmimo.io.onnx.nodes import CONVERSIONS
 from advmimo.io.onnx.values import Refusal, Rows
 
+# These read none of a constant's numbers.
+_VIEWS = ("Flatten", "Identity", "Reshape", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze")
+
 
 class Walk:
     def __init__(self, file: OnnxFile, builder: Builder, name: str, rows: Rows) -> None:
@@ -59,7 +62,10 @@ class Walk:
 
     def _convert(self, node: Any, wanted: str) -> None:
         inputs = [self._known[name] if name else None for name in node.input]
-        self._builder.allowance.spend(sum(extent(x.shape) for x in inputs if isinstance(x, Tensor)))
+        if _kind(node) not in _VIEWS:
+            self._builder.allowance.spend(
+                sum(extent(x.shape) for x in inputs if isinstance(x, Tensor))
+            )
         made = self._branch(node, *inputs) if _kind(node) == "If" else self._call(node, inputs)
         pairs = zip(node.output, made, strict=False)
         self._known.update({name: x for name, x in pairs if x is not None})
