@@ -1,0 +1,132 @@
+"""PGD-40 on convolutional and residual networks, beside eager and compiled torch."""
+
+import copy
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from advmimo import attacks, io
+from advmimo.graph.logits import without_softmax
+from advmimo.graph.reading import graphs_of
+from advmimo.graph.twin import twin
+from advmimo.objectives import CrossEntropy
+from networks import CASES, Case
+from timing import fastest
+
+EPS, STEPS = 0.05, 40
+PUBLISHED = {"vt_cnn2.h5": (500, 2, 128), "resnet.h5": (64, 1024, 2)}
+
+MEMORY = """
+import re, sys, torch, networks
+from advmimo import attacks, objectives
+def resident(field):
+    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+model, x = networks.ResNet().eval(), torch.randn(int(sys.argv[1]), 2, 128)
+objective = objectives.Margin(0) if sys.argv[2] == "loop" else lambda outputs: outputs[:, 0]
+attacks.fgsm(model, x[:2], objective, eps=0.1)
+with open("/proc/self/clear_refs", "w") as file:
+    file.write("5")  # Forgets the peak so far.
+before = resident("VmRSS")
+assert attacks.fgsm(model, x, objective, eps=0.1).kernel == sys.argv[2]
+print(resident("VmHWM") - before)
+"""
+
+
+def case_named(name):
+    torch.manual_seed(0)
+    if name in CASES:
+        return CASES[name]()
+    if not os.environ.get("ADVMIMO_REFERENCE_DATA"):
+        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
+    path = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks/modulation", name)
+    return Case(io.load_model(path), torch.randn(PUBLISHED[name]), "1x")
+
+
+def torch_pgd(logits, x, labels, compiled, memory_format):
+    """With forward, gradient and step in one function, which is compiled whole."""
+    logits = copy.deepcopy(logits).to(memory_format=memory_format)
+    x = x.contiguous(memory_format=memory_format) if x.ndim == 4 else x
+    low, high = x - EPS, x + EPS
+
+    def loss(rows):
+        return F.cross_entropy(logits(rows), labels, reduction="sum")
+
+    def gradient(rows):
+        if compiled:
+            return torch.func.grad(loss)(rows)
+        rows = rows.detach().requires_grad_()
+        return torch.autograd.grad(loss(rows), rows)[0]
+
+    def step(rows):
+        return rows.add(gradient(rows).sign(), alpha=2 * EPS / STEPS).clamp(low, high)
+
+    step = torch.compile(step, fullgraph=True, dynamic=False) if compiled else step
+
+    def attack():
+        x_adv = x
+        for _ in range(STEPS):
+            x_adv = step(x_adv)
+        return x_adv
+
+    return attack
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("name", [*CASES, *PUBLISHED])
+def test_pgd(record, name):
+    model, x, aim = case_named(name)
+    model.eval().requires_grad_(False)
+    torch.compiler.reset()
+    # The peers, and the objective in torch, get the logits too.
+    (graph,) = graphs_of(model, x.shape, x.device, x.dtype)
+    logits = model if without_softmax(graph) is graph else twin(without_softmax(graph))
+    with FlopCounterMode(display=False) as counter:
+        labels = logits(x).argmax(1)
+
+    def loss(outputs):
+        return F.cross_entropy(outputs, labels, reduction="none")
+
+    has_planes = any(weight.ndim == 4 for weight in model.parameters())
+    formats = [torch.contiguous_format, *[torch.channels_last] * has_planes]
+    attack = attacks.PGD(eps=EPS, steps=STEPS)
+    # Not in turn with the peers, whose idle threads go on spinning for a while.
+    (ours, loop_s), (own, pass_s) = fastest(
+        partial(attack, model, x, CrossEntropy(labels)), partial(attack, logits, x, loss), rounds=7
+    )
+    assert (ours.kernel, own.kernel) == ("loop", "pass")
+    eager, compiled = (
+        fastest(*(torch_pgd(logits, x, labels, mode, each) for each in formats), rounds=3)
+        for mode in (False, True)
+    )
+
+    # A contender that does less work must not win.
+    clean = loss(logits(x)).mean()
+    for x_adv in own.x_adv, *(x_adv for x_adv, _ in eager + compiled):
+        gain = loss(logits(x_adv)).mean() - clean
+        assert gain.item() == pytest.approx((ours.value.mean() - clean).item(), rel=0.02)
+    eager_s, compiled_s = (min(seconds for _, seconds in runs) for runs in (eager, compiled))
+    gigaflops = counter.get_total_flops() * (2 * STEPS + 1) / loop_s / 1e9
+    record(f"{name}: PGD-40, GFLOP/s", f"{loop_s * 1e3:.0f} ms, {gigaflops:.0f}", "")
+    record(f"{name}: against eager torch", f"{eager_s / loop_s:.2f}x", f"aim: {aim}")
+    record(f"{name}: against torch.compile", f"{compiled_s / loop_s:.2f}x", f"aim: {aim}")
+    share_aim = "" if name == "residual MLP" else "aim: 80%"
+    record(f"{name}: the speed that a lambda keeps", f"{loop_s / pass_s:.0%}", share_aim)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("kernel", ["loop", "pass"])
+def test_memory(record, kernel):
+    def megabytes(rows):
+        command = [sys.executable, "-c", MEMORY, str(rows), kernel]
+        run = subprocess.run(command, capture_output=True, check=True, cwd=Path(__file__).parent)
+        return f"{float(run.stdout):.0f}"
+
+    measured = f"{megabytes(10_000)} and {megabytes(100_000)} MB"
+    record(f"1-D ResNet, {kernel} kernel: memory at 10,000 and 100,000 rows", measured, "x: 10, 98")
