@@ -18,7 +18,7 @@ FILES = {
     "attention": [".h5", ".keras"],
     **{name: [".h5"] for name in ("dense", "twice", "states", "operators", "functions", "gru")},
     **{name: [".h5"] for name in ("hard_sigmoid", "time distributed", "depthwise last")},
-    **{name: [".h5"] for name in ("pooling last", "bidirectional", "axes", "nodes", "cudnn")},
+    **{name: [".h5"] for name in ("pooling last", "bidirectional", "axes", "cudnn")},
 }
 k = keras.layers
 
@@ -27,31 +27,13 @@ def axes():
     return keras.Sequential([keras.Input((3, 4, 2)), k.BatchNormalization([1, 3])])
 
 
-def nodes():
-    """The layers that TensorFlow made of `x * y` and the like before 2.4."""
-
-    def node(op, inputs, constants, **attributes):
-        attributes = {"T": {"type": "DT_FLOAT"}} | attributes
-        names = [f"input_{n}" for n in range(len(inputs) + len(constants))]
-        definition = {"name": op, "op": op, "input": names, "attr": attributes}
-        kind = keras.src.engine.base_layer.TensorFlowOpLayer
-        return kind(definition, op, {n: np.asarray(*value) for n, value in constants.items()})(
-            inputs
-        )
-
-    x, whole = keras.Input(LINE), {"Tidx": {"type": "DT_INT32"}}
-    y = node("Mul", [x, node("Sub", [x], {0: (2.0, "f")})], {})
-    y = node("ConcatV2", [x, y], {2: (1, "i")}, N={"i": "2"}, **whole)
-    return keras.Model(x, node("Mean", [y], {1: (2, "i")}, keep_dims={"b": True}, **whole))
-
-
 def recurrent(lstm, gru):
     return keras.Sequential([keras.Input(LINE), k.Bidirectional(lstm(3, **SEQUENCES)), gru(2)])
 
 
 def main(folder):
     old = keras.src.layers
-    made = builders(keras, tf) | {"axes": axes, "nodes": nodes}
+    made = builders(keras, tf) | {"axes": axes}
     made["cudnn"] = lambda: recurrent(old.CuDNNLSTM, old.CuDNNGRU)
     for name, suffixes in FILES.items():
         model = made[name]()

@@ -299,7 +299,7 @@ def branching(keras, ops):
         return k.Attention(use_scale=True)([x, memory])
 
     def attention_on_planes(x):
-        x = k.MultiHeadAttention(2, 2)(x, x)
+        x, _ = k.MultiHeadAttention(2, 2)(x, x, return_attention_scores=True)
         return k.MultiHeadAttention(2, 2, attention_axes=(2,))(x, x)
 
     def operators(x):

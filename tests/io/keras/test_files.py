@@ -94,6 +94,12 @@ def test_weights_of_a_longer_model_are_refused(keras, tmp_path):
         load_model(path)
 
 
+def test_an_inner_sequential_of_keras_2_0_has_no_name(tmp_path):
+    inner = {"class_name": "Sequential", "config": [dense("b")]}
+    write(tmp_path / "m.h5", (2,), [dense("a"), inner], {"a": {"kernel": A}, "s": {"kernel": B}})
+    assert load_model(tmp_path / "m.h5")(X).tolist() == (X.numpy() @ A @ B).tolist()
+
+
 def test_theano_convolves(tmp_path):
     layer = entry("Conv1D", "c", filters=1, kernel_size=[3], padding="same", use_bias=False)
     kernel, x = np.array([1.0, 2, 4]), np.array([1.0, 0, -1, 3])
@@ -136,6 +142,9 @@ REFUSED = {
     "casts to int32": lambda k, ops, x: ops.cast(x, "int32"),
     "with the argument initial": lambda k, ops, x: ops.max(x, 1, initial=0),
     "threshold=1": lambda k, ops, x: k.ReLU(threshold=1)(x),
+    "output 1 in use": lambda k, ops, x: k.MultiHeadAttention(1, 2)(
+        x, x, return_attention_scores=True
+    )[1],
     "2 outputs": lambda k, ops, x: [x + 1, x * 2],
 }
 
@@ -147,6 +156,13 @@ def test_what_cannot_be_followed_is_named(keras, tmp_path, message):
     model = keras.Model(x, REFUSED[message](keras.layers, keras.ops, x))
     with pytest.raises(InputError, match=message):
         load_model(save(model, tmp_path / "m.keras"))
+
+
+def test_an_inner_model_that_is_called_for_training_is_refused(keras, tmp_path):
+    start, x = keras.Input((2,)), keras.Input((2,))
+    inner = keras.Model(start, keras.layers.Dropout(0.5, name="inside")(start))
+    with pytest.raises(InputError, match=r"'inside' \(Dropout\) is called with training=True"):
+        load_model(save(keras.Model(x, inner(x, training=True)), tmp_path / "m.keras"))
 
 
 def test_inputs_that_are_not_one_fixed_row_are_named(keras, tmp_path):

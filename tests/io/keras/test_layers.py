@@ -16,7 +16,7 @@ from tests.io.keras.models import FIRST, IMAGE, SAME, builders, randomised, save
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 NAMES = list(builders(MagicMock(), MagicMock()))
-KERAS_2 = Path(__file__).with_name("keras2.zip")
+KERAS_2 = [Path(__file__).with_name(f"{name}.zip") for name in ("keras2", "tensorflow23")]
 
 
 @functools.cache
@@ -59,14 +59,16 @@ def test_a_model_loads_from_the_other_formats(keras, tmp_path, name, file):
 
 
 def keras_2_models():
-    with zipfile.ZipFile(KERAS_2) as archive:
-        return sorted(name for name in archive.namelist() if name.endswith((".h5", ".keras")))
+    for path in KERAS_2:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if name.endswith((".h5", ".keras"))]
+        yield from (pytest.param(path, name, id=name) for name in sorted(names))
 
 
-@pytest.mark.parametrize("name", keras_2_models())
-def test_files_of_keras_2(tmp_path, name):
+@pytest.mark.parametrize(("path", "name"), [*keras_2_models()])
+def test_files_of_keras_2(tmp_path, path, name):
     stem = name.split(".")[0].removesuffix("_weights")
-    with zipfile.ZipFile(KERAS_2) as archive:
+    with zipfile.ZipFile(path) as archive:
         archive.extractall(tmp_path, [each for each in archive.namelist() if each.startswith(stem)])
     with np.load(tmp_path / f"{stem}.npz") as expected:
         assert_gives(load_model(tmp_path / name), expected["x"], expected["y"])

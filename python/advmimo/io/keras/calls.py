@@ -17,7 +17,7 @@ from advmimo.io.keras.weights import Weights
 _HARMLESS = {
     *("name", "trainable", "dtype", "autocast", "dynamic", "fused", "synchronized", "seed"),
     *("renorm", "renorm_clipping", "renorm_momentum", "virtual_batch_size"),
-    *("input_dim", "input_length", "unit_forget_bias", "implementation", "unroll"),
+    *("input_dim", "input_length", "rank", "unit_forget_bias", "implementation", "unroll"),
 }
 _HARMLESS_ENDINGS = ("_initializer", "_regularizer", "_constraint", "_shape")
 
@@ -85,7 +85,7 @@ class Call:
 
     def run(self, layer: Layer, *args: Any, **kwargs: Any) -> list[Any]:
         """The results of a layer inside this one."""
-        options = {"training": self.kwargs.get("training")} | kwargs
+        options = kwargs | {"training": self.kwargs.get("training") or kwargs.get("training")}
         return self.evaluate(Call(layer, args, options, self.weights, self.evaluate))
 
     def check_not_training(self) -> None:

@@ -18,6 +18,7 @@ from advmimo.io.keras import indexing
 from advmimo.io.keras.activations import activation_function
 from advmimo.io.keras.arithmetic import negative, of_all, of_two, unit_length
 from advmimo.io.keras.calls import Call
+from advmimo.io.keras.tensorflow_nodes import Spelling, as_function
 from advmimo.io.keras.values import Value, joined
 
 _NAMESPACES = ("", "math", "nn", "__operators__")
@@ -26,14 +27,6 @@ _ARGUMENTS = {
     **{"x1": "x", "x2": "y", "b": "y", "slice_spec": "key", "newshape": "shape", "perm": "axes"},
     **{"keep_dims": "keepdims", "multiples": "repeats", "paddings": "pad_width"},
     **{"clip_value_min": "x_min", "clip_value_max": "x_max", "ord": "order"},
-}
-# Before TensorFlow 2.4 a layer held a node of its graph. These take their inputs in this order.
-_NODES = {
-    **{"AddV2": "add", "Sub": "subtract", "Mul": "multiply", "RealDiv": "divide"},
-    **{"Neg": "negative", "Pow": "power"},
-    **{name: name for name in ("Add", "Maximum", "Minimum", "Mean", "Sum", "Max", "Min", "Abs")},
-    **{name: name for name in ("Square", "Sqrt", "Rsqrt", "Exp", "Log", "Tanh", "Sigmoid", "Relu")},
-    **{name: name for name in ("Softmax", "Reshape", "Transpose", "ExpandDims", "Identity")},
 }
 
 
@@ -188,29 +181,13 @@ def _is_idle(argument: str, value: object) -> bool:
     return (argument, value) in (("dtype", "float32"), ("batch_dims", 0))
 
 
-def _spelled_out(call: Call) -> tuple[str, list[Any], dict[str, Any]]:
-    """The function's name, and all its arguments."""
+def _spelled_out(call: Call) -> Spelling:
     layer, args = call.layer, list(call.args)
     if layer.kind == "TensorFlowOpLayer":
-        return _node(call)
+        return as_function(call)
     if "function" not in layer.config:
-        return layer.kind, args, {**layer.config, **call.kwargs}
+        return Spelling(layer.kind, args, {**layer.config, **call.kwargs})
     path = layer.config["function"].removeprefix("compat.v1.")
     namespace, _, name = path.rpartition(".")
     is_known = namespace in _NAMESPACES or path == "linalg.matmul"
-    return name if is_known else path, args, dict(call.kwargs)
-
-
-def _node(call: Call) -> tuple[str, list[Any], dict[str, Any]]:
-    node, args = call.config["node_def"], list(call.inputs)
-    for place, value in sorted((int(k), v) for k, v in call.config.get("constants", {}).items()):
-        args.insert(place, value)
-    if node["op"] == "ConcatV2":
-        return "concatenate", [args[:-1], args[-1]], {}
-    if node["op"] not in _NODES:
-        raise call.layer.unsupported(f"with the function {node['op']}")
-    return (
-        _NODES[node["op"]],
-        args,
-        {"keepdims": node.get("attr", {}).get("keep_dims", {}).get("b")},
-    )
+    return Spelling(name if is_known else path, args, dict(call.kwargs))

@@ -103,7 +103,10 @@ def concatenate(x: list[Value], axis: int = 0) -> Value:
     return concatenated(x, x[0].axis(axis))
 
 
-def stack(x: list[Value], axis: int = 0) -> Value:
+def stack(x: list[Any], axis: int = 0) -> Any:
+    """Of tensors, or of the sizes for a shape."""
+    if all(each is None or type(each) is int for each in x):
+        return x
     _check_tensors(x)
     return concatenate([expand_dims(each, axis) for each in x], axis)
 

@@ -142,7 +142,8 @@ class ListStore(Store):
         owned = {part: dict(_owned(part, part, needs)) for part in model.parts.values()}
         owned = {layer: owners for layer, owners in owned.items() if owners}
         names = [layer.name for layer in owned]
-        if self.is_paired:
+        # Before Keras 2.2.3 the JSON has no name for an inner Sequential.
+        if self.is_paired or not all(names):
             every = text_list_attribute(self._group, "layer_names")
             stored = [name for name in every if self._listed(name)]
             if len(stored) != len(names):

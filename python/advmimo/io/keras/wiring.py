@@ -53,7 +53,10 @@ def _functional(call: Call) -> list[Value]:
         return link.layer, link.call - first[link.layer] - shift if count > 1 else 0
 
     def result(link: Link, shift: int = 0) -> Any:
-        return _checked(results[source(link, shift)][link.output], link)
+        given = results[source(link, shift)]
+        if link.output >= len(given):
+            raise layers[link.layer].unsupported(f"with its output {link.output} in use")
+        return _checked(given[link.output], link)
 
     results = {
         (name, 0): call.run(layers[name], x) for name, x in zip(inputs, call.inputs, strict=True)

@@ -15,7 +15,7 @@ _INPUTS = ("query", "value", "key")
 @converts(
     "MultiHeadAttention",
     "num_heads key_dim value_dim dropout use_bias attention_axes flash_attention",
-    "query value key use_causal_mask",
+    "query value key use_causal_mask return_attention_scores",
 )
 def _multi_head_attention(call: Call) -> Value:
     config, args = call.config, [*call.inputs, *call.args[1:]] if call.args else []

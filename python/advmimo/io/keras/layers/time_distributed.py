@@ -2,8 +2,8 @@
 
 from advmimo.io.keras.calls import CONVERSIONS, Call, converts
 from advmimo.io.keras.description import Layer
-from advmimo.io.keras.indexing import stack, unstack
-from advmimo.io.keras.values import Value
+from advmimo.io.keras.indexing import unstack
+from advmimo.io.keras.values import Value, concatenated
 
 
 @converts("TimeDistributed", "layer")
@@ -29,7 +29,7 @@ def _at_each_time(call: Call, layer: Layer, x: Value) -> Value:
         result: Value = call.run(layer, x)[0]
         return result
     # Any other is repeated for each time, with the same parameters.
-    return stack([call.run(layer, step)[0] for step in unstack(x, axis=1)], axis=1)
+    return concatenated([call.run(layer, step)[0].expanded(0) for step in unstack(x, axis=1)], 0)
 
 
 def _spans_time(layer: Layer) -> bool:
