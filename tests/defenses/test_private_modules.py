@@ -24,11 +24,13 @@ from advmimo.defenses import (
 )
 from advmimo.defenses.per_record import tracing
 from advmimo.defenses.per_record.recurrence import unrolled
-from advmimo.models.joint import wrapped
+from advmimo.io import load_model, save_checkpoint
+from advmimo.models.joint import Separate, wrapped
 from advmimo.models.layers import Affine, SumLimit
 from advmimo.objectives import SquaredError
 from advmimo.training import Plan, Recipe, Records, Step, train
 from advmimo.training.plan import squared_error
+from tests import own_models as own
 from tests.support import mlp, seeded
 
 pytest.importorskip("randomgen")
@@ -690,3 +692,23 @@ def test_one_record_moves_a_random_networks_sum_by_at_most_the_clip_norm(seed):
         plan.privacy.start(plan)
         moved = moved_by_each(plan, [0, choose.randrange(1, 18)])
         assert moved.tolist() == pytest.approx([1, 1], abs=1e-3), names
+
+
+@pytest.mark.parametrize("make", [own.grouped, own.Repeated, own.Recurrent, "separate"])
+def test_stored_graphs_are_clipped_once_for_each_record(tmp_path, monkeypatch, make):
+    def stored(make):
+        save_checkpoint(tmp_path / "m.safetensors", make(), input_shape=[8])
+        model = load_model(tmp_path / "m.safetensors")
+        for layer in model.modules():
+            layer.p = 0.0  # Dropout would differ between the two ways.
+        return model
+
+    if make == "separate":
+        network, shape = Separate([stored(own.Repeated), stored(own.grouped)]), (2, 8)
+        records = Records(torch.randn(10, *shape), torch.randn(10, 2, 2))
+    else:
+        network, records = stored(make), Records(torch.randn(10, 8), torch.randn(10, 2))
+    plan = private_plan(network, (8,), AdversarialTraining(PGD), records=records)
+    plan.privacy.start(plan)
+    monkeypatch.setattr(clipping.GhostClipper, "_in_turn", None)
+    torch.testing.assert_close(moved_by_each(plan, [0, 7]), torch.ones(2), atol=1e-3, rtol=0)

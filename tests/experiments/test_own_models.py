@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from advmimo import Joint, attacks
-from advmimo.defenses import AdversarialTraining
+from advmimo.defenses import AdversarialTraining, DifferentialPrivacy, IterativeTraining
 from advmimo.experiments import TrainingRun, parse_study, plan_for, run_sweep, train_model
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
+from advmimo.io.checkpoints import FORMAT
 from advmimo.results.metrics import Metric
 from advmimo.results.reporting import Reporting
-from advmimo.tasks import power
+from advmimo.tasks import SimpleTask, power
 from advmimo.training import Step, trainer
 from tests import own_models as own
 from tests.support import mlp, seeded
@@ -62,11 +63,20 @@ def mixed_cells(run):
     return files + f"--model-class {HERE}WithSpectrum"
 
 
-@pytest.mark.parametrize("kind", ["Spectral", "lazy", "normalised", "Convolutional"])
-def test_a_resumed_run_is_exact_for_any_module(tmp_path, monkeypatch, kind):
+@pytest.mark.parametrize(
+    ("kind", "defenses"),
+    [
+        *((kind, []) for kind in ("Spectral", "lazy", "normalised", "Convolutional")),
+        ("Tied", [IterativeTraining(attacks.PGD(eps=0.5, steps=1, random_start=True), rounds=2)]),
+    ],
+)
+def test_a_resumed_run_is_exact_for_any_module(tmp_path, monkeypatch, kind, defenses):
     monkeypatch.setattr(trainer, "_SAVE_EVERY_S", 0)
     task, out = own.Sums(kind=kind), tmp_path / "m.safetensors"
-    run, seen = TrainingRun(samples=30, recipe={"steps": 14, "batch_size": 8}), []
+    run, seen = (
+        TrainingRun(samples=30, recipe={"steps": 14, "batch_size": 8}, defenses=defenses),
+        [],
+    )
 
     def interrupt(label, done, total):
         seen.append(done)
@@ -98,6 +108,45 @@ def test_a_class_alone_is_the_architecture_to_train(run):
     assert "give --model" in run(f"{attack} --model-class {OWN}Edited", 1)
     (row,) = run(f"{attack} --model m.safetensors --model-class {OWN}Edited --json")["rows"]
     assert row["value"] > row["clean_value"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithNoNetwork(own.Sums):
+    new_network = SimpleTask.new_network
+
+
+def test_a_task_needs_no_network_of_its_own_and_names_one_that_does_not_fit(run):
+    task, job = f"--task {HERE}WithNoNetwork", f"--defense denoiser {SHORT} --out d.safetensors"
+    for inputs, outputs in (7, 2), (8, 3), (8, 2):
+        save_checkpoint(f"{inputs}{outputs}.safetensors", mlp(inputs, outputs))
+    assert "has no new_network" in run(f"train {task} --out d.safetensors", 1)
+    assert "rows of shape [8]" in run(f"attack {task} --model 72.safetensors", 1)
+    assert "rows of shape [8]" in run(
+        f"train {task} --model-class {HERE}dense_cell --out d.safetensors", 1
+    )
+    assert "outputs of shape [3]" in run(f"train {task} --model 83.safetensors {job}", 1)
+    run(f"train {task} --model 82.safetensors {job}")
+    assert "Denoiser" in run(f"attack {task} --model d.safetensors --attack fgsm --samples 4")
+
+
+class Keeping(own.Spectral):
+    def forward(self, x):
+        self.seen, self.total = x.detach().clone(), float(x.detach().sum())
+        return super().forward(x)
+
+
+@pytest.mark.slow
+def test_a_private_checkpoint_keeps_no_record_in_an_attribute(tmp_path):
+    pytest.importorskip("opacus")
+    robust, recipe = AdversarialTraining(attacks.FGSM(eps=0.1)), {"steps": 2, "batch_size": 8}
+    for is_private in False, True:
+        defenses = [robust] + [DifferentialPrivacy(8)] * is_private
+        run = TrainingRun(samples=30, model_class=Keeping, recipe=recipe, defenses=defenses)
+        train_model(own.Sums(), run, out := tmp_path / f"{is_private}.safetensors")
+        with FORMAT.read(out) as (header, tensors):
+            module = header["networks"][0]["module"]
+        assert bool(tensors[module["tensors"]["seen"]].any()) is not is_private
+        assert bool(module["numbers"]["total"]) is not is_private
 
 
 def test_from_scratch_keeps_nothing_that_was_learnt():

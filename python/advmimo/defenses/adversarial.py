@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from advmimo.attacks.protocol import Attack
 from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.models.isolation import evaluating
+from advmimo.models.state import copied, within
 from advmimo.objectives import SquaredError
 from advmimo.runtime.seeding import stream
 from advmimo.training.plan import Plan, Records, Step, Views, record_losses
@@ -126,7 +127,6 @@ class _Rounds:
         self._defense, self._held_out = defense, held_out
         self._examples: tuple[int, Records] | None = None
         self._records: Records | None = None
-        self._best_loss = math.inf
 
     def examples(self, plan: Plan, step: Step) -> Records:
         """This round's attacked views, in the order of the records."""
@@ -137,12 +137,29 @@ class _Rounds:
             or self._records is not plan.records
         ):
             self._records, parts = plan.records, []
+            plan, generator = self._at_start_of(number, plan, step)
             for first in range(0, len(plan.records.inputs), _ROWS_AT_ONCE):
                 part = plan.records.select(slice(first, first + _ROWS_AT_ONCE)).to(step.rows.device)
-                batch = plan.augment(part, step.generator)
-                parts.append(self._defense._attacked(plan, batch, step.generator))
+                parts.append(
+                    self._defense._attacked(plan, plan.augment(part, generator), generator)
+                )
             self._examples = number, Records(*map(torch.cat, zip(*parts, strict=True)))
         return self._examples[1]
+
+    def _at_start_of(self, number: int, plan: Plan, step: Step) -> tuple[Plan, torch.Generator]:
+        """A run that resumes within a round makes the same examples, from what it then had."""
+        if plan.privacy is not None:
+            return plan, step.generator
+        memory = plan.memory
+        if step.number % plan.recipe.cycle_steps and memory.get("round") == number:
+            network = copied(plan.network)
+            network.load_state_dict(within(memory, "weights/"))
+            generator = torch.Generator(step.generator.device).set_state(memory["generator"])
+            return replace(plan, network=network), generator
+        weights = plan.network.state_dict().items()
+        memory.update({f"weights/{k}": v.clone() for k, v in weights if isinstance(v, Tensor)})
+        memory.update(round=torch.tensor(number), generator=step.generator.get_state())
+        return plan, step.generator
 
     def is_stable(self, plan: Plan, steps_done: int) -> bool:
         if self._held_out is None or steps_done % plan.recipe.cycle_steps:
@@ -154,9 +171,9 @@ class _Rounds:
         views = _side_by_side([clean, self._defense._attacked(plan, batch, generator)])
         with torch.no_grad(), evaluating(plan.network):
             loss = float(record_losses(plan, views).mean())
-        improved = loss < self._best_loss * (1 - self._defense.tolerance)
-        self._best_loss = min(loss, self._best_loss)
-        return not improved
+        best = float(plan.memory.get("best loss", math.inf))
+        plan.memory["best loss"] = torch.tensor(min(loss, best), dtype=torch.float64)
+        return not loss < best * (1 - self._defense.tolerance)
 
 
 def _side_by_side(views: Sequence[Records]) -> Records:

@@ -26,8 +26,9 @@ from advmimo.experiments.specification import (
     keyed,
     setting_key,
 )
-from advmimo.experiments.training_run import default_model
+from advmimo.experiments.training_run import default_model, own_factories
 from advmimo.experiments.withholding import any_private, without_paths
+from advmimo.io.state_dicts import made_by
 from advmimo.results.rows import Row
 from advmimo.runtime.options import options_of
 from advmimo.runtime.progress import Progress, silent
@@ -143,6 +144,8 @@ def _undefended(subject: TaskAndModel, device: str, progress: Progress) -> nn.Mo
         return unwrapped(subject.model, added)
     try:
         subject.task.model_source.shipped(None)
+        for factory in own_factories(subject.task, private=False):
+            made_by(factory)
     except InputError:
-        return None  # The task has none for these settings, and one would take long to train.
+        return None  # The task makes none, or has none for these settings and would train long.
     return default_model(subject.task, device=device, progress=progress)

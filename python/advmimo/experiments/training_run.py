@@ -25,6 +25,7 @@ from advmimo.io.state_dicts import Factory, made_by
 from advmimo.models.isolation import evaluating
 from advmimo.models.origin import class_of, classes_stood_in_for, earlier_trainings
 from advmimo.models.state import copied
+from advmimo.models.widths import outputs_on
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
 from advmimo.runtime.devices import resolve_device
@@ -135,13 +136,13 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     # Before the records, which can take minutes, so that a bad value is named at once.
     _recipe(task, run, 1, private)
     training = task.training_setup
+    behind = next((each.network for each in defenses if isinstance(each, Denoiser)), None)
     with global_generators_at(run.seed, torch.device("cpu")):
-        network = _first_network(training, run, private)
+        network = _first_network(training, run, private) if behind is None else behind
     if training.for_network is not None:
-        for place, each in enumerate(defenses):
-            if isinstance(each, Denoiser):
-                network = training.undeploy(each.network)
-                defenses[place] = replace(each, network=network)
+        if behind is not None:
+            network = training.undeploy(behind)
+            defenses = [replace(d, network=network) if type(d) is Denoiser else d for d in defenses]
         training = training.for_network(network)
     records, source = training.records(run.samples, resolve_device(run.device), progress)
     plan = Plan(
@@ -156,6 +157,9 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         voids_privacy=_PRETRAINED if run.fine_tunes else None,
     )
     _make_lazy_weights(plan, run.seed)
+    # Privacy has trials of its own, which keep the records from code that could remember them.
+    if not private and (run.model_class or run.start_from is not None or behind is not None):
+        _check_fit(plan)
     for defense in defenses:
         plan = defense.apply(plan)
     # A simulation's seed would give the whole dataset away.
@@ -172,8 +176,8 @@ def _first_network(training: Training, run: TrainingRun, private: bool) -> nn.Mo
     network = training.undeploy(run.start_from)
     if names := classes_stood_in_for(network):
         logging.getLogger(__name__).warning(
-            "This is the graph of %s, without what that does only in training or to its weights; "
-            "to train the module itself, give it as --model-class.",
+            "The stored graph of %s does not train exactly as that module does; to train the "
+            "module itself, give it as --model-class.",
             " and ".join(names),
         )
     return renewed(network, private) if run.from_scratch else copied(network)
@@ -186,6 +190,22 @@ def _make_lazy_weights(plan: Plan, seed: int) -> None:
         zeros = Records(*(torch.zeros_like(part[:2]) for part in plan.records))
         with global_generators_at(seed, zeros.inputs.device), evaluating(plan.network):
             plan.network(plan.augment(zeros, stream(seed, "lazy")).inputs.zero_())
+
+
+@torch.no_grad()
+def _check_fit(plan: Plan) -> None:
+    """That a network which the task did not make takes its inputs, and suits its loss."""
+    cpu = torch.device("cpu")
+    with global_generators_at(0, cpu):
+        inputs, targets = plan.augment(plan.records.select(slice(2)).to(cpu), stream(0, "fit"))
+        outputs = outputs_on(plan.network, inputs)
+        try:
+            plan.loss(outputs, targets)
+        except (IndexError, RuntimeError, ValueError) as error:
+            shape = list(outputs.shape[1:])
+            raise InputError(
+                f"the task's loss fails on the model's outputs of shape {shape}: {error}"
+            ) from error
 
 
 def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:

@@ -58,6 +58,11 @@ def put_state(module: nn.Module, state: State) -> None:
             setattr(owner, name.split(".")[-1], value)
 
 
+def within(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Those whose names begin so, by the rest of their names."""
+    return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+
+
 def _attributes(module: nn.Module) -> Iterator[tuple[str, nn.Module, Any]]:
     for prefix, owner in module.named_modules():
         for name, value in (*vars(owner).items(), *owner._buffers.items()):

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.models.isolation import evaluating
+from advmimo.models.state import copied
 
 
 def input_width(network: nn.Module) -> int:
@@ -27,3 +29,15 @@ def output_width(network: nn.Module, inputs: int, source: str) -> int:
     if not isinstance(outputs, Tensor) or outputs.ndim != 2:
         raise InputError("the network must give one tensor, [n, outputs]")
     return outputs.shape[1]
+
+
+@torch.no_grad()
+def outputs_on(model: nn.Module, rows: Tensor) -> Tensor:
+    """Of a copy in eval mode, on some of a task's rows; or an error that says it takes no such."""
+    try:
+        return check_outputs(copied(model).cpu().eval()(rows.to("cpu", copy=True)))
+    except InputError:
+        raise
+    except (IndexError, RuntimeError, ValueError) as error:
+        shape = list(rows.shape[1:])
+        raise InputError(f"the model fails on the task's rows of shape {shape}: {error}") from error

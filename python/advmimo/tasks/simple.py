@@ -12,6 +12,7 @@ from advmimo.attacks.testbed import Aim
 from advmimo.backends.logits import Logits
 from advmimo.backends.scoring import as_scored
 from advmimo.errors import InputError
+from advmimo.models.widths import outputs_on
 from advmimo.objectives import ChoiceCost, Objective, is_broken, takes_logits
 from advmimo.results import metrics
 from advmimo.results.metrics import Measurement, Measurements, Metric, plain
@@ -52,7 +53,7 @@ class SimpleTask:
         raise NotImplementedError
 
     def new_network(self, generator: torch.Generator, private: bool) -> nn.Module:
-        raise NotImplementedError
+        raise InputError(f"the {self.name} task has no new_network; give --model or --model-class")
 
     def training_objective(self, targets: Tensor) -> Objective:
         """What every attack maximises, for rows with these targets."""
@@ -90,7 +91,11 @@ class SimpleTask:
     def assemble(self, files: ModelFiles) -> nn.Module:
         if len(files) != 1:
             raise InputError(f"the {self.name} task takes one model, not {len(files)}")
-        return files[0][1].model
+        outputs_on(model := files[0][1].model, self._some_inputs())
+        return model
+
+    def _some_inputs(self) -> Tensor:
+        return self.draw(2, stream(0, "test records")).inputs[:2]
 
     def to_input_units(self, amount: float, unit: str, norm: str) -> float:
         if unit:
@@ -117,7 +122,7 @@ class SimpleTask:
             augment=self.augment,
             deploy=self.deploy,
             undeploy=self.undeploy,
-            input_shape=lambda: self.draw(2, stream(0, "test records")).inputs.shape[1:],
+            input_shape=lambda: self._some_inputs().shape[1:],
             output_limit=self.output_limit,
             units_depend_on_data=self.units_depend_on_data,
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
@@ -173,6 +173,8 @@ class Plan:
     """Asked after each step, with the number done. A private run never asks."""
     wrap: Callable[[nn.Module], nn.Module] = _unwrapped
     """The model to use, from the trained network."""
+    memory: dict[str, Tensor] = field(default_factory=dict)
+    """What a defence keeps between steps. A resumed run gets it back, unless it is private."""
     voids_privacy: str | None = None
     """Why a privacy guarantee for this plan would be false, with the remedy."""
     privacy: Privacy | None = None

@@ -12,9 +12,6 @@ from advmimo.io.state_dicts import made_by
 from advmimo.models.origin import class_of
 from advmimo.models.state import copied, is_own_class, state_of
 
-# As a mask, a reordering or one common scale has.
-_MOST_VALUES_OF_A_PATTERN = 2
-
 
 def renewed(network: nn.Module, private: bool) -> nn.Module:
     """A copy with new weights from the global generator. Frozen weights and constants stay.
@@ -38,17 +35,24 @@ def _renew(module: nn.Module, path: str, private: bool) -> nn.Module:
     own = dict(module.named_parameters(recurse=False))
     reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
     if reset and all(weight.requires_grad for weight in own.values()):
+        if getattr(module, "track_running_stats", False):
+            module.num_batches_tracked = torch.tensor(0)  # A trace does not see it.
         reset()
         return module
     for name, tensor in state_of(module).tensors.items():
         if name in own and tensor.requires_grad:
             _draw(tensor, is_added="bias" in name or _adds(module))
-        elif private and "." not in name and len(tensor.unique()) > _MOST_VALUES_OF_A_PATTERN:
+        elif private and "." not in name and not _is_pattern(tensor):
             raise InputError(
                 f"differential privacy would be void: the network's fixed {path + name!r} may "
                 "come from its first training's data; give the architecture with --model-class"
             )
     return module
+
+
+def _is_pattern(values: torch.Tensor) -> bool:
+    """Whole numbers, as a mask, a reordering or a change of unit has, and no statistic."""
+    return not values.is_complex() and bool((values == values.double().round()).all())
 
 
 def _adds(module: nn.Module) -> bool:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError
 from advmimo.io.files import Format
-from advmimo.models.state import State, put_state, state_of
+from advmimo.models.state import State, put_state, state_of, within
 from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
@@ -55,7 +55,8 @@ def train(
     privacy = plan.privacy
     account = None if privacy is None else privacy.start(plan)
     generator = stream(seed, "batches", device=device)
-    state = _State(network, optimiser, None if privacy else generator, account)
+    plan.memory.clear()
+    state = _State(network, optimiser, None if privacy else generator, account, plan.memory)
     first = state.load(state_file) if state_file is not None and state_file.exists() else 0
 
     steps, saved_at = plan.recipe.steps, time.monotonic()
@@ -106,6 +107,7 @@ class _State:
     optimiser: Optimizer
     generator: torch.Generator | None
     account: Row | None
+    memory: dict[str, Tensor]
 
     def save(self, path: Path, done: int) -> None:
         own = state_of(self.network)
@@ -114,6 +116,7 @@ class _State:
             tensors |= {f"optimiser/{index}/{name}": value for name, value in moments.items()}
         if self.generator is not None:
             tensors["generator"] = self.generator.get_state()
+            tensors |= {f"memory/{name}": value for name, value in self.memory.items()}
         header = {"steps_done": done, "privacy": self.account, "numbers": own.numbers}
         _STATE.write(path, header, tensors)
 
@@ -121,13 +124,12 @@ class _State:
         with _STATE.read(path) as (header, tensors):
             if header["privacy"] != self.account:
                 raise InputError("its steps were taken under another privacy account")
-            own = {k.removeprefix("network/"): tensors[k] for k in tensors if k[:8] == "network/"}
-            put_state(self.network, State(own, header.get("numbers", {})))
+            put_state(self.network, State(within(tensors, "network/"), header.get("numbers", {})))
+            self.memory.update(within(tensors, "memory/"))
             state = self.optimiser.state_dict()
-            for key, value in tensors.items():
-                if key.startswith("optimiser/"):
-                    _, index, name = key.split("/")
-                    state["state"].setdefault(int(index), {})[name] = value
+            for key, value in within(tensors, "optimiser/").items():
+                index, name = key.split("/")
+                state["state"].setdefault(int(index), {})[name] = value
             self.optimiser.load_state_dict(state)
             if self.generator is not None:
                 self.generator.set_state(tensors["generator"])
