@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.models.isolation import evaluating
-from advmimo.models.state import copied
 
 
 def input_width(network: nn.Module) -> int:
@@ -33,9 +32,11 @@ def output_width(network: nn.Module, inputs: int, source: str) -> int:
 
 @torch.no_grad()
 def outputs_on(model: nn.Module, rows: Tensor) -> Tensor:
-    """Of a copy in eval mode, on some of a task's rows; or an error that says it takes no such."""
+    """In eval mode, on some of a task's rows; or an error that says it takes no such."""
     try:
-        return check_outputs(copied(model).cpu().eval()(rows.to("cpu", copy=True)))
+        with evaluating(model):
+            rows = rows.to(next(model.parameters(), rows).device, copy=True)
+            return check_outputs(model(rows)).cpu()
     except InputError:
         raise
     except (IndexError, RuntimeError, ValueError) as error:

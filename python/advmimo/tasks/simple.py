@@ -91,11 +91,17 @@ class SimpleTask:
     def assemble(self, files: ModelFiles) -> nn.Module:
         if len(files) != 1:
             raise InputError(f"the {self.name} task takes one model, not {len(files)}")
-        outputs_on(model := files[0][1].model, self._some_inputs())
-        return model
+        if (rows := self._some_inputs()) is not None:
+            outputs_on(files[0][1].model, rows)
+        return files[0][1].model
 
-    def _some_inputs(self) -> Tensor:
-        return self.draw(2, stream(0, "test records")).inputs[:2]
+    def _some_inputs(self) -> Tensor | None:
+        """None if the test inputs come from elsewhere than `draw`."""
+        is_drawn = type(self).test_set is SimpleTask.test_set
+        return self.draw(2, stream(0, "test records")).inputs[:2] if is_drawn else None
+
+    def _input_shape(self) -> Sequence[int] | None:
+        return None if (rows := self._some_inputs()) is None else rows.shape[1:]
 
     def to_input_units(self, amount: float, unit: str, norm: str) -> float:
         if unit:
@@ -122,7 +128,7 @@ class SimpleTask:
             augment=self.augment,
             deploy=self.deploy,
             undeploy=self.undeploy,
-            input_shape=lambda: self._some_inputs().shape[1:],
+            input_shape=self._input_shape,
             output_limit=self.output_limit,
             units_depend_on_data=self.units_depend_on_data,
         )
