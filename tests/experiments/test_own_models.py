@@ -205,6 +205,14 @@ def test_each_cell_is_attacked_alone_and_learns_its_own_powers():
     assert torch.equal(found.transpose(0, 1), expected)
 
 
+@pytest.mark.parametrize("last", [nn.Identity, nn.Sigmoid, lambda: nn.Softmax(1)])
+def test_a_new_network_starts_near_equal_power(last):
+    task = power.PowerTask(data=power.shipped.FOLDER / "test_drops.safetensors")
+    run = TrainingRun(samples=40, model_class=lambda: nn.Sequential(mlp(40, 8, 5), last()))
+    plan, _ = plan_for(task, run)
+    assert plan.network(plan.records.inputs).sum(1).mean().item() == pytest.approx(500, rel=0.2)
+
+
 def test_output_defences_go_on_a_mix_of_cells(run, mixed_cells):
     run(f"train {mixed_cells} --defense back-off --back-off 0.9 --out m.safetensors")
     attack = "attack --model m.safetensors --attack fgsm --samples 9 --json"

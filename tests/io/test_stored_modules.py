@@ -62,8 +62,17 @@ def test_the_first_dense_layer_is_not_taken_for_an_input_that_has_more_axes(file
 
     model, x = Pooled(8, 4), torch.randn(5, 6, 8)
     save_checkpoint(file, model)
-    assert "shape of its input" in loading_advice(file)
+    assert "no input_shape" in loading_advice(file)
     assert torch.equal(load_model(file, lambda: Pooled(8, 4))(x), model(x))
+
+
+def test_a_module_that_minds_the_batchs_size_is_no_graph(file):
+    class Moody(nn.Linear):
+        def forward(self, x):
+            return super().forward(x if len(x) < 50 else -x)
+
+    save_checkpoint(file, Moody(8, 2))
+    assert "the batch's size" in loading_advice(file)
 
 
 def with_hook():

@@ -170,17 +170,19 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
 def _first_network(training: Training, run: TrainingRun, private: bool) -> nn.Module:
     if run.model_class:
         makers = [partial(made_by, factory, seeded=True) for factory in run.model_class]
-        return training.from_classes(makers)
+        return training.in_output_units(training.from_classes(makers))
     if run.start_from is None:
         return training.new_network(stream(run.seed, "weights"), private)
     network = training.undeploy(run.start_from)
+    if run.from_scratch:
+        return training.in_output_units(renewed(network, private))
     if names := classes_stood_in_for(network):
         logging.getLogger(__name__).warning(
             "The stored graph of %s does not train exactly as that module does; to train the "
             "module itself, give it as --model-class.",
             " and ".join(names),
         )
-    return renewed(network, private) if run.from_scratch else copied(network)
+    return copied(network)
 
 
 def _make_lazy_weights(plan: Plan, seed: int) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph, Node
 from advmimo.graph.ops.base import Op, Shape, Unsupported
-from advmimo.graph.reading import graphs_of
+from advmimo.graph.reading import graph_for_any_batch
 from advmimo.graph.twin import twin
 from advmimo.graph.weights import parameter
 from advmimo.models.state import copied
@@ -17,7 +17,8 @@ from advmimo.models.widths import input_width
 from advmimo.runtime.seeding import global_generators_at, stream
 
 _CPU = torch.device("cpu")
-_PROBED_ROWS, _TRACED_ROWS = 8, 3
+_PROBED_ROWS = 8
+NO_SHAPE = "it was saved with no input_shape"
 
 
 class Probe(NamedTuple):
@@ -50,19 +51,19 @@ def traced_graph(network: nn.Module, row: Shape | None) -> Graph:
 
     With no `row`, it is as wide as the first dense layer, unless other rows tell the two apart.
     """
-    guessed, unknown = row is None, Unsupported("the shape of its input is not known")
+    guessed, unknown = row is None, Unsupported(NO_SHAPE)
     probe = probe_of(network, row := row or (input_width(network) or 1,))
     if probe is None:
         raise unknown if guessed else Unsupported(f"it is random, or fails on rows of {list(row)}")
     made: dict[object, Tensor] = {}
     try:
-        (graph,) = graphs_of(network, (_TRACED_ROWS, *row), _CPU, probe.inputs.dtype)
+        graph = graph_for_any_batch(network, row, probe.inputs.dtype)
         nodes = [Node(_owning(node.op, made), node.inputs, node.shape) for node in graph.nodes]
         module = twin(graph := Graph(graph.input_shape, nodes))
-    except (InputError, ValueError) as error:
+    except InputError as error:
         raise Unsupported(str(error)) from error
     if not probe.fits(module):
-        raise Unsupported("it depends on the batch's size")
+        raise Unsupported("its graph gives other outputs")
     for other in ((3, *row), (*row, 3), (row[0] + 3,)) if guessed else ():
         if (found := probe_of(network, other)) and not found.fits(module):
             raise unknown

@@ -4,6 +4,7 @@ Nothing is cached: each call reads the structure and the weights as they are now
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 
 import torch
@@ -111,6 +112,22 @@ def fixed_graphs(
                 f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls"
             )
     return graphs
+
+
+def graph_for_any_batch(model: Model, row: Shape, dtype: torch.dtype) -> Graph:
+    """Of one network on the CPU, not folded; or `Unsupported`.
+
+    A batch of one may fail, as it does in the many models that call `squeeze()`.
+    """
+    found = []
+    for rows in _OTHER_BATCH_SIZES[::-1]:
+        with suppress(*[Unsupported] * (rows == 1)):
+            found += [graphs_of(model, (rows, *row), torch.device("cpu"), dtype)]
+    if len(found[0]) != 1:
+        raise Unsupported("it is a Joint within a Joint")
+    if not all(_are_equal(found[0], other) for other in found[1:]):
+        raise Unsupported("it depends on the batch's size")
+    return found[0][0]
 
 
 def _are_equal(one: object, other: object) -> bool:

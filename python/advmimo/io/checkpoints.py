@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError, check_choice
+from advmimo.graph.capturing import NO_SHAPE
 from advmimo.graph.ops.base import OPS
 from advmimo.io.files import Format, PathLike
 from advmimo.io.limits import check_model_size
@@ -50,6 +52,11 @@ def save_checkpoint(
     the shape is stored as weights.
     """
     header, tensors = _packed(model, input_shape)
+    if any(each.get("module", {}).get("lacks") == NO_SHAPE for each in header["networks"]):
+        logging.getLogger(__name__).warning(
+            "%s holds weights alone, and will need its class; to store a graph, give input_shape.",
+            path,
+        )
     FORMAT.write(path, header | {"info": dict(info or {})}, tensors)
 
 

@@ -62,6 +62,8 @@ class Training:
     """A network from which `deploy` makes that model again."""
     from_classes: Callable[[Sequence[Maker]], nn.Module] = _the_one
     """The network to train, from the user's `--model-class`, or from one for each network."""
+    in_output_units: Callable[[nn.Module], nn.Module] = _as_it_is
+    """A user's network with new weights, and any fixed layer that brings it near the targets."""
     for_network: Callable[[nn.Module], "Training"] | None = None
     """How a network from `undeploy` or `from_classes` trains, if that depends on it."""
     input_shape: Callable[[], Sequence[int] | None] = lambda: None

@@ -12,9 +12,11 @@ from advmimo.graph.ops.base import Op, Unsupported
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.storing import graph_of_layers
 from advmimo.graph.twin import twin
-from advmimo.graph.weights import linear, random_linear
-from advmimo.models.joint import Joint, wrapped
+from advmimo.graph.weights import affine, linear, random_linear
+from advmimo.models.joint import Joint, Separate, wrapped
 from advmimo.models.state import copied
+from advmimo.models.widths import outputs_on
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
 from advmimo.tasks.power.symmetry import cell_order
 
@@ -43,6 +45,25 @@ def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Mod
 def summing(users: int) -> Linear:
     """The frozen [I | 1], which adds the powers' sum to them."""
     return _frozen(torch.cat([torch.eye(users), torch.ones(1, users)]))
+
+
+def in_milliwatts(network: nn.Module, system: System) -> nn.Module:
+    """An untrained network, followed by a fixed layer if its outputs are far from equal power.
+
+    Weights would take most of a training to grow a hundredfold. Outputs that cannot be negative,
+    as a softmax's, are only scaled. The layer has whole numbers, which come from no record.
+    """
+    if type(network) is Separate:
+        return Separate(in_milliwatts(each, system) for each in network)
+    rows = torch.randn(64, system.input_width, generator=stream(0, "units"), dtype=torch.float32)
+    outputs, equal = outputs_on(network, rows), MAX_POWER_MW / system.users
+    typical = float(outputs[:, : system.users].mean())
+    if typical > equal / 4:
+        return network
+    if typical > 0 and (outputs >= 0).all():
+        return wrapped(network, after=affine(scale=math.floor(equal / typical + 0.01)).module())
+    shift = with_sum(torch.full((system.users,), math.floor(equal)))[: outputs.shape[1]]
+    return wrapped(network, after=affine(scale=math.floor(equal), shift=shift).module())
 
 
 def for_every_cell(network: nn.Module, system: System) -> Joint:

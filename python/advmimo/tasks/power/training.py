@@ -74,6 +74,7 @@ def power_training(settings: Settings, own_drops: Callable[[], Drops | None]) ->
         deploy=partial(networks.for_every_cell, system=settings.system),
         undeploy=partial(_to_train, settings.system),
         from_classes=partial(_from_classes, settings),
+        in_output_units=partial(networks.in_milliwatts, system=settings.system),
         for_network=for_network,
         input_shape=lambda: (settings.input_width,),
         output_limit=(settings.users, MAX_POWER_MW),
