@@ -168,6 +168,10 @@ def test_equal_weights_are_stored_once_and_loaded_apart(file):
     assert second[0].weight.any()
 
 
+def layer(op, **arguments):
+    return {"op": op, "arguments": arguments, "tensors": {}, "trainable": {}}
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -176,6 +180,8 @@ def test_equal_weights_are_stored_once_and_loaded_apart(file):
         {"after": [{"op": "os.system"}]},
         {"probe": {"inputs": "0.probe.inputs"}},
         {"before": 3},
+        {"after": [layer("pad", sides=[2**20, 2**20])]},
+        {"after": [layer("reshape", shape=[2**20, 2**20])]},
     ],
 )
 def test_a_damaged_entry_is_named(file, change):

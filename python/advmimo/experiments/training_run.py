@@ -142,7 +142,10 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     if training.for_network is not None:
         if behind is not None:
             network = training.undeploy(behind)
-            defenses = [replace(d, network=network) if type(d) is Denoiser else d for d in defenses]
+            defenses = [
+                replace(each, network=network) if isinstance(each, Denoiser) else each
+                for each in defenses
+            ]
         training = training.for_network(network)
     records, source = training.records(run.samples, resolve_device(run.device), progress)
     plan = Plan(

@@ -11,14 +11,22 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.graph.capturing import Probe
-from advmimo.graph.core import Graph, Node
+from advmimo.graph.core import Graph, Node, chain
+from advmimo.graph.ops.activations import Activation, Clamp
+from advmimo.graph.ops.arithmetic import Affine
 from advmimo.graph.ops.base import Op, OpModule
+from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.layout import Reshape
+from advmimo.graph.ops.normalisation import SumLimit
 from advmimo.graph.storing import chained_ops, describe, held, restore_op
+from advmimo.io.limits import within_limits
 from advmimo.io.state_dicts import Factory, made_by
 from advmimo.models.joint import Joint, wrapped, wrapping_of
 from advmimo.models.origin import class_of
 from advmimo.models.state import State, copied, put_state, state_of
+
+# What defences and tasks put round a network. Until a Reshape, these change only the last axis.
+_WRAPPERS = (Activation, Affine, Clamp, Linear, Reshape, SumLimit)
 
 
 class AnotherFunctionError(InputError):
@@ -44,7 +52,7 @@ class StoredModule:
         after: list[Op] = []
         while parts := wrapping_of(network):
             first, last = (chained_ops(each) for each in (parts.before, parts.after))
-            if first is None or last is None:
+            if first is None or last is None or not _are_wrappers(first + last):
                 break
             network, before, after = parts.network, before + first, last + after
         name = class_of(network) or f"{type(network).__module__}:{type(network).__qualname__}"
@@ -79,7 +87,7 @@ class StoredModule:
         """From what `describe` gave, or from anything else in a file."""
         if not all(isinstance(number, int | float) for number in entry["numbers"].values()):
             raise InputError("a module's numbers hold something else")
-        before, after = ([restore_op(n, tensors) for n in entry[k]] for k in ("before", "after"))
+        before, after = (_wrappers(entry[side], tensors) for side in ("before", "after"))
         probe = entry["probe"] and Probe(**{k: tensors[v] for k, v in entry["probe"].items()})
         state = State(held(entry, tensors), entry["numbers"])
         return cls(str(entry["class"]), state, before, after, probe, entry["lacks"])
@@ -134,6 +142,22 @@ class StoredModule:
         yield from named
         if self.probe is not None or len(factories) == 1:
             yield from others
+
+
+def _are_wrappers(ops: Sequence[Op]) -> bool:
+    return all(isinstance(op, _WRAPPERS) for op in ops)
+
+
+def _wrappers(nodes: Sequence[Mapping[str, Any]], tensors: MutableMapping[str, Tensor]) -> list[Op]:
+    """They have no known input, so their size is limited from where a row's shape is set."""
+    ops = [restore_op(node, tensors) for node in nodes]
+    if not _are_wrappers(ops):
+        raise InputError("a layer round its module is not one that advmimo puts there")
+    for at, op in enumerate(ops):
+        if isinstance(op, Reshape):
+            within_limits(chain(ops[at:], op.shape))
+            break
+    return ops
 
 
 def _layer(op: Op) -> nn.Module:

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.graph.ops.activations import Clamp, Log
-from advmimo.graph.ops.arithmetic import MultiplyByConstant
 from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
 from advmimo.io.tables import read_arrays
@@ -35,7 +34,7 @@ _STATISTICS_DROPS = 200_000
 
 def decibels() -> nn.Module:
     # An attack can move a user past the edge of the map.
-    ops = Clamp(1e-3, math.inf), Log(), MultiplyByConstant(10 / math.log(10))
+    ops = Clamp(1e-3, math.inf), Log(), affine(scale=10 / math.log(10))
     return nn.Sequential(*(op.module() for op in ops))
 
 
