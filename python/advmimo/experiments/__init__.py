@@ -11,16 +11,11 @@ if TYPE_CHECKING:
     from advmimo.experiments.evaluation import Evaluation, evaluate
     from advmimo.experiments.naming import open_subject
     from advmimo.experiments.papers import paper_study, reproduce
+    from advmimo.experiments.planning import TrainingRun, plan_for
     from advmimo.experiments.results import load_results
     from advmimo.experiments.specification import AttackRun, CertifyRun
     from advmimo.experiments.sweeps import Study, load_study, parse_study, run_sweep
-    from advmimo.experiments.training_run import (
-        TrainingRun,
-        cached_model,
-        default_model,
-        plan_for,
-        train_model,
-    )
+    from advmimo.experiments.training_run import cached_model, default_model, train_model
 else:
     __getattr__ = lazy_attributes(__name__)
 

@@ -19,6 +19,7 @@ from advmimo.experiments.naming import (
     option_names,
     recorded_settings,
 )
+from advmimo.experiments.planning import own_factories
 from advmimo.experiments.specification import (
     AttackRun,
     CertifyRun,
@@ -26,7 +27,7 @@ from advmimo.experiments.specification import (
     keyed,
     setting_key,
 )
-from advmimo.experiments.training_run import default_model, own_factories
+from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.io.state_dicts import made_by
 from advmimo.results.rows import Row

@@ -11,9 +11,10 @@ from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError, choose
 from advmimo.experiments.naming import ATTACKS, TaskAndModel, make_attack, named_model
+from advmimo.experiments.planning import TrainingRun, plan_for
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import StartingModel, command_line, keyed, setting_key
-from advmimo.experiments.training_run import TrainingRun, plan_for, train_model
+from advmimo.experiments.training_run import train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.destinations import reserved

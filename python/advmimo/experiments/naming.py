@@ -10,8 +10,9 @@ from torch import nn
 from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, choose
+from advmimo.experiments.planning import own_factories
 from advmimo.experiments.specification import setting_key
-from advmimo.experiments.training_run import default_model, own_factories
+from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import WITHHELD
 from advmimo.io.files import PathLike
 from advmimo.io.models import holds_weights_alone, read_model, recorded_in

@@ -18,11 +18,11 @@ from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.naming import TaskAndModel
+from advmimo.experiments.planning import TrainingRun
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import CertifyRun, ModelRun
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
-from advmimo.experiments.training_run import TrainingRun
 from advmimo.io.files import SUFFIX
 from advmimo.results import metrics
 from advmimo.results.rows import Row

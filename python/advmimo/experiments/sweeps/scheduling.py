@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from advmimo.errors import AdvmimoError, InputError
 from advmimo.experiments.attack_run import check_run
+from advmimo.experiments.planning import own_factories
 from advmimo.experiments.results import save_results
 from advmimo.experiments.specification import ModelRun
 from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
@@ -16,7 +17,6 @@ from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.experiments.sweeps.study import Study
-from advmimo.experiments.training_run import own_factories
 from advmimo.io.checkpoints import load_checkpoint
 from advmimo.io.files import SUFFIX, fingerprint, write_atomically
 from advmimo.results.rows import Row
