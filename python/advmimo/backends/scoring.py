@@ -11,6 +11,7 @@ from torch.autograd.graph import Node
 
 from advmimo.arrays import all_finite, check_outputs
 from advmimo.backends.logits import Logits
+from advmimo.backends.pass_kernel import PassModel
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
 from advmimo.models.isolation import Model, weight_dtype
@@ -25,7 +26,8 @@ def may_look(values: Tensor) -> bool:
 
 def as_scored(model: Model, objective: Objective) -> Model:
     """What gives the objective its argument: the model, or else its logits."""
-    return Logits(model) if takes_logits(objective) else model
+    is_ready = isinstance(model, PassModel) or not takes_logits(objective)
+    return model if is_ready else Logits(model)
 
 
 class Scorer:
@@ -61,7 +63,8 @@ class Scorer:
     def _value(self, model: Model, x: Tensor) -> Tensor:
         inputs = self.region.inputs(x)
         # A copy, in case the model writes to its input.
-        outputs = model(inputs.to(self._dtype or inputs.dtype, copy=True))
+        is_unknown = not isinstance(model, PassModel)
+        outputs = model(inputs.to(self._dtype or inputs.dtype, copy=is_unknown))
         try:
             value = self.objective(outputs)
         except (AttributeError, TypeError):
