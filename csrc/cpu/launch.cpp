@@ -28,7 +28,7 @@ Needs survey(const LoopJob& job, const Programs& programs, const Kernels& kernel
   Needs needs;
   needs.tile_rows = kernels.tile_rows;
   needs.finite = all_finite(job.search.x, job.search.rows * job.search.width);
-  needs.widest = round_up(job.search.width, block);
+  needs.widest = programs.empty() ? round_up(job.search.width, block) : 0;
   for (const Group* group = job.groups; group < job.groups + job.group_count; ++group) {
     needs.data = std::max(needs.data, int64_t{group->networks} * group->outputs);
     for (int n = 0; programs.empty() && n < group->networks; ++n) {
@@ -71,11 +71,11 @@ Scratch make_scratch(Arrays& arrays, const Needs& needs, const LoopJob& job,
           tile(width),
           tile(width),
           tile(width),
-          tile(width),
+          tile(job.search.momentum ? width : 0),
           tile(needs.data),
           tile(round_up(width, kernels.block)),
           tile(needs.widest),
-          tile(needs.widest),
+          tile(needs.slopes ? needs.widest : 0),
           tile(needs.slopes),
           arrays.make<float>(needs.arena * needs.tile_rows),
           arrays.make<float>(needs.tape * needs.tile_rows),

@@ -39,9 +39,20 @@ ADVMIMO_INLINE void add_term(Vector (&sums)[kSites][kWidth], const float* weight
 }
 
 template <int kWidth, int kSites>
+ADVMIMO_INLINE void add_own_terms(Vector (&sums)[kSites][kWidth], const float* weights,
+                                  const Vector* const (&inputs)[kSites], int64_t at) {
+  ADVMIMO_UNROLL for (int c = 0; c < kWidth; ++c) {
+    const Vector factor = splat<Vector>(weights[c]);
+    ADVMIMO_UNROLL for (int s = 0; s < kSites; ++s)
+        add_product(sums[s][c], factor, inputs[s][at + c]);
+  }
+}
+
+template <int kWidth, int kSites>
 __attribute__((noinline)) void multiply_sites(const Instruction& step, const Window& window,
                                               const Cursor* cursors) {
   constexpr int kClass = __builtin_ctz(kWidth);
+  const bool depthwise = step.product.depthwise;
   const Vector* inputs[kSites];
   ADVMIMO_UNROLL for (int s = 0; s < kSites; ++s) inputs[s] = cursors[s].input;
   const Block* block = step.product.blocks[kClass];
@@ -54,6 +65,10 @@ __attribute__((noinline)) void multiply_sites(const Instruction& step, const Win
     for (const Run *run = window.runs, *last = run + window.run_count; run < last; ++run) {
       const float* weights = block->weights + (run->term + int64_t{1}) * kWidth;
       int64_t at = run->input + block->first_input;
+      if (kWidth > 1 && depthwise) {
+        add_own_terms(sums, weights, inputs, at);
+        continue;
+      }
       const int64_t stop = at + run->length;
       do {
         add_term(sums, weights, inputs, at);

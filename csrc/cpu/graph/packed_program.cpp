@@ -89,11 +89,10 @@ class Packer {
     for (int first = 0, width; first < results_; first += width, weights += terms * width) {
       const int group = first / group_results_;
       width = owner_.kernels->block;
-      while (first + width > (group + 1) * group_results_) width /= 2;
-      for (int c = 0; c < width; ++c) {
-        weights[c] = bias ? bias[first + c] : 0.0f;
-        pack_channel(first + c, weights + width + c, width);
-      }
+      const int end = product.depthwise ? results_ : (group + 1) * group_results_;
+      while (first + width > end) width /= 2;
+      for (int c = 0; c < width; ++c) weights[c] = bias ? bias[first + c] : 0.0f;
+      pack_block(first, width, weights + width);
       owner_.finite &= all_finite(weights, terms * width);
       blocks[__builtin_ctz(width)].push_back({weights, group * group_sources_, first});
     }
@@ -122,19 +121,30 @@ class Packer {
     return runs;
   }
 
-  void pack_channel(int result, float* packed, int64_t width) const {
-    const int first_source = result / group_results_ * group_sources_;
-    const int group_inputs = c_.inputs / c_.groups;
-    for (int s = 0; s < group_sources_; ++s) {
-      const int input = c_.transposed ? result : first_source + s;
-      const int64_t output = c_.transposed ? first_source + s : result;
-      const int own_input = c_.transposed ? result % group_inputs : s;
-      const float* taps = c_.weight + (output * group_inputs + own_input) * taps_;
-      const double gain = (c_.input_gain ? c_.input_gain[input] : 1.0) *
-                          (c_.output_gain ? c_.output_gain[output] : 1.0);
-      for (int64_t tap = 0; tap < taps_; ++tap) {
-        packed[(tap * group_sources_ + s) * width] =
-            static_cast<float>(gain * taps[c_.transposed ? taps_ - 1 - tap : tap]);
+  // [terms][width] for the channels from `first` on.
+  void pack_block(int first, int width, float* packed) const {
+    const int64_t group_inputs = c_.inputs / c_.groups;
+    const double* source_gain = c_.transposed ? c_.output_gain : c_.input_gain;
+    const double* result_gain = c_.transposed ? c_.input_gain : c_.output_gain;
+    const int64_t source_stride = c_.transposed ? group_inputs * taps_ : taps_;
+    const float* weights[kWidestBlock];
+    int sources[kWidestBlock];
+    for (int c = 0; c < width; ++c) {
+      const int64_t result = first + c;
+      sources[c] = static_cast<int>(result / group_results_ * group_sources_);
+      weights[c] =
+          c_.weight + taps_ * (c_.transposed ? sources[c] * group_inputs + result % group_inputs
+                                             : result * group_inputs);
+    }
+    for (int tap = 0; tap < taps_; ++tap) {
+      int64_t at = c_.transposed ? taps_ - 1 - tap : tap;
+      for (int s = 0; s < group_sources_; ++s, at += source_stride, packed += width) {
+        for (int c = 0; c < width; ++c) packed[c] = weights[c][at];
+        for (int c = 0; (source_gain || result_gain) && c < width; ++c) {
+          const double gain = (source_gain ? source_gain[sources[c] + s] : 1.0) *
+                              (result_gain ? result_gain[first + c] : 1.0);
+          packed[c] = static_cast<float>(gain * packed[c]);
+        }
       }
     }
   }
@@ -151,6 +161,8 @@ PackedProduct pack_product(const Convolution& convolution, const float* bias,
   const Packer packer(convolution, owner);
   const std::vector<Window> windows = packer.windows();
   PackedProduct product{};
+  product.depthwise =
+      convolution.groups == convolution.inputs && convolution.groups == convolution.outputs;
   product.windows = keep(windows, owner.arrays);
   product.window_count = static_cast<int32_t>(windows.size());
   packer.fill_blocks(bias, product);

@@ -72,12 +72,13 @@ struct Block {
 };
 
 // Blocks of 1, 2, 4 and 8 channels.
-constexpr int kBlockWidths = 4;
+constexpr int kBlockWidths = 4, kWidestBlock = 8;
 
 struct PackedProduct {
   const Window* windows;
   const Block* blocks[kBlockWidths];
   int32_t window_count, block_counts[kBlockWidths];
+  bool depthwise;  // each channel reads only its own, and a block spans groups
 };
 
 struct Instruction {
