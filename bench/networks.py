@@ -96,6 +96,22 @@ def residual_mlp():
     return Case(ResidualMlp(), torch.randn(2000, 64), "1.4x")
 
 
+def _twice(channels, side, rows, **options):
+    layers = [nn.Conv2d(1, channels, 1)]
+    for _ in range(2):
+        layers += [nn.ReLU(), nn.Conv2d(channels, channels, padding="same", **options)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)), torch.randn(rows, 1, side, side)
+
+
+LAYERS = {
+    "3 x 3, 64 channels": lambda: _twice(64, 32, 32, kernel_size=3),
+    "3 x 3, 256 channels": lambda: _twice(256, 8, 32, kernel_size=3),
+    "3 x 3, 512 channels": lambda: _twice(512, 8, 32, kernel_size=3),
+    "1 x 1, 256 channels": lambda: _twice(256, 16, 32, kernel_size=1),
+    "3 x 3 in groups of 4": lambda: _twice(128, 16, 32, kernel_size=3, groups=32),
+    "7 x 7, depthwise": lambda: _twice(256, 14, 32, kernel_size=7, groups=256),
+    "dense, 2,048 wide": lambda: (ResidualMlp(2048), torch.randn(96, 64)),
+}
 CASES = {
     "pooled Conv1d": pooled_classifier,
     "CsiNet": csinet,

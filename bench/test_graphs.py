@@ -16,8 +16,8 @@ from advmimo import attacks, io
 from advmimo.graph.logits import without_softmax
 from advmimo.graph.reading import graphs_of
 from advmimo.graph.twin import twin
-from advmimo.objectives import CrossEntropy
-from networks import CASES, Case
+from advmimo.objectives import CrossEntropy, SumAbove
+from networks import CASES, LAYERS, Case
 from timing import fastest
 
 EPS, STEPS = 0.05, 40
@@ -118,6 +118,19 @@ def test_pgd(record, name):
     record(f"{name}: against torch.compile", f"{compiled_s / loop_s:.2f}x", f"aim: {aim}")
     share_aim = "" if name == "residual MLP" else "aim: 80%"
     record(f"{name}: the speed that a lambda keeps", f"{loop_s / pass_s:.0%}", share_aim)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_kinds_of_layer(record, name):
+    torch.manual_seed(0)
+    model, x = LAYERS[name]()
+    case = model.requires_grad_(False), x, SumAbove(0.0, 0)
+    our_s, their_s = (
+        fastest(partial(attacks.PGD(eps=EPS, steps=10, backend=backend), *case), rounds=3)[0][1]
+        for backend in ("native", "torch")
+    )
+    taken = "kernel" if attacks.fgsm(*case, eps=EPS).kernel == "loop" else "torch"
+    record(f"{name}: the kernel against torch; auto takes", f"{their_s / our_s:.2f}x; {taken}", "")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

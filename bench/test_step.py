@@ -1,32 +1,14 @@
-"""The step kernel against torch's own operations, on a convolutional model."""
+"""The step kernel against torch's own operations."""
 
 from functools import partial
 
 import pytest
 import torch
-from torch import nn
 
-from advmimo import attacks
 from advmimo.backends import native, reference
-from advmimo.objectives import SumAbove
 from timing import fastest
 
 ROWS, CHANNELS, LENGTH = 500, 2, 128
-
-
-def test_convolutional_model(record):
-    torch.manual_seed(0)
-    layers = nn.Conv1d(CHANNELS, 16, 5), nn.ReLU(), nn.Conv1d(16, 16, 5, stride=2), nn.ReLU()
-    model = nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(16, 4))
-    case = model.eval(), torch.randn(ROWS, CHANNELS, LENGTH), SumAbove(0.0)
-    (ours, our_s), (theirs, their_s) = fastest(
-        *(partial(attacks.PGD(eps=0.1, steps=10, backend=b), *case) for b in ("auto", "torch")),
-        rounds=40,
-    )
-    assert ours.kernel == "step"
-    assert ours.value.mean().item() == pytest.approx(theirs.value.mean().item(), rel=1e-4)
-    ratio = their_s / our_s
-    record("convolutional model: auto's step kernel against torch", f"{ratio:.2f}x", "aim: 1x")
 
 
 @pytest.mark.parametrize("rows", [1, ROWS])

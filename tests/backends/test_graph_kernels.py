@@ -188,6 +188,13 @@ def test_float64_stays_float64(model, reason):
     torch.testing.assert_close(result.value, SUM(model(result.x_adv)), rtol=1e-12, atol=1e-12)
 
 
+def test_auto_leaves_the_widest_convolutions_to_torch():
+    case = nn.Conv1d(1024, 1024, 2), torch.randn(1, 1024, 3), SUM
+    auto, native = (attacks.fgsm(*case, eps=0.1, backend=b) for b in ("auto", "native"))
+    assert (auto.kernel, native.kernel) == ("step", "loop")
+    assert "torch is faster" in auto.reason
+
+
 def test_what_has_no_program_says_why():
     x, joins_rows = torch.randn(9, 2, 8), nn.BatchNorm1d(2, track_running_stats=False)
     assert "statistics from the batch" in attacks.fgsm(joins_rows, x, SUM, eps=0.1).reason

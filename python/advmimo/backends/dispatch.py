@@ -55,25 +55,28 @@ def run_search(
         reason = "the threat maps its variable to the model's input"
     else:
         try:
-            groups = lower_groups(models, objectives, x, row_shape)
+            groups = lower_groups(models, objectives, x, row_shape, backend == "auto")
             outcome = _whole_loop(groups, search)
             return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
         except (Unsupported, native.LoopRefusedError) as error:
             # The loop below names a bad weight, and runs any model that has none.
             reason = str(error)
-    return eager(_through_autograd)(models, objectives, search, fused)._replace(reason=reason)
+    return eager(_through_autograd)(
+        models, objectives, search, backend if fused else "torch"
+    )._replace(reason=reason)
 
 
 def _through_autograd(
-    models: Sequence[Model], objectives: Sequence[Objective], search: Search, fused: bool
+    models: Sequence[Model], objectives: Sequence[Objective], search: Search, backend: Backend
 ) -> Run:
     region, device = search.region, search.region.centre.device
+    fused = backend != "torch"
     # The step kernel has no other norm.
     kernel: Kernel | None = "step" if fused and region.norm == "linf" else None
     step = native.sign_step if kernel else reference.sign_step
     if fused and has_cpu_kernels(device):
         with suppress(Unsupported):
-            models, kernel = pass_models(models, objectives, region), "pass"
+            models, kernel = pass_models(models, objectives, region, backend == "auto"), "pass"
     outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step)
     outcome = not_stuck_if_frozen(outcome, region.eps)
     return Run(outcome, device.type if kernel else "torch", kernel, discrete)

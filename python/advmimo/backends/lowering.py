@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import extensions
-from advmimo.backends.program.compiled import Program, programs_of
+from advmimo.backends.program.choice import programs_of
+from advmimo.backends.program.compiled import Program
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.logits import without_softmax
@@ -48,7 +49,11 @@ class Group(NamedTuple):
 
 
 def lower_groups(
-    models: Sequence[Model], objectives: Sequence[Objective], x: Tensor, row_shape: Shape
+    models: Sequence[Model],
+    objectives: Sequence[Objective],
+    x: Tensor,
+    row_shape: Shape,
+    only_if_faster: bool = True,
 ) -> list[Group]:
     """All of dense layers, or all of programs, for the flat rows `x`.
 
@@ -77,7 +82,7 @@ def lower_groups(
         if not has_cpu_kernels(device):
             raise
     return [
-        _group(*pair, eager(programs_of)(own), own[0].shape(), x)
+        _group(*pair, eager(programs_of)(own, only_if_faster), own[0].shape(), x)
         for pair, own in zip(pairs, graphs, strict=True)
     ]
 

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from advmimo.backends.lowering import scored_graphs
-from advmimo.backends.program.compiled import Program, programs_of
+from advmimo.backends.program.choice import programs_of
+from advmimo.backends.program.compiled import Program
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
 from advmimo.models.isolation import Model
@@ -21,7 +22,7 @@ TAPE_BYTES = 2**26
 
 
 def pass_models(
-    models: Sequence[Model], objectives: Sequence[Objective], region: Region
+    models: Sequence[Model], objectives: Sequence[Objective], region: Region, only_if_faster: bool
 ) -> list[Model]:
     """A stand-in for each model; raises `Unsupported` if one has no program."""
     with torch.no_grad():
@@ -29,7 +30,10 @@ def pass_models(
     if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_cpu:
         raise Unsupported("the model's input is no batch of rows on the CPU")
     return [
-        PassModel(programs_of(scored_graphs(model, objective, x.shape, x)), type(model) is Joint)
+        PassModel(
+            programs_of(scored_graphs(model, objective, x.shape, x), only_if_faster),
+            type(model) is Joint,
+        )
         for model, objective in zip(models, objectives, strict=True)
     ]
 

@@ -1,6 +1,5 @@
 """A graph made ready for the CPU kernels."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -80,10 +79,6 @@ class Program:
             return 0
         self._arrays.append(np.ascontiguousarray(array, dtype))
         return self._arrays[-1].ctypes.data
-
-
-def programs_of(graphs: Iterable[Graph]) -> list[Program]:
-    return [Program(graph) for graph in graphs]
 
 
 def _places(*buffers: Buffer | None) -> list[int]:
