@@ -179,6 +179,13 @@ def test_inputs_that_are_not_one_fixed_row_are_named(keras, tmp_path):
             load_model(save(model, tmp_path / "m.keras"))
 
 
+def test_dense_layers_on_any_number_of_steps_take_one_as_a_row(keras, tmp_path):
+    layers = keras.layers.Dense(3, "tanh"), keras.layers.Dense(4)
+    model = keras.Sequential([keras.Input((None, 2)), *layers])
+    found = load_model(save(model, tmp_path / "m.keras"))(X)
+    torch.testing.assert_close(found, model(X[None])[0])
+
+
 def test_the_remedy_for_several_inputs_works(keras, tmp_path):
     first, second, x = (keras.Input((n,), name=name) for n, name in ((2, "z"), (3, "a"), (5, "x")))
     inner = keras.Model({"z": first, "a": second}, keras.layers.Dense(3)(first) - second)

@@ -264,12 +264,20 @@ def test_a_batch_size_that_is_left_in_a_reshape_is_freed(tmp_path, target):
     torch.testing.assert_close(model(x), y)
 
 
-def test_a_dense_network_with_reshapes_has_flat_outputs_and_a_bound(tmp_path):
-    body = """
-        a = Reshape(x, s) b = Mul(a, c) d = Relu(b) e = Transpose<perm=[0,2,1]>(d) f = Flatten(e)
-        g = MatMul(f, w) y = Reshape(g, s)
-    """
-    path = write(tmp_path / "m.onnx", ("n", 6), body, s=[-1, 2, 3], c=(2, 1), w=(6, 6))
+@pytest.mark.parametrize("row", [(6,), (1, 6), (3, 2)])
+@pytest.mark.parametrize(
+    "body",
+    [
+        """a = Reshape(x, s) b = Mul(a, c) d = Relu(b) e = Transpose<perm=[0,2,1]>(d) f = Flatten(e)
+        g = MatMul(f, w) y = Reshape(g, s)""",
+        """a = Reshape(x, s) b = Transpose<perm=[0,2,1]>(a) d = Reshape(b, s) e = Mul(d, c)
+        f = Reshape(e, r) g = MatMul(f, w) h = Add(g, k) i = Reshape(h, s) j = Sub(i, c)
+        l = Transpose<perm=[0,2,1]>(j) m = Reshape(l, s) o = Mul(m, c) y = Tanh(o)""",
+    ],
+)
+def test_a_dense_network_with_reshapes_has_flat_outputs_and_a_bound(tmp_path, row, body):
+    stored = {"s": [-1, 2, 3], "r": [-1, 1, 6], "c": (2, 1), "w": (6, 6), "k": (6,)}
+    path = write(tmp_path / "m.onnx", ("n", *row), body, **stored)
     model, (x, y) = load_model(path), run_onnxruntime(path)
     torch.testing.assert_close(model(x), y.flatten(1))
     bound = certify.upper_bound(model, x, SumAbove(0.0), eps=0.0)

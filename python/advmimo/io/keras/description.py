@@ -15,6 +15,12 @@ Entry = Mapping[str, Any]
 MODELS = ("Sequential", "Functional", "Model")
 _PACKAGES = ("keras", "tf_keras", "keras_core", "tensorflow")
 _ACTIVATION_LAYERS = ("ELU", "ReLU", "LeakyReLU", "PReLU", "Softmax", "Activation")
+# These treat the steps of a sequence alike, so a row can be one step of any number.
+_STEP_BY_STEP = {
+    *("InputLayer", "Dense", "Activation", "ELU", "ReLU", "LeakyReLU", "Rescaling"),
+    *("Dropout", "GaussianNoise", "GaussianDropout", "AlphaDropout"),
+    *("BatchNormalization", "LayerNormalization", "Normalization"),
+}
 
 
 class Origin(NamedTuple):
@@ -89,6 +95,8 @@ class Layer:
         )
         if not given:
             return first.input_shape() if first.is_model else None
+        if given[-1] and all(part.kind in _STEP_BY_STEP for part in self.parts.values()):
+            given = [1 if size is None else size for size in given]
         if not all(type(size) is int and size > 0 for size in given[1:]):
             raise InputError(
                 f"its input has the shape {tuple(given[1:])}; build the model on a keras.Input "
