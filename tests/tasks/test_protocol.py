@@ -26,6 +26,7 @@ from advmimo.results.metrics import Metric, plain
 from advmimo.results.reporting import Reporting
 from advmimo.tasks import SimpleTask, beam, power
 from advmimo.tasks.protocol import ModelSource, Training
+from advmimo.tasks.registry import check_task
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
 from tests.support import linear
@@ -120,6 +121,18 @@ def test_a_class_of_the_old_protocol_is_told_what_to_do(base):
         evaluate(task, SUMMING, ATTACKS)
     with pytest.raises(InputError, match=r"Old has trial"):
         train_model(task, TrainingRun())
+
+
+@pytest.mark.parametrize("base", [power.PowerTask, beam.BeamTask])
+@pytest.mark.parametrize(
+    ("old", "part"),
+    [("loss", "training_setup"), ("records", "training_setup"), ("assemble", "model_source")],
+)
+def test_an_override_that_a_built_in_task_would_ignore_is_refused(base, old, part):
+    members = {old: lambda *_: None}
+    with pytest.raises(InputError, match=rf"Old has {old}, .*0\.1\.0.*property {part}"):
+        train_model(type("Old", (base,), members)(), TrainingRun())
+    check_task(type("Upgraded", (base,), members | {part: getattr(base, part)})())
 
 
 def test_an_overridden_summary_is_not_silently_ignored():

@@ -20,6 +20,16 @@ _REPLACED = {
     "summary": "reporting = Reporting(screen=...) instead, from advmimo.results.reporting; or "
     "remove or rename the method, for the default table",
 }
+# Members of 0.1.0's built-in tasks, by the part that has them now.
+_MOVED = {
+    "training_setup": (
+        *("records", "training_recipe", "new_network", "training_objective", "loss"),
+        *("attacked_loss", "training_attack_steps", "augment", "deploy", "undeploy"),
+        *("output_limit", "units_depend_on_data"),
+    ),
+    "model_source": ("shipped_model", "shipped_models", "assemble"),
+    "threat_model": ("to_input_units", "physical_eps"),
+}
 
 
 def task_names() -> list[str]:
@@ -66,6 +76,7 @@ def check_task(task: Any, name: str = "") -> None:
             raise InputError(
                 f"{name} has {old}, from the Task protocol of advmimo 0.1.0. Give it {new}"
             )
+    _check_overrides(kind, name)
     parts = [each for each in vars(Task) if each[0] != "_"]
     wanted = [*Task.__annotations__, *(() if task is kind else parts)]
     if missing := [each for each in wanted if each not in dir(task)]:
@@ -75,6 +86,20 @@ def check_task(task: Any, name: str = "") -> None:
     for each in dataclasses.fields(kind) if task.settings_type is kind else ():
         if each.name in (*parts, "reporting"):
             raise InputError(f"{name}: rename the setting {each.name}, which is a member of Task")
+
+
+def _check_overrides(kind: type[Any], name: str) -> None:
+    """Refuses a member of 0.1.0 that the part which the task inherits would not look at."""
+    settings = getattr(kind, "__dataclass_fields__", ())
+    for part, members in _MOVED.items():
+        owner = next((base for base in kind.__mro__ if part in vars(base)), None)
+        for old in members if owner and owner.__module__.startswith("advmimo.") else ():
+            if hasattr(kind, old) and not hasattr(owner, old) and old not in settings:
+                raise InputError(
+                    f"{name} has {old}, from the Task protocol of advmimo 0.1.0. Override the "
+                    f"property {part} instead, with dataclasses.replace(super().{part}, ...); "
+                    "the changelog names the fields"
+                )
 
 
 def with_settings(task: "Task", **changes: Any) -> "Task":
