@@ -193,3 +193,15 @@ def test_auto_changes_a_choice_at_any_scale_of_the_logits(form, scale):
     result = attacks.auto(form(model), torch.zeros(2, 30), objective, eps=1, restarts=0, samples=0)
     assert result.success.all()
     assert torch.allclose(result.value, objective(model(result.x_adv)))
+
+
+def test_a_module_in_a_lambda_is_not_taken_for_one_that_detaches():
+    network, calls = linear(torch.tensor([WEIGHTS])), []
+    network.requires_grad_().register_forward_hook(lambda *_: calls.append(None))
+
+    def calls_for(model):
+        calls.clear()
+        attacks.auto(model, torch.zeros(2, 6), SumAbove(9.0), eps=0.1, restarts=0, samples=0)
+        return len(calls)
+
+    assert calls_for(lambda x: network(x)) == calls_for(network)

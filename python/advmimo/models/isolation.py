@@ -99,7 +99,8 @@ def check_weights(model: Model) -> None:
     weights = named_weights(model)
     if not weights or not can_read(weights[0][1]):
         return
-    if all_finite(nn.utils.get_total_norm([tensor.detach() for _, tensor in weights], 1)):
+    # No `detach` here: inside a callable it would count as the model's own.
+    if all_finite(nn.utils.get_total_norm([tensor for _, tensor in weights], 1)):
         return
     for name, tensor in weights:
         check_finite(tensor.detach(), f"the model's {name}")
