@@ -249,3 +249,36 @@ def test_a_cross_entropy_lambda_agrees_with_the_built_in():
     own = attacks.pgd(model, x, lambda y: F.cross_entropy(y, labels, reduction="none"), eps=0.1)
     assert (own.kernel, own.reason) == ("pass", "the objective is not a built-in one")
     assert share_close(own.value, attacks.pgd(model, x, CrossEntropy(labels), eps=0.1).value) > 0.95
+
+
+class Written(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.token = nn.Linear(4, 4), nn.Parameter(torch.randn(4))
+
+
+def quotient(unit):
+    return lambda self, x: self.dense(x) * unit / ((x * x + 1).sum(1, keepdim=True) * unit)
+
+
+FORWARDS = {
+    "a quotient of tiny powers": quotient(1e-22),
+    "a quotient of huge ones": quotient(1e24),
+    "exp overflows": lambda self, x: 1 / (1 + torch.exp(-200 * self.dense(x))),
+    "log of 0": lambda self, x: torch.tanh(torch.log(F.relu(self.dense(x)))),
+    "root of 0": lambda self, x: F.relu(self.dense(x)).sqrt() + x,
+    "token": lambda self, x: torch.stack([x, self.token.expand(len(x), -1)], 1).tanh().mean(1),
+    "ones": lambda self, x: self.dense(torch.cat([x[:, :3], torch.ones(len(x), 1)], 1)),
+    "floor": lambda self, x: torch.maximum(self.dense(x), self.token) + x,
+}
+
+
+@pytest.mark.parametrize("name", FORWARDS)
+def test_extreme_numbers_and_constants_keep_the_kernel_and_the_models_value(name):
+    torch.manual_seed(0)
+    model, x = type("Own", (Written,), {"forward": FORWARDS[name]})(), torch.randn(16, 4)
+    result = attacks.fgsm(model, x, SUM, eps=0.1)
+    assert result.kernel == "loop"
+    torch.testing.assert_close(result.value, SUM(model(result.x_adv)), rtol=1e-4, atol=1e-4)
+    expected = attacks.fgsm(model, x, SUM, eps=0.1, backend="torch")
+    torch.testing.assert_close(result.value, expected.value, rtol=1e-4, atol=1e-4)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,9 @@ from advmimo.backends.program.compiled import Program
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.logits import without_softmax
+from advmimo.graph.ops.activations import Exp, Log, Reciprocal, Sqrt
 from advmimo.graph.ops.base import Shape, Unsupported
-from advmimo.graph.ops.dense import Dense
+from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.reading import graphs_of, plain_layers
 from advmimo.models.isolation import Model, eager, weight_dtype
 from advmimo.models.joint import Joint
@@ -30,6 +32,7 @@ from advmimo.objectives import (
     takes_logits,
 )
 
+_MAY_NOT_BE_FINITE = (Exp, Log, Reciprocal, Sqrt)
 _PLAIN_ENDS = {int, type(None)}
 # In the order of `Objective` in csrc/common/job.h.
 _OBJECTIVES = (SumAbove, SquaredError, ChoiceCost, CrossEntropy, Margin)
@@ -73,9 +76,7 @@ def lower_groups(
     graphs = [scored_graphs(*pair, (x.shape[0], *row_shape), x) for pair in pairs]
     try:
         return [
-            _dense_group(
-                *pair, [dense_layers(fold(graph, device, torch.float32)) for graph in own], x
-            )
+            _dense_group(*pair, [_folded_layers(graph, device) for graph in own], x)
             for pair, own in zip(pairs, graphs, strict=True)
         ]
     except Unsupported:
@@ -93,6 +94,15 @@ def scored_graphs(model: Model, objective: Objective, shape: Shape, x: Tensor) -
     if x.dtype != torch.float32 and (weight_dtype(model) or x.dtype) != torch.float32:
         raise Unsupported(f"it computes in {x.dtype}")
     return [without_softmax(graph) for graph in graphs] if takes_logits(objective) else graphs
+
+
+def _folded_layers(graph: Graph, device: torch.device) -> list[Dense]:
+    layers = dense_layers(fold(graph, device, torch.float32))
+    for op, following in pairwise(graph.ops):
+        # What follows may be folded into an identity matrix, whose zeros times infinity are NaN.
+        if isinstance(op, _MAY_NOT_BE_FINITE) and type(following) is not Linear:
+            raise Unsupported(f"no dense layer follows its {type(op).__name__}")
+    return layers
 
 
 def _dense_group(

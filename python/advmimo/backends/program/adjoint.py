@@ -1,7 +1,10 @@
 """The instructions that take a gradient back through others."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from advmimo.backends.program.instructions import Buffer, Ending, Instruction, Kind, Stretch
 
@@ -36,6 +39,10 @@ def adjoint(forward: Stretch) -> Stretch:
         if step.ending is Ending.RECTIFY:
             ending = Ending.RECTIFY_BACKWARD
             gradient = mapped(gradient, ending=ending, saved=step.saved, parameter=step.parameter)
+        elif step.is_divisor:
+            # Factor by factor: for a noise power in watts, 1 / x² is beyond float32.
+            times = partial(mapped, ending=Ending.TIMES, saved=step.result)
+            gradient = times(times(gradient), scale=np.full(gradient.size, -1.0))
         elif step.ending is Ending.TIMES or step.kind in _KEEP_SLOPES:
             gradient = mapped(gradient, ending=Ending.TIMES, saved=step.saved)
         if step.addend is not None:

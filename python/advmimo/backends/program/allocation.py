@@ -22,7 +22,8 @@ def allocate(forward: Stretch, backward: Stretch) -> Sizes:
     tape = 0
     for step in forward.instructions:
         for buffer in step.buffers:
-            if buffer in read_later and not buffer.on_tape:
+            # Only results get a place in the arena.
+            if (buffer in read_later or buffer is step.saved) and not buffer.on_tape:
                 buffer.offset, buffer.on_tape = tape, True
                 tape += buffer.size
     # Vectors of rows lie one after another, and at an odd distance they share no cache set.

@@ -119,6 +119,8 @@ class Instruction:
     activation: str = "identity"
     parameter: float = 0.0
     second_parameter: float = 0.0
+    is_divisor: bool = False
+    """It is the reciprocal in a quotient."""
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -47,6 +47,12 @@ def _clamp(op: activations.Clamp, writer: Writer, shape: Shape, x: Value) -> Val
 
 
 @write.register
+def _constant(op: arithmetic.Constant, writer: Writer, shape: Shape, x: Value) -> Value:
+    zeros = Value(x.buffer, np.full(shape, -1, np.int32), is_whole=False, fill=0)
+    return writer.affine(zeros, shift=op.value)
+
+
+@write.register
 def _add_constant(op: arithmetic.AddConstant, writer: Writer, shape: Shape, x: Value) -> Value:
     return writer.affine(x, shift=op.other)
 
@@ -118,6 +124,7 @@ def _multiply(
     second: Value,
 ) -> Value:
     if isinstance(op, arithmetic.Divide):
-        second = _activation(activations.Reciprocal(), writer, second.offsets.shape, second)
+        name = activations.Reciprocal.name
+        second = _with_slopes(Kind.ACTIVATE, writer, second, activation=name, is_divisor=True)
     first, second = _alike(writer, shape, first, second)
     return writer.elementwise(Kind.MAP, first, ending=Ending.TIMES, saved=second.buffer)
