@@ -40,6 +40,12 @@ def check_outputs(outputs: object) -> Tensor:
     )
 
 
+def with_batch_axis(outputs: Tensor, x: Tensor) -> Tensor:
+    """A model's outputs for x, with the axis that its `squeeze()` takes from a single row."""
+    is_squeezed = isinstance(outputs, Tensor) and x.shape[0] == 1 and 1 not in outputs.shape
+    return outputs.unsqueeze(0) if is_squeezed else outputs
+
+
 def can_read(values: Tensor) -> bool:
     """False while a CUDA graph is being captured, when the host may not wait for a value."""
     return not (values.is_cuda and torch.cuda.is_current_stream_capturing())

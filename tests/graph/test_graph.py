@@ -19,7 +19,7 @@ from advmimo.graph.reading import graphs_of
 from advmimo.graph.twin import twin
 from advmimo.models.layers import Affine, SumLimit
 from advmimo.objectives import SumAbove
-from tests.graph.test_lowering import DENSE, Custom
+from tests.graph.test_lowering import GRAPHS, Custom
 from tests.support import BOUNDED, batch_norm
 
 CPU, SUM = torch.device("cpu"), SumAbove(0.0)
@@ -146,9 +146,9 @@ def test_twin_of_a_chain_is_the_same_sequential():
         assert x.shape[1:] == node.shape
 
 
-@pytest.mark.parametrize("name", DENSE)
+@pytest.mark.parametrize("name", GRAPHS)
 def test_traced_and_folded_graphs_are_the_models_function(name):
-    model, x = Custom(DENSE[name]).eval(), torch.randn(5, 6)
+    model, x = Custom(GRAPHS[name]).eval(), torch.randn(5, 6)
     graph = graph_of(model, 6)
     for each in graph, fold(graph, CPU, torch.float32):
         torch.testing.assert_close(twin(each)(x), model(x))

@@ -357,11 +357,8 @@ def test_standard_layer_with_a_patched_class_is_followed(monkeypatch):
 @pytest.mark.parametrize(
     "writer", [Receiver(lambda m, x: x.mul_(3)), nn.Sequential(nn.ReLU(True), nn.Linear(6, 2))]
 )
-def test_joint_whose_network_writes_over_the_shared_input_is_not_lowered(needs_kernels, writer):
-    reader, x = mlp(6, 4, 2), torch.randn(4, 6)
-    with pytest.raises(InputError, match="changes x in place"):
-        certify.upper_bound(Joint([writer, reader]), x, SUM, eps=0.1)
-    model = Joint([reader, writer])
+def test_joint_whose_network_writes_over_its_input_is_bounded(needs_kernels, writer):
+    model, x = Joint([writer, mlp(6, 4, 2)]), torch.randn(4, 6)
     bound = certify.upper_bound(model, x, SUM, eps=0.0)
     assert share_close(bound.float(), SUM(model(x.clone()))) == 1
 

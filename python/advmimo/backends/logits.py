@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from advmimo.arrays import with_batch_axis
 from advmimo.graph.logits import Kind, Step, logits_behind
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.isolation import Model, owning_module
@@ -57,7 +58,7 @@ class Logits:
             return self._unwatched(x)
         history = _History()
         with self._watching(history):
-            outputs = self._model(x)
+            outputs = with_batch_axis(self._model(x), x)
         if not history.steps:
             # Watching slows every operation, so it stops once the model has shown no softmax.
             self._unwatched = self._as_given

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from advmimo.arrays import all_finite, check_outputs
+from advmimo.arrays import all_finite, check_outputs, with_batch_axis
 from advmimo.backends.logits import Logits
 from advmimo.backends.pass_kernel import PassModel
 from advmimo.backends.rounding import ThroughRounding
@@ -65,6 +65,7 @@ class Scorer:
         # A copy, in case the model writes to its input.
         is_unknown = not isinstance(model, PassModel)
         outputs = model(inputs.to(self._dtype or inputs.dtype, copy=is_unknown))
+        outputs = with_batch_axis(outputs, x)
         try:
             value = self.objective(outputs)
         except (AttributeError, TypeError):

@@ -51,10 +51,6 @@ def graphs_of(
     for member in members:
         recording = Recording(shape, device, dtype)
         graphs.append(recording.graph_to(readable(_read(member, recording.input()))))
-        if recording.input_memory.writes and len(graphs) < len(members):
-            raise Unsupported(
-                "a network of its Joint changes x in place before the next one reads it"
-            )
     if len(graphs) > 1 and len({graph.shape() for graph in graphs}) > 1:
         raise Unsupported("the networks of its Joint differ in their outputs")
     return graphs

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import check_outputs
+from advmimo.arrays import check_outputs, with_batch_axis
 from advmimo.errors import InputError
 from advmimo.models.isolation import is_untouched
 
@@ -28,7 +28,8 @@ class Joint(nn.ModuleList):
         self.training = any(model.training for model in self)
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = [check_outputs(model(x)) for model in self]
+        # A copy for each, in case one writes to its input.
+        outputs = [with_batch_axis(check_outputs(model(x.clone())), x) for model in self]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [list(output.shape) for output in outputs]
             raise InputError(f"the models of a Joint must give outputs of one shape, not {shapes}")

@@ -36,7 +36,7 @@ class Recording:
     def __init__(self, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
         self.graph = Graph(tuple(shape[1:]), [])
         self.rows, self.device, self.dtype = shape[0], device, dtype
-        self.input_memory = Memory()
+        self._input_memory = Memory()
 
     @cached_property
     def blank(self) -> Tensor:
@@ -45,7 +45,7 @@ class Recording:
         return torch.full((), math.nan, dtype=self.dtype, device=self.device)
 
     def input(self) -> "Traced":
-        return Traced(self, 0, 0, self.input_memory)
+        return Traced(self, 0, 0, self._input_memory)
 
     def add(self, op: Op, *inputs: int) -> int:
         try:
