@@ -96,7 +96,7 @@ def checkpoints(folder):
     ):
         node = {"op": op, "inputs": [0], "arguments": arguments, "tensors": {}, "trainable": {}}
         header = {"format": "checkpoint", "format_version": 2, "joint": False, "info": {}}
-        header["networks"] = [{"input_shape": shape, "nodes": [node]}]
+        header |= {"networks": [{"input_shape": shape, "nodes": [node]}], "copies": {}}
         path = folder / f"{index}.safetensors"
         safetensors.torch.save_file({}, path, {"advmimo": json.dumps(header)})
         yield ACTIVATIONS, path
