@@ -188,6 +188,19 @@ def test_float64_stays_float64(model, reason):
     torch.testing.assert_close(result.value, SUM(model(result.x_adv)), rtol=1e-12, atol=1e-12)
 
 
+def test_torch_has_its_threads_again_after_the_pass_kernel(threads):
+    def failing(outputs):
+        raise ZeroDivisionError
+
+    threads(3)
+    case = small_network(), torch.randn(9, 2, 8)
+    attacks.pgd(*case, lambda outputs: outputs[:, 0], eps=0.1, steps=0)
+    assert torch.get_num_threads() == 3
+    with pytest.raises(ZeroDivisionError):
+        attacks.pgd(*case, failing, eps=0.1)
+    assert torch.get_num_threads() == 3
+
+
 def test_auto_leaves_the_widest_convolutions_to_torch():
     case = nn.Conv1d(1024, 1024, 2), torch.randn(1, 1024, 3), SUM
     auto, native = (attacks.fgsm(*case, eps=0.1, backend=b) for b in ("auto", "native"))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Literal, NamedTuple
 
 import torch
@@ -74,10 +74,12 @@ def _through_autograd(
     # The step kernel has no other norm.
     kernel: Kernel | None = "step" if fused and region.norm == "linf" else None
     step = native.sign_step if kernel else reference.sign_step
-    if fused and has_cpu_kernels(device):
-        with suppress(Unsupported):
-            models, kernel = pass_models(models, objectives, region, backend == "auto"), "pass"
-    outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step)
+    with ExitStack() as stack:
+        if fused and has_cpu_kernels(device):
+            with suppress(Unsupported):
+                stand_ins = pass_models(models, objectives, region, backend == "auto")
+                models, kernel = stack.enter_context(stand_ins), "pass"
+        outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step)
     outcome = not_stuck_if_frozen(outcome, region.eps)
     return Run(outcome, device.type if kernel else "torch", kernel, discrete)
 

@@ -5,20 +5,22 @@ import importlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from enum import IntEnum
 from importlib.resources import files
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from advmimo.errors import BackendError
 from advmimo.runtime.devices import why_no_gpu
 
+Held = TypeVar("Held")
 ISA_VARIABLE = "ADVMIMO_ISA"
 _chosen_isa: ContextVar[str | None] = ContextVar("instruction_set", default=None)
+_cpu_threads: ContextVar[int] = ContextVar("cpu_threads", default=0)
 _cuda_caps: ContextVar[tuple[int, int]] = ContextVar("cuda_caps", default=(0, 0))
 _cuda_tiling: ContextVar["Tiling | None"] = ContextVar("cuda_tiling", default=None)
 
@@ -66,7 +68,7 @@ class CpuKernels:
                 f"the instruction set {chosen!r} is not one of this processor's "
                 f"({', '.join(self.instruction_sets)}); check {ISA_VARIABLE}"
             )
-        return chosen, torch.get_num_threads()
+        return chosen, _cpu_threads.get() or torch.get_num_threads()
 
 
 class CudaKernels:
@@ -141,33 +143,34 @@ def instruction_sets() -> list[str]:
 
 
 @contextmanager
-def use_instruction_set(name: str) -> Iterator[None]:
+def _holding(variable: ContextVar[Held], value: Held) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def use_instruction_set(name: str) -> AbstractContextManager[None]:
     """Makes the CPU kernels use one of `instruction_sets()` inside the block."""
-    token = _chosen_isa.set(name)
-    try:
-        yield
-    finally:
-        _chosen_isa.reset(token)
+    return _holding(_chosen_isa, name)
 
 
-@contextmanager
-def use_smaller_gpu(shared_bytes: int = 0, multiprocessors: int = 0) -> Iterator[None]:
+def use_threads(count: int) -> AbstractContextManager[None]:
+    """Gives the CPU kernels that many threads, whatever torch has."""
+    return _holding(_cpu_threads, count)
+
+
+def use_smaller_gpu(
+    shared_bytes: int = 0, multiprocessors: int = 0
+) -> AbstractContextManager[None]:
     """For tests and tuning: plans CUDA tiles as if the GPU had no more than this."""
-    token = _cuda_caps.set((shared_bytes, multiprocessors))
-    try:
-        yield
-    finally:
-        _cuda_caps.reset(token)
+    return _holding(_cuda_caps, (shared_bytes, multiprocessors))
 
 
-@contextmanager
-def use_tiling(tiling: Tiling | None) -> Iterator[None]:
+def use_tiling(tiling: Tiling | None) -> AbstractContextManager[None]:
     """For tests and tuning: takes this CUDA tiling in place of the plan's own."""
-    token = _cuda_tiling.set(tiling)
-    try:
-        yield
-    finally:
-        _cuda_tiling.reset(token)
+    return _holding(_cuda_tiling, tiling)
 
 
 def available() -> list[BackendStatus]:

@@ -1,12 +1,16 @@
 """A model's graphs as an autograd function, so that any objective keeps most of the speed."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from advmimo.backends.cores import Turns
 from advmimo.backends.lowering import scored_graphs
 from advmimo.backends.program.choice import programs_of
 from advmimo.backends.program.compiled import Program
@@ -19,31 +23,35 @@ from advmimo.threats.region import Region
 
 # What the backward pass needs is kept for as many rows as fit this. The others go forward again.
 TAPE_BYTES = 2**26
+Launch = Callable[..., None]
+"""Calls its first argument with the others."""
 
 
+@contextmanager
 def pass_models(
     models: Sequence[Model], objectives: Sequence[Objective], region: Region, only_if_faster: bool
-) -> list[Model]:
-    """A stand-in for each model; raises `Unsupported` if one has no program."""
+) -> Iterator[list[Model]]:
+    """A stand-in for each model, to use inside the block; `Unsupported` if one has no program."""
     with torch.no_grad():
         x = region.inputs(region.centre)
     if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_cpu:
         raise Unsupported("the model's input is no batch of rows on the CPU")
-    return [
-        PassModel(
-            programs_of(scored_graphs(model, objective, x.shape, x), only_if_faster),
-            type(model) is Joint,
-        )
-        for model, objective in zip(models, objectives, strict=True)
-    ]
+    stand_ins: list[Model] = []
+    with Turns() as turns:
+        for model, objective in zip(models, objectives, strict=True):
+            programs = programs_of(scored_graphs(model, objective, x.shape, x), only_if_faster)
+            stand_ins.append(PassModel(programs, type(model) is Joint, turns.launch))
+        yield stand_ins
 
 
 class PassModel(nn.Module):
     """Stands in for a model with these programs: its own, or those of a `Joint`'s networks."""
 
-    def __init__(self, programs: Sequence[Program], is_joint: bool) -> None:
+    def __init__(
+        self, programs: Sequence[Program], is_joint: bool = False, launch: Launch = operator.call
+    ) -> None:
         super().__init__()
-        self._programs, self._is_joint = programs, is_joint
+        self._programs, self._is_joint, self._launch = programs, is_joint, launch
 
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (shape := self._programs[0].input_shape):
@@ -51,32 +59,30 @@ class PassModel(nn.Module):
         budget = TAPE_BYTES // len(self._programs) if torch.is_grad_enabled() else 0
         rows = x.float().contiguous()
         through: Callable[..., Tensor] = _Pass.apply
-        outputs = [through(rows, program, budget) for program in self._programs]
+        outputs = [through(rows, program, budget, self._launch) for program in self._programs]
         return torch.stack(outputs, 1) if self._is_joint else outputs[0]
 
 
 class _Pass(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, program: Program, tape_budget: int) -> Tensor:
+    def forward(ctx: Any, x: Tensor, program: Program, tape_budget: int, launch: Launch) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.program, ctx.tape = (
-            program,
-            x.new_empty(program.packed.tape_floats(len(x), tape_budget)),
-        )
-        return _launch(program, x, None, x.new_empty(len(x), *program.output_shape), ctx.tape)
+        tape = x.new_empty(program.packed.tape_floats(len(x), tape_budget))
+        ctx.run = partial(launch, _run, program, tape)
+        outputs = x.new_empty(len(x), *program.output_shape)
+        ctx.run(x, None, outputs)
+        return outputs
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, behind: Tensor) -> tuple[Tensor, None, None, None]:
         (x,) = ctx.saved_tensors
-        gradient = gradient.resolve_neg().contiguous()
-        return _launch(ctx.program, x, gradient, torch.empty_like(x), ctx.tape), None, None
+        ctx.run(x, behind.resolve_neg().contiguous(), gradient := torch.empty_like(x))
+        return gradient, None, None, None
 
 
-def _launch(
-    program: Program, x: Tensor, gradient: Tensor | None, result: Tensor, tape: Tensor
-) -> Tensor:
-    behind = 0 if gradient is None else gradient.data_ptr()
-    job = x.data_ptr(), behind, result.data_ptr(), len(x), tape.data_ptr(), len(tape)
+def _run(program: Program, tape: Tensor, x: Tensor, behind: Tensor | None, result: Tensor) -> None:
+    """Writes the outputs, or with their gradient `behind`, that of x."""
+    addresses = (0 if each is None else each.data_ptr() for each in (x, behind, result))
+    job = *addresses, len(x), tape.data_ptr(), len(tape)
     program.kernels.call("run_pass", program.packed, job)
-    return result

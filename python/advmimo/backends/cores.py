@@ -1,0 +1,45 @@
+"""Sharing the cores between the pass kernel and torch, which take turns many times a second.
+
+After each parallel operation torch's threads spin for milliseconds, and halve the speed of a
+kernel that follows. So while the kernel has most of the work, torch keeps to the calling thread.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from time import perf_counter
+from typing import Self
+
+import torch
+
+from advmimo.backends import extensions
+
+
+class Turns:
+    """Entered round all of the launches. Afterwards torch has its threads again."""
+
+    def __enter__(self) -> Self:
+        self._threads = torch.get_num_threads()
+        # The seconds in the kernel, less those between its launches.
+        self._lead_s = self._ended = 0.0
+        self._stack = ExitStack()
+        self._stack.enter_context(extensions.use_threads(self._threads))
+        self._stack.callback(_torch_thread_setter(), self._threads)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def launch(self, kernel: Callable[..., None], *arguments: object) -> None:
+        began = perf_counter()
+        kernel(*arguments)
+        waited_s, self._ended = began - (self._ended or began), perf_counter()
+        self._lead_s += self._ended - began - waited_s
+        _torch_thread_setter()(1 if self._lead_s > 0 else self._threads)
+
+
+@functools.cache
+def _torch_thread_setter() -> Callable[[int], object]:
+    """For this thread alone: `torch.set_num_threads` also binds those that start meanwhile."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_set_num_threads", lambda count: None)
