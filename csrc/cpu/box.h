@@ -5,6 +5,36 @@
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
+// True if there were any.
+ADVMIMO_INLINE bool round_short_steps(Limits& limits) {
+  const float *low = limits.low, *high = limits.high;
+  float* size = limits.step_size;
+  int short_steps = 0;
+  for (int i = 0; i < limits.count; ++i) short_steps += is_short_step(size[i], {low[i], high[i]});
+  for (int i = 0; short_steps && i < limits.count; ++i) {
+    size[i] = usable_step(size[i], {low[i], high[i]});
+  }
+  return short_steps;
+}
+
+// The same box, as rows, for the step kernel.
+inline bool write_boxes(const Search& search, float* low, float* high, float* step_size) {
+  bool rounded = false;
+  for (int64_t row = 0; row < search.rows; ++row) {
+    for (int first = 0; first < search.width; first += kLoadChunk) {
+      Limits limits(search, row, first);
+      rounded |= round_short_steps(limits);
+      const int64_t at = row * search.width + first;
+      for (int i = 0; i < limits.count; ++i) {
+        low[at + i] = limits.low[i];
+        high[at + i] = limits.high[i];
+        step_size[at + i] = limits.step_size[i];
+      }
+    }
+  }
+  return rounded;
+}
+
 class Box {
  public:
   explicit Box(const LoopWork& work)
@@ -14,12 +44,9 @@ class Box {
     for (int first = 0; first < search_.width; first += kLoadChunk) {
       Limits limits(search_, row, first);
       const float *low = limits.low, *high = limits.high;
-      float* size = limits.step_size;
+      const float* size = limits.step_size;
       const int count = limits.count;
-      int short_steps = 0;
-      for (int i = 0; i < count; ++i) short_steps += is_short_step(size[i], {low[i], high[i]});
-      for (int i = 0; short_steps && i < count; ++i)
-        size[i] = usable_step(size[i], {low[i], high[i]});
+      round_short_steps(limits);
       for (int i = 0; i < count; ++i) {
         cell(scratch_.low, first + i, lane) = low[i];
         cell(scratch_.high, first + i, lane) = high[i];

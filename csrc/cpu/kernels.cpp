@@ -15,7 +15,8 @@ static void attack_group(const LoopWork& work, int group) {
   Tile<Box>(work, group).run();
 }
 
-const Kernels ADVMIMO_KERNELS = {kLanes,       kTileRows, kBlock,           kHasCoarseProduct,
-                                 attack_group, pass_rows, step_rows<float>, step_rows<double>};
+const Kernels ADVMIMO_KERNELS = {kLanes,           kTileRows, kBlock,      kHasCoarseProduct,
+                                 attack_group,     pass_rows, write_boxes, step_rows<float>,
+                                 step_rows<double>};
 
 }  // namespace advmimo::cpu

@@ -71,6 +71,8 @@ struct Kernels {
   void (*attack_group)(const LoopWork&, int group);
   void (*pass_rows)(const Program&, const PassJob&, int64_t first_vector, int vectors,
                     float* arenas, float* spare_tapes);
+  // Writes [rows, width] each, and tells whether any step size had to be rounded up.
+  bool (*write_boxes)(const Search&, float* low, float* high, float* step_size);
   // These step the rows [first, last) and return how many of them are broken.
   int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);
   int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/arguments.h"
+#include "cpu/crew.h"
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
 #include "cpu/launch.h"
@@ -90,7 +91,7 @@ std::unique_ptr<PackedProgram> pack_program(const py::list& instructions, const 
   return read_program(instructions, header, kernels_named(target.first));
 }
 
-void pass(const PackedProgram& program, const py::tuple& fields, const Target& target) {
+void pass(PackedProgram& program, const py::tuple& fields, const Target& target) {
   PassJob job{};
   int64_t tape_floats;
   Fields(fields).read(job.x, job.output_gradient, job.result, job.rows, job.tapes, tape_floats);
@@ -100,6 +101,16 @@ void pass(const PackedProgram& program, const py::tuple& fields, const Target& t
     finished = run_pass(program, job, tape_floats, target.second, is_interrupted);
   }
   if (!finished) throw py::error_already_set();
+}
+
+bool boxes(const py::tuple& fields, const Target& target) {
+  Search s{};
+  float *low, *high, *step_size;
+  Fields(fields).read(s.x, s.rows, s.width, s.eps, s.low, s.high, s.step_size, low, high,
+                      step_size);
+  const Kernels& kernels = kernels_named(target.first);
+  py::gil_scoped_release released;
+  return kernels.write_boxes(s, low, high, step_size);
 }
 
 template <class Number>
@@ -118,10 +129,15 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<PackedProgram>(module, "PackedProgram", py::module_local())
       .def_readonly("finite", &PackedProgram::finite)
       .def("tape_floats", tape_floats);
+  py::class_<Crew>(module, "Crew", py::module_local())
+      .def(py::init<>())
+      .def("__enter__", &Crew::enter)
+      .def("__exit__", [](Crew& crew, const py::args&) { crew.leave(); });
   module.def("pack_program", pack_program);
   module.def("attack_loop", attack_loop);
   module.def("attack_programs", attack_programs);
   module.def("run_pass", pass);
+  module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);
 }

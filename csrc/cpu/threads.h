@@ -10,15 +10,16 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/crew.h"
+
 namespace advmimo::cpu {
 
 constexpr std::chrono::milliseconds kPollInterval{50};
 
 // A thread takes some 50 microseconds to start, so it must be given several times that.
 inline int threads_for(double multiply_adds, double parts, int available) {
-  constexpr double kMultiplyAddsPerThread = 1e7;
-  return static_cast<int>(
-      std::clamp<double>(std::min(multiply_adds / kMultiplyAddsPerThread, parts), 1, available));
+  const double least = Crew::current() ? 1e6 : 1e7;
+  return static_cast<int>(std::clamp<double>(std::min(multiply_adds / least, parts), 1, available));
 }
 
 // Lets the calling thread notice Ctrl-C, and every thread hear of it.
@@ -46,6 +47,7 @@ class Watch {
 // while it waits for them. If the system gives no more threads, their work runs here too.
 template <class Work, class Poll>
 void run_on_threads(int count, const Work& work, const Poll& poll) {
+  if (Crew::current() && count > 1) return Crew::current()->run(count, work, poll);
   std::vector<std::future<void>> others;
   others.reserve(count - 1);
   int started = 1;

@@ -201,6 +201,13 @@ def test_torch_has_its_threads_again_after_the_pass_kernel(threads):
     assert torch.get_num_threads() == 3
 
 
+def test_a_relu_stops_infinity_in_both_directions():
+    model, x = nn.Sequential(nn.ReLU()), torch.tensor([[-torch.inf, -1.0, 2.0]])
+    through = PassModel([Program(*graphs_of(model, x.shape, x.device, x.dtype))])
+    value, gradient = value_and_gradient(through, x, torch.tensor([[1.0, torch.inf, 3.0]]))
+    assert (value.tolist(), gradient.tolist()) == ([[0, 0, 2]], [[0, 0, 3]])
+
+
 def test_auto_leaves_the_widest_convolutions_to_torch():
     case = nn.Conv1d(1024, 1024, 2), torch.randn(1, 1024, 3), SUM
     auto, native = (attacks.fgsm(*case, eps=0.1, backend=b) for b in ("auto", "native"))

@@ -23,7 +23,7 @@ int64_t tape_floats(const PackedProgram& packed, int64_t rows, int64_t budget) {
   return each * (vectors <= fit ? vectors : fit - fit % kTapedTogether);
 }
 
-bool run_pass(const PackedProgram& packed, PassJob job, int64_t tape_floats, int threads,
+bool run_pass(PackedProgram& packed, PassJob job, int64_t tape_floats, int threads,
               const std::function<bool()>& interrupted) {
   const Program& program = packed.program;
   const int lanes = packed.kernels->lanes;
@@ -31,13 +31,10 @@ bool run_pass(const PackedProgram& packed, PassJob job, int64_t tape_floats, int
   job.taped_vectors = tape_floats / (program.tape_size * lanes);
   threads = threads_for(packed.multiply_adds / 2 * vectors * lanes, vectors, threads);
   const int together = static_cast<int>(std::clamp<int64_t>(vectors / threads, 1, program.vectors));
-  const int64_t spare_tape = job.taped_vectors < vectors ? program.tape_size : 0;
-
-  Arrays arrays;
-  std::vector<std::pair<float*, float*>> memories;
-  for (int t = 0; t < threads; ++t) {
-    memories.emplace_back(arrays.make<float>(program.arena_size * together * lanes),
-                          arrays.make<float>(spare_tape * together * lanes));
+  auto& memories = packed.memories;
+  while (memories.size() < static_cast<size_t>(threads)) {
+    memories.emplace_back(packed.arrays.make<float>(program.arena_size * program.vectors * lanes),
+                          packed.arrays.make<float>(program.tape_size * program.vectors * lanes));
   }
   Watch watch(interrupted);
   std::atomic<int64_t> next{0};

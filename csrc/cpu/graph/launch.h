@@ -11,7 +11,7 @@ namespace advmimo::cpu {
 int64_t tape_floats(const PackedProgram& packed, int64_t rows, int64_t budget);
 
 // False if it was interrupted.
-bool run_pass(const PackedProgram& packed, PassJob job, int64_t tape_floats, int threads,
+bool run_pass(PackedProgram& packed, PassJob job, int64_t tape_floats, int threads,
               const std::function<bool()>& interrupted);
 
 }  // namespace advmimo::cpu

@@ -1,6 +1,7 @@
 // Where a program's values lie, and the ending that several kinds of instruction share.
 #pragma once
 
+#include "common/update_rules.h"
 #include "cpu/graph/program.h"
 #include "cpu/masks.h"
 
@@ -15,6 +16,11 @@ struct Memory {
   }
 };
 
+// Infinity times a leak of 0 is 0, as a ReLU has it. NaN stays.
+ADVMIMO_INLINE Vector leaked(Vector x, Vector leak) {
+  return project(x, splat<Vector>(-__FLT_MAX__), splat<Vector>(__FLT_MAX__)) * leak;
+}
+
 // result = ending(sum + addend). A rectifier saves one bit for each number, and not its slope.
 struct Ends {
   Vector* result;
@@ -27,9 +33,9 @@ struct Ends {
   ADVMIMO_INLINE void finish(int64_t j, Vector sum, Vector leak) const {
     if constexpr (kEnding == Ending::kRectify) {
       masks()[j] = where_above(sum, Vector{});
-      sum = sum > Vector{} ? sum : sum * leak;
+      sum = sum > Vector{} ? sum : leaked(sum, leak);
     } else if constexpr (kEnding == Ending::kRectifyBackward) {
-      sum = choose(masks()[j], sum, sum * leak);
+      sum = choose(masks()[j], sum, leaked(sum, leak));
     } else if constexpr (kEnding == Ending::kTimes) {
       sum *= saved[j];
     }

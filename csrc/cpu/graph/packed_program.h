@@ -1,6 +1,7 @@
 // A program with its convolutions planned and its weights packed for one instruction set.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "cpu/arrays.h"
@@ -21,6 +22,8 @@ struct PackedProgram {
   double multiply_adds = 0;       // for one row, in both directions
   double lone_multiply_adds = 0;  // those at pixels too few to fill a block, as a dense layer's one
   bool finite = true;
+  // The pass kernel's arenas and spare tapes for each thread, kept since fresh pages are slow.
+  std::vector<std::pair<float*, float*>> memories;
 };
 
 // `bias` has a number for each channel of the result, or is null.

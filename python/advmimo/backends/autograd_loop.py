@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import reference
-from advmimo.backends.reference import Iterate, Projector
+from advmimo.backends.reference import Iterate, Limits, Projector
 from advmimo.backends.scoring import Scorer, may_look
 from advmimo.backends.search import (
     Outcome,
@@ -17,7 +17,6 @@ from advmimo.backends.search import (
     better_of,
     check_values,
     fixed_shares,
-    usable_step,
 )
 from advmimo.models.isolation import (
     Model,
@@ -35,21 +34,25 @@ _DROP_AT_SHARE = 1 / 8
 
 
 def attack_loop(
-    models: Sequence[Model], objectives: Sequence[Objective], search: Search, step: Step
+    models: Sequence[Model],
+    objectives: Sequence[Objective],
+    search: Search,
+    step: Step,
+    limits_of: Callable[[Search], Limits],
 ) -> tuple[Outcome, bool]:
     """The outcome, and whether a model has a step that its gradient does not show."""
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
-    outcomes, discrete = [], False
+    outcomes, discrete, limits = [], False, limits_of(search)
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
         new_scorer = partial(Scorer, model, objective, search.region, can_query=search.can_query)
         with evaluating(model), differentiable(model):
             scorer = new_scorer(rounding_slope=1)
-            outcome = _search(scorer, search, group, step)
+            outcome = _search(scorer, search, limits, group, step)
             if scorer.rounding.rounded:
                 # Where rounding wraps a phase, as in x - round(x), the true gradient is the guide.
-                true = _search(new_scorer(rounding_slope=0), search, group, step)
+                true = _search(new_scorer(rounding_slope=0), search, limits, group, step)
                 outcome = better_of(outcome, true)
         outcomes.append(outcome)
         discrete |= scorer.rounding.discrete or scorer.rounding.detached
@@ -57,26 +60,25 @@ def attack_loop(
 
 
 def _first_iterate(
-    search: Search, projector: Projector, group: int, objective: Objective
+    search: Search, limits: Limits, projector: Projector, group: int, objective: Objective
 ) -> Iterate:
     x = projector.project(search.region.centre if search.start is None else search.start[group])
-    low, high, is_ball = projector.low, projector.high, search.region.norm == "l2"
     return Iterate(
         x=x,
-        low=low,
-        high=high,
-        step_size=search.step_size if is_ball else usable_step(search.step_size, low, high),
+        low=limits.low,
+        high=limits.high,
+        step_size=limits.step_size,
         momentum=None if search.decay is None else torch.zeros_like(x),
         decay=search.decay or 0.0,
         threshold=math.inf if objective.threshold is None else objective.threshold,
         early_stop=search.early_stop,
-        unrounded=x.to(torch.float64, copy=True) if is_ball else None,
+        unrounded=x.to(torch.float64, copy=True) if search.region.norm == "l2" else None,
     )
 
 
-def _search(scorer: Scorer, search: Search, group: int, step: Step) -> Outcome:
-    projector = Projector(search.region)
-    iterate = _first_iterate(search, projector, group, scorer.objective)
+def _search(scorer: Scorer, search: Search, limits: Limits, group: int, step: Step) -> Outcome:
+    projector = Projector(search.region, limits)
+    iterate = _first_iterate(search, limits, projector, group, scorer.objective)
     if not len(iterate.x):
         # Many models cannot take an empty batch, and there is nothing to ask them.
         value = iterate.x.new_empty(0)

@@ -25,6 +25,7 @@ class Turns:
         self._lead_s = self._ended = 0.0
         self._stack = ExitStack()
         self._stack.enter_context(extensions.use_threads(self._threads))
+        self._stack.enter_context(extensions.kernels(torch.device("cpu")).module.Crew())
         self._stack.callback(_torch_thread_setter(), self._threads)
         return self
 

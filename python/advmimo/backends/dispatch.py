@@ -74,12 +74,14 @@ def _through_autograd(
     # The step kernel has no other norm.
     kernel: Kernel | None = "step" if fused and region.norm == "linf" else None
     step = native.sign_step if kernel else reference.sign_step
+    has_box_kernel = kernel and has_cpu_kernels(device) and region.centre.dtype == torch.float32
+    limits = native.limits if has_box_kernel else reference.limits
     with ExitStack() as stack:
         if fused and has_cpu_kernels(device):
             with suppress(Unsupported):
                 stand_ins = pass_models(models, objectives, region, backend == "auto")
                 models, kernel = stack.enter_context(stand_ins), "pass"
-        outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step)
+        outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step, limits)
     outcome = not_stuck_if_frozen(outcome, region.eps)
     return Run(outcome, device.type if kernel else "torch", kernel, discrete)
 

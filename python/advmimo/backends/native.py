@@ -11,7 +11,7 @@ from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
 from advmimo.backends.program.compiled import Program
-from advmimo.backends.reference import Iterate
+from advmimo.backends.reference import Iterate, Limits
 from advmimo.backends.search import Outcome, Search, check_values, has_conditions
 from advmimo.errors import BackendError, InputError
 from advmimo.objectives import is_broken
@@ -34,7 +34,7 @@ class LoopRefusedError(InputError):
 
 def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     """The whole attack in one launch. The region's centre is float32, or under L2 float64 too."""
-    x, eps, low, high = search.region[:4]
+    x, _, low, high = search.region[:4]
     device = x.device
     kernels = extensions.kernels(device)
     # The kernels check x and the weights themselves.
@@ -58,10 +58,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         rows,
         width,
         search.steps,
-        pointers.operand(eps, shape, torch.float64),
-        pointers.operand(_rounded_inward(low, -1), shape),
-        pointers.operand(_rounded_inward(high, 1), shape),
-        pointers.operand(search.step_size, shape),
+        *_limit_operands(search, pointers, shape),
         search.decay or 0.0,
         search.decay is not None,
         search.early_stop,
@@ -77,6 +74,18 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         check_values(search)
         raise LoopRefusedError(_REFUSALS[status])
     return outcome
+
+
+def limits(search: Search) -> Limits:
+    """The fused twin of `reference.limits`, for a box of float32 rows on the CPU."""
+    x = search.region.centre
+    pointers = _Pointers(x.device, torch.float32)
+    low, high, step_size = arrays = [torch.empty_like(x) for _ in Limits._fields]
+    given = pointers.readable(x), *x.shape, *_limit_operands(search, pointers, x.shape)
+    is_rounded = extensions.kernels(x.device).call("boxes", (*given, *map(Tensor.data_ptr, arrays)))
+    # One number for all spares every step an array.
+    is_one = not is_rounded and not isinstance(search.step_size, Tensor)
+    return Limits(low, high, search.step_size if is_one else step_size)
 
 
 def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tensor:
@@ -147,6 +156,18 @@ def _tables(
     if layer_table:
         return "attack_loop", layer_table, networks, group_table
     return "attack_programs", networks, group_table
+
+
+def _limit_operands(
+    search: Search, pointers: "_Pointers", shape: Sequence[int]
+) -> tuple[object, ...]:
+    region = search.region
+    return (
+        pointers.operand(region.eps, shape, torch.float64),
+        pointers.operand(_rounded_inward(region.low, -1), shape),
+        pointers.operand(_rounded_inward(region.high, 1), shape),
+        pointers.operand(search.step_size, shape),
+    )
 
 
 def _rounded_inward(bound: Operand, side: int) -> Operand:

@@ -1,20 +1,36 @@
 """The step of the gradient-sign attacks in plain torch: the kernels' twin, and the fallback."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from advmimo.backends.search import Search, usable_step
 from advmimo.objectives import is_broken
 from advmimo.threats.region import Operand, Region
+
+
+class Limits(NamedTuple):
+    """A search's box `[n, d]`, and the size of a step within it."""
+
+    low: Tensor
+    high: Tensor
+    step_size: Operand
+
+
+def limits(search: Search) -> Limits:
+    region, size = search.region, search.step_size
+    low, high = region.box(region.centre.dtype)
+    return Limits(low, high, size if region.norm == "l2" else usable_step(size, low, high))
 
 
 class Projector:
     """Steps and projections that keep to a region, under either norm."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, box: Limits | None = None) -> None:
         self._x, self._eps, self._is_ball = region.centre, region.eps, region.norm == "l2"
-        self.low, self.high = region.box(region.centre.dtype)
+        self.low, self.high = box[:2] if box else region.box(region.centre.dtype)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Float64: of steepest ascent, with norm 1; 0 where the gradient is 0 or NaN."""
