@@ -107,6 +107,7 @@ LAYERS = {
     "3 x 3, 64 channels": lambda: _twice(64, 32, 32, kernel_size=3),
     "3 x 3, 256 channels": lambda: _twice(256, 8, 32, kernel_size=3),
     "3 x 3, 512 channels": lambda: _twice(512, 8, 32, kernel_size=3),
+    "3 x 3, 1,024 channels": lambda: _twice(1024, 4, 32, kernel_size=3),
     "1 x 1, 256 channels": lambda: _twice(256, 16, 32, kernel_size=1),
     "3 x 3 in groups of 4": lambda: _twice(128, 16, 32, kernel_size=3, groups=32),
     "7 x 7, depthwise": lambda: _twice(256, 14, 32, kernel_size=7, groups=256),

@@ -88,7 +88,8 @@ def test_pgd(record, name):
     (graph,) = graphs_of(model, x.shape, x.device, x.dtype)
     logits = model if without_softmax(graph) is graph else twin(without_softmax(graph))
     with FlopCounterMode(display=False) as counter:
-        labels = logits(x).argmax(1)
+        # The least likely, since torch's gradient vanishes for a confident row's own class.
+        labels = logits(x).argmin(1)
 
     def loss(outputs):
         return F.cross_entropy(outputs, labels, reduction="none")
@@ -142,4 +143,4 @@ def test_memory(record, kernel):
         return f"{float(run.stdout):.0f}"
 
     measured = f"{megabytes(10_000)} and {megabytes(100_000)} MB"
-    record(f"1-D ResNet, {kernel} kernel: memory at 10,000 and 100,000 rows", measured, "x: 10, 98")
+    record(f"1-D ResNet, {kernel} kernel: memory at 10,000 and 100,000 rows", measured, "x itself: 10 and 98")

@@ -209,7 +209,7 @@ def test_a_relu_stops_infinity_in_both_directions():
 
 
 def test_auto_leaves_the_widest_convolutions_to_torch():
-    case = nn.Conv1d(1024, 1024, 2), torch.randn(1, 1024, 3), SUM
+    case = nn.Conv1d(1024, 1024, 4), torch.randn(1, 1024, 5), SUM
     auto, native = (attacks.fgsm(*case, eps=0.1, backend=b) for b in ("auto", "native"))
     assert (auto.kernel, native.kernel) == ("step", "loop")
     assert "torch is faster" in auto.reason

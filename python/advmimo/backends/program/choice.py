@@ -10,7 +10,7 @@ from advmimo.graph.ops.convolution import Filters
 from advmimo.graph.ops.dense import Linear
 
 # Past this, neither a layer's weights nor one pixel's inputs stay in a core's cache.
-WIDE_CONVOLUTION_WEIGHTS = 2**21
+WIDE_CONVOLUTION_WEIGHTS = 2**22
 
 
 def programs_of(graphs: Sequence[Graph], only_if_faster: bool) -> list[Program]:
