@@ -143,4 +143,8 @@ def test_memory(record, kernel):
         return f"{float(run.stdout):.0f}"
 
     measured = f"{megabytes(10_000)} and {megabytes(100_000)} MB"
-    record(f"1-D ResNet, {kernel} kernel: memory at 10,000 and 100,000 rows", measured, "x itself: 10 and 98")
+    record(
+        f"1-D ResNet, {kernel} kernel: memory at 10,000 and 100,000 rows",
+        measured,
+        "x itself: 10 and 98",
+    )
