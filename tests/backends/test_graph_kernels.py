@@ -208,6 +208,18 @@ def test_a_relu_stops_infinity_in_both_directions():
     assert (value.tolist(), gradient.tolist()) == ([[0, 0, 2]], [[0, 0, 3]])
 
 
+@pytest.mark.parametrize("hide", [lambda model: model, lambda model: model.forward])
+def test_kernels_read_arrays_that_were_made_in_inference_mode(hide):
+    def attack():
+        x, eps = torch.randn(9, 2, 8, generator=seeded()), torch.linspace(0.1, 0.2, 8)
+        return attacks.pgd(model, x, lambda y: y[:, 0], eps=eps, bounds=(x - 0.15, None)).x_adv
+
+    model = hide(small_network())
+    expected = attack()
+    with torch.inference_mode():
+        assert torch.equal(attack(), expected)
+
+
 def test_auto_leaves_the_widest_convolutions_to_torch():
     case = nn.Conv1d(1024, 1024, 4), torch.randn(1, 1024, 5), SUM
     auto, native = (attacks.fgsm(*case, eps=0.1, backend=b) for b in ("auto", "native"))

@@ -44,11 +44,11 @@ def attack_loop(
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
-    outcomes, discrete, limits = [], False, limits_of(search)
+    outcomes, discrete = [], False
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
         new_scorer = partial(Scorer, model, objective, search.region, can_query=search.can_query)
         with evaluating(model), differentiable(model):
-            scorer = new_scorer(rounding_slope=1)
+            scorer, limits = new_scorer(rounding_slope=1), limits_of(search)
             outcome = _search(scorer, search, limits, group, step)
             if scorer.rounding.rounded:
                 # Where rounding wraps a phase, as in x - round(x), the true gradient is the guide.

@@ -121,6 +121,8 @@ class _CopyInferenceTensors(Interceptor):
     """Autograd refuses to save a tensor that was made in inference mode, but takes a copy."""
 
     def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
+        if func is Tensor.data_ptr:
+            return func(*args)  # A copy's would be the address of freed memory.
         return func(*map(_copied, args), **{k: _copied(v) for k, v in kwargs.items()})
 
 
