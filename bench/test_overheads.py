@@ -66,6 +66,15 @@ def test_memory(record):
         )
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_refusing_a_file(record, tmp_path):
+    pytest.importorskip("onnx")
+    from tests.io.test_limits import refusals
+
+    slowest = max(seconds for *_, seconds in refusals(tmp_path))
+    record("the slowest refusal of a model file past the limits", f"{slowest:.2f} s", "aim: 1 s")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs setitimer")
 def test_ctrl_c(record):
     networks, x, delay_s = list(power.load_networks("model2")), torch.zeros(5000, 40), 0.3

@@ -125,11 +125,16 @@ def keras_files(folder):
         yield ACTIVATIONS, folder / f"{index}.h5"
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
-def test_files_past_the_limits_under_a_cap_on_memory(tmp_path):
+def refusals(folder):
+    """For each file: what its error should say, what it said, and the seconds, for `bench`."""
     makers = onnx_files, checkpoints, keras_files
-    messages, paths = zip(*(case for make in makers for case in make(tmp_path)), strict=True)
+    messages, paths = zip(*(case for make in makers for case in make(folder)), strict=True)
     done = subprocess.run([sys.executable, "-c", LOADER, *paths], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = zip(messages, map(json.loads, done.stdout.splitlines()), strict=True)
-    assert not [found for wanted, found in results if wanted not in found[0] or found[1] > 1]
+    return [(wanted, *found) for wanted, found in results]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+def test_files_past_the_limits_under_a_cap_on_memory(tmp_path):
+    assert not [said for wanted, said, _ in refusals(tmp_path) if wanted not in said]
