@@ -71,6 +71,15 @@ def seeded(seed=0):
     return torch.Generator().manual_seed(seed)
 
 
+class Headed(nn.Module):
+    def __init__(self, network, head):
+        super().__init__()
+        self.network, self.head = network, head
+
+    def forward(self, x):
+        return self.head(self.network(x))
+
+
 def no_pass_kernel():
     """Inside, autograd runs the model itself."""
     return mock.patch.object(dispatch, "pass_models", side_effect=Unsupported)

@@ -17,7 +17,7 @@ from advmimo.objectives import CrossEntropy, Margin
 from advmimo.results import metrics
 from advmimo.tasks.simple import SimpleTask, SimpleTestSet
 from advmimo.training.plan import Records
-from tests.support import linear, mlp, seeded
+from tests.support import Headed, linear, mlp, seeded
 
 AIMS = [Margin, CrossEntropy]
 
@@ -32,15 +32,6 @@ def confident():
     layer = linear([[0.0, 0.0], [1000.0, -1000.0], [0.0, 0.0]])
     layer.bias.data = torch.tensor([1000.0, 0.0, -3000.0])
     return layer
-
-
-class Headed(nn.Module):
-    def __init__(self, body, head):
-        super().__init__()
-        self.body, self.head = body, head
-
-    def forward(self, x):
-        return self.head(self.body(x))
 
 
 def on(path, attack, *case, **options):

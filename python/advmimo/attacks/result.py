@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advmimo.backends.dispatch import Kernel
 from advmimo.results.runs import Execution
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
@@ -27,7 +28,7 @@ class Result(Generic[Array]):
     """The count of successes, with no axis of its own."""
     backend: str
     """"cpu" or "cuda" where a kernel ran, else "torch"."""
-    kernel: Literal["loop", "pass", "step"] | None
+    kernel: Kernel | None
     stuck: Array | None = field(default=None, kw_only=True)
     """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
     robustness. Every built-in attack gives it."""

@@ -52,6 +52,19 @@ class Graph(NamedTuple):
             for node in self.nodes
         )
 
+    def up_to(self, output: int) -> "Graph":
+        """With only the nodes that the value `output` needs; itself if that is all of them."""
+        needed = {0, output}
+        for value in range(output, 0, -1):
+            if value in needed:
+                needed.update(self.nodes[value - 1].inputs)
+        if len(needed) > len(self.nodes):
+            return self
+        places = {value: place for place, value in enumerate(sorted(needed))}
+        kept = (self.nodes[value - 1] for value in places if value)
+        moved = [Node(n.op, tuple(places[value] for value in n.inputs), n.shape) for n in kept]
+        return Graph(self.input_shape, moved)
+
     def add(self, op: Op, *inputs: int) -> int:
         """Appends a node that reads `inputs`, or else the last value, and returns its value.
 

@@ -11,7 +11,7 @@ from typing import Generic, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from advmimo.graph.core import Graph, Node
+from advmimo.graph.core import Graph, chain
 from advmimo.graph.ops.activations import Exp, Identity, Log
 from advmimo.graph.ops.base import Op, Shape
 from advmimo.graph.ops.layout import Concatenate, Dropout, Permute, Reshape, Slice, Take
@@ -102,7 +102,9 @@ def without_softmax(graph: Graph) -> Graph:
     """The graph of the logits, in the outputs' shape. One that ends in no softmax is returned."""
     longer = _Extension(Graph(graph.input_shape, list(graph.nodes)))
     logits = logits_behind(len(graph.nodes), longer)
-    return graph if logits == len(graph.nodes) else _up_to(longer.graph, logits)
+    if logits == len(graph.nodes):
+        return graph
+    return longer.graph.up_to(logits) if logits else chain([Identity()], graph.input_shape)
 
 
 @dataclass
@@ -120,18 +122,3 @@ class _Extension:
 
     def repeat(self, value: int, sources: Sequence[int]) -> int:
         return self.graph.add(self.graph.nodes[value - 1].op, *sources)
-
-
-def _up_to(graph: Graph, output: int) -> Graph:
-    """With only the nodes that `output` needs."""
-    needed = {0, output}
-    for value in range(output, 0, -1):
-        if value in needed:
-            needed.update(graph.nodes[value - 1].inputs)
-    places = {value: place for place, value in enumerate(sorted(needed))}
-    nodes = [
-        Node(node.op, tuple(places[source] for source in node.inputs), node.shape)
-        for value, node in enumerate(graph.nodes, 1)
-        if value in needed
-    ]
-    return Graph(graph.input_shape, nodes or [Node(Identity(), (0,), graph.input_shape)])

@@ -14,7 +14,7 @@ from advmimo.tasks import beam
 from advmimo.tasks.beam.measures import GAIN_RATIO
 from advmimo.tasks.protocol import Sampling
 from tests.report.support import typed
-from tests.support import linear, mlp
+from tests.support import Headed, linear, mlp
 
 PGD = attacks.PGD(eps=0.05, steps=10)
 
@@ -50,15 +50,6 @@ def classifier(task):
 @pytest.fixture(scope="module")
 def regression(task):
     return fitted(task, nn.functional.mse_loss)
-
-
-class Headed(nn.Module):
-    def __init__(self, network, head):
-        super().__init__()
-        self.network, self.head = network, head
-
-    def forward(self, x):
-        return self.head(self.network(x))
 
 
 def attacked(task, network, head=lambda outputs: outputs):

@@ -12,17 +12,12 @@ from advmimo.graph.ops.activations import Activation
 
 def translate(graph: Graph, known_activations: Collection[str]) -> Stretch:
     """From a row to its outputs, both flat. An op that the kernels lack is refused by name."""
-    needed = {len(graph.nodes)}
-    for value, node in reversed([*enumerate(graph.nodes, 1)]):
-        needed.update(node.inputs if value in needed else ())
+    graph = graph.up_to(len(graph.nodes))
     writer, source = Writer(), Buffer(math.prod(graph.input_shape))
-    values = {0: Value(source, row_major(graph.input_shape))}
-    for value, node in enumerate(graph.nodes, 1):
-        if value in needed:
-            is_unknown = isinstance(node.op, Activation) and node.op.name not in known_activations
-            write = ops.refuse if is_unknown else ops.write
-            values[value] = write(
-                node.op, writer, node.shape, *map(values.__getitem__, node.inputs)
-            )
-    result = writer.arranged(values[len(graph.nodes)], row_major(graph.shape()))
+    values = [Value(source, row_major(graph.input_shape))]
+    for node in graph.nodes:
+        is_unknown = isinstance(node.op, Activation) and node.op.name not in known_activations
+        write = ops.refuse if is_unknown else ops.write
+        values.append(write(node.op, writer, node.shape, *(values[each] for each in node.inputs)))
+    result = writer.arranged(values[-1], row_major(graph.shape()))
     return Stretch(source, writer.instructions, result.buffer)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.graph.core import Graph, Node
+from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Activation, Clamp, Identity
 from advmimo.graph.ops.arithmetic import Constant
 from advmimo.graph.ops.base import Op, Shape, Unsupported
@@ -62,16 +62,7 @@ class Recording:
         """The nodes that the model's output needs."""
         if output.batch or output.is_joined:
             raise Unsupported("its result does not have the batch's axis first")
-        nodes, needed = self.graph.nodes, {output.value}
-        for value in range(output.value, 0, -1):
-            if value in needed:
-                needed.update(nodes[value - 1].inputs)
-        if len(needed) > len(nodes):
-            return self.graph
-        places = {value: place for place, value in enumerate(sorted(needed))}
-        kept = (nodes[value - 1] for value in places if value)
-        moved = [Node(n.op, tuple(places[value] for value in n.inputs), n.shape) for n in kept]
-        return Graph(self.graph.input_shape, moved)
+        return self.graph.up_to(output.value)
 
     def _check_width(self, op: Op, row: Shape) -> None:
         """If the first dense layer does not fit x, the fault is the caller's, on any path."""

@@ -15,7 +15,7 @@ from advmimo.graph.tracing.constants import FILLS, Constants
 from advmimo.graph.tracing.recording import JOINS_THE_BATCH, Flow, Traced, readable
 from advmimo.graph.tracing.rules import RULES, TAKE_JOINED, out_of_place
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
-from advmimo.models.isolation import differentiable, evaluating
+from advmimo.models.isolation import differentiable, eager, evaluating
 
 # Questions whose answer is the same for the stand-in as for the real rows.
 _QUERIES = {
@@ -38,9 +38,7 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 def trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
     """Records what `module`, made of `parts`, does in eval mode, and returns its result."""
     # The watch must see the user's own bytecode, which torch's compiler would rewrite.
-    follow = torch.compiler.disable(_trace) if torch.compiler.is_compiling() else _trace
-    result: Flow = follow(module, parts, given)
-    return result
+    return eager(_trace)(module, parts, given)
 
 
 def _trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:

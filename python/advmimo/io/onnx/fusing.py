@@ -33,22 +33,9 @@ class Fusion(NamedTuple):
 def fused(graph: Graph, last: int) -> Graph:
     """The function that `graph` has at the value `last`."""
     for rules in _RULES:
-        graph = _rewritten(_pruned(graph, last), rules)
+        graph = _rewritten(graph.up_to(last), rules)
         last = len(graph.nodes)
     return graph
-
-
-def _pruned(graph: Graph, last: int) -> Graph:
-    needed = {last}
-    for value in range(last, 0, -1):
-        if value in needed:
-            needed.update(graph.nodes[value - 1].inputs)
-    kept, values = Graph(graph.input_shape, []), {0: 0}
-    for value in sorted(needed - {0}):
-        node = graph.nodes[value - 1]
-        kept.nodes.append(replace(node, inputs=tuple(values[each] for each in node.inputs)))
-        values[value] = len(kept.nodes)
-    return kept
 
 
 def _rewritten(graph: Graph, rules: Sequence[Callable[[Term], Fusion | None]]) -> Graph:
@@ -64,7 +51,7 @@ def _rewritten(graph: Graph, rules: Sequence[Callable[[Term], Fusion | None]]) -
         values.append(value)
         if readers[old] > 1:
             shared.add(value)
-    return _pruned(made, values[-1])
+    return made.up_to(values[-1])
 
 
 def _times(factor: float) -> list[Op]:
