@@ -23,17 +23,19 @@ def setting(
     data: bool = False,
     picks_model: bool = False,
     scoring: bool = False,
+    needs: tuple[str, Collection[object]] | None = None,
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
     A model is only valid under the `binding` settings that it was trained with. One that is not
-    `stored` is neither written to a checkpoint nor taken from one. A `threat` is not stored, and
-    training refuses it. A `path` names files, unless its value is one of the built-in `names`.
+    `stored` is neither written to a checkpoint nor taken from one. A `threat` describes the
+    attacker, and is not stored. A `path` names files, unless its value is one of the built-in `names`.
     One with `choices` takes them in any letter case, if `__post_init__` calls `settle_choices`.
     For a `fitted` one a checkpoint only gives the default, and the task's `fitted_to` decides.
     A `data` one is a path to the task's data, and replaces a checkpoint's data of any kind. One
     that `picks_model` chooses among the shipped models, and says nothing of a user's files. A
-    `scoring` one changes how a model is scored, and not its weights.
+    `scoring` one changes how a model is scored, and not its weights. One that `needs` another
+    setting to have one of some values is left out of a study's points where it has not.
     """
     stored = stored and not threat
     metadata = {
@@ -48,6 +50,7 @@ def setting(
         "data": data,
         "picks_model": picks_model,
         "scoring": scoring,
+        "needs": needs,
     }
     return field(default=default, metadata=metadata)
 

@@ -17,7 +17,7 @@ from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress, silent
 from advmimo.threats.threat import Threat
-from advmimo.training import Recipe, Records
+from advmimo.training import Attacker, Recipe, Records
 from advmimo.training.plan import Loss, squared_error, unaugmented
 
 ModelFiles = Sequence[tuple[Path, Checkpoint]]
@@ -51,6 +51,8 @@ class Training:
     """What the attack in adversarial training maximises, from a batch's targets."""
     attack_steps: int
     """That attack's default."""
+    attacker: Callable[[Records, torch.device, Progress], Attacker] | None = None
+    """From all the records, where the task's `threat_model` and `objective` do not say it all."""
     loss: Loss = squared_error
     attacked_loss: Loss = squared_error
     """For the attacked rows in adversarial training."""

@@ -11,23 +11,12 @@ from torch import Tensor, nn
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
+from advmimo.training.attacker import Attacker
 from advmimo.training.optimisers import OPTIMISERS
+from advmimo.training.records import Records as Records
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Outputs and targets to `[rows]`."""
-
-
-class Records(NamedTuple):
-    """Inputs and targets, with a record along the first axis of each."""
-
-    inputs: Tensor
-    targets: Tensor
-
-    def select(self, rows: Tensor | slice) -> "Records":
-        return Records(self.inputs[rows], self.targets[rows])
-
-    def to(self, device: torch.device) -> "Records":
-        return Records(self.inputs.to(device), self.targets.to(device))
 
 
 class Step(NamedTuple):
@@ -163,6 +152,8 @@ class Plan:
     """For attacked views, where it differs."""
     objective: Callable[[Tensor], Objective] = SquaredError
     """What a training attack maximises, from a batch's targets."""
+    attacker: Callable[[], Attacker] = Attacker
+    """What a training attack is held to. A defence that attacks calls it, as it can be costly."""
     augment: Callable[[Records, torch.Generator], Records] = unaugmented
     """One row for each record of the batch."""
     views: Views = clean_view
