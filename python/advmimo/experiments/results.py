@@ -25,7 +25,7 @@ from advmimo.version import __version__
 RESULTS_VERSION = 2
 RESULTS_NAME = "results.json"
 PAGE_NAME = "report.html"
-_TABLES = ("results.csv", "results.tex", "claims.csv", "claims.tex")
+_TABLES = [f"{name}.{kind}" for name in ("results", "claims", "sequel") for kind in ("csv", "tex")]
 REPORT_FILES = (PAGE_NAME, RESULTS_NAME, "figures", *_TABLES)
 INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_RESULTS_BYTES = 2**30

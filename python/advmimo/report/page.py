@@ -1,11 +1,11 @@
 """A report: one page that needs no other file, and its figures and tables as files."""
 
 import base64
-import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from advmimo.errors import InputError
 from advmimo.experiments.results import (
@@ -23,7 +23,7 @@ from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.report import tables
 from advmimo.report.words import budget_text, defense_lines, failure_line, title_of
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
-from advmimo.results.reporting import Reporting
+from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.stored import Kind, PrivacyBudget, Results
 from advmimo.runtime.interrupts import interruptible, uninterrupted
@@ -32,6 +32,17 @@ _LIST_NAME = ".advmimo-report"
 _MOST_ROWS_SHOWN = 2000
 _NO_OWN_FIGURES = "The task has figures of its own, which advmimo report draws if given --task."
 _CLAIM_COLUMNS = "".join(f"p{{{share}\\linewidth}}" for share in (0.08, 0.33, 0.1, 0.24, 0.1))
+
+
+class _Drawn(NamedTuple):
+    name: str
+    caption: str
+    png: bytes
+    pdf: bytes
+
+    @property
+    def source(self) -> str:
+        return f"data:image/png;base64,{base64.b64encode(self.png).decode()}"
 
 
 def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
@@ -117,18 +128,25 @@ def _rendered(stored: Row, reporting: Reporting, kind: Kind | None) -> tuple[str
     if verdicts:
         texts["claims.csv"] = tables.as_csv(tables.full_table([v.as_row() for v in verdicts]))
         texts["claims.tex"] = tables.as_latex(claims, _CLAIM_COLUMNS)
-    files, pictures = {name: text.encode() for name, text in texts.items()}, []
-    for name, caption, png, pdf in _figures(results, reporting):
+    if sequel := reporting.sequel(results):
+        texts["sequel.csv"] = tables.as_csv(sequel.table)
+        texts["sequel.tex"] = tables.as_latex(sequel.table)
+    pictures = _drawn(lambda: _figures(results, reporting))
+    sequel_pictures = _drawn(sequel.figures) if sequel else []
+    files = {name: text.encode() for name, text in texts.items()}
+    for name, _, png, pdf in (*pictures, *sequel_pictures):
         files |= {f"figures/{name}.png": png, f"figures/{name}.pdf": pdf}
-        pictures.append({"name": name, "caption": caption, "png": base64.b64encode(png).decode()})
     template = jinja2.Template(
         Path(__file__).with_name("page.html").read_text("utf-8"), autoescape=True
     )
     text = template.render(
         title=title_of(setup, reporting),
+        finding=reporting.finding(results),
         notes=_notes(results) + [_NO_OWN_FIGURES] * lacks_figures(stored, reporting),
         claims=claims,
         rules=reporting.paper.rules(results) if reporting.paper and verdicts else "",
+        sequel=sequel,
+        sequel_pictures=sequel_pictures,
         failures=[failure_line(failure, reporting) for failure in results.failures],
         pictures=pictures,
         table=table,
@@ -150,7 +168,7 @@ def _retire_others(folder: Path, names: list[str]) -> None:
     """An earlier report's figure would pass for one of these results."""
     listing = folder / _LIST_NAME
     earlier = set(listing.read_text("utf-8").splitlines()) if listing.exists() else set()
-    for file in [*folder.glob("figures/*"), *folder.glob("claims.*")]:
+    for file in [*folder.glob("figures/*"), *folder.glob("claims.*"), *folder.glob("sequel.*")]:
         if file.relative_to(folder).as_posix() in earlier.difference(names):
             file.unlink()
     write_atomically(listing, "\n".join(names).encode())
@@ -170,15 +188,22 @@ def _notes(results: Results) -> list[str]:
     return notes
 
 
-def _figures(results: Results, reporting: Reporting) -> Iterator[tuple[str, str, bytes, bytes]]:
+def _figures(results: Results, reporting: Reporting) -> Iterator[Picture]:
+    from advmimo.results import curves
+
+    yield from () if results.setup.is_paper else curves.curves(results)
+    yield from reporting.figures(results) if reporting.figures else ()
+
+
+def _drawn(pictures: Callable[[], Iterable[Picture]]) -> list[_Drawn]:
     # matplotlib is slow to import, and a table in the terminal does without it.
-    from advmimo.results import curves, drawing
+    from advmimo.results import drawing
 
     with drawing.styled():
-        common = () if results.setup.is_paper else curves.curves(results)
-        own = reporting.figures(results) if reporting.figures else ()
-        for name, caption, figure in itertools.chain(common, own):
-            yield name, caption, drawing.rendered(figure, "png"), drawing.rendered(figure, "pdf")
+        return [
+            _Drawn(name, caption, drawing.rendered(figure, "png"), drawing.rendered(figure, "pdf"))
+            for name, caption, figure in pictures()
+        ]
 
 
 def _facts(results: Results) -> dict[str, str]:

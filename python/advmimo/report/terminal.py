@@ -79,9 +79,13 @@ def print_sweep(results: Row, console: Console | None = None) -> None:
     """A paper's claims, or else the first rows."""
     console, reporting = console or Console(highlight=False), reporting_of(results)
     sweep = Results.read(results, reporting, Kind.SWEEP)
-    console.print(Text(title_of(sweep.setup, reporting), "bold"), end="\n\n")
+    console.print(Text(title_of(sweep.setup, reporting), "bold"))
+    console.print(Text(reporting.finding(sweep)), end="\n\n")
     if verdicts := reporting.verdicts(sweep):
         _print_verdicts(verdicts, console)
+        if sequel := reporting.sequel(sweep):
+            console.print(Text.assemble("\n", (sequel.question, "bold"), f"\n{sequel.answer}\n"))
+            console.print(_laid_out(sequel.table))
     elif sweep.runs:
         table = results_table(sweep, brief=True)
         console.print(_laid_out(table._replace(sections=[table.lines[:_MOST_ROWS]])))

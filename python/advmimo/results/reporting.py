@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from advmimo.results.claims import Claim, Verdict
+from advmimo.results.findings import default_finding
 from advmimo.results.metrics import SAMPLES, STUCK
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run
 from advmimo.results.schema import Schema
 from advmimo.results.stored import Results
-from advmimo.results.tables import Column, column
+from advmimo.results.tables import Column, Table, column
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,6 +36,16 @@ class Screen(NamedTuple):
     below: Sequence[str] = ()
 
 
+class Section(NamedTuple):
+    """A question that the results answer."""
+
+    question: str
+    answer: str
+    table: Table
+    figures: Callable[[], Iterable[Picture]] = tuple
+    """Called only for the page, since drawing is slow."""
+
+
 class Paper(NamedTuple):
     """What `advmimo reproduce` redoes."""
 
@@ -44,6 +55,8 @@ class Paper(NamedTuple):
     rules: Callable[[Results], str]
     """How the verdicts were reached, in a paragraph."""
     options: Sequence[str] = ()
+    sequel: Callable[[Results], Section | None] = lambda results: None
+    """What its attack amounts to in physical terms; None if the results lack those runs."""
 
 
 def default_screen(task: Any, runs: Sequence[Run]) -> Screen:
@@ -64,6 +77,8 @@ class Reporting(Schema):
 
     screen: Callable[[Any, Sequence[Run]], Screen] = default_screen
     """From the task and the runs of an evaluation."""
+    finding: Callable[[Results], str] = default_finding
+    """One or two plain sentences, worked out from the numbers, that open a report."""
     map_of: Callable[[Mapping[str, "Tensor"], int], Row | None] = lambda inputs, index: None
     """The little of an evaluation's kept inputs that a map of run `index` needs, as JSON."""
     figures: Callable[[Results], Iterable[Picture]] | None = None
@@ -74,6 +89,10 @@ class Reporting(Schema):
         """On the paper's claims, if `results` are those of its study."""
         claims = self.paper.claims(results) if self.paper and results.setup.is_paper else ()
         return [claim.tested() for claim in claims]
+
+    def sequel(self, results: Results) -> Section | None:
+        """To the paper's claims, if `results` are those of its study."""
+        return self.paper.sequel(results) if self.paper and results.setup.is_paper else None
 
 
 DEFAULT_REPORTING = Reporting()
