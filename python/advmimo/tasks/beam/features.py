@@ -27,14 +27,43 @@ def pilots(
     each user `[user]` makes a user's noise independent of who else is there.
     """
 
+    def stacked(received: Tensor) -> Tensor:
+        return as_inputs(without_common_phase(received))
+
+    return _of_received(stacked, paths, radio, scale, generator)
+
+
+def common_phases(
+    paths: Paths, radio: Radio, scale: float, generator: torch.Generator | Tensor | None
+) -> Tensor:
+    """`[user, bs]` in radians: what `pilots` takes away, given the same arguments."""
+    return _of_received(lambda each: _common_phase(each)[..., 0], paths, radio, scale, generator)
+
+
+def omni_channels(paths: Paths, radio: Radio, scale: float) -> Tensor:
+    """Complex `[user, bs, subcarrier]`: the channels to antenna 0, over `scale`."""
+    return path_gains(paths, radio).sum(-2).transpose(0, 1) / scale
+
+
+def as_inputs(received: Tensor) -> Tensor:
+    """From complex `[user, bs, subcarrier]` to the layout of `pilots`."""
+    return torch.cat([received.real, received.imag], -1).flatten(1)
+
+
+def _of_received(
+    compute: Callable[[Tensor], Tensor],
+    paths: Paths,
+    radio: Radio,
+    scale: float,
+    generator: torch.Generator | Tensor | None,
+) -> Tensor:
     def chunk(part: Paths, users: slice) -> Tensor:
-        received = path_gains(part, radio).sum(-2).transpose(0, 1) / scale
+        received = omni_channels(part, radio, scale)
         if generator is not None:
             source = generator[users] if isinstance(generator, Tensor) else generator
             noise = _noise((*received.shape, 2), source).to(received.device)
             received += torch.view_as_complex(noise) * (radio.pilot_noise / scale)
-        received = without_common_phase(received)
-        return torch.cat([received.real, received.imag], -1).flatten(1)
+        return compute(received)
 
     return _in_chunks(chunk, paths, paths.amplitude.shape[-1] * radio.used_subcarriers)
 
@@ -54,12 +83,36 @@ def without_common_phase(received: Tensor) -> Tensor:
     The common phase turns once a wavelength, and tells nothing of the beam. One subcarrier's phase
     would do as the reference, but it jumps wherever that subcarrier fades.
     """
-    count = received.shape[-1]
-    taps = torch.fft.ifft(received, _DELAY_OVERSAMPLING * count)
-    peak = (taps.real.square() + taps.imag.square()).argmax(-1, keepdim=True)
-    step = math.pi * (count - 1) / taps.shape[-1]
-    phase = taps.gather(-1, peak).angle() - step * peak.to(taps.real)
+    phase = _common_phase(received)
     return received * torch.complex(phase.cos(), -phase.sin())
+
+
+def realigned(received: Tensor) -> Tensor:
+    """`without_common_phase`, to within rounding, with a gradient that is cheap and finite.
+
+    Which delay is the strongest is constant almost everywhere, so only its tap has a gradient.
+    """
+    count = received.shape[-1]
+    with torch.no_grad():
+        taps, peak = _strongest_delay(received)
+        # Twice each subcarrier's distance from the middle, so that the turns stay whole numbers.
+        offsets = torch.arange(1 - count, count, 2, device=peak.device)
+        period = 2 * taps.shape[-1]
+        phase = (peak * offsets % period).to(taps.real) * (math.tau / period)
+        matched = torch.complex(phase.cos(), phase.sin())
+    return received * (received * matched).sum(-1, keepdim=True).sgn().conj()
+
+
+def _strongest_delay(received: Tensor) -> tuple[Tensor, Tensor]:
+    """The taps `[..., delay]`, and the place `[..., 1]` of the strongest."""
+    taps = torch.fft.ifft(received, _DELAY_OVERSAMPLING * received.shape[-1])
+    return taps, (taps.real.square() + taps.imag.square()).argmax(-1, keepdim=True)
+
+
+def _common_phase(received: Tensor) -> Tensor:
+    taps, peak = _strongest_delay(received)
+    step = math.pi * (received.shape[-1] - 1) / taps.shape[-1]
+    return taps.gather(-1, peak).angle() - step * peak.to(taps.real)
 
 
 def targets(paths: Paths, radio: Radio, kind: str = "gain") -> Tensor:

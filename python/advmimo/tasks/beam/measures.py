@@ -10,6 +10,9 @@ _rate = partial(Metric, unit="bit/s/Hz", digits=2, higher_is_better=True, shown_
 
 EPS_DB = Metric("eps_db", "eps", "dB to signal", digits=1, shown_as="budget")
 EPS_NOISE_DB = replace(EPS_DB, key="eps_noise_db", unit="dB to noise", shown_as="hidden")
+EPS_DBM = replace(EPS_DB, key="eps_dbm", unit="dBm")
+"""Only over the air, where `EPS_DB` is the attacker's power over the user's pilot."""
+ATTACKER_X_M, ATTACKER_Y_M = fact("attacker_x_m"), fact("attacker_y_m")
 MSE = Metric("mse", "MSE", "× 10⁻³", scale=1000, digits=2)
 TOP1 = _share("top1", "Top-1", "%", shown_as="column")
 TOP3 = _share("top3", "Top-3", "%", shown_as="hidden")
@@ -21,8 +24,14 @@ GAIN_RATIO = _share("gain_ratio", "Gain", "% of the best", bound=Bound(GAIN_FLOO
 POSSIBLE_BEAMS = Metric("possible_beams", digits=0, shown_as="hidden")
 USERS, USERS_WITHOUT_PATH = fact("users"), fact("users_without_path")
 INPUT_SCALE, INPUT_RMS = fact("input_scale"), fact("input_rms")
-HIDDEN = (TOP3, RATE, EFFECTIVE_RATE, RATE_FLOOR, POSSIBLE_BEAMS, INPUT_SCALE, INPUT_RMS)
+HIDDEN = (
+    *(TOP3, RATE, EFFECTIVE_RATE, RATE_FLOOR, POSSIBLE_BEAMS),
+    *(INPUT_SCALE, INPUT_RMS, ATTACKER_X_M, ATTACKER_Y_M),
+)
 GENIE, EXHAUSTIVE = Baseline("genie", "genie"), Baseline("exhaustive", "exhaustive")
 CONSTANT = Baseline("constant", "constant beam")
+JAMMER, REPLAY = Baseline("jammer", "jammer"), Baseline("replay", "replayed pilot")
+CONTROLS = (JAMMER, REPLAY)
+"""Transmitters with an attacker's power and place, and no knowledge. They differ by budget."""
 STATION = "station"
 """What a measurement is grouped by."""

@@ -49,13 +49,14 @@ def _figures(results: Results) -> Iterator[Picture]:
 
 REPORTING = Reporting(
     metrics=(
-        *(measures.EPS_DB, measures.EPS_NOISE_DB, CERTIFIED, *_RATIOS),
+        *(measures.EPS_DB, measures.EPS_NOISE_DB, measures.EPS_DBM, CERTIFIED, *_RATIOS),
         *(measures.RATE_FLOOR_RATIO, measures.GAIN_FLOOR_RATIO),
         *(replace(CLEAN.of(each), unit="%") for each in _RATIOS),
         *(replace(measures.CONSTANT.of(each), name="Constant beam", unit="%") for each in _RATIOS),
+        *(replace(each.of(measures.RATE_RATIO), name=each.name.capitalize(), unit="%") for each in measures.CONTROLS),
         *(measures.TOP1, measures.MSE, *measures.HIDDEN),
     ),
-    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
+    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE, *measures.CONTROLS),
     labels=(Label("scenario", stands_alone=True),),
     screen=screen,
     map_of=map_of,

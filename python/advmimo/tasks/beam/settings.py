@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,7 @@ PILOT_S = 10e-6
 # The beam's coherence time at 50 mph; it falls in proportion to the speed.
 COHERENCE_S_MPH = 14.45e-3 * 50
 NOISE_DENSITY_DBW_HZ = -204.0
+USER_POWER_DBM = 30.0
 
 # The paper's scenario that each shipped one stands in for: its names in DeepMIMO, the preferred one
 # first; then the paper's base stations, and its rows of users.
@@ -25,6 +27,17 @@ STANDS_IN_FOR = {
 }
 SHIPPED = tuple(STANDS_IN_FOR)
 PRESETS = {name: (bs, rows) for names, bs, rows in STANDS_IN_FOR.values() for name in names}
+OVER_THE_AIR = "over_the_air"
+KNOWLEDGE = ("full", "no_phase", "no_user")
+
+
+def _place(typed: object) -> tuple[float, float]:
+    """From "X,Y", or from a pair of numbers."""
+    with suppress(ValueError):
+        x, y = map(float, typed if isinstance(typed, tuple | list) else str(typed).split(","))
+        if math.isfinite(x + y):
+            return x, y
+    raise InputError(f"write the attacker's place in metres like -4,10.5, not {typed!r}")
 
 
 def shipped_name(scenario: object) -> str | None:
@@ -79,6 +92,11 @@ class Radio:
             10 ** ((NOISE_DENSITY_DBW_HZ - 5) / 10) * self.bandwidth_hz / self.subcarriers
         )
 
+    @property
+    def pilot_dbm(self) -> float:
+        """What a user sends on the used subcarriers, of its 1 W on all: 18 dBm by default."""
+        return USER_POWER_DBM + 10 * math.log10(self.used_subcarriers / self.subcarriers)
+
     def time_left(self, pilots: int) -> float:
         """The share of a beam's life that is left for data after that many pilots."""
         return max(1 - pilots * PILOT_S * self.speed_mph / COHERENCE_S_MPH, 0.0)
@@ -124,6 +142,25 @@ class Settings(Radio):
         threat=True,
         choices=("joint", "separate"),
     )
+    threat: str = setting(
+        "digital",
+        "digital changes the networks' input; over_the_air is a transmitter in the scenario.",
+        threat=True,
+        choices=("digital", OVER_THE_AIR),
+    )
+    attacker_at: str | None = setting(
+        None,
+        "Over the air: its place in metres, as X,Y; by default a typical served one.",
+        threat=True,
+        needs=("threat", [OVER_THE_AIR]),
+    )
+    knowledge: str | None = setting(
+        None,
+        "Over the air, what it knows: full (the default), no_phase or no_user.",
+        threat=True,
+        choices=KNOWLEDGE,
+        needs=("threat", [OVER_THE_AIR]),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -138,6 +175,37 @@ class Settings(Radio):
             raise InputError(f"write base stations like 1,2, not {self.base_stations!r}")
         if not re.fullmatch(r"(\d+\s*-\s*\d+)?", self.rows.strip()):
             raise InputError(f"write rows like 100-300, not {self.rows!r}")
+        self._settle_attacker()
+
+    def _settle_attacker(self) -> None:
+        if not self.is_over_the_air:
+            for name in ("attacker_at", "knowledge"):
+                if getattr(self, name) is not None:
+                    raise InputError(f"--{name.replace('_', '-')} needs --threat {OVER_THE_AIR}")
+            return
+        object.__setattr__(self, "knowledge", self.knowledge or KNOWLEDGE[0])
+        if self.attacker_at is not None:
+            place = ",".join(f"{each:.12g}" for each in _place(self.attacker_at))
+            object.__setattr__(self, "attacker_at", place)
+        if self.data:
+            raise InputError(
+                "arrays hold no rays for a transmitter's signal to take; over the air, give a "
+                "--scenario"
+            )
+        if self.perturbation == "separate":
+            raise InputError(
+                "over the air one waveform meets every base station; drop --perturbation separate"
+            )
+        if self.knowledge == "no_user" and self.split == "all":
+            raise InputError("--split all leaves no training users to fit no_user's waveform on")
+
+    @property
+    def is_over_the_air(self) -> bool:
+        return self.threat == OVER_THE_AIR
+
+    @property
+    def attacker_place_m(self) -> tuple[float, float] | None:
+        return None if self.attacker_at is None else _place(self.attacker_at)
 
     @property
     def is_shipped(self) -> bool:

@@ -64,6 +64,12 @@ class Users(SplitUsers):
     paths: Paths
     scale: float
 
+    @cached_property
+    def common_phases(self) -> Tensor:
+        """`[user, bs]` in radians: what was taken from each row of `inputs`."""
+        noise = _receiver_noise(self.settings, self.scenario, self.keys)
+        return features.common_phases(self.paths, self.settings, self.scale, noise)
+
     def targets(self, users: Tensor) -> Tensor:
         size = 4 * len(users) * self.stations * self.settings.beams
         if size > MAX_TARGET_BYTES:
@@ -122,9 +128,17 @@ def scenario_users(settings: Settings, scenario: Scenario) -> Users:
     scale = settings.input_scale or scenario.input_scale(settings)
     positions_m = scenario.rays.user_positions_m[served]
     keys = fingerprints((1000 * positions_m.double()).round())
-    numbered = settings.split == "numbered" or scenario.is_fixed
-    noise = stream(0, "receiver noise") if numbered else keys
-    inputs = features.pilots(paths, settings, scale, noise)
-    train, test = split_users(settings.split, keys, positions_m, numbered)
+    inputs = features.pilots(paths, settings, scale, _receiver_noise(settings, scenario, keys))
+    train, test = split_users(settings.split, keys, positions_m, _is_numbered(settings, scenario))
     stations = len(scenario.rays.base_stations)
     return Users(settings, inputs, train, test, keys, stations, scenario, served, paths, scale)
+
+
+def _is_numbered(settings: Settings, scenario: Scenario) -> bool:
+    return settings.split == "numbered" or scenario.is_fixed
+
+
+def _receiver_noise(
+    settings: Settings, scenario: Scenario, keys: Tensor
+) -> torch.Generator | Tensor:
+    return stream(0, "receiver noise") if _is_numbered(settings, scenario) else keys
