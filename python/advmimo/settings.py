@@ -65,8 +65,10 @@ def settle_choices(settings: Any) -> None:
 def spelled_out(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` for the dataclass `kind`, with each choice in its own spelling."""
     choices = {each.name: each.metadata.get("choices") for each in fields(kind)}
+    unset = {each.name for each in fields(kind) if each.default is None}
+    given = {name for name, value in settings.items() if value is not None or name not in unset}
     return {
-        name: choose(name, value, own) if (own := choices.get(name)) else value
+        name: choose(name, value, own) if name in given and (own := choices.get(name)) else value
         for name, value in settings.items()
     }
 

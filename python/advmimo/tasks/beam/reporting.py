@@ -53,10 +53,14 @@ REPORTING = Reporting(
         *(measures.RATE_FLOOR_RATIO, measures.GAIN_FLOOR_RATIO),
         *(replace(CLEAN.of(each), unit="%") for each in _RATIOS),
         *(replace(measures.CONSTANT.of(each), name="Constant beam", unit="%") for each in _RATIOS),
-        *(replace(each.of(measures.RATE_RATIO), name=each.name.capitalize(), unit="%") for each in measures.CONTROLS),
+        *(
+            replace(each.of(measures.RATE_RATIO), name=each.name.capitalize(), unit="%")
+            for each in measures.CONTROLS
+        ),
+        *(each.of(measures.RATE) for each in measures.CONTROLS),
         *(measures.TOP1, measures.MSE, *measures.HIDDEN),
     ),
-    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE, *measures.CONTROLS),
+    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
     labels=(Label("scenario", stands_alone=True),),
     screen=screen,
     map_of=map_of,

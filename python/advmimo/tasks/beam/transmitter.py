@@ -94,7 +94,7 @@ def _row(users: Users, place_m: tuple[float, float]) -> int:
         is_within = west <= place_m[0] <= east and south <= place_m[1] <= north
         raise InputError(
             f"{place_text(place_m)} is {distance:.3g} m from the nearest grid point of "
-            f"{users.scenario.name}, {place_text(grid[nearest].tolist())}; rays are known only there"
+            f"{users.scenario.name}, {place_text(grid[nearest].tolist())}, and has no rays"
             if is_within
             else f"{place_text(place_m)} is outside {users.scenario.name}, whose grid has x from "
             f"{west:g} to {east:g} m and y from {south:g} to {north:g} m"
