@@ -100,6 +100,21 @@ def test_an_inner_sequential_of_keras_2_0_has_no_name(tmp_path):
     assert load_model(tmp_path / "m.h5")(X).tolist() == (X.numpy() @ A @ B).tolist()
 
 
+def test_a_frozen_inner_model_with_renumbered_layers_is_not_matched_by_order(tmp_path):
+    inner = entry("Sequential", "inner", layers=[dense("dense_1")])
+    outer = entry("Sequential", "outer", layers=[inner, dense("dense_2")])
+
+    def load(arrays):
+        model = write(tmp_path / "m.h5", (2,), [outer], {"outer": arrays}, alone=True)
+        (tmp_path / "m.json").write_text(json.dumps(model))
+        return load_model(tmp_path / "m.h5")(X).tolist()
+
+    assert load({"dense_9/kernel": A, "dense_10/kernel": B}) == (X.numpy() @ A @ B).tolist()
+    assert load({"dense_2/kernel": B, "dense_1/kernel": A}) == (X.numpy() @ A @ B).tolist()
+    with pytest.raises(InputError, match="frozen inner model"):
+        load({"dense_10/kernel": B, "dense_9/kernel": A})
+
+
 def test_theano_convolves(tmp_path):
     layer = entry("Conv1D", "c", filters=1, kernel_size=[3], padding="same", use_bias=False)
     kernel, x = np.array([1.0, 2, 4]), np.array([1.0, 0, -1, 3])

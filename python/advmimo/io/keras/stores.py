@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from advmimo.io.limits import check_model_size, check_unpacked_size
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance")
 # These serve only training, and come after a layer's other weights.
 _UNUSED = ("count", "moving_stddev", "renorm_")
+_NUMBERED = re.compile(r"(.+?)(?:_(\d{1,9}))?(?:_\d+)?$")
 _WITH_UNUSED = ("BatchNormalization", "Normalization")
 
 
@@ -179,7 +181,14 @@ class ListStore(Store):
             for name in arrays
         ]
         places = _matched([(owners[slot], _stem(slot.name)) for slot in slots], stored)
-        listed = list(arrays.values())
+        names, listed = list(arrays), list(arrays.values())
+        if any(part.is_model for _, part in layer.walk() if part is not layer):
+            pairs = [(owners[slot], names[at]) for slot, at in zip(slots, places, strict=True)]
+            if not _are_numbered_alike(pairs):
+                raise self._misfit(
+                    f"the weights in {layer} have other names and another order than its layers, "
+                    "as those of a frozen inner model do; save the whole model in one file"
+                )
         found = {slot: listed[place] for slot, place in zip(slots, places, strict=True)}
         return {slot: found[first] for slot, first in same.items()}
 
@@ -206,6 +215,19 @@ def _matched(wanted: Sequence[tuple[str, str]], stored: Sequence[tuple[str, str]
     for place, key in reversed(list(enumerate(stored))):
         places[key[start:]].append(place)
     return [places[key[start:]].pop() for key in wanted]
+
+
+def _are_numbered_alike(pairs: Sequence[tuple[str, str]]) -> bool:
+    """Whether layers, and the weights that each was matched with, were made in the same order.
+
+    Old JSON does not say that a model is frozen, which moves its weights to the end of a list.
+    """
+    numbers = defaultdict(list)
+    for layer, weight in pairs:
+        own, stored = _NUMBERED.match(layer), _NUMBERED.match(weight.split("/")[-2:][0])
+        if own and stored and own[1] == stored[1]:
+            numbers[own[1]].append((int(own[2] or 0), int(stored[2] or 0)))
+    return all(sorted(each) == sorted(each, key=itemgetter(1, 0)) for each in numbers.values())
 
 
 def _stem(name: str) -> str:
