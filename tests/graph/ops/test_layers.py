@@ -268,6 +268,14 @@ def test_stored_network_trains_as_the_original_does(tmp_path):
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 
+def test_group_norm_trains_on_channels_last_rows():
+    plain, x = nn.GroupNorm(2, 4), torch.randn(3, 5, 6, 4)
+    plain(x.permute(0, 3, 1, 2).contiguous()).pow(3).sum().backward()
+    norm = GroupNorm.from_module(nn.GroupNorm(2, 4))
+    twin(chain([Permute((2, 0, 1)), norm], (5, 6, 4)))(x).pow(3).sum().backward()
+    torch.testing.assert_close(norm.weight.grad, plain.weight.grad)
+
+
 def test_numpys_numbers_are_stored(tmp_path):
     two = np.int64(2)
     model = nn.Sequential(nn.Conv1d(two, two, two, two, groups=two), nn.GroupNorm(two, two))

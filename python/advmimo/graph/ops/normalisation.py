@@ -102,7 +102,17 @@ class LayerNorm(Op, name="layer_norm", layer=nn.LayerNorm, function="layer_norm"
         return {"normalized_shape": self.normalized_shape, "eps": self.eps}
 
 
-class GroupNorm(Op, name="group_norm", layer=nn.GroupNorm, function="group_norm"):
+class ContiguousGroupNorm(nn.GroupNorm):
+    """Torch's own crashes on channels-last memory, as a `Permute` leaves it, when only its weights
+    need a gradient."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.contiguous())
+
+
+class GroupNorm(
+    Op, name="group_norm", layer=ContiguousGroupNorm, function="group_norm", also=[nn.GroupNorm]
+):
     """Over each group of channels, with all the axes after them."""
 
     num_groups: int
@@ -117,7 +127,7 @@ class GroupNorm(Op, name="group_norm", layer=nn.GroupNorm, function="group_norm"
         return replace(self, num_channels=row[0]) if row else self
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+        return F.group_norm(x.contiguous(), self.num_groups, self.weight, self.bias, self.eps)
 
     def output_shape(self, row: Shape) -> Shape:
         if not row or self.num_groups < 1 or row[0] % self.num_groups:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from advmimo.graph.ops.arithmetic import AddConstant, Affine, MultiplyByConstant
 from advmimo.graph.ops.base import Unsupported
-from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.ops.normalisation import BatchNorm, GroupNorm, LayerNorm
 from advmimo.io.keras.arithmetic import constant, unit_length
 from advmimo.io.keras.calls import Call, converts
@@ -67,12 +66,7 @@ def _group_normalization(call: Call) -> Value:
     axis, groups = x.axis(given), call.config["groups"]
     own = _parameters(call, *_gamma_and_beta(call, (x.shape[axis],)))
     op = GroupNorm(x.shape[axis] if groups == -1 else groups, *own, float(call.config["epsilon"]))
-    x = x if x.order[0] == axis else x.with_first(axis)
-    if x.rank < 3:
-        return x.apply(op)
-    # On planes that lie channels last in memory, as a Permute leaves them, torch's layer crashes
-    # when only its weights need a gradient.
-    return x.apply(Reshape((x.shape[axis], -1)), op, Reshape(x.stored_shape))
+    return (x if x.order[0] == axis else x.with_first(axis)).apply(op)
 
 
 @converts("UnitNormalization", "axis", spans_time=True)
