@@ -9,6 +9,18 @@ EPS_METRES = Metric("eps_metres", "eps", "m", digits=2, shown_as="budget")
 BROKEN = replace(metrics.BROKEN, unit="% of outputs")
 EXCESS = Metric("excess_mw", "Excess", "mW", digits=1, shown_as="column")
 SUM_SE = Metric("sum_se", "Sum SE", "bit/s/Hz", digits=2, higher_is_better=True, shown_as="column")
+WORST_SUM_SE = replace(SUM_SE, key="worst_sum_se", name="Worst sum SE", shown_as="curve")
+"""What the attack leaves when it is aimed at sum SE."""
+SOLVER_SUM_SE = replace(SUM_SE, key="solver_sum_se", name="Solver's sum SE")
+"""Of the exact solver, told the same lie."""
+WEAKEST_USER_SE = replace(SUM_SE, key="weakest_user_se", name="Weakest user's SE")
+OWN_SE = replace(SUM_SE, key="own_se", name="Liar's SE")
+USER_SE = replace(SUM_SE, key="user_se", name="User's SE", shown_as="hidden")
+"""The mean over all users, with its `QUANTILES` as the group `QUANTILE`."""
+WORST_USER_SE = replace(USER_SE, key="worst_user_se")
+"""The same, under the lie that gives `WORST_SUM_SE`."""
+QUANTILE, QUANTILES = "quantile", tuple(step / 40 for step in range(41))
+SOLVER_SAMPLES = fact("solver_samples")
 CLEAN_FAILURE_RATE = percentage("clean_failure_rate", "Broken unattacked")
 CLEAN_INFEASIBLE_DROPS, DROPS_EXAMINED = fact("clean_infeasible_drops"), fact("drops_examined")
 SE_SAMPLES, OBJECTIVE = fact("se_samples"), fact("objective")

@@ -20,6 +20,9 @@ ANGULAR_SPREAD_RAD = math.radians(10)
 TRAINING_DROPS = 20_000
 PRECODERS = ("mr", "mmmse")
 SCALINGS = ("zscore", "zscore_db", "metres")
+AIMS = ("budget", "sum_se", "weakest_user", "own_se")
+THREATS = ("auto", "per_cell", "shared", "offset")
+SOLVER_DROPS = 100
 HIDDEN_WIDTHS = {"model1": (64, 32, 32, 32), "model2": (512, 256, 128, 128)}
 
 # One base station's correlation matrices are held at once: 1 GiB in float64 at this limit.
@@ -68,12 +71,38 @@ class Settings(System):
         choices=HIDDEN_WIDTHS,
         picks_model=True,
     )
+    aim: str = setting(
+        "budget",
+        "What the attacker is after: budget, sum_se, weakest_user or own_se.",
+        threat=True,
+        choices=AIMS,
+    )
+    threat: str = setting(
+        "auto",
+        "The lie: per_cell, shared by all cells, or one offset for all spoofed users. "
+        "auto is per_cell for the budget, and shared for SE.",
+        threat=True,
+        choices=THREATS,
+    )
     spoofed_users: str = setting(
         "",
-        "Only these users move, such as 0,7; user k of cell l is l K + k, from 0.",
+        "Only these users move, such as 0,7; user k of cell l is l K + k, from 0. "
+        "By default all do, or for own_se user 0.",
         threat=True,
     )
     stay_in_cell: bool = setting(False, "No user is moved out of its cell.", threat=True)
+    budget_only: bool = setting(
+        False,
+        "Leave out the second attack, aimed at sum SE, that --aim budget makes.",
+        stored=False,
+        needs=("aim", ["budget"]),
+    )
+    solver_drops: int = setting(
+        SOLVER_DROPS,
+        "With --aim sum_se, the exact solver is told the lie on this many drops; 0 for none.",
+        stored=False,
+        needs=("aim", ["sum_se"]),
+    )
     data: list[str] | None = setting(
         None, "Drops to use: a dataset, or .mat, .npy, .npz or CSV.", stored=False, data=True
     )
@@ -104,6 +133,11 @@ class Settings(System):
         settle_choices(self)
         if self.statistics and self.scaling == "metres":
             raise InputError("--statistics needs --scaling zscore or zscore_db")
+        check_count("solver drops", self.solver_drops, least=0)
+        if self.solver_drops != SOLVER_DROPS and self.aim != "sum_se":
+            raise InputError("--solver-drops needs --aim sum_se")
+        if self.budget_only and self.aim != "budget":
+            raise InputError(f"--budget-only does not go with --aim {self.aim}")
         if not re.fullmatch(r"(\d+(\s*,\s*\d+)*)?", self.spoofed_users.strip()):
             raise InputError(f"write spoofed users like 0,7, not {self.spoofed_users!r}")
         for user in self.spoofed:
@@ -119,7 +153,14 @@ class Settings(System):
 
     @property
     def spoofed(self) -> list[int]:
-        return [int(number) for number in re.findall(r"\d+", self.spoofed_users)]
+        """The users who lie; empty if all do."""
+        named = dict.fromkeys(map(int, re.findall(r"\d+", self.spoofed_users)))
+        return list(named) or ([0] if self.aim == "own_se" else [])
+
+    def threat_for(self, aim: str) -> str:
+        """per_cell, shared or offset."""
+        usual = "per_cell" if aim == "budget" else "shared"
+        return usual if self.threat == "auto" else self.threat
 
     @property
     def system(self) -> System:
