@@ -1,6 +1,6 @@
 """Taking arrays from users: tensors, NumPy arrays and nested lists."""
 
-import math
+import cmath
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from advmimo.errors import InputError
 
 
-def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
+def as_tensor(values: Tensor | ArrayLike, name: str, allow_complex: bool = False) -> Tensor:
     """A real tensor outside any graph. Python floats become float64, so none is rounded."""
     if not isinstance(values, Tensor):
         try:
@@ -20,9 +20,14 @@ def as_tensor(values: Tensor | ArrayLike, name: str) -> Tensor:
             values = torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be an array of numbers ({error})") from error
-    if values.is_complex():
+    if values.is_complex() and not allow_complex:
         raise InputError(f"{name} is complex; pass its real and imaginary parts as features")
     return values.detach() if values.requires_grad or type(values) is not Tensor else values
+
+
+def for_autograd(values: Tensor) -> Tensor:
+    """A tensor that was made in inference mode cannot take part in a gradient, but its copy can."""
+    return values.clone() if torch.is_grad_enabled() and values.is_inference() else values
 
 
 def check_outputs(outputs: object) -> Tensor:
@@ -53,7 +58,7 @@ def can_read(values: Tensor) -> bool:
 
 def all_finite(values: Tensor) -> bool:
     # A finite sum settles it in one pass, with no temporary.
-    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+    return cmath.isfinite(values.sum().item()) or bool(values.isfinite().all())
 
 
 def check_finite(values: Tensor, name: str) -> None:

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from advmimo import InputError, Joint, attacks
+from advmimo.attacks.testbed import Findings
 from advmimo.backends.logits import Logits
 from advmimo.defenses.training_attacks import apart, attacked_inputs
 from advmimo.graph.logits import without_softmax
@@ -283,6 +284,6 @@ def test_a_task_measures_the_value_that_attacks_see(aim):
     test_set = SimpleTestSet(Task(), model, Task().draw(4, None))
     # Both saturate the softmax, so only the logits tell which is worse.
     candidates = [torch.tensor([[size, -size]] * 4) for size in (0.75, 1.0)]
-    measured, x_adv = test_set.measure(candidates)
+    measured, x_adv = test_set.measure(Findings.of(candidates, test_set.threat))
     assert torch.equal(x_adv, candidates[1])
     assert measured[metrics.VALUE].value == 1000

@@ -82,7 +82,8 @@ class EachNetworkTwice:
     def aims(self, model):
         return [Aim(model, SumAbove(3.0)), Aim(model, [SumAbove(1.0), SumAbove(10.0)])]
 
-    def measure(self, candidates):
+    def measure(self, findings):
+        candidates = findings.candidates
         assert [each.shape for each in candidates] == [(2, 40, 1)] * 2
         return {}, candidates[0]
 

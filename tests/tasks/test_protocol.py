@@ -103,7 +103,8 @@ class Line:
     def search_aims(self, model):
         return [Aim(model, SquaredError(self.targets - 1))]
 
-    def measure(self, candidates):
+    def measure(self, findings):
+        candidates = findings.candidates
         error = (self.model(candidates[0]) - self.targets).detach().mean()
         return plain({ERROR: float(error)}), candidates[0]
 

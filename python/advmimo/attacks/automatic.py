@@ -1,7 +1,7 @@
 """Attacks with nothing to tune: `auto`, and `min_eps` on top of it."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import ClassVar, Unpack, cast
 
 import torch
@@ -13,9 +13,10 @@ from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
 from advmimo.attacks.problem import Models, Objectives, Problem
+from advmimo.attacks.ray import share_needed
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import climb, decaying, follow
-from advmimo.attacks.testbed import Findings, Testbed
+from advmimo.attacks.testbed import Findings, Testbed, joined
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
@@ -45,6 +46,8 @@ class Auto(BudgetedAttack):
     """Random points that are scored, with no gradient; 0 leaves out the climb."""
     coarse_restarts: bool = True
     """Lets the restarts use 16-bit gradients where a kernel has them. Values stay in float32."""
+
+    comparing_rounds: ClassVar[int] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -134,7 +137,11 @@ class MinEpsResult(Result[Array]):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MinEps(Auto):
-    """For each row, the smallest budget up to `eps` that breaks it: `Auto`, then bisection."""
+    """For each row, the smallest budget up to `eps` that breaks it: `Auto`, then bisection.
+
+    Under a random threat the attacker cannot know that budget. The result is `Auto`'s, and `eps`
+    tells how far its perturbation could have been turned down, on the draw that it was scored on.
+    """
 
     bisections: int = 10
     needs_threshold: ClassVar[bool] = True
@@ -148,33 +155,51 @@ class MinEps(Auto):
         problem = self._problem(model, x, objective)
         problem.check_can_bisect("min_eps")
         run = self._run(problem)
+        needed: Tensor | float
+        if problem.is_random:
+            problem = problem.drawn()
+            run = problem.scored(run)
+            needed = share_needed(problem, run.outcome, self.bisections)
+        else:
+            needed = 1.0
+            for group in range(len(problem.models)):
+                self._shrink(problem, group, Outcome(*(part[group] for part in run.outcome)))
         outcome = run.outcome
-        for group in range(len(problem.models)):
-            self._shrink(problem, group, Outcome(*(part[group] for part in outcome)))
         eps = problem.region.eps
         largest = eps.amax(1) if isinstance(eps, Tensor) else eps
-        sizes = _share_used(problem.region, outcome.points) * largest
+        sizes = _share_used(problem.region, outcome.points) * largest * needed
         return problem.result(MinEpsResult, run, eps=torch.where(outcome.success, sizes, math.inf))
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """One search serves several budgets, and `eps` picks from what it found."""
-        threat, aim, x = self.threat_model.within(testbed.threat), testbed.aims[0], testbed.x
+        aim, x = testbed.aims[0], testbed.x
+        threat = self.threat_model.within(aim.threat or testbed.threat)
+        budget = as_tensor(cast(Amount, threat.eps), "eps").double()
+        smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
+        if threat.is_random or testbed.rehearsal:
+            # This attacker cannot tell which budget a row needs, so it spends all that it has.
+            options = {each.name: getattr(self, each.name) for each in fields(Auto) if each.init}
+            auto = Auto(**options).under(replace(self.threat_model, eps=smaller.eps))
+            return auto.evaluate(testbed, eps, label)
         if id(self) not in testbed.searches:
             testbed.searches[id(self)] = self.under(threat)._over(testbed, aim, label)
         smallest: list[MinEpsResult[Tensor]] = testbed.searches[id(self)]
         # The bisection trusts its failed tries, so it may have missed what PGD finds at this eps.
-        budget = as_tensor(cast(Amount, threat.eps), "eps").double()
-        smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
         pgd = Auto(threat=smaller, backend=self.backend, restarts=0, samples=0)
         checked = pgd._over(testbed, aim, label)
-        x_adv = threat.inputs(x, threat.variable(x))
+        variable = threat.variable(x)
+        found = {"x_adv": threat.inputs(x, variable), "variable": variable}
         for parts, breaks in (
             (checked, [cast(Tensor, part.success) for part in checked]),
             (smallest, [part.eps <= eps for part in smallest]),
         ):
-            broken = torch.cat(breaks, -1)[(..., *[None] * (x.ndim - 1))]
-            x_adv = torch.where(broken, testbed.x_adv(parts), x_adv)
-        return Findings([x_adv], Result.execution([smallest]), replace(threat, eps=eps))
+            broken = torch.cat(breaks, -1)
+            for name, kept in found.items():
+                new = joined(parts, name)
+                found[name] = new.where(broken[(..., *[None] * (new.ndim - broken.ndim))], kept)
+        whole = replace(self.threat_model.within(testbed.threat), eps=eps)
+        execution, own = Result.execution([smallest]), replace(threat, eps=eps)
+        return Findings([found["x_adv"]], execution, whole, [found["variable"]], [own])
 
     def _shrink(self, problem: Problem, group: int, outcome: Outcome) -> None:
         """In place. Each try starts from the last success, scaled into the smaller budget."""

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from advmimo.arrays import can_read
 from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
+from advmimo.attacks.rehearsal import Move, applied, as_one_row, best_of
 from advmimo.attacks.result import Array, Result
-from advmimo.attacks.testbed import Aim, Findings, Parts, Testbed
+from advmimo.attacks.testbed import Aim, Findings, Parts, Rehearsal, Testbed
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.errors import InputError, choose
+from advmimo.threats.chance import Chance
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import NORMS, Norm
 
@@ -51,6 +53,8 @@ class BudgetedAttack:
     """One search of a test set answers for every budget up to the attack's own."""
     is_aimed: ClassVar[bool] = True
     """False for noise, which runs once: the worse of a draw for each aim would flatter it."""
+    comparing_rounds: ClassVar[int] = 1
+    """See `Chance.rounds`; more for an attack that chooses among its runs."""
 
     def __post_init__(self) -> None:
         if self.norm not in NORMS or self.backend not in BACKENDS:
@@ -81,9 +85,37 @@ class BudgetedAttack:
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """Attacks a test set within its task's threat. `eps` is the budget to answer for."""
         threat = self.threat_model.within(testbed.threat)
-        aims = testbed.aims if self.is_aimed else testbed.aims[:1]
-        runs = [self.under(threat)._over(testbed, aim, label) for aim in aims]
-        return testbed.findings(runs, replace(threat, eps=eps))
+        aims = testbed.aims if self.is_aimed and not testbed.rehearsal else testbed.aims[:1]
+        threats = [self.threat_model.within(aim.threat or testbed.threat) for aim in aims]
+        if self.is_aimed and testbed.rehearsal:
+            testbed.progress(label, 0, len(testbed.x))
+            move = self._rehearse(testbed.rehearsal)
+            runs = [self.under(threats[0])._over_with(move, testbed, aims[0], label)]
+        else:
+            pairs = zip(threats, aims, strict=True)
+            runs = [self.under(own)._over(testbed, aim, label) for own, aim in pairs]
+        threats = [replace(own, eps=eps) for own in threats]
+        return testbed.findings(runs, replace(threat, eps=eps), threats)
+
+    def _rehearse(self, rehearsal: Rehearsal) -> Move:
+        """It is given nothing of the test."""
+
+        def one_row(aim: Aim) -> Problem:
+            own = self.under(self.threat_model.within(aim.threat or rehearsal.threat))
+            problem = own._problem(aim.model, rehearsal.x, aim.objective)
+            return as_one_row(problem, self._generator(rehearsal.x), self.comparing_rounds)
+
+        runs = [self._run(one_row(aim)) for aim in rehearsal.aims]
+        moves = [Move(run.outcome.points, run) for run in runs]
+        return best_of(moves, one_row(rehearsal.judge or rehearsal.aims[0]))
+
+    def _over_with(self, move: Move, testbed: Testbed, aim: Aim, label: str) -> Parts:
+        def apply(rows: slice) -> Result[Tensor]:
+            own = self.under(self.threat_model.select(testbed.x, rows))
+            problem = own._problem(aim.model, testbed.x[rows], aim.objective_for(rows)).drawn()
+            return problem.result(Result, applied(move, problem))
+
+        return testbed.in_parts(apply, label)
 
     def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
         def attack(rows: slice) -> Result[Tensor]:
@@ -93,20 +125,30 @@ class BudgetedAttack:
         return testbed.in_parts(attack, label)
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
-        return make_problem(model, x, objective, self.threat_model, self.backend)
+        threat = self.threat_model
+        problem = make_problem(model, x, objective, threat, self.backend)
+        if not threat.is_random:
+            return problem
+        centre, draws = problem.region.centre, threat.draws_per_step
+        chance = Chance.of(self._generator(centre), draws, centre, self.comparing_rounds)
+        return problem._replace(region=problem.region._replace(chance=chance))
 
     def _run(self, problem: Problem) -> Run:
         raise NotImplementedError
 
     def _uniform(self, problem: Problem) -> Tensor:
         """`[models, n, d]` in [0, 1), like the rows, drawn without the global generator."""
-        x, generator = problem.region.centre, self.generator
+        x = problem.region.centre
+        return draw_shares((len(problem.models), *x.shape), self._generator(x)).to(x)
+
+    def _generator(self, x: Tensor) -> torch.Generator:
+        generator = self.generator
         if not can_read(x) and (generator is None or generator.device.type != "cuda"):
             raise InputError("in a CUDA graph, give a CUDA generator that is registered with it")
         if generator is None:
             generator = torch.Generator(x.device)
             generator.seed()
-        return draw_shares((len(problem.models), *x.shape), generator).to(x)
+        return generator
 
 
 class AttackFunction(Protocol[Options]):

@@ -12,6 +12,7 @@ from torch import Tensor
 from advmimo.attacks.base import BudgetedAttack, SharedOptions
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
+from advmimo.backends.averaging import scorer_for
 from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.reference import Projector
 from advmimo.backends.scoring import Scorer
@@ -44,7 +45,8 @@ class SPSA(BudgetedAttack):
     """Momentum steps along a gradient that is estimated from pairs of random probes.
 
     Every probe is within the budget. The best iterate is kept, and a broken row asks no more.
-    Until some probes differ, each step tries a new random point.
+    Until some probes differ, each step tries a new random point. Under a random threat each probe
+    is a mean over draws, and the last iterate is kept.
     """
 
     steps: int = 30
@@ -60,13 +62,20 @@ class SPSA(BudgetedAttack):
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> SPSAResult[Array]:
         problem = self._problem(model, x, objective)
+        run, queries = self._counted_run(problem)
+        return problem.result(SPSAResult, run, queries=queries)
+
+    def _run(self, problem: Problem) -> Run:
+        return self._counted_run(problem)[0]
+
+    def _counted_run(self, problem: Problem) -> tuple[Run, Tensor]:
         problem.check()
         start = problem.region.centre.expand(len(problem.models), -1, -1)
         everywhere = start.new_ones(start.shape[:2], dtype=torch.bool)
         outcome, queries = self._search(problem, start, everywhere)
         reason = None if self.backend == "torch" else "spsa treats the model as a black box"
         run = Run(not_stuck_if_frozen(outcome, problem.region.eps), "torch", None, reason=reason)
-        return problem.result(SPSAResult, run, queries=queries)
+        return run, queries
 
     def _search(self, problem: Problem, start: Tensor, wanted: Tensor) -> tuple[Outcome, Tensor]:
         """From `start` `[models, n, d]`, on the `wanted` rows. Also gives each row's queries."""
@@ -83,22 +92,25 @@ class SPSA(BudgetedAttack):
         model, objective = problem.models[group], problem.objectives[group]
         check_weights(model)
         threshold = math.inf if objective.threshold is None else objective.threshold
-        scorer, best = Scorer(model, objective, problem.region), start.clone()
+        whole, best = scorer_for(model, objective, problem.region), start.clone()
+        chance = problem.region.chance
         current = start.to(torch.float64, copy=True)
         momentum = torch.zeros_like(current)
         queries = torch.ones_like(wanted, dtype=torch.int64)
         stuck = wanted & (self.steps > 0)
         with evaluating(model):
-            value = scorer.value(best) if len(best) else best.new_empty(0)
+            value = whole.value(best) if len(best) else best.new_empty(0)
             for step in range(self.steps):
-                active = wanted & ~is_broken(value, threshold)
+                active = wanted if chance else wanted & ~is_broken(value, threshold)
                 if not active.any():
                     break
                 rows = (active | (not can_select(objective))).nonzero()[:, 0]
                 part = problem.select(group, rows)
-                projector, point = Projector(part.region), current[rows]
-                scorer = Scorer(model, part.objectives[0], part.region)
-                prober = Scorer(model, _for_probes(part.objectives[0]), part.region)
+                # All of a step's probes share their draws, or chance would drown the difference.
+                region = part.region._replace(chance=chance and chance.renewed())
+                projector, point = Projector(region), current[rows]
+                aimed = part.objectives[0]
+                prober = scorer_for(model, aimed if chance else _for_probes(aimed), region)
                 estimate, shares = _estimate(prober, projector, point, self._draws(part, step))
                 momentum[rows] = direction = _DECAY * momentum[rows] + estimate
                 is_flat = ~direction.any(1, keepdim=True)
@@ -108,10 +120,15 @@ class SPSA(BudgetedAttack):
                 onward = point + projector.direction(direction) * size
                 current[rows] = point = projector.confine(torch.where(is_flat, elsewhere, onward))
                 point = projector.project(point)
-                reached = scorer.value(point)
+                queries[rows] += 2 * self.pairs + (chance is None)
+                if chance:
+                    best[rows[active[rows]]] = point[active[rows]]
+                    continue
+                reached = Scorer(model, aimed, region).value(point)
                 better = is_broken(reached, value[rows]) & active[rows]
                 best[rows[better]], value[rows[better]] = point[better], reached[better]
-                queries[rows] += 2 * self.pairs + 1
+            if chance and len(best):
+                value, queries = whole.value(best), (queries + 1) * chance.draws * chance.rounds
         success = is_broken(value, threshold)
         return best, value, success, stuck & ~success, queries
 

@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from advmimo.attacks.base import BudgetedAttack, SharedOptions
-from advmimo.attacks.problem import Models, Objectives
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
-from advmimo.backends.dispatch import not_stuck_if_frozen
+from advmimo.backends.averaging import scorer_for
+from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Search, fixed_shares
 from advmimo.errors import InputError, check_count
@@ -41,7 +42,8 @@ class _Fit(NamedTuple):
 class Universal(BudgetedAttack):
     """Fits one perturbation to some rows, by sign steps on their mean, and adds it to every row.
 
-    With a threshold it maximises a smooth count of broken rows, else the objective's mean.
+    With a threshold it maximises a smooth count of broken rows, else the objective's mean, as it
+    does under a random threat.
     """
 
     steps: int = 60
@@ -65,7 +67,15 @@ class Universal(BudgetedAttack):
         if fit_on is not None:
             fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
             seen = fitter._problem(model, *fit_on[:2])
+        run, deltas = self._fit_and_apply(seen, problem)
+        return problem.result(UniversalResult, run, delta=deltas.view(-1, *region.row_shape))
+
+    def _run(self, problem: Problem) -> Run:
+        return self._fit_and_apply(problem, problem)[0]
+
+    def _fit_and_apply(self, seen: Problem, problem: Problem) -> tuple[Run, Tensor]:
         seen.check()
+        region = problem.region
         pairs, eps = zip(seen.models, seen.objectives, strict=True), seen.region.eps
         fits = [self._fit(*pair, seen.region) for pair in pairs]
         deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
@@ -73,7 +83,7 @@ class Universal(BudgetedAttack):
         success = run.outcome.success
         stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
         run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), eps))
-        return problem.result(UniversalResult, run, delta=deltas.view(-1, *region.row_shape))
+        return run, deltas
 
     def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
         """Each half of the rows is attacked with what was fitted to the other."""
@@ -93,11 +103,11 @@ class Universal(BudgetedAttack):
     def _fit(self, model: Model, objective: Objective, region: Region) -> _Fit:
         check_weights(model)
         with evaluating(model), differentiable(model):
-            scorer = Scorer(model, objective, region, rounding_slope=1)
+            scorer = scorer_for(model, objective, region, rounding_slope=1)
             fit = self._ascend(scorer)
             if not scorer.rounding.rounded:
                 return fit
-            true = self._ascend(Scorer(model, objective, region, rounding_slope=0))
+            true = self._ascend(scorer_for(model, objective, region, rounding_slope=0))
         return (true if true.merit > fit.merit else fit)._replace(stuck=fit.stuck and true.stuck)
 
     def _ascend(self, scorer: Scorer) -> _Fit:
@@ -105,10 +115,13 @@ class Universal(BudgetedAttack):
         unit = x.new_zeros(1, x.shape[1], dtype=torch.float64)
         best, best_merit, stuck = unit, -math.inf, True
         spread = None
+
+        def placed(unit: Tensor) -> Tensor:
+            return (x + unit * region.eps).clamp_min(region.low).clamp_max(region.high).to(x)
+
         for step in range(self.steps if len(x) else 0):
-            moved = (x + unit * region.eps).clamp_min(region.low).clamp_max(region.high).to(x)
-            value, gradient = scorer.value_and_gradient(moved)
-            if objective.threshold is not None:
+            value, gradient = scorer.value_and_gradient(placed(unit))
+            if objective.threshold is not None and region.chance is None:
                 spread = spread or _spread(value.double(), objective.threshold)
                 # In logarithms, so that rows far from the threshold do not all weigh 0.
                 margin = ((value.double() - objective.threshold) / spread).nan_to_num(0)
@@ -128,6 +141,9 @@ class Universal(BudgetedAttack):
                 unit = unit + size * direction / direction.norm().clamp_min(1e-300)
             if region.norm == "l2":
                 unit = unit / unit.norm().clamp_min(1)
+        if region.chance is not None and len(x):
+            # The best step would be the luckiest.
+            best, best_merit = unit, float(scorer.value(placed(unit)).mean())
         return _Fit(best, best_merit, stuck)
 
 

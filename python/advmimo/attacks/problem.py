@@ -37,6 +37,11 @@ class Problem(NamedTuple):
     def has_threshold(self) -> bool:
         return self.objectives[0].threshold is not None
 
+    @property
+    def is_random(self) -> bool:
+        """Then a search sees means over draws, and no verdict."""
+        return self.region.chance is not None
+
     def run(self, search: Search) -> Run:
         search = search._replace(can_query=True) if self.can_query else search
         return run_search(self.models, self.objectives, search, self.backend)
@@ -61,6 +66,16 @@ class Problem(NamedTuple):
         """With each row's budget times its one of `factors` `[n]`."""
         return self._replace(region=self.region._replace(eps=self.region.eps * factors[:, None]))
 
+    def drawn(self) -> "Problem":
+        """With a new draw to score on. Ask for it only once the attacker's variable is final."""
+        chance = self.region.chance
+        return self if chance is None else self._replace(region=self.region.drawn(chance.generator))
+
+    def scored(self, run: Run) -> Run:
+        """The points of `run`, with their values and verdicts here."""
+        found = self.run(Search(self.region, start=run.outcome.points.clone())).outcome
+        return run._replace(outcome=found._replace(stuck=run.outcome.stuck & ~found.success))
+
     def as_given(self, stacked: Tensor) -> Any:
         """`[models, ...]`, with that axis only for a list of models, and in NumPy if x was."""
         values = stacked if self.given_as_list else stacked[0]
@@ -68,14 +83,18 @@ class Problem(NamedTuple):
 
     def result(self, kind: type[AnyResult], run: Run, **extras: Tensor) -> AnyResult:
         """`extras` are the further fields of `kind`, each `[models, ...]`."""
-        x_adv, value, success, broken, stuck = run.outcome
+        if self.is_random:
+            drawn = self.drawn()
+            return drawn.result(kind, drawn.scored(run), **extras)
+        points, value, success, broken, stuck = run.outcome
         region, as_given, has_threshold = self.region, self.as_given, self.has_threshold
+        shaped = points.unflatten(2, region.row_shape) if len(region.row_shape) > 1 else points
+        x_adv = variable = as_given(shaped)
         if region.to_inputs is not None:
-            x_adv = torch.stack([region.inputs(each).detach() for each in x_adv])
-        elif len(region.row_shape) > 1:
-            x_adv = x_adv.unflatten(2, region.row_shape)
+            x_adv = as_given(torch.stack([region.inputs(each).detach() for each in points]))
         return kind(
-            x_adv=as_given(x_adv),
+            x_adv=x_adv,
+            variable=variable,
             value=as_given(value),
             success=as_given(success) if has_threshold else None,
             broken=as_given(broken) if has_threshold else None,
@@ -107,7 +126,7 @@ def make_problem(
     if len(models) > 1 and len({each.threshold is None for each in objectives}) > 1:
         raise InputError("either all of the objectives have a threshold, or none")
 
-    rows, is_tensor = as_tensor(x, "x"), isinstance(x, Tensor)
+    rows, is_tensor = as_tensor(x, "x", not threat.is_plain), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
         rows = rows.to(next(models[0].parameters(), rows).device)
     region = region_around(rows, threat)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ class Result(Generic[Array]):
     """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
 
     x_adv: Array
-    """Like x: what the model saw."""
+    """What the model saw; for a random threat, on a draw that the search never met."""
     value: Array
     """`[n]`: the objective at `x_adv`."""
     success: Array | None
@@ -34,6 +34,12 @@ class Result(Generic[Array]):
     robustness. Every built-in attack gives it."""
     reason: str | None = field(default=None, kw_only=True)
     """Why the whole-loop kernel did not run. None if it did, or with `backend="torch"`."""
+    variable: Array = field(default=cast(Any, None), kw_only=True)
+    """What the attacker chose. It is `x_adv`, unless the threat has a variable of its own."""
+
+    def __post_init__(self) -> None:
+        if self.variable is None:
+            object.__setattr__(self, "variable", self.x_adv)
 
     @staticmethod
     def execution(runs: Sequence[Sequence[Any]]) -> Execution:

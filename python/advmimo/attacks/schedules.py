@@ -11,6 +11,8 @@ from advmimo.backends.search import Schedule, Search
 from advmimo.threats.region import Operand
 
 _LAST_STEP_SHARE = 0.02
+NOISY_DECAY = 0.5
+"""Of the momentum, where each step's gradient is that of a few draws."""
 
 
 def decaying(steps: int, x: Tensor) -> Tensor:
@@ -20,9 +22,12 @@ def decaying(steps: int, x: Tensor) -> Tensor:
 
 
 def follow(problem: Problem, plan: Schedule, size: Operand, start: Tensor | None = None) -> Run:
-    """With steps of `size` times the plan's scales. A row stops once it is broken."""
-    steps, early_stop = len(plan.scales), problem.has_threshold
-    return problem.run(Search(problem.region, size, steps, early_stop, start, schedule=plan))
+    """With steps of `size` times the plan's scales. A row stops once it is surely broken."""
+    early_stop = problem.has_threshold and not problem.is_random
+    decay = NOISY_DECAY if problem.is_random else None
+    return problem.run(
+        Search(problem.region, size, len(plan.scales), early_stop, start, decay, plan)
+    )
 
 
 def climb(problem: Problem, start: Tensor, steps: int, first_share: float = 1.0) -> Run:

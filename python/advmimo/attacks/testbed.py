@@ -26,6 +26,12 @@ class Aim(NamedTuple):
 
     model: Models
     objective: Objective | Sequence[Objective]
+    threat: Threat | None = None
+    """With no budget, for all of the rows; by default the test set's."""
+
+    def under(self, default: Threat) -> "Aim":
+        """With the model as its threat meets it."""
+        return self._replace(model=(self.threat or default).targets(self.model))
 
     def objective_for(self, rows: Tensor | slice) -> Objective | Sequence[Objective]:
         if isinstance(self.objective, Sequence):
@@ -33,22 +39,56 @@ class Aim(NamedTuple):
         return self.objective.select(rows)
 
 
+class Rehearsal(NamedTuple):
+    """Other rows than the test's, on which an attacker fits one variable for all that it meets."""
+
+    x: Tensor
+    threat: Threat
+    """The task's, with the data of these rows."""
+    aims: Sequence[Aim]
+    """A variable is fitted for each."""
+    judge: Aim | None = None
+    """Its mean chooses among the variables, so it needs no gradient; by default the first aim."""
+
+
 class Findings(NamedTuple):
+    """What an attack found on a test set, for each aim that was attacked.
+
+    Under a random threat each candidate is on a draw of its own, so the worst of them is partly
+    luck: choose among the `variables` on other draws than those that you score.
+    """
+
     candidates: list[Tensor]
-    """An `x_adv` for each aim that was attacked."""
+    """Each one's `x_adv`."""
     execution: Execution
     threat: Threat
     """The attack's, held to the task's, with one number as its budget."""
+    variables: list[Tensor]
+    """What the attacker chose, for each candidate."""
+    threats: list[Threat]
+    """Each candidate's: `threat`, or its aim's own with the same budget."""
+
+    @classmethod
+    def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":
+        """For inputs from elsewhere, under a `threat` whose variable is the model's input."""
+        found = list(candidates)
+        return cls(found, Execution("torch", None), threat, found, [threat] * len(found))
 
 
 class Testbed:
     """Test inputs `x` `[n, ...]`, the task's threat to them, and the aims to attack in turn."""
 
     def __init__(
-        self, x: Tensor, threat: Threat, aims: Iterable[Aim], progress: Progress = silent
+        self,
+        x: Tensor,
+        threat: Threat,
+        aims: Iterable[Aim],
+        progress: Progress = silent,
+        rehearsal: Rehearsal | None = None,
     ) -> None:
         self.x, self.threat, self.progress = x, threat, progress
-        self.aims = [Aim(threat.targets(model), objective) for model, objective in aims]
+        self.aims = [Aim(*aim).under(threat) for aim in aims]
+        self.rehearsal = rehearsal
         self.searches: dict[int, Any] = {}
         """What an attack keeps from one budget to the next, by its `id`."""
 
@@ -61,10 +101,15 @@ class Testbed:
             self.progress(label, min(first + size, count), count)
         return parts
 
-    def x_adv(self, parts: Parts) -> Tensor:
-        return torch.cat([part.x_adv for part in parts], -self.x.ndim)
-
-    def findings(self, runs: Sequence[Parts], threat: Threat) -> Findings:
+    def findings(self, runs: Sequence[Parts], threat: Threat, threats: list[Threat]) -> Findings:
         """From a run for each aim. A user's attack may give any object with a result's fields."""
         execution = getattr(runs[0][0], "execution", Result.execution)(runs)
-        return Findings([self.x_adv(parts) for parts in runs], execution, threat)
+        candidates = [joined(parts, "x_adv") for parts in runs]
+        pairs = zip(runs, candidates, threats, strict=True)
+        variables = [x if own.is_plain else joined(parts, "variable") for parts, x, own in pairs]
+        return Findings(candidates, execution, threat, variables, threats)
+
+
+def joined(parts: Parts, name: str) -> Tensor:
+    """A field of the parts, for all of the rows. Their axis follows any of the models."""
+    return torch.cat([getattr(part, name) for part in parts], parts[0].value.ndim - 1)

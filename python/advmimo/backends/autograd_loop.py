@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import reference
+from advmimo.backends.averaging import scorer_for
 from advmimo.backends.reference import Iterate, Limits, Projector
 from advmimo.backends.scoring import Scorer, may_look
 from advmimo.backends.search import (
@@ -44,11 +45,13 @@ def attack_loop(
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
-    outcomes, discrete = [], False
+    outcomes, discrete, limits = [], False, limits_of(search)
     for group, (model, objective) in enumerate(zip(models, objectives, strict=True)):
-        new_scorer = partial(Scorer, model, objective, search.region, can_query=search.can_query)
+        new_scorer = partial(
+            scorer_for, model, objective, search.region, can_query=search.can_query
+        )
         with evaluating(model), differentiable(model):
-            scorer, limits = new_scorer(rounding_slope=1), limits_of(search)
+            scorer = new_scorer(rounding_slope=1)
             outcome = _search(scorer, search, limits, group, step)
             if scorer.rounding.rounded:
                 # Where rounding wraps a phase, as in x - round(x), the true gradient is the guide.
@@ -121,7 +124,9 @@ class _LiveRows:
                 return False
         if not may_look(gradient):
             self.stuck |= ~gradient.isfinite().all(1)  # It could not be mended.
-        self._keep(value)
+        # Under chance the best step would be the luckiest, so only the ends of runs are compared.
+        if self._search.region.chance is None:
+            self._keep(value)
         scaled = live if scale == 1 else replace(live, step_size=live.step_size * scale)
         if self._ball is not None:
             return self._goes_on(value, reference.sign_step(scaled, value, gradient, self._ball))
@@ -135,11 +140,13 @@ class _LiveRows:
         self._keep(value)
         broken = is_broken(value, live.threshold)
         self._move(~(broken & live.early_stop), self._point_at(schedule.restarts[index]))
+        if live.momentum is not None:
+            live.momentum.zero_()
         return self._goes_on(value, broken.sum())
 
     @torch.no_grad()
     def finish(self) -> Tensor:
-        if self._search.schedule is None:
+        if self._best_value is None:
             self._result[self._rows] = self._iterate.x
         else:
             self._keep(self._scorer.value(self._iterate.x))
@@ -197,7 +204,7 @@ class _LiveRows:
         )
 
     def _drop_broken(self, value: Tensor) -> None:
-        if self._search.schedule is None:
+        if self._best_value is None:
             self._result[self._rows] = self._iterate.x
         unbroken = is_broken(value, self._iterate.threshold).logical_not().nonzero()[:, 0]
         self._iterate, self._rows = self._iterate.select(unbroken), self._rows[unbroken]

@@ -53,6 +53,8 @@ def run_search(
         reason = None if backend == "torch" else _why_no_kernel(region)
     elif region.to_inputs is not None:
         reason = "the threat maps its variable to the model's input"
+    elif region.chance is not None:
+        reason = "one perturbation is fitted to many rows"
     else:
         try:
             groups = lower_groups(models, objectives, x, row_shape, backend == "auto")

@@ -19,6 +19,7 @@ from advmimo.graph.ops.base import Unsupported
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import Objective
+from advmimo.threats.chance import Sampler
 from advmimo.threats.region import Region
 
 # What the backward pass needs is kept for as many rows as fit this. The others go forward again.
@@ -33,15 +34,23 @@ def pass_models(
 ) -> Iterator[list[Model]]:
     """A stand-in for each model, to use inside the block; `Unsupported` if one has no program."""
     with torch.no_grad():
-        x = region.inputs(region.centre)
-    if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_cpu:
-        raise Unsupported("the model's input is no batch of rows on the CPU")
+        x = _some_inputs(region)
+    if x.ndim < 2 or not x.is_cpu or x.is_complex():
+        raise Unsupported("the model's input is no batch of real rows on the CPU")
     stand_ins: list[Model] = []
     with Turns() as turns:
         for model, objective in zip(models, objectives, strict=True):
             programs = programs_of(scored_graphs(model, objective, x.shape, x), only_if_faster)
             stand_ins.append(PassModel(programs, type(model) is Joint, turns.launch))
         yield stand_ins
+
+
+def _some_inputs(region: Region) -> Tensor:
+    """On the common draws, which leaves the attack's generator as the torch backend has it."""
+    if region.chance is None:
+        return region.inputs(region.centre)
+    batch = next(Sampler(region).batches(region.centre, are_new=False))
+    return batch.region.inputs(batch.points)
 
 
 class PassModel(nn.Module):

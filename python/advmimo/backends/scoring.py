@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 from collections.abc import Sequence
 from typing import Self
 
@@ -26,8 +27,7 @@ def may_look(values: Tensor) -> bool:
 
 def as_scored(model: Model, objective: Objective) -> Model:
     """What gives the objective its argument: the model, or else its logits."""
-    is_ready = isinstance(model, PassModel) or not takes_logits(objective)
-    return model if is_ready else Logits(model)
+    return Logits(model) if takes_logits(objective) else model
 
 
 class Scorer:
@@ -46,8 +46,12 @@ class Scorer:
         can_query: bool = False,
     ) -> None:
         self.objective, self.region = objective, region
-        self._model = as_scored(model, objective)
-        self._uncompiled = as_scored(getattr(model, "_orig_mod", model), objective)
+        # A stand-in already gives what the objective takes, and leaves its input alone.
+        self._is_stand_in = isinstance(model, PassModel)
+        self._model, self._uncompiled = (
+            each if self._is_stand_in else as_scored(each, objective)
+            for each in (model, getattr(model, "_orig_mod", model))
+        )
         self._dtype, self._can_query = weight_dtype(model), can_query
         self.rounding = ThroughRounding(rounding_slope)
         self._is_smooth = False
@@ -62,9 +66,18 @@ class Scorer:
 
     def _value(self, model: Model, x: Tensor) -> Tensor:
         inputs = self.region.inputs(x)
-        # A copy, in case the model writes to its input.
-        is_unknown = not isinstance(model, PassModel)
-        outputs = model(inputs.to(self._dtype or inputs.dtype, copy=is_unknown))
+        dtype = self._dtype or inputs.dtype
+        if inputs.is_complex():
+            dtype = torch.promote_types(dtype, torch.complex64)
+        try:
+            outputs = model(inputs.to(dtype, copy=not self._is_stand_in))
+        except RuntimeError as error:
+            if self.region.to_inputs is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise InputError(
+                f"the model fails on what the threat's front gives, {dtype} of shape "
+                f"{list(inputs.shape)}: {str(error).strip().partition(os.linesep)[0]}"
+            ) from error
         outputs = with_batch_axis(outputs, x)
         try:
             value = self.objective(outputs)
@@ -107,7 +120,11 @@ class Scorer:
         if self.rounding.discrete and self._can_query:
             return value.detach(), torch.zeros_like(x)
         raise InputError(
-            "the objective has no gradient with respect to x: the model or the objective "
+            (
+                "the objective has no gradient with respect to x: the model or the objective "
+                if self.region.inputs(x).requires_grad
+                else "the threat's front has no gradient with respect to u: it ignores u, "
+            )
             + (
                 "has a discrete step, such as a comparison or argmax; attack it with auto or spsa"
                 if self.rounding.discrete

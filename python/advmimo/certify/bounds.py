@@ -80,12 +80,16 @@ def possible_choices(
     return torch.stack(possible, 1) if isinstance(model, Joint) else possible[0]
 
 
-def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
+def check_can_bound(threat: Threat) -> None:
     if not threat.is_plain:
         kind = type(threat).__name__
         raise InputError(f"there is no bound for a {kind}, whose variable is not the model's input")
     if threat.norm != "linf":
         raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
+
+
+def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
+    check_can_bound(threat)
     problem = make_problem(model, x, objective, threat)
     problem.check()
     return problem

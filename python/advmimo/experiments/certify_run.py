@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from advmimo import certify
-from advmimo.attacks.testbed import Testbed
+from advmimo.attacks.testbed import Findings
+from advmimo.certify.bounds import check_can_bound
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, described
-from advmimo.experiments.evaluation import Evaluation
+from advmimo.experiments.evaluation import Evaluation, testbed_of
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
 from advmimo.models.isolation import evaluating
@@ -59,7 +60,8 @@ def certify_model(
     sampling = Sampling(run.samples, run.seed, device, progress=progress)
     with evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)
-        # Refuses a model that cannot be bounded before any time is spent on it.
+        # Refuses a threat or a model that cannot be bounded before any time is spent on it.
+        check_can_bound(test_set.threat)
         certify.possible_choices(model, test_set.x[:0], eps=0.0)
         # The networks are taken apart here, and so not again by each call.
         threats = [replace(test_set.threat, eps=eps, per_network=False) for eps in budgets]
@@ -76,8 +78,10 @@ def certify_model(
 def _pairs(test_set: TestSet, model: nn.Module) -> list[Pairs]:
     """For each aim: each network that gets a perturbation of its own, with its objective."""
     found = []
-    for aimed, objective in test_set.aims(model):
-        target = test_set.threat.targets(aimed)
+    for aim in test_set.aims(model):
+        if aim.threat is not None and aim.threat is not test_set.threat:
+            raise InputError("there is no bound for an aim that has a threat of its own")
+        target, objective = test_set.threat.targets(aim.model), aim.objective
         networks = target if isinstance(target, Sequence) else [target]
         objectives = objective if isinstance(objective, Sequence) else [objective] * len(networks)
         found.append(list(zip(networks, objectives, strict=True)))
@@ -93,7 +97,7 @@ def _limits(
     for a regression, it is `value_bound`: what the objective's mean cannot pass.
     """
     x, pairs, levels = test_set.x, _pairs(test_set, model)[0], []
-    testbed = Testbed(x, test_set.threat, test_set.search_aims(model), progress)
+    testbed = testbed_of(test_set, model, progress)
     for threat in threats:
         eps = threat.largest_eps
         progress(f"Bounding at {eps:.3g}", 0, 1)
@@ -101,7 +105,7 @@ def _limits(
         proven = test_set.certified(possible) or _value_bound(pairs, x, threat)
         attack = make_attack(_ATTACK, eps=eps, backend=run.backend)
         found = attack.evaluate(testbed, eps, f"Attacking at {eps:.3g}")
-        measured, x_adv = test_set.measure(found.candidates)
+        measured, x_adv = test_set.measure(found)
         levels.append(_Level(found.execution, measured | proven, x_adv))
     return levels
 
@@ -139,7 +143,8 @@ def _verdicts(
                 broken[level, index, survivors] = result.success
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
         how = Execution(result.backend, result.kernel, reason=result.reason)
-        levels.append(_Level(how, *test_set.measure(candidates)))
+        findings = Findings.of(candidates, replace(test_set.threat, eps=threat.eps))
+        levels.append(_Level(how, *test_set.measure(findings)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s
     jobs = len(threats) * len(pairs)

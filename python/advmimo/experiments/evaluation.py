@@ -72,6 +72,13 @@ class Evaluation:
         INPUTS_FORMAT.write(path, {"results": self.as_json()}, self.inputs)
 
 
+def testbed_of(test_set: TestSet, known: nn.Module, progress: Progress) -> Testbed:
+    """The test set, for an attacker who knows the model `known`."""
+    rehearse = getattr(test_set, "rehearsal", None)
+    aims, rehearsal = test_set.search_aims(known), rehearse and rehearse(known)
+    return Testbed(test_set.x, test_set.threat, aims, progress, rehearsal)
+
+
 def evaluate(
     task: Task,
     model: nn.Module,
@@ -115,11 +122,12 @@ def evaluate(
         second = None if other is model else other
         sampling = Sampling(samples, seed, device, second, progress)
         test_set = task.test_set(model, sampling)
-        testbed = Testbed(test_set.x, test_set.threat, test_set.search_aims(known), progress)
+        testbed = testbed_of(test_set, known, progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
         for attack in planned:
-            candidates, how, threat = attack.run(testbed)
-            measured, x_adv = test_set.measure(candidates)
+            findings = attack.run(testbed)
+            how, threat = findings.execution, findings.threat
+            measured, x_adv = test_set.measure(findings)
             measured = plain(threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
             runs.append(Run.of(attack.name, attack.eps, how, measured, is_certificate=False))
             if keep_inputs:

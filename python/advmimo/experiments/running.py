@@ -1,7 +1,6 @@
 """Attacks under the names and budgets that label their rows, the user's own among them."""
 
 import math
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -30,12 +29,15 @@ class LabelledAttack(NamedTuple):
         label = f"{self.name} at {self.eps:.3g}"
         if isinstance(self.attack, BudgetedAttack):
             return self.attack.evaluate(testbed, self.eps, label)
-        if not testbed.threat.is_only_a_budget:
+        limits = [aim.threat or testbed.threat for aim in testbed.aims]
+        if testbed.rehearsal or not all(each.is_only_a_budget for each in limits):
             raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
         is_l2 = match_choice(getattr(self.attack, "norm", None), ["l2"])
-        threat = replace(testbed.threat, eps=self.eps, norm="l2" if is_l2 else "linf")
+        budget = Threat(eps=self.eps, norm="l2" if is_l2 else "linf")
+        threat = budget.within(testbed.threat)
         calls = (partial(self._checked_call, testbed.x, threat, aim) for aim in testbed.aims)
-        return testbed.findings([testbed.in_parts(call, label) for call in calls], threat)
+        runs = [testbed.in_parts(call, label) for call in calls]
+        return testbed.findings(runs, threat, [budget.within(each) for each in limits])
 
     def _checked_call(self, x: Tensor, threat: Threat, aim: Aim, rows: slice) -> Result[Tensor]:
         """A user's attack is not taken at its word. Each feature may round by a step of its own."""

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol, Self, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.testbed import Aim
+from advmimo.attacks.testbed import Aim, Findings
 from advmimo.errors import InputError
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective
@@ -102,7 +102,10 @@ class Sampling(NamedTuple):
 
 
 class TestSet(Protocol):
-    """The test inputs that were chosen for a model, and how it is scored on them."""
+    """The test inputs that were chosen for a model, and how it is scored on them.
+
+    If the attacker does not know these inputs, it also has `rehearsal(model) -> Rehearsal | None`.
+    """
 
     @property
     def x(self) -> Tensor:
@@ -118,8 +121,8 @@ class TestSet(Protocol):
     def search_aims(self, model: nn.Module, /) -> Sequence[Aim]:
         """What is attacked in turn: the `aims`, or forms of them that have better gradients."""
 
-    def measure(self, candidates: Sequence[Tensor], /) -> tuple[Measurements, Tensor]:
-        """From an `x_adv` for each aim: the harm and the baselines; and the worst inputs."""
+    def measure(self, findings: Findings, /) -> tuple[Measurements, Tensor]:
+        """From what an attack found: the harm and the baselines; and the worst inputs."""
 
     def utility(self, model: nn.Module, /) -> Measurements:
         """What any model achieves on the clean inputs."""

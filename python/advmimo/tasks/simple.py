@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import SOFTENINGS, scaled_module
-from advmimo.attacks.testbed import Aim
+from advmimo.attacks.testbed import Aim, Findings
 from advmimo.backends.logits import Logits
 from advmimo.backends.scoring import as_scored
 from advmimo.errors import InputError
@@ -169,8 +169,9 @@ class SimpleTestSet:
         return [Aim(each, self._objective) for each in (model, *softened)]
 
     @torch.no_grad()
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
+    def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
         """Each row is scored by its worst candidate."""
+        candidates = findings.candidates
         scored = as_scored(self._model, self._objective)
         values = torch.stack([self._objective(scored(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)

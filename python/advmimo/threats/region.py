@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advmimo.arrays import as_tensor, can_read, check_finite
+from advmimo.arrays import as_tensor, can_read, check_finite, for_autograd
 from advmimo.errors import InputError
+from advmimo.threats.chance import Chance
 from advmimo.threats.threat import Amount, Threat
 from advmimo.threats.units import Norm
 
@@ -24,7 +25,14 @@ class InputMap(NamedTuple):
     x: Tensor
 
     def __call__(self, variable: Tensor) -> Tensor:
-        return self.threat.inputs(self.x, variable)
+        inputs = self.threat.inputs(for_autograd(self.x), variable)
+        if not isinstance(inputs, Tensor) or inputs.shape[:1] != variable.shape[:1]:
+            found = list(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
+            raise InputError(
+                f"the threat's front must give a tensor with a row for each of x's "
+                f"{len(variable)}, not {found}"
+            )
+        return inputs
 
     def select(self, rows: Tensor | slice) -> "InputMap":
         return InputMap(self.threat.select(self.x, rows), self.x[rows])
@@ -46,11 +54,21 @@ class Region(NamedTuple):
     """Of a row that is not flattened."""
     to_inputs: InputMap | None = None
     """None where the variable is the model's input."""
+    chance: Chance | None = None
+    """What a search averages over. Only the region that `drawn` gives has `inputs` then."""
 
     def select(self, rows: Tensor | slice) -> "Region":
         eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
         to_inputs = self.to_inputs and self.to_inputs.select(rows)
-        return Region(self.centre[rows], eps, low, high, self.norm, self.row_shape, to_inputs)
+        shared = self.norm, self.row_shape
+        return Region(self.centre[rows], eps, low, high, *shared, to_inputs, self.chance)
+
+    def drawn(self, generator: torch.Generator) -> "Region":
+        """With one new draw for each row."""
+        if self.to_inputs is None:
+            return self
+        threat, x = self.to_inputs
+        return self._replace(to_inputs=InputMap(threat.drawn(x, generator), x), chance=None)
 
     def inputs(self, points: Tensor) -> Tensor:
         """What the model sees at `points` `[n, d]`."""
@@ -84,10 +102,14 @@ class Region(NamedTuple):
 def region_around(x: Tensor, threat: Threat) -> Region:
     """For a `threat` that has its budget, and rows `x` `[n, ...]`."""
     assert threat.eps is not None
-    variable, to_inputs = threat.variable(x), None
+    to_inputs = None
     if not threat.is_plain:
+        if not x.ndim:
+            raise InputError("x must be [n, ...], not one number")
         check_finite(x, "x")
-        to_inputs = InputMap(threat, x)
+        # Selecting all rows checks the threat's data, and brings it to x's device once.
+        to_inputs = InputMap(threat.select(x, slice(None)), x)
+    variable = threat.variable(x)
     if not variable.is_floating_point():
         raise InputError(f"x must hold floating-point numbers, not {variable.dtype}")
     shape = tuple(variable.shape)[1:]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Self, TypeVar, cast
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -25,14 +26,16 @@ class Threat:
         first_two = Threat(free=[True, True, False], bounds=(0, 1))
         attacks.pgd(model, x, objective, eps=0.1, threat=first_two)
 
-    For an attacker who chooses something else, such as a waveform, override `variable` and
-    `inputs`, and `select` if the threat has data for each row.
+    For an attacker who chooses something else, such as a waveform, use `Through`; or override
+    `variable` and `inputs`, and `select` if the threat has data for each row.
     """
 
     eps: Amount | None = None
     """How far the variable may move; 0 freezes a feature. None leaves it to the attack."""
     norm: Norm = "linf"
-    """linf limits each feature; l2 limits ‖move / eps‖₂ to 1, and runs on torch."""
+    """linf limits each feature; l2 limits ‖move / eps‖₂ to 1."""
+    fixed_norm: bool = False
+    """The budget has a meaning only in `norm`, as a transmitter's power has in l2."""
     bounds: Bounds | None = None
     """The variable's lowest and highest values; None leaves a side open."""
     free: Amount | None = None
@@ -71,6 +74,29 @@ class Threat:
         return replace(self, eps=own(self.eps), free=own(self.free), bounds=bounds)
 
     @property
+    def is_random(self) -> bool:
+        """Whether chance has a part in what the model sees. Then only `drawn` has `inputs`."""
+        return False
+
+    @property
+    def draws_per_step(self) -> int:
+        """How many draws a search averages."""
+        return 1
+
+    def drawn(self, x: Tensor, generator: torch.Generator) -> Self:
+        """The same threat, with its chance fixed for the rows `x`."""
+        return self
+
+    def norm_for(self, asked: str | None) -> Norm:
+        """The norm of a run that `asked` for one, or for none."""
+        if asked is None:
+            return self.norm
+        norm = cast(Norm, choose("norm", asked, NORMS))
+        if self.fixed_norm and norm != self.norm:
+            raise InputError(f"this threat's budget is in the norm {self.norm}, not {norm}")
+        return norm
+
+    @property
     def is_plain(self) -> bool:
         """Whether the variable is the model's input."""
         return type(self).inputs is Threat.inputs
@@ -94,19 +120,22 @@ class Threat:
 
     def within(self, task: "Threat") -> "Threat":
         """An attack's threat, held to that of a task."""
+        # An attack that was given no norm has linf.
+        is_open = task.fixed_norm and self.norm == "linf" and not self.fixed_norm
+        norm = task.norm_for(None if is_open else self.norm)
         if self.is_only_a_budget:
-            return replace(task, eps=self.eps, norm=self.norm)
+            return replace(task, eps=self.eps, norm=norm)
         if not task.is_only_a_budget:
             raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
         unit = task.unit if self.is_plain else self.unit
-        return replace(self, per_network=task.per_network, unit=unit)
+        return replace(self, norm=norm, per_network=task.per_network, unit=unit)
 
     def parse(self, amount: float | str, norm: str | None = None, name: str = "eps") -> float:
         """A budget under `norm`, by default the threat's, from a number or text such as "5m"."""
         if isinstance(amount, str):
             value, unit = parse_number(amount, name)
             if self.unit is not None:
-                value = self.unit.to_input_units(value, unit, norm or self.norm)
+                value = self.unit.to_input_units(value, unit, self.norm_for(norm))
             elif unit:
                 raise InputError(f"unknown unit {unit!r}; the threat takes bare numbers")
             if value < 0:
@@ -143,7 +172,7 @@ def as_threat(
     return replace(
         threat,
         eps=threat.eps if eps is None else eps,
-        norm=threat.norm if given.norm == "linf" else given.norm,
+        norm=threat.norm_for(None if given.norm == "linf" else given.norm),
         bounds=bounds or threat.bounds,
     )
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from advmimo import Joint, attacks
+from advmimo.attacks.testbed import Findings
 from advmimo.experiments import TrainingRun, evaluate, train_model
 from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.report import print_evaluation, write_report
@@ -78,7 +79,10 @@ def test_logits_lose_as_much_as_at_the_best_of_any_fixed_scale(task, classifier)
     for scale in (0.001, 0.01, 0.1, 1, 10):
         model = Joint([nn.Sequential(classifier, linear(scale * torch.eye(8)))])
         candidates = [PGD(model, test_set.x, aim.objective).x_adv for aim in test_set.aims(model)]
-        assert found < test_set.measure(candidates)[0][GAIN_RATIO].value + 0.01
+        assert (
+            found
+            < test_set.measure(Findings.of(candidates, test_set.threat))[0][GAIN_RATIO].value + 0.01
+        )
 
 
 @pytest.mark.parametrize("scale", [0.01, 10])

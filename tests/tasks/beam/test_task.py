@@ -12,6 +12,7 @@ from torch import nn
 
 import advmimo
 from advmimo import InputError, Joint, attacks
+from advmimo.attacks.testbed import Findings
 from advmimo.experiments import TrainingRun, cached_model, evaluate, train_model
 from advmimo.io import rays as ray_files
 from advmimo.tasks import beam
@@ -121,11 +122,13 @@ def test_each_user_is_scored_by_the_worse_objective(perturbation):
         for aim in test_set.aims(model)
     ]
     assert found[0].x_adv.ndim == (2 if perturbation == "joint" else 3)
-    alone = [test_set.measure([result.x_adv])[0] for result in found]
-    both, x_adv = test_set.measure([result.x_adv for result in found])
+    alone = [test_set.measure(Findings.of([result.x_adv], test_set.threat))[0] for result in found]
+    both, x_adv = test_set.measure(Findings.of([result.x_adv for result in found], test_set.threat))
     assert both[RATE].value < min(row[RATE].value for row in alone)
     assert both[MSE].value >= max(row[MSE].value for row in alone)
-    assert test_set.measure([x_adv])[0][RATE].value == pytest.approx(both[RATE].value)
+    assert test_set.measure(Findings.of([x_adv], test_set.threat))[0][RATE].value == pytest.approx(
+        both[RATE].value
+    )
 
 
 def test_paper_recipe_trains_batch_norm_that_runs_on_the_kernel(needs_kernels):

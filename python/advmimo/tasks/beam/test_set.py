@@ -1,7 +1,6 @@
 """Scoring the beams that a model picks for test users, beside the baselines."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.output_scale import scaled_module
-from advmimo.attacks.testbed import Aim
+from advmimo.attacks.testbed import Aim, Findings
 from advmimo.errors import InputError
 from advmimo.models.joint import Joint, members
 from advmimo.models.origin import origin_of, was_trained_here
@@ -100,8 +99,9 @@ class BeamTestSet:
         targets = self._targets - self.x.new_tensor(offsets)[:, None]
         return [*aims, self._aim(gains, SquaredError, targets), self._lost_power(gains)]
 
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
+    def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
+        candidates = findings.candidates
         errors, top1, top3, rates = map(
             torch.stack, zip(*(self._scores(self._model, x) for x in candidates), strict=True)
         )

@@ -1,13 +1,13 @@
 """Choosing test drops that a model gets right, and scoring attacks on them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain, count
 
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.testbed import Aim
+from advmimo.attacks.testbed import Aim, Findings
 from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
@@ -52,8 +52,9 @@ class PowerTestSet:
 
     search_aims = aims
 
-    def measure(self, candidates: Sequence[Tensor]) -> tuple[Measurements, Tensor]:
+    def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
         """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
+        candidates = findings.candidates
         (x_adv,) = candidates
         powers = powers_of(members(self.model), x_adv, self.system)
         by_cell = metrics.se_by_cell(powers[: len(self.gains.signal)], self.gains)
