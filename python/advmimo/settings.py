@@ -29,13 +29,13 @@ def setting(
 
     A model is only valid under the `binding` settings that it was trained with. One that is not
     `stored` is neither written to a checkpoint nor taken from one. A `threat` describes the
-    attacker, and is not stored. A `path` names files, unless its value is one of the built-in `names`.
-    One with `choices` takes them in any letter case, if `__post_init__` calls `settle_choices`.
-    For a `fitted` one a checkpoint only gives the default, and the task's `fitted_to` decides.
-    A `data` one is a path to the task's data, and replaces a checkpoint's data of any kind. One
-    that `picks_model` chooses among the shipped models, and says nothing of a user's files. A
-    `scoring` one changes how a model is scored, and not its weights. One that `needs` another
-    setting to have one of some values is left out of a study's points where it has not.
+    attacker, and is not stored. A `path` names files, unless its value is one of the built-in
+    `names`. One with `choices` takes them in any letter case, if `__post_init__` calls
+    `settle_choices`. For a `fitted` one a checkpoint only gives the default, and the task's
+    `fitted_to` decides. A `data` one is a path to the task's data, and replaces a checkpoint's data
+    of any kind. One that `picks_model` chooses among the shipped models, and says nothing of a
+    user's files. A `scoring` one changes how a model is scored, and not its weights. One that
+    `needs` another setting to have one of some values is left out of a study's other points.
     """
     stored = stored and not threat
     metadata = {
@@ -94,6 +94,13 @@ def stored_names(settings: Any) -> list[str]:
 
 def stored_settings(settings: Any) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in stored_names(settings)}
+
+
+def threat_settings(settings: Any) -> dict[str, Any]:
+    """Those that describe the attacker, and are not at their defaults."""
+    own = (each for each in fields(settings) if each.metadata.get("threat"))
+    values = {each.name: (getattr(settings, each.name), each.default) for each in own}
+    return {name: value for name, (value, default) in values.items() if value != default}
 
 
 def as_paths(files: Any) -> list[str] | None:

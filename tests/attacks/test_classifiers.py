@@ -11,13 +11,14 @@ from torch.nn import functional as F
 from advmimo import InputError, Joint, attacks
 from advmimo.attacks.testbed import Findings
 from advmimo.backends.logits import Logits
-from advmimo.defenses.training_attacks import apart, attacked_inputs
+from advmimo.defenses.adversary import Adversary
+from advmimo.defenses.private_attacks import apart
 from advmimo.graph.logits import without_softmax
 from advmimo.graph.reading import graphs_of
 from advmimo.objectives import CrossEntropy, Margin
 from advmimo.results import metrics
 from advmimo.tasks.simple import SimpleTask, SimpleTestSet
-from advmimo.training.plan import Records
+from advmimo.training.plan import Attacker, Records
 from tests.support import Headed, linear, mlp, seeded
 
 AIMS = [Margin, CrossEntropy]
@@ -261,11 +262,11 @@ def test_private_adversarial_training_sees_the_logits():
     model = Headed(confident(), lambda z: (z + 0 * z.cumsum(1)).softmax(1))
     attack, batch = attacks.FGSM(eps=0.5), Records(torch.zeros(3, 2), torch.zeros(3).long())
 
-    def work(network, records, aim):
-        return records._replace(inputs=attacked_inputs(attack, network, records, aim, seeded()))
+    def work(own, records, aim, guard):
+        return records._replace(inputs=own.inputs(model, records, aim, seeded(), guard)[:, 0])
 
     for aim in AIMS:
-        found = apart(work, model, batch, aim, [attack])
+        found = apart(work, Adversary([attack], Attacker(), 3), model, batch, aim)
         assert found.inputs.tolist() == [[0.5, -0.5]] * 3
 
 

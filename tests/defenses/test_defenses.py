@@ -286,7 +286,7 @@ def test_private_adversarial_beam_model_and_its_audit(run):
         ("--defense dp --privacy-eps 0", "above 0"),
         ("--eps 0.1", "--eps needs --defense adversarial"),
         ("--task beam --defense dp --privacy-eps 8 --defense adversarial --eps -20dB", "leak"),
-        ("--stay-in-cell", "not for training"),
+        ("--stay-in-cell", "describes an attacker"),
         ("--task beam --rows 1-1 --recipe paper --batch-size 1", "a batch of two"),
         ("--defense distillation", "unknown defense"),
         ("--defense back_off --back-off 1.5", "at most 1"),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from advmimo import InputError, attacks
 from advmimo.attacks import testbed
-from advmimo.defenses.training_attacks import is_built_in
+from advmimo.defenses.private_attacks import is_built_in
 from advmimo.experiments.running import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Threat

@@ -5,12 +5,12 @@ import torch
 
 from advmimo import InputError, Joint, attacks
 from advmimo.attacks import testbed
-from advmimo.defenses.training_attacks import attacked_inputs
+from advmimo.defenses import AdversarialTraining
 from advmimo.experiments.running import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Decibels, Levels, Metres, Threat
-from advmimo.training import Records
-from tests.support import linear, seeded
+from advmimo.training import Plan, Recipe, Records
+from tests.support import linear
 
 SUM = SumAbove(0.0)
 MODEL, X = linear([[1.0, -1.0, 1.0]]), torch.zeros(4, 3)
@@ -56,7 +56,9 @@ def test_each_network_can_get_its_own_perturbation_but_not_in_training():
     attack = attacks.FGSM(threat=Threat(eps=1, per_network=True))
     assert attack(joint, X, SUM).x_adv[:, 0].tolist() == [[1, -1, 1], [-1, 1, 1]]
     with pytest.raises(InputError, match="no per_network"):
-        attacked_inputs(attack, joint, Records(X, X), lambda targets: SUM, seeded())
+        AdversarialTraining(attack).apply(
+            Plan(network=joint, records=Records(X, X), recipe=Recipe(steps=1))
+        )
 
 
 def test_an_attack_is_held_to_the_tasks_limits_or_keeps_its_own():

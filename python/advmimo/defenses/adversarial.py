@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses.training_attacks import Aim, apart, attacked_inputs
+from advmimo.defenses.adversary import Adversary, Aim, Guard, one_networks, unguarded
+from advmimo.defenses.private_attacks import apart
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.models.isolation import evaluating
 from advmimo.models.state import copied, within
@@ -43,46 +44,60 @@ class AdversarialTraining:
     """Takes the clean prediction, not the label, as an attacked view's target."""
 
     def __post_init__(self) -> None:
-        if not self._attacks:
+        if not self.every_attack:
             raise InputError("adversarial training needs an attack")
 
     def apply(self, plan: Plan) -> Plan:
         def attacked(current: Plan, batch: Records, step: Step) -> Records:
-            return self._attacked(current, batch, step.generator)
+            return self._attacked(current, batch, current.places(step.rows), step.generator)
 
-        views = AttackedViews(plan.views, attacked, self._attacks)
+        views = AttackedViews(plan.views, attacked, self.every_attack)
         return self._finished_plan(replace(plan, views=views))
 
     @property
-    def _attacks(self) -> Sequence[Attack]:
+    def every_attack(self) -> Sequence[Attack]:
         return self.attacks if isinstance(self.attacks, Sequence) else [self.attacks]
 
     def _finished_plan(self, plan: Plan) -> Plan:
-        for attack in self._attacks:
+        adversary = Adversary.against(plan, self.every_attack)
+        for attack in adversary.attacks:
             if not getattr(attack, "row_by_row", False) or getattr(attack, "generator", None):
                 reason = (
                     "one record could change the others' attacked views; use an attack that has "
                     "row_by_row = True and no generator of its own"
                 )
                 plan = replace(plan, voids_privacy=reason)
+        if adversary.attacker.one_for_all and plan.voids_privacy:
+            reason = (
+                "this attacker fits one perturbation to a whole batch, so one record could change "
+                "the others' attacked views; train against one who knows each record"
+            )
+            plan = replace(plan, voids_privacy=reason)
         return replace(plan, attacked_loss=None) if self.clean_target else plan
 
-    def _attacked(self, plan: Plan, batch: Records, generator: torch.Generator) -> Records:
-        """`[batch, attack, ...]`. A row's views depend on no other row."""
+    def _attacked(
+        self, plan: Plan, batch: Records, places: Tensor, generator: torch.Generator
+    ) -> Records:
+        """`[batch, attack, ...]`, for the augmented records at `places` of all."""
+        network, adversary = plan.network, Adversary.against(plan, self.every_attack)
+        adversary = adversary.select(places, one_networks(network, batch.inputs))
+        if adversary.attacker.augment is not None:
+            batch = plan.all_records.select(places).to(batch.inputs.device)
 
-        def attack_all(network: nn.Module, batch: Records, aim: Aim) -> Records:
+        def attack_all(
+            own: Adversary, batch: Records, aim: Aim, guard: Guard = unguarded
+        ) -> Records:
+            own, batch = own.augmented(batch, generator)
             if self.clean_target:
-                with torch.no_grad(), evaluating(network):
-                    batch = batch._replace(targets=network(batch.inputs.clone()))
-            found = [
-                attacked_inputs(each, network, batch, aim, generator) for each in self._attacks
-            ]
-            return Records(torch.stack(found, 1), torch.stack([batch.targets] * len(found), 1))
+                with torch.no_grad(), evaluating(model := guard(network, batch.inputs)):
+                    batch = batch._replace(targets=model(batch.inputs.clone()))
+            found = own.inputs(network, batch, aim, generator, guard)
+            return Records(found, torch.stack([batch.targets] * len(own.attacks), 1))
 
         aim = SquaredError if self.clean_target else plan.objective
         if plan.privacy is None:
-            return attack_all(plan.network, batch, aim)
-        return apart(attack_all, plan.network, batch, aim, self._attacks)
+            return attack_all(adversary, batch, aim)
+        return apart(attack_all, adversary, network, batch, aim)
 
 
 @dataclass(frozen=True)
@@ -106,7 +121,7 @@ class IterativeTraining(AdversarialTraining):
         count = min(int(_VALIDATION_SHARE * len(records.inputs)), _MOST_VALIDATION_RECORDS)
         if plan.privacy is None and count:
             order = torch.randperm(len(records.inputs), generator=stream(0, "validation"))
-            records, held_out = records.select(order[count:]), records.select(order[:count])
+            plan, held_out = plan.keeping(order[count:]), plan.keeping(order[:count])
             plan = replace(
                 plan, voids_privacy="apply it before iterative training holds records out"
             )
@@ -115,15 +130,15 @@ class IterativeTraining(AdversarialTraining):
         def stored(current: Plan, batch: Records, step: Step) -> Records:
             return rounds.examples(current, step).select(step.rows)
 
-        views = AttackedViews(plan.views, stored, self._attacks)
+        views = AttackedViews(plan.views, stored, self.every_attack)
         recipe = replace(plan.recipe, cycles=self.rounds)
         return self._finished_plan(
-            replace(plan, records=records, recipe=recipe, views=views, finished=rounds.is_stable)
+            replace(plan, recipe=recipe, views=views, finished=rounds.is_stable)
         )
 
 
 class _Rounds:
-    def __init__(self, defense: IterativeTraining, held_out: Records | None) -> None:
+    def __init__(self, defense: IterativeTraining, held_out: Plan | None) -> None:
         self._defense, self._held_out = defense, held_out
         self._examples: tuple[int, Records] | None = None
         self._records: Records | None = None
@@ -138,11 +153,9 @@ class _Rounds:
         ):
             self._records, parts = plan.records, []
             plan, generator = self._at_start_of(number, plan, step)
-            for first in range(0, len(plan.records.inputs), _ROWS_AT_ONCE):
-                part = plan.records.select(slice(first, first + _ROWS_AT_ONCE)).to(step.rows.device)
-                parts.append(
-                    self._defense._attacked(plan, plan.augment(part, generator), generator)
-                )
+            for rows in torch.arange(len(plan.records.inputs)).split(_ROWS_AT_ONCE):
+                part = plan.augment(plan.records.select(rows).to(step.rows.device), generator)
+                parts.append(self._defense._attacked(plan, part, plan.places(rows), generator))
             self._examples = number, Records(*map(torch.cat, zip(*parts, strict=True)))
         return self._examples[1]
 
@@ -166,9 +179,10 @@ class _Rounds:
             return False
         device = next(plan.network.parameters()).device
         generator = stream(0, "validation", device=device)
-        batch = plan.augment(self._held_out.to(device), generator)
+        batch = plan.augment(self._held_out.records.to(device), generator)
+        places = self._held_out.places(torch.arange(len(batch.inputs)))
         clean = Records(batch.inputs[:, None], batch.targets[:, None])
-        views = _side_by_side([clean, self._defense._attacked(plan, batch, generator)])
+        views = _side_by_side([clean, self._defense._attacked(plan, batch, places, generator)])
         with torch.no_grad(), evaluating(plan.network):
             loss = float(record_losses(plan, views).mean())
         best = float(plan.memory.get("best loss", math.inf))

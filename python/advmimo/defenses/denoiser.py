@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses.training_attacks import attacked_inputs
+from advmimo.defenses.adversary import Adversary, one_networks
 from advmimo.graph.ops.base import OpModule
 from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.weights import linear
@@ -16,7 +16,7 @@ from advmimo.models.joint import Separate, wrapped
 from advmimo.models.state import copied
 from advmimo.objectives import SquaredError
 from advmimo.runtime.seeding import stream
-from advmimo.training.plan import Plan, Records, squared_error
+from advmimo.training.plan import Plan, Records, Selection, squared_error
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,31 @@ class Denoiser:
                 return plan.wrap(Separate(map(wrapped, frozen, denoiser)))
             return plan.wrap(wrapped(frozen, before=denoiser))
 
+        adversary = Adversary.against(replace(plan, network=frozen), [self.attack])
+        all_records = plan.all_records
+        places = plan.places(torch.arange(len(plan.records.inputs)))
+
         def augment(batch: Records, generator: torch.Generator) -> Records:
-            clean, targets = plan.augment(batch, generator)
-            half, inputs = len(clean) // 2, clean.clone()
-            attacked = Records(clean[:half], targets[:half])
-            inputs[:half] = attacked_inputs(
-                self.attack, frozen.to(clean.device), attacked, plan.objective, generator
-            )
+            device, rows = batch.inputs.device, batch.targets.cpu()
+            raw, half = all_records.select(rows).to(device), slice(len(rows) // 2)
+            clean, targets = plan.augment(raw, generator)
+            own = adversary.select(rows[half], one_networks(frozen, clean))
+            attacked = Records(clean[half], targets[half])
+            if own.attacker.augment is not None:
+                own, attacked = own.augmented(raw.select(half), generator)
+                clean = torch.cat([attacked.inputs, clean[half.stop :]])
+            inputs = clean.clone()
+            inputs[half] = own.inputs(frozen.to(device), attacked, plan.objective, generator)[:, 0]
             return Records(inputs, clean)
 
         return replace(
             plan,
             network=network,
+            # A record's target is its place, by which `augment` finds what the attacker has of it.
+            records=Records(plan.records.inputs, places),
+            taken_from=Selection(all_records, places),
+            # Further attacks meet the denoiser, and not the task's network.
+            attacker=lambda: replace(plan.attacker(), data=(), augment=None, meet=None),
             loss=squared_error,
             attacked_loss=None,
             objective=SquaredError,

@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from advmimo.attacks.protocol import Attack
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
+from advmimo.defenses.adversary import Adversary, one_networks
 from advmimo.defenses.clipping import record_gradient
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
 from advmimo.defenses.per_record.snapshot import unchanged
-from advmimo.defenses.training_attacks import attacked_inputs, is_built_in
+from advmimo.defenses.private_attacks import is_built_in
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
@@ -86,8 +87,12 @@ def _attacks(plan: Plan) -> tuple[list[Attack], bool]:
     return attacks, views is clean_view
 
 
+def _trial_rows(plan: Plan) -> Tensor:
+    return torch.linspace(0, len(plan.records.inputs) - 1, 2 * mixing.TRIAL_RECORDS).long()
+
+
 def _trial_records(plan: Plan) -> Records:
-    rows = torch.linspace(0, len(plan.records.inputs) - 1, 2 * mixing.TRIAL_RECORDS).long()
+    rows = _trial_rows(plan)
     return plan.records.select(rows).to(next(plan.network.parameters(), rows).device)
 
 
@@ -109,18 +114,23 @@ def _check_losses(plan: Plan, outputs: Records) -> None:
 def _check_views(plan: Plan, trials: mixing.Trials) -> None:
     attacks, built_in = _attacks(plan)
 
-    def changes(attack: Attack, batch: Records, generator: torch.Generator) -> list[Tensor]:
-        found = attacked_inputs(attack, plan.network, batch, plan.objective, generator)
-        return [found - batch.inputs]
+    tried = plan.keeping(_trial_rows(plan)[: mixing.TRIAL_RECORDS])
+
+    def changes(adversary: Adversary, batch: Records, generator: torch.Generator) -> list[Tensor]:
+        found = adversary.inputs(plan.network, batch, plan.objective, generator)
+        return [found[:, 0] - batch.inputs]
 
     def views(batch: Records, generator: torch.Generator) -> Records:
         rows = torch.arange(len(batch.inputs), device=batch.inputs.device)
-        only_these = replace(plan, records=batch, augment=unaugmented)
+        only_these = replace(tried, records=batch, augment=unaugmented)
         return plan.views(only_these, batch, Step(0, rows, generator))
 
+    places = tried.places(torch.arange(mixing.TRIAL_RECORDS))
     for attack in attacks:
-        if not is_built_in(attack):
-            mixing.check_stage("the training attack", partial(changes, attack), trials, attack)
+        adversary = Adversary.against(plan, [attack])
+        if not is_built_in(adversary.attacks[0]):
+            own = adversary.select(places, one_networks(plan.network, trials.batch.inputs))
+            mixing.check_stage("the training attack", partial(changes, own), trials, own)
     if not built_in:
         mixing.check_stage("a defence's views", views, trials, plan.views)
 

@@ -8,7 +8,8 @@ from advmimo.runtime.options import Specification, flag, option, options_of
 
 DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser")
 _ADVERSARIAL = ("adversarial", "iterative")
-_ATTACKING = {"used_by": (*_ADVERSARIAL, "denoiser"), "study_prefix": "training_"}
+ATTACKING = (*_ADVERSARIAL, "denoiser")
+_ATTACKING = {"used_by": ATTACKING, "study_prefix": "training_"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +54,8 @@ class DefenseSettings(Specification):
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys(self.defense))
+
+    @property
+    def attacks(self) -> bool:
+        """Whether one of them trains against an attacker."""
+        return any(name in ATTACKING for name in self.defense)

@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from advmimo import defenses
+from advmimo.defenses.description import describe
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError, choose
@@ -22,7 +23,7 @@ from advmimo.io.files import PathLike, check_destination
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import data_names, names_with, stored_settings
+from advmimo.settings import data_names, stored_settings, threat_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.threats.units import parse_number
@@ -34,17 +35,21 @@ def make_defenses(
 ) -> list[Defense]:
     """`trained` is the model that a denoiser goes in front of."""
     typed = task.default_eps if settings.eps is None else str(settings.eps)
-    eps, setup = task.threat_model.parse(typed), task.training_setup
+    threat, setup = task.threat_model, task.training_setup
+    norm = threat.norm if getattr(threat, "fixed_norm", False) else "linf"
     if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
         )
-    if threats := _changed(task, names_with(task.settings, "threat")):
-        option = flag(setting_key(threats[0]))
-        raise InputError(f"{option} is for attack and certify, not for training")
+    if (against := threat_settings(task.settings)) and not settings.attacks:
+        raise InputError(
+            f"{flag(setting_key(next(iter(against))))} describes an attacker; to train against "
+            "one, give --defense adversarial, iterative or denoiser"
+        )
+    eps = threat.parse(typed, norm)
     steps = setup.attack_steps if settings.attack_steps is None else settings.attack_steps
     names = dict.fromkeys(choose("attack", name, ATTACKS) for name in settings.attack or ["pgd"])
-    attacks = [make_attack(name, eps=eps, steps=steps, random_start=True) for name in names]
+    attacks = [make_attack(n, eps=eps, norm=norm, steps=steps, random_start=True) for n in names]
     rounds = defenses.IterativeTraining.rounds if settings.rounds is None else settings.rounds
     made: list[Defense] = []
     for name in settings.names:
@@ -147,7 +152,7 @@ def audit_training(
     changed = {name: own[name] for name in _changed(task, own)}
     options = {"task": task_name(task), **keyed(changed), **start.changes(), **settings.changes()}
     options |= {"samples": run.samples, **run.recipe, "seed": run.seed, "device": run.device}
-    described = {"task": task.name, **keyed(own), "defenses": list(map(repr, run.defenses))}
+    described = {"task": task.name, **keyed(own), "defenses": list(map(describe, run.defenses))}
     described |= {"training": asdict(plan.recipe), "seed": run.seed}
     return as_results(described | {"command": command_line("audit", options)}, [row])
 

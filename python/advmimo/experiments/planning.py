@@ -4,13 +4,14 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from advmimo.defenses import Denoiser
+from advmimo.attacks.protocol import Attack
+from advmimo.defenses import AdversarialTraining, Denoiser
 from advmimo.defenses.protocol import Defense
 from advmimo.errors import InputError, check_choice
 from advmimo.experiments.specification import TrainingOptions
@@ -25,7 +26,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.tasks.protocol import Task, Training
 from advmimo.tasks.registry import check_task, is_built_in
-from advmimo.training import Plan, Recipe, Records
+from advmimo.training import Attacker, Plan, Recipe, Records
 from advmimo.training.renewal import renewed
 
 _PRETRAINED = (
@@ -59,6 +60,15 @@ class TrainingRun(TrainingOptions):
     def fine_tunes(self) -> bool:
         return self.start_from is not None and not self.from_scratch
 
+    @property
+    def attacks(self) -> list[Attack]:
+        """Those that its built-in defences train against."""
+        found: list[Attack] = []
+        for each in self.defenses:
+            found += each.every_attack if isinstance(each, AdversarialTraining) else []
+            found += [each.attack] if isinstance(each, Denoiser) else []
+        return found
+
 
 def own_factories(task: Task, private: bool) -> list[Factory]:
     """What makes the modules of a task that the user wrote, so that they need no --model-class."""
@@ -89,7 +99,14 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
                 for each in defenses
             ]
         training = training.for_network(network)
-    records, source = training.records(run.samples, resolve_device(run.device), progress)
+    device = resolve_device(run.device)
+    records, source = training.records(run.samples, device, progress)
+
+    def attacker() -> Attacker:
+        if training.attacker is None:
+            return Attacker(threat=task.threat_model)
+        return training.attacker(records, device, progress)
+
     plan = Plan(
         network=network,
         records=records,
@@ -97,6 +114,7 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         loss=training.loss,
         attacked_loss=training.attacked_loss,
         objective=training.objective,
+        attacker=cache(attacker),
         augment=training.augment,
         wrap=training.deploy,
         voids_privacy=_PRETRAINED if run.fine_tunes else None,

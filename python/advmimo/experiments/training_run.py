@@ -1,14 +1,18 @@
 """Training a task's model, from its records to a checkpoint."""
 
 import shutil
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 
 import torch
 from torch import nn
 
+from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.protocol import Attack
 from advmimo.defenses import Denoiser
+from advmimo.defenses.description import describe
 from advmimo.experiments.digests import library_digest, own_code, value_digest
 from advmimo.experiments.planning import TrainingRun, own_factories, plan_for
 from advmimo.experiments.withholding import private_info
@@ -21,10 +25,10 @@ from advmimo.runtime.cache import cached_file
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping, uninterrupted
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import names_with, stored_settings
+from advmimo.settings import names_with, stored_settings, threat_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import check_task, is_built_in
-from advmimo.training import train
+from advmimo.training import Plan, train
 from advmimo.version import __version__
 
 
@@ -75,6 +79,17 @@ def default_model(
     return make(task, TrainingRun(device=str(device)), progress=progress).model
 
 
+def _threats_digest(plan: Plan, attacks: Sequence[Attack]) -> str | None:
+    """Of the arrays and the code that a defence's text only names."""
+    if not attacks:
+        return None
+    attacker = plan.attacker()
+    threats = [each.threat_model for each in attacks if isinstance(each, BudgetedAttack)]
+    # A unit decides no weight, and may be a whole task.
+    bare = [replace(each, unit=None) for each in (attacker.threat, *threats)]
+    return value_digest((bare, attacker.data))
+
+
 class _Job:
     def __init__(self, task: Task, run: TrainingRun, progress: Progress) -> None:
         self._task, self._run, self._progress = task, run, stopping(progress)
@@ -82,7 +97,7 @@ class _Job:
         self._code = own_code(type(task), *map(type, run.defenses))
         self._device = resolve_device(run.device)
         plan, source = plan_for(task, run, self._progress)
-        self._plan = plan
+        self._plan, self._threats = plan, _threats_digest(plan, run.attacks)
         trained = [each.network for each in run.defenses if isinstance(each, Denoiser)]
         self._networks = [plan.network, *trained]
         named = (class_of(part) for network in self._networks for part in network.modules())
@@ -96,11 +111,13 @@ class _Job:
             "settings": stored_settings(task.settings),
             "data": source | {"records": len(plan.records.inputs)},
             "recipe": asdict(plan.recipe),
-            "defenses": [repr(defense) for defense in run.defenses],
+            "defenses": list(map(describe, run.defenses)),
             "privacy": plan.privacy.start(plan) if plan.privacy else None,
             "fine_tuned": run.fine_tunes,
             "seed": run.seed,
         }
+        if run.attacks and (against := threat_settings(task.settings)):
+            self._info["trained_against"] = against
         bases = trained if run.start_from is None else [run.start_from, *trained]
         if plan.privacy:
             self._info = private_info(task, self._info)
@@ -112,7 +129,8 @@ class _Job:
         settings = self._task.settings
         return self._info | {
             "settings": {name: getattr(settings, name) for name in names_with(settings, "binding")},
-            "data": value_digest((self._plan.records, self._networks)),
+            "data": value_digest((self._plan.records, self._plan.all_records, self._networks)),
+            "threats": self._threats,
             "code": [library_digest(), self._code],
         }
 

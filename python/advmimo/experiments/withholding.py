@@ -33,6 +33,8 @@ def private_info(task: Task, info: Mapping[str, Any]) -> Row:
     """A private checkpoint's `info`, with no path or name of a file."""
     own_files = path_settings(task, asdict(task.settings))
     data = info.get("data", {}) | ({"source": WITHHELD} if own_files else {})
+    if "trained_against" in info:
+        info = {**info, "trained_against": without_paths(task, info["trained_against"])}
     return {**info, "settings": without_paths(task, info["settings"]), "data": data}
 
 

@@ -1,7 +1,7 @@
 """How a task's attacker meets a training batch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -32,7 +32,7 @@ class Encounter(NamedTuple):
 class Attacker:
     """What every training attack is held to. The attack gives the budget."""
 
-    threat: Threat = Threat()
+    threat: Threat = field(default_factory=Threat)
     """Where it has arrays with a row for each record, a batch gets its own rows of them."""
     data: Data = ()
     """For `augment` and `meet`, which get the batch's rows."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
@@ -17,6 +17,13 @@ from advmimo.training.records import Records as Records
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 """Outputs and targets to `[rows]`."""
+
+
+class Selection(NamedTuple):
+    """Which of some records a plan has kept."""
+
+    records: Records
+    rows: Tensor
 
 
 class Step(NamedTuple):
@@ -169,3 +176,18 @@ class Plan:
     voids_privacy: str | None = None
     """Why a privacy guarantee for this plan would be false, with the remedy."""
     privacy: Privacy | None = None
+    taken_from: Selection | None = None
+    """Where `records` are not those first given, to which a threat's arrays belong."""
+
+    @property
+    def all_records(self) -> Records:
+        return self.records if self.taken_from is None else self.taken_from.records
+
+    def places(self, rows: Tensor) -> Tensor:
+        """Where some `rows` of `records` are among `all_records`; on the CPU."""
+        return rows.cpu() if self.taken_from is None else self.taken_from.rows[rows.cpu()]
+
+    def keeping(self, rows: Tensor) -> "Plan":
+        """With only these of its records."""
+        kept = Selection(self.all_records, self.places(rows))
+        return replace(self, records=self.records.select(rows), taken_from=kept)

@@ -1,16 +1,16 @@
-"""Running an attack on a training batch; under privacy, with its records kept apart."""
+"""Attacking a training batch under privacy, with its records kept apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
-from advmimo.attacks.protocol import Attack
-from advmimo.backends.logits import OnLogits
 from advmimo.backends.lowering import lower_groups
+from advmimo.defenses.adversary import Adversary, Aim, one_networks
 from advmimo.defenses.per_record.alone import (
     RowByRow,
     at_once,
@@ -19,44 +19,21 @@ from advmimo.defenses.per_record.alone import (
     on_zeros,
 )
 from advmimo.defenses.per_record.snapshot import unchanged
-from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
 from advmimo.models.joint import Separate
 from advmimo.objectives import Objective, SumAbove, takes_logits
 from advmimo.training.plan import Records
 
-Aim = Callable[[Tensor], Objective]
-"""From a batch's targets."""
-
-
-def attacked_inputs(
-    attack: Attack, network: nn.Module, batch: Records, aim: Aim, generator: torch.Generator
-) -> Tensor:
-    """An attack with no generator of its own takes the step's, so that the seed decides the run."""
-    if type(network) is Separate:
-        batches = map(Records, batch.inputs.unbind(1), batch.targets.unbind(1))
-        pairs = zip(network, batches, strict=True)
-        return torch.stack([attacked_inputs(attack, *pair, aim, generator) for pair in pairs], 1)
-    if isinstance(attack, BudgetedAttack):
-        if attack.threat_model.per_network:
-            raise InputError("all networks train on one input; give a threat with no per_network")
-        attack = replace(attack, generator=attack.generator or generator)
-    objective = aim(batch.targets)
-    if type(network) is RowByRow and takes_logits(objective):
-        network = RowByRow(OnLogits(network.network))
-    return attack(network, batch.inputs, objective).x_adv
+Work = Callable[..., Records]
+"""From an adversary, a batch, an aim, and perhaps a `Guard` for each model that it runs."""
 
 
 def apart(
-    work: Callable[[nn.Module, Records, Aim], Records],
-    network: nn.Module,
-    batch: Records,
-    aim: Aim,
-    attacks: Sequence[Attack],
+    work: Work, adversary: Adversary, network: nn.Module, batch: Records, aim: Aim
 ) -> Records:
-    """`work(network, batch, aim)`, such that no record can change the result of another.
+    """`work(adversary, batch, aim)`, such that no record can change the result of another.
 
-    If the work's `attacks` are built in, it gets the whole batch, provided that the network and the
+    If the adversary is built in, it gets the whole batch, provided that the network and the
     objective go row by row too, or run under `vmap`. Otherwise it gets one record at a time.
     """
 
@@ -66,18 +43,29 @@ def apart(
             return whole
         return _OfEach(aim, targets, getattr(whole, "threshold", None), takes_logits(whole))
 
-    if all(map(is_built_in, attacks)) and not has_backward_hooks(network):
-        model = _row_by_row(network, batch.inputs)
+    hooks = filter(None, (adversary.attacker.augment, adversary.attacker.meet))
+    is_ours = all(map(is_built_in, adversary.attacks)) and all(map(_is_our_function, hooks))
+    if is_ours and not has_backward_hooks(network):
         with suppress(Exception):
-            return work(model, batch, aim_of_each)
+            return work(adversary, batch, aim_of_each, _row_by_row)
 
-    def alone(*record: Tensor) -> Records:
-        return work(network, Records(*record), aim)
+    def alone(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
+        own = adversary.select(rows, one_networks(network, inputs))
+        return work(own, Records(inputs, targets), aim)
 
+    rows = torch.arange(len(batch.inputs))
     with unchanged(network):
-        found = in_turn(alone, *batch, holder=(network, attacks, aim))
-        on_zeros(alone, *batch)
+        found = in_turn(alone, *batch, rows, holder=(network, adversary, aim))
+        # Zeros would meet the first record's arrays.
+        if not adversary.knows_records:
+            on_zeros(alone, *batch, rows)
     return Records(*found)
+
+
+def _is_our_function(function: object) -> bool:
+    while isinstance(function, partial):
+        function = function.func
+    return getattr(function, "__module__", "").startswith("advmimo.")
 
 
 def is_built_in(part: object) -> bool:
