@@ -43,7 +43,7 @@ def test_table_shows_the_figures_within_80_columns(run):
     for cells, row, budget in zip(table, rows, (["0.00688", "1"], ["0.3", "43.63"]), strict=True):
         assert cells[1:4] == [*budget, f"{100 * row['success_rate']:.1f}"]
         assert cells[5:9] == [f"{100 * rate:.0f}" for rate in row["success_rate_by_cell"]]
-        assert cells[-1] == f"{row['sum_se']:.2f}"
+        assert cells[-2:] == [f"{row[key]:.2f}" for key in ("sum_se", "worst_sum_se")]
     assert ["optimum", f"{rows[0]['optimal_sum_se']:.2f}"] in [line.split() for line in lines]
 
 

@@ -15,7 +15,6 @@ from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.models.layers import SumLimit
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.tasks import power
-from advmimo.tasks.power.metrics import LostSpectralEfficiency
 from advmimo.training import Plan, Recipe, Records, Step, train
 from advmimo_cli.main import main
 from tests.support import linear, mlp, seeded
@@ -200,14 +199,6 @@ def test_published_autoencoders_only_stop_an_attacker_who_ignores_them(reference
     assert attacks.pgd(defended, x, objective, eps=0.2).broken.sum().item() / 20 == pytest.approx(
         63.8, abs=1
     )
-
-
-def test_se_objective_is_the_sum_se_of_each_drop():
-    drops = power.load_test_drops().select(slice(6))
-    objective, powers = LostSpectralEfficiency(drops.gains("mr")), drops.powers_mw("mr")
-    expected = power.spectral_efficiency(powers, drops.gains("mr")).sum((1, 2))
-    assert torch.allclose(objective(2 * powers), -expected)
-    assert torch.allclose(objective.select(slice(2, 4))(powers[2:4]), -expected[2:4])
 
 
 def test_projected_model_is_attacked_on_its_se(run):

@@ -44,7 +44,7 @@ def test_attack_report_is_whole_and_its_command_remakes_it(run, tmp_path):
         == results["rows"]
     )
     page = Page(tmp_path / "out" / "report.html")
-    assert len(page.links) == 3
+    assert len(page.links) == 4
     assert all(link.startswith("data:") for link in page.links)
     assert {results["settings"]["command"], str(torch.__version__), "Seeds", "2"} <= set(page.text)
     for name in ("success_rate", "map_cells"):

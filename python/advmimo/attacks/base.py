@@ -95,7 +95,17 @@ class BudgetedAttack:
             pairs = zip(threats, aims, strict=True)
             runs = [self.under(own)._over(testbed, aim, label) for own, aim in pairs]
         threats = [replace(own, eps=eps) for own in threats]
-        return testbed.findings(runs, replace(threat, eps=eps), threats)
+        found = testbed.findings(runs, replace(threat, eps=eps), threats)
+        for aside in testbed.asides:
+            first = self.threat_model.select(testbed.x, slice(len(aside.x)))
+            attack = self._to_the_end().under(first)
+            more = attack.evaluate(aside, eps, f"{label}, second aim").candidates
+            found = found._replace(asides=[*found.asides, *more])
+        return found
+
+    def _to_the_end(self) -> Self:
+        """The same attack for an objective that may have no threshold to stop at."""
+        return self
 
     def _rehearse(self, rehearsal: Rehearsal) -> Move:
         """It is given nothing of the test."""

@@ -1,8 +1,8 @@
 """FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -77,6 +77,9 @@ class _Iterative(BudgetedAttack):
         if self.step_size is not None:
             step_size = as_operand(self.step_size, "step_size", region.centre, region.row_shape)
         return Search(region, step_size, int(self.steps), bool(self.early_stop))
+
+    def _to_the_end(self) -> Self:
+        return replace(self, early_stop=False)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

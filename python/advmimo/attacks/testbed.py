@@ -28,6 +28,9 @@ class Aim(NamedTuple):
     objective: Objective | Sequence[Objective]
     threat: Threat | None = None
     """With no budget, for all of the rows; by default the test set's."""
+    aside_on: int | None = None
+    """Makes it an attack of its own on the first so many rows, which gives `Findings.asides`.
+    Built-in attacks at a fixed budget make it; `min_eps` and a user's own do not."""
 
     def under(self, default: Threat) -> "Aim":
         """With the model as its threat meets it."""
@@ -67,6 +70,8 @@ class Findings(NamedTuple):
     """What the attacker chose, for each candidate."""
     threats: list[Threat]
     """Each candidate's: `threat`, or its aim's own with the same budget."""
+    asides: Sequence[Tensor] = ()
+    """An `x_adv` for each aim that has `aside_on`, if the attack made them."""
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":
@@ -87,7 +92,13 @@ class Testbed:
         rehearsal: Rehearsal | None = None,
     ) -> None:
         self.x, self.threat, self.progress = x, threat, progress
-        self.aims = [Aim(*aim).under(threat) for aim in aims]
+        given = [Aim(*aim) for aim in aims]
+        self.aims = [aim.under(threat) for aim in given if aim.aside_on is None]
+        self.asides = [
+            Testbed(x[: aim.aside_on], aim.threat or threat, [Aim(*aim[:2])], progress)
+            for aim in given
+            if aim.aside_on is not None
+        ]
         self.rehearsal = rehearsal
         self.searches: dict[int, Any] = {}
         """What an attack keeps from one budget to the next, by its `id`."""

@@ -101,7 +101,9 @@ def _plan(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
     names, objective = run.attack_names, task.training_setup.objective
     for name in names:
         if ATTACKS[name].needs_threshold and objective(torch.zeros(1, 1)).threshold is None:
-            raise InputError(f"{name} needs a threshold, and the {task.name} task has none")
+            raise InputError(
+                f"{name} needs a threshold, and the {task.name} task has none for this attacker"
+            )
     options = _attack_options(run, task) | {"norm": run.norm, "backend": run.backend}
     budgets = budgets_of(run, task)
 

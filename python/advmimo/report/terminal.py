@@ -46,7 +46,10 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
     # Everything goes through `Text`, so that a file's name is never read as markup.
     console.print(Text(title_of(setup, reporting), "bold"))
     console.print(Text("\n".join([*defense_lines(setup), *screen.above])), end="\n\n")
-    console.print(_laid_out(_screen_table(screen, runs)))
+    table = _laid_out(_screen_table(screen, runs))
+    if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
+        table.padding = 0  # Closer columns read better than wrapped ones.
+    console.print(table)
     _note_stuck(runs, console)
     limited = "the L2 norm of a whole input" if setup.norm == "l2" else "each input feature"
     notes = [

@@ -1,7 +1,8 @@
-"""What an allocation is worth, and how far it is over budget: to measure, and to attack."""
+"""What an allocation is worth, and how far it is over budget."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,7 +10,17 @@ from advmimo.objectives import SumAbove, is_broken
 from advmimo.results.metrics import Measurement, Measurements
 from advmimo.results.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
-from advmimo.tasks.power.measures import BROKEN, CELL, EXCESS
+from advmimo.tasks.power.measures import (
+    BROKEN,
+    CELL,
+    EXCESS,
+    OWN_SE,
+    QUANTILE,
+    QUANTILES,
+    SUM_SE,
+    USER_SE,
+    WEAKEST_USER_SE,
+)
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency
 
@@ -37,33 +48,26 @@ def infeasible(powers_mw: Tensor) -> Tensor:
 
 def transmitted(powers_mw: Tensor) -> Tensor:
     """What a base station can send of `[..., ue]`: nothing negative, scaled down to Pmax."""
-    powers = powers_mw.double().nan_to_num(0, 0, 0).clamp_min(0)
+    powers = powers_mw.nan_to_num(0, 0, 0).clamp_min(0)
     return powers * (MAX_POWER_MW / powers.sum(-1, keepdim=True).clamp_min(MAX_POWER_MW))
 
 
-def se_by_cell(powers_mw: Tensor, gains: Gains) -> Tensor:
-    """`[cell]` in bit/s/Hz: a cell's sum SE, averaged over the drops of `[n, cell, ue]`."""
+def users_se(powers_mw: Tensor, gains: Gains) -> Tensor:
+    """Float64 `[n, cell, ue]` in bit/s/Hz, of what can be sent of the powers `[n, cell, ue]`."""
     exact = Gains(*(part.double() for part in gains))
-    return spectral_efficiency(transmitted(powers_mw), exact).sum(-1).mean(0)
+    return spectral_efficiency(transmitted(powers_mw.double()), exact)
 
 
-@dataclass(frozen=True)
-class LostSpectralEfficiency:
-    """Minus the sum SE in bit/s/Hz of a `Joint`'s outputs `[n, cell, ue and more]`.
-
-    `gains` are of the users' true positions, which the attack does not change.
-    """
-
-    gains: Gains
-    threshold: None = None
-
-    def __call__(self, outputs: Tensor) -> Tensor:
-        gains = Gains(*(part.to(outputs) for part in self.gains))
-        powers = transmitted(outputs[..., : gains.signal.shape[-1]]).to(outputs)
-        return -spectral_efficiency(powers, gains).sum((1, 2))
-
-    def select(self, rows: Tensor | slice) -> "LostSpectralEfficiency":
-        return LostSpectralEfficiency(Gains(*(part[rows] for part in self.gains)))
+def se_measures(se: Tensor, liars: Sequence[int]) -> Measurements:
+    """From `users_se`: the sum, the weakest user's, all users', and the mean of any `liars`."""
+    users = se.flatten(1)
+    by_drop = {SUM_SE: users.sum(1), WEAKEST_USER_SE: users.amin(1)}
+    by_drop |= {OWN_SE: users[:, list(liars)].mean(1)} if liars else {}
+    quantiles = np.quantile(users.cpu().numpy(), QUANTILES).round(3).tolist()
+    return {
+        metric: Measurement(float(each.mean()), by_fold=fold_means(each))
+        for metric, each in by_drop.items()
+    } | {USER_SE: Measurement(float(users.mean()), by_group={QUANTILE: quantiles})}
 
 
 def infeasibility(powers_mw: Tensor) -> Measurements:

@@ -18,7 +18,7 @@ from advmimo.models.state import copied
 from advmimo.models.widths import outputs_on
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, MAX_POWER_MW, System
-from advmimo.tasks.power.symmetry import cell_order
+from advmimo.tasks.power.symmetry import input_orders
 
 # Powers depend on distances, which are even in the inputs. Units that start in ELU's nearly
 # linear middle take tens of thousands of steps to find that out.
@@ -72,8 +72,7 @@ def for_every_cell(network: nn.Module, system: System) -> Joint:
     A first dense layer takes the order into its weights, so a trained `new_network` becomes the
     published architecture. Any other network gets a layer that does it.
     """
-    places = torch.arange(system.input_width).view(2, system.cells, system.users)
-    orders = [places[:, cell_order(system, cell)].flatten() for cell in range(system.cells)]
+    orders = input_orders(system)
     match _published_ops(network, system):
         case [Linear(weight, bias), *rest]:
             trains = weight.requires_grad

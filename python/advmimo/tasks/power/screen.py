@@ -24,13 +24,35 @@ _SHARED = (
     column(replace(measures.EPS_METRES, digits=None), "metres"),
     column(BROKEN, "broken\n%"),
 )
-_HARM = (
+_BUDGET = (
     *_SHARED,
     column(BROKEN, "95%\ninterval", lambda r: "-".join(map(BROKEN.text, r.estimate(BROKEN)[1:]))),
     _by_cell(BROKEN, "by cell\n%", 2),
     column(EXCESS, text=lambda run: EXCESS.text(run[EXCESS]) if run[BROKEN] else "-"),
-    column(SUM_SE),
 )
+_BESIDE = (column(SUM_SE, "sum\nSE"), column(measures.WORST_SUM_SE, "worst\nsum SE"))
+_SE = (
+    *_SHARED,
+    column(SUM_SE, "sum\nSE"),
+    column(measures.SOLVER_SUM_SE, "solver's\nsum SE"),
+    column(measures.WEAKEST_USER_SE, "weakest\nuser's SE"),
+    column(measures.OWN_SE, "liar's\nSE"),
+)
+_AIMS = {
+    "sum_se": "The attacks lower the sum SE",
+    "weakest_user": "The attacks lower the weakest user's SE",
+    "own_se": "The liars raise their own SE",
+}
+_LIES = {
+    "per_cell": "a lie for each cell",
+    "shared": "one lie that all cells hear",
+    "offset": "one offset that all cells hear",
+}
+_BUDGET_LIES = {
+    "per_cell": [],
+    "shared": ["All cells hear one lie, which is to break as many of them as it can."],
+    "offset": ["The users move by one offset; each output meets the offset that is worst for it."],
+}
 _VERDICTS = (
     *_SHARED,
     Column("undecided\n%", lambda run: BROKEN.text(max(1 - run[BROKEN] - run[CERTIFIED], 0))),
@@ -50,21 +72,45 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         f"({run[measures.CLEAN_FAILURE_RATE]:.1%} of outputs).",
         f"The attacks are on {run[SAMPLES]:,} drops that were feasible in every cell.",
     ]
-    if run.measurements[measures.OBJECTIVE].value == SUM_SE.key:
-        above.append(
-            "No output can be infeasible, so one perturbation for all cells aims at sum SE."
-        )
-    if settings.spoofed:
+    lie = _LIES[settings.threat_for("sum_se")]
+    if settings.aim != "budget":
+        above.append(f"{_AIMS[settings.aim]}, by {lie}.")
+    elif run.measurements[measures.OBJECTIVE].value == SUM_SE.key:
+        above.append(f"No output can be infeasible, so {lie} aims at sum SE.")
+    else:
+        above += _BUDGET_LIES[settings.threat_for("budget")]
+    if len(settings.spoofed) == 1:
+        above.append(f"Only user {settings.spoofed[0]} is moved.")
+    elif settings.spoofed:
         above.append(f"Only users {', '.join(map(str, settings.spoofed))} are moved.")
     if settings.stay_in_cell:
         above.append("Users stay in their cells.")
     if run.is_certificate:
         note = "The true share of outputs that can be broken lies between broken and 100 - safe."
         return Screen(above, _VERDICTS, below=[note])
-    below = [
-        "An output is broken if it is made infeasible; excess is the mean over those.",
-        f"Sum SE is over {run[measures.SE_SAMPLES]:,} of the drops, with infeasible cells scaled "
-        "back.",
-    ]
-    baselines = (CLEAN, UNDEFENDED, measures.OPTIMUM, measures.EQUAL_POWER)
-    return Screen(above, _HARM, list(map(run.baseline, baselines)), below)
+    baselines = list(map(run.baseline, (CLEAN, UNDEFENDED, measures.OPTIMUM, measures.EQUAL_POWER)))
+    scored = (
+        f"SE is in bit/s/Hz, over {run[measures.SE_SAMPLES]:,} of the drops, with infeasible "
+        "cells scaled back."
+    )
+    broken = "An output is broken if it is made infeasible"
+    if settings.aim != "budget":
+        return Screen(above, _SE, baselines, [f"{broken}.", scored, *_solver_notes(runs)])
+    below = [f"{broken}; excess is the mean over those.", scored]
+    is_beside = run.measurements[measures.OBJECTIVE].value != SUM_SE.key
+    if not (is_beside and any(measures.WORST_SUM_SE in each for each in runs)):
+        return Screen(above, (*_BUDGET, column(SUM_SE)), baselines, below)
+    below.append(f"Worst sum SE: the same attack aimed at sum SE, by {lie}.")
+    return Screen(above, (*_BUDGET, *_BESIDE), baselines, below)
+
+
+def _solver_notes(runs: Sequence[Run]) -> list[str]:
+    if measures.SOLVER_SUM_SE not in runs[0]:
+        return []
+    notes = ["The exact solver is told the same lie: what it loses too is the lie's fault."]
+    if (count := runs[0][measures.SOLVER_SAMPLES]) < runs[0][SAMPLES]:
+        estimates = [run.estimate(measures.SOLVER_SUM_SE) for run in runs]
+        error = max(high - value for value, _, high in estimates)
+        within = f", to within {error:.2f}" if count > 1 else ""
+        notes.append(f"Its lead over the network is measured on {count:,} of the drops{within}.")
+    return notes

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.gains import Gains, average_gains
 from advmimo.tasks.power.geometry import wrapped_offsets
-from advmimo.tasks.power.settings import MIN_DISTANCE_M, PRECODERS, System
+from advmimo.tasks.power.settings import MIN_DISTANCE_M, PRECODERS, Settings, System
 from advmimo.tasks.power.solver import max_product_powers
 
 _DROPS_AT_ONCE = 50
@@ -37,6 +38,17 @@ def channel_gains(
     check_count("the number of drops", len(positions))
     drops = _names(positions)
     return seeded_gains(positions, system, [precoder], realisations, seed, drops)[precoder]
+
+
+def gains_for_se(positions_m: Tensor, settings: Settings, progress: Progress) -> Gains:
+    """`channel_gains` in float32, a few drops at a time."""
+    parts = []
+    for first in range(0, len(positions_m), _DROPS_AT_ONCE):
+        progress("Simulating for SE", first, len(positions_m))
+        part = positions_m[first : first + _DROPS_AT_ONCE]
+        gains = channel_gains(part, settings.precoder, antennas=settings.antennas)
+        parts.append([each.float() for each in gains])
+    return Gains(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def optimal_powers(

@@ -19,6 +19,12 @@ def cell_order(system: System, cell: int, mirror: tuple[int, int] = (1, 1)) -> T
     return (columns[:, None] * along_y + rows).flatten()
 
 
+def input_orders(system: System) -> Tensor:
+    """`[cell, 2 L K]`: cell 0's network serves another cell if it is given `inputs[:, order]`."""
+    places = torch.arange(system.input_width).view(2, system.cells, system.users)
+    return torch.stack([places[:, cell_order(system, at)].flatten() for at in range(system.cells)])
+
+
 class Symmetries:
     """Applies a random symmetry to each drop of a batch."""
 
@@ -32,6 +38,12 @@ class Symmetries:
         self, inputs: Tensor, powers_mw: Tensor, generator: torch.Generator
     ) -> tuple[Tensor, Tensor]:
         """Inputs `[n, 2 L K]` and powers `[n, L, K]` to the same for the changed drops."""
+        return self.with_order(inputs, powers_mw, generator)[:2]
+
+    def with_order(
+        self, inputs: Tensor, powers_mw: Tensor, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The same, and the user `[n, L K]` that has come to each place."""
         count, _, users = powers_mw.shape
         device = inputs.device
         self._orders, self._signs = self._orders.to(device), self._signs.to(device)
@@ -41,4 +53,5 @@ class Symmetries:
         order = (self._orders.index_select(0, moves)[..., None] * users + pilots).flatten(1)
         coordinates = inputs.unflatten(1, (2, -1)).gather(2, order[:, None].expand(-1, 2, -1))
         coordinates *= self._signs.index_select(0, moves)[..., None]
-        return coordinates.flatten(1), powers_mw.flatten(1).gather(1, order).view_as(powers_mw)
+        powers = powers_mw.flatten(1).gather(1, order).view_as(powers_mw)
+        return coordinates.flatten(1), powers, order

@@ -57,7 +57,7 @@ class PowerTask(Settings):
 
     @property
     def threat_model(self) -> Threat:
-        return false_positions(self)
+        return false_positions(self, self.aim)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         """With the precoder that `model` was trained for."""

@@ -1,8 +1,9 @@
 """Choosing test drops that a model gets right, and scoring attacks on them."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain, count
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -12,16 +13,20 @@ from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
+from advmimo.results.statistics import mean_interval
+from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import measures, metrics
+from advmimo.tasks.power.aims import aim_at
 from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_inputs, to_positions
+from advmimo.tasks.power.misled_solver import misled_powers
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
-from advmimo.tasks.power.simulation import channel_gains
+from advmimo.tasks.power.simulation import gains_for_se
 from advmimo.tasks.power.solver import max_product_powers
-from advmimo.tasks.power.threats import false_positions
+from advmimo.tasks.power.threats import by_listener, false_positions
 from advmimo.tasks.power.user_data import Drops, from_dataset
 from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
@@ -36,46 +41,94 @@ _LEAST_FEASIBLE_SHARE = 0.01
 
 @dataclass(frozen=True)
 class PowerTestSet:
-    system: System
+    settings: Settings
     model: nn.Module
     x: Tensor
     gains: Gains
-    """Of the first drops of `x`, at their true positions."""
+    """Of the first drops of `x`, at their true positions; of all, if `aim` is at SE."""
     baselines: Measurements
-    threat: Threat
+    aim: str
+    """That of the settings; but the sum SE in place of a budget that no output can pass."""
+    progress: Progress = silent
+
+    @property
+    def threat(self) -> Threat:
+        return false_positions(self.settings, self.aim)
 
     def aims(self, model: nn.Module) -> list[Aim]:
-        """Each cell's budget; or, where no output can pass that, the sum SE."""
-        if _is_projected(self.model):
-            return [Aim(model, metrics.LostSpectralEfficiency(self.gains))]
-        return [Aim(model, metrics.over_budget(self.system.users))]
+        """Those that have a certificate."""
+        aim, threat = self.settings.aim, self.settings.threat_for("budget")
+        if aim != "budget":
+            raise InputError(f"there is no certificate for --aim {aim}, only for the budget")
+        if threat != "per_cell":
+            raise InputError(
+                f"there is no certificate for --threat {threat}; one for per_cell holds for it too"
+            )
+        return [self.search_aims(model)[0]._replace(threat=None)]
 
-    search_aims = aims
+    def search_aims(self, model: nn.Module) -> list[Aim]:
+        """The `aim`, and beside the budget the sum SE."""
+        first = aim_at(self.aim, self.settings, model, self.gains)
+        if self.aim != "budget" or self.settings.budget_only:
+            return [first]
+        beside = aim_at("sum_se", self.settings, model, self.gains)
+        return [first, beside._replace(aside_on=len(self.gains.signal))]
 
     def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
-        """The one candidate is `[cell, n, 2 L K]`, or `[n, 2 L K]` for all cells."""
-        candidates = findings.candidates
-        (x_adv,) = candidates
-        powers = powers_of(members(self.model), x_adv, self.system)
-        by_cell = metrics.se_by_cell(powers[: len(self.gains.signal)], self.gains)
-        sum_se = Measurement(float(by_cell.sum()), by_group={measures.CELL: by_cell.tolist()})
-        harm = metrics.infeasibility(powers) | {measures.SUM_SE: sum_se}
-        aim = plain({measures.OBJECTIVE: "sum_se" if _is_projected(self.model) else "sum_power"})
-        return aim | harm | CLEAN.of_all(self.utility(self.model)) | self.baselines, x_adv
+        """The inputs are `[cell, n, 2 L K]`, or `[n, 2 L K]` where all cells hear one lie."""
+        (first,) = findings.candidates
+        x_adv = by_listener(first, self.threat)
+        powers = powers_of(members(self.model), x_adv, self.settings)
+        se = metrics.users_se(powers[: len(self.gains.signal)], self.gains)
+        harm = metrics.infeasibility(powers) | metrics.se_measures(se, self.settings.spoofed)
+        by_cell = {measures.CELL: se.sum(2).mean(0).tolist()}
+        harm[measures.SUM_SE] = harm[measures.SUM_SE]._replace(by_group=by_cell)
+        clean = self.utility(self.model)
+        if self.aim == "sum_se":
+            harm |= _worst(harm, clean)
+        elif findings.asides:
+            lies = by_listener(findings.asides[0], false_positions(self.settings, "sum_se"))
+            harm |= _worst(self._se_measures(self.model, lies), clean)
+        if self.settings.aim == "sum_se" and self.settings.solver_drops:
+            harm |= self._misled_solver(x_adv, se.sum((1, 2)))
+        aim = plain({measures.OBJECTIVE: "sum_power" if self.aim == "budget" else self.aim})
+        return aim | harm | CLEAN.of_all(clean) | self.baselines, x_adv
 
     def utility(self, model: nn.Module) -> Measurements:
-        x = self.x[: len(self.gains.signal)]
-        return _sum_se(powers_of(members(model), x, self.system), self.gains)
+        return self._se_measures(model, self.x)
+
+    def _se_measures(self, model: nn.Module, inputs: Tensor) -> Measurements:
+        powers = powers_of(members(model), inputs[..., : len(self.gains.signal), :], self.settings)
+        return metrics.se_measures(metrics.users_se(powers, self.gains), self.settings.spoofed)
+
+    def _misled_solver(self, lies: Tensor, network_se: Tensor) -> Measurements:
+        """The network's sum SE on all drops, plus the solver's lead over it on the first ones.
+
+        Drops differ far more than the two do, so the solver's own mean on a few of them could not
+        be set beside the other figures.
+        """
+        first = slice(self.settings.solver_drops)
+        powers = misled_powers(self.x[first], lies[..., first, :], self.settings, self.progress)
+        gains = Gains(*(part[first] for part in self.gains))
+        estimates = metrics.users_se(powers, gains).sum((1, 2)) - network_se[first]
+        estimates += network_se.mean()
+        interval = mean_interval(estimates) if len(estimates) < len(self.x) else None
+        optimum = self.baselines[measures.OPTIMUM.of(measures.SUM_SE)].value
+        return {measures.SOLVER_SUM_SE: Measurement(float(estimates.mean()), interval)} | plain(
+            {CLEAN.of(measures.SOLVER_SUM_SE): optimum, measures.SOLVER_SAMPLES: len(estimates)}
+        )
 
     def certified(self, evidence: Tensor) -> Measurements:
         return {CERTIFIED: metrics.share_of_outputs(evidence)}
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {
-            "positions_m": to_positions(x_adv, self.system),
-            "powers_mw": powers_of(members(self.model), x_adv, self.system),
+            "positions_m": to_positions(x_adv, self.settings),
+            "powers_mw": powers_of(members(self.model), x_adv, self.settings),
         }
-        return extras | ({"base_stations_m": base_stations(self.system)} if x_adv is self.x else {})
+        return extras | (
+            {"base_stations_m": base_stations(self.settings)} if x_adv is self.x else {}
+        )
 
 
 def choose_drops(
@@ -105,11 +158,10 @@ def choose_drops(
 
     known = chosen[:0] if pool.gains is None else order[chosen[chosen < len(order)]]
     parts = [] if pool.gains is None else [Gains(*(part[known] for part in pool.gains))]
-    wanted = samples if _is_projected(model) else min(samples, len(known) or SIMULATED_SE_DROPS)
-    for start in range(len(known), wanted, SIMULATED_SE_DROPS):
-        progress("Simulating for SE", start, wanted)
-        subset = positions[chosen[start : min(start + SIMULATED_SE_DROPS, wanted)]].to(device)
-        parts.append(channel_gains(subset, settings.precoder, antennas=system.antennas))
+    aim = "sum_se" if settings.aim == "budget" and _is_projected(model) else settings.aim
+    wanted = min(samples, len(known) or SIMULATED_SE_DROPS) if aim == "budget" else samples
+    if len(unknown := chosen[len(known) : wanted]):
+        parts.append(gains_for_se(positions[unknown].to(device), settings, progress))
     gains = Gains(*(torch.cat([g.to(x) for g in same]) for same in zip(*parts, strict=True)))
     optimum = max_product_powers(gains.interference)
     equal = torch.full_like(optimum, MAX_POWER_MW / system.users)
@@ -121,15 +173,24 @@ def choose_drops(
     }
     failure_rate = metrics.share_of_outputs(failures.T)._replace(interval=None)
     baselines = plain(counts) | {measures.CLEAN_FAILURE_RATE: failure_rate}
-    baselines |= measures.OPTIMUM.of_all(_sum_se(optimum, gains))
-    baselines |= measures.EQUAL_POWER.of_all(_sum_se(equal, gains))
-    # The sum SE couples the cells, so one perturbation then meets them all.
-    threat = replace(false_positions(settings), per_network=not _is_projected(model))
-    return PowerTestSet(system, model, x, gains, baselines, threat)
+    for baseline, powers in ((measures.OPTIMUM, optimum), (measures.EQUAL_POWER, equal)):
+        se = metrics.users_se(powers, gains)
+        baselines |= baseline.of_all(metrics.se_measures(se, settings.spoofed))
+    return PowerTestSet(settings, model, x, gains, baselines, aim, progress)
 
 
-def _sum_se(powers_mw: Tensor, gains: Gains) -> Measurements:
-    return plain({measures.SUM_SE: float(metrics.se_by_cell(powers_mw, gains).sum())})
+def _worst(attacked: Measurements, clean: Measurements) -> Measurements:
+    """The attacker may always tell the truth.
+
+    It chooses once for all drops: a choice for each would give noise, or a surrogate's attack, a
+    look at the model.
+    """
+    worse = min(attacked, clean, key=lambda each: cast(float, each[measures.SUM_SE].value))
+    return {
+        measures.WORST_SUM_SE: worse[measures.SUM_SE]._replace(by_group={}),
+        measures.WORST_USER_SE: worse[measures.USER_SE],
+        CLEAN.of(measures.WORST_SUM_SE): clean[measures.SUM_SE],
+    }
 
 
 def _examine(

@@ -12,6 +12,7 @@ from advmimo.io.files import SUFFIX
 from advmimo.models.isolation import evaluating
 from advmimo.models.joint import Joint, Separate, members, one_for_each, wrapped
 from advmimo.models.origin import keep_origin, origin_of
+from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
 from advmimo.runtime.progress import Progress
@@ -19,16 +20,19 @@ from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import fit, models, networks
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.foreign import input_adapter
+from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.geometry import to_inputs
 from advmimo.tasks.power.held_out import record_of
 from advmimo.tasks.power.metrics import over_budget
 from advmimo.tasks.power.settings import MAX_POWER_MW, TRAINING_DROPS, Settings, System
-from advmimo.tasks.power.simulation import optimal_powers
+from advmimo.tasks.power.simulation import gains_for_se, optimal_powers
 from advmimo.tasks.power.symmetry import Symmetries
+from advmimo.tasks.power.threats import false_positions
+from advmimo.tasks.power.training_attacker import WholeDrops, meets_whole_drops
 from advmimo.tasks.power.user_data import Drops, from_dataset
 from advmimo.tasks.protocol import Maker, Training
-from advmimo.training import Recipe, Records
+from advmimo.training import Attacker, Recipe, Records
 from advmimo.version import __version__
 
 _RECIPE = Recipe(
@@ -60,16 +64,36 @@ def power_training(settings: Settings, own_drops: Callable[[], Drops | None]) ->
     def for_network(network: nn.Module) -> Training:
         if type(network) is not Separate:
             return training
-        return replace(training, augment=partial(_for_each_cell, symmetries), deploy=_joined)
+        augment, own = partial(_for_each_cell, symmetries), attacker(is_separate=True)
+        return replace(training, augment=augment, deploy=_joined, attacker=own)
+
+    def attacker(is_separate: bool) -> Callable[[Records, torch.device, Progress], Attacker] | None:
+        def made(records: Records, device: torch.device, progress: Progress) -> Attacker:
+            wanted = len(records.inputs), device, progress
+            gains = None if settings.aim == "budget" else _gains(settings, own_drops(), *wanted)
+            return WholeDrops(settings, symmetries, is_separate).attacker(gains)
+
+        return made if meets_whole_drops(settings) else None
+
+    def objective(targets: Tensor) -> Objective:
+        """Only an output that is attacked alone has a threshold. `attacker` aims the others."""
+        is_alone = false_positions(settings, settings.aim).per_network
+        return over_budget(settings.users) if is_alone else SquaredError(targets)
+
+    def attacked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        if settings.aim == "budget":
+            return networks.excess_penalty(outputs, settings.users)
+        return networks.relative_squared_error(outputs, targets)
 
     training = Training(
         records=lambda *wanted: _records(settings, own_drops(), *wanted),
         recipe=lambda records, private: _recipe(settings, private),
         new_network=new_network,
-        objective=lambda targets: over_budget(settings.users),
+        objective=objective,
+        attacker=attacker(is_separate=False),
         attack_steps=5,
         loss=networks.relative_squared_error,
-        attacked_loss=lambda outputs, targets: networks.excess_penalty(outputs, settings.users),
+        attacked_loss=attacked_loss,
         augment=partial(_augmented, symmetries),
         deploy=partial(networks.for_every_cell, system=settings.system),
         undeploy=partial(_to_train, settings.system),
@@ -101,7 +125,7 @@ def _records(
     """A record is a drop: inputs `[n, 2 L K]`, and every cell's powers `[n, L, K]`."""
     if drops is None:
         count = count or TRAINING_DROPS
-        dataset = _cached_dataset(settings.system, count, device, progress)
+        dataset = _cached_dataset(settings, count, device, progress)
         drops = from_dataset(dataset, settings.precoder)
     if count is not None and count > len(drops.positions_m):
         raise InputError(f"the data holds {len(drops.positions_m):,} drops, not {count:,}")
@@ -117,14 +141,28 @@ def _records(
     return Records(to_inputs(positions, settings), powers[:count].float().cpu()), source
 
 
+def _gains(
+    settings: Settings, drops: Drops | None, count: int, device: torch.device, progress: Progress
+) -> Gains:
+    """Those of the `count` drops that `_records` gave."""
+    if drops is None:
+        drops = from_dataset(_cached_dataset(settings, count, device, progress), settings.precoder)
+    if drops.gains is not None:
+        return Gains(*(part[:count] for part in drops.gains))
+    return gains_for_se(drops.positions_m[:count].to(device), settings, progress)
+
+
 def _cached_dataset(
-    system: System, drops: int, device: torch.device, progress: Progress
+    settings: Settings, drops: int, device: torch.device, progress: Progress
 ) -> Dataset:
-    """At least `drops` drops."""
-    name = f"power-{__version__}-L{system.cells}-K{system.users}-M{system.antennas}{SUFFIX}"
-    with cached_file(name) as path:
-        stored = len(load_dataset(path)) if path.exists() else 0
-        return simulate(max(drops, stored), path, system=system, device=device, progress=progress)
+    """At least `drops` drops; with their gains, which are large, only for an aim at SE."""
+    system, keep_gains = settings.system, settings.aim != "budget"
+    name = f"power-{__version__}-L{system.cells}-K{system.users}-M{system.antennas}"
+    with cached_file(name + "-gains" * keep_gains + SUFFIX) as path:
+        count = max(drops, len(load_dataset(path)) if path.exists() else 0)
+        return simulate(
+            count, path, system=system, keep_gains=keep_gains, device=device, progress=progress
+        )
 
 
 def _check_precoder(settings: Settings, positions_m: Tensor, powers_mw: Tensor) -> None:
