@@ -30,6 +30,11 @@ def for_autograd(values: Tensor) -> Tensor:
     return values.clone() if torch.is_grad_enabled() and values.is_inference() else values
 
 
+def version_of(tensor: Tensor) -> int:
+    """How often it was written to."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def check_outputs(outputs: object) -> Tensor:
     """A model's outputs, if they are one tensor."""
     if isinstance(outputs, Tensor):

@@ -66,9 +66,8 @@ def test_sign_attacks_reach_the_closed_form(attack, norm):
     case = Case(norm)
     result = attack(*case.arguments, eps=EPS, norm=norm, threat=case.threat)
     case.check(result)
-    # Under L2 a step is clamped to the box before the ball, which bends it near an axis.
     gain = result.value - case.x @ WEIGHT
-    assert torch.allclose(gain, EPS * case.slope, rtol=1e-4 if norm == "linf" else 5e-3)
+    assert torch.allclose(gain, EPS * case.slope, rtol=1e-4)
 
 
 def test_the_threats_rows_follow_when_broken_rows_are_dropped(path):

@@ -1,8 +1,8 @@
 """The share of rows that each of several budgets breaks, for little more than one attack costs."""
 
 import math
-from dataclasses import dataclass
-from typing import Unpack
+from dataclasses import dataclass, replace
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor
@@ -50,6 +50,10 @@ def success_curve(
     A row that one budget breaks counts as broken at all larger ones. Short attacks bisect the
     budgets for each row, and it counts as unbroken only once it has withstood the default `pgd`
     at that budget or at a larger one, and `auto` too where gradients are missing or may mislead.
+
+    Under a random threat an attacker cannot tell which budget a row needs. So each budget gets an
+    attack of its own, and its rate is of that attack alone, on one draw that none of them met.
+    A row's `eps` is then the budget from which on all break it, and `x_adv` is the largest's.
     """
     check_amount("unit", unit)
     if unit is None and getattr(shared.get("threat"), "eps", None) is None:
@@ -62,6 +66,8 @@ def success_curve(
         raise InputError("budgets must be a list of one or more finite numbers, none negative")
 
     rungs = given.unique()
+    if problem.is_random:
+        return _under_chance(problem, given, replace(attack, early_stop=False))
     ladders = [_Ladder(problem, group, rungs, attack) for group in range(len(problem.models))]
     runs = [ladder.run() for ladder in ladders]
     outcome = Outcome(*map(torch.stack, zip(*(run.outcome for run in runs), strict=True)))
@@ -70,6 +76,24 @@ def success_curve(
     slowest = next((run for run in runs if run.kernel != "loop"), runs[0])
     run = slowest._replace(outcome=outcome)
     return problem.result(CurveResult, run, eps=smallest, rates=rates)
+
+
+def _under_chance(problem: Problem, given: Tensor, pgd: PGD) -> CurveResult[Any]:
+    rungs, places = given.unique(return_inverse=True)
+    budgets = rungs[:, None].expand(-1, len(problem.region.centre))
+    runs = []
+    for budget in budgets:
+        run = pgd._run(part := problem.scaled(budget))
+        if run.unguided().any():
+            run = Auto(threat=pgd.threat_model, generator=pgd.generator)._run(part)
+        runs.append(run)
+    drawn = problem.drawn()
+    runs = [drawn.scaled(budget).scored(run) for budget, run in zip(budgets, runs, strict=True)]
+    broken = torch.stack([run.outcome.success for run in runs], 1)
+    unbroken_rungs = len(rungs) - broken.flip(1).cumprod(1).sum(1)
+    smallest = torch.cat([rungs, rungs.new_full((1,), math.inf)])[unbroken_rungs]
+    rates = broken.double().mean(-1)[:, places]
+    return drawn.result(CurveResult, runs[-1], eps=smallest, rates=rates)
 
 
 class _Ladder:

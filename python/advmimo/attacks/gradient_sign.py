@@ -9,6 +9,7 @@ from torch import Tensor
 
 from advmimo.attacks.base import BudgetedAttack, as_function
 from advmimo.attacks.problem import Problem
+from advmimo.attacks.schedules import settling
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
@@ -84,7 +85,10 @@ class _Iterative(BudgetedAttack):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PGD(_Iterative):
-    """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last."""
+    """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last.
+
+    Under a random threat the default steps have momentum, start longer, and decay.
+    """
 
     steps: int = 40
     random_start: bool = False
@@ -95,6 +99,8 @@ class PGD(_Iterative):
         if self.random_start:
             start = _placed(_random_point, problem.region, self._uniform(problem))
             search = search._replace(start=start)
+        if problem.is_random and self.step_size is None:
+            search = settling(search)
         return problem.run(search)
 
 

@@ -13,7 +13,7 @@ from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.averaging import scorer_for
-from advmimo.backends.dispatch import Run, not_stuck_if_frozen
+from advmimo.backends.dispatch import Run, fastest, not_stuck_if_frozen
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Search, fixed_shares
 from advmimo.errors import InputError, check_count
@@ -76,8 +76,12 @@ class Universal(BudgetedAttack):
     def _fit_and_apply(self, seen: Problem, problem: Problem) -> tuple[Run, Tensor]:
         seen.check()
         region = problem.region
-        pairs, eps = zip(seen.models, seen.objectives, strict=True), seen.region.eps
-        fits = [self._fit(*pair, seen.region) for pair in pairs]
+        eps = seen.region.eps
+        for model in seen.models:
+            check_weights(model)
+        with fastest(seen.models, seen.objectives, seen.region, seen.backend) as models:
+            pairs = zip(models, seen.objectives, strict=True)
+            fits = [self._fit(*pair, seen.region) for pair in pairs]
         deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
         run = problem.run(Search(region, start=region.centre + deltas))
         success = run.outcome.success
@@ -101,7 +105,6 @@ class Universal(BudgetedAttack):
         ]
 
     def _fit(self, model: Model, objective: Objective, region: Region) -> _Fit:
-        check_weights(model)
         with evaluating(model), differentiable(model):
             scorer = scorer_for(model, objective, region, rounding_slope=1)
             fit = self._ascend(scorer)

@@ -11,8 +11,9 @@ from advmimo.backends.search import Schedule, Search
 from advmimo.threats.region import Operand
 
 _LAST_STEP_SHARE = 0.02
-NOISY_DECAY = 0.5
-"""Of the momentum, where each step's gradient is that of a few draws."""
+# Where a step's gradient is that of a few draws: the momentum's decay, and the first step's length
+# in PGD's usual ones.
+_NOISY_DECAY, _NOISY_FIRST_STEP = 0.5, 8.0
 
 
 def decaying(steps: int, x: Tensor) -> Tensor:
@@ -24,7 +25,7 @@ def decaying(steps: int, x: Tensor) -> Tensor:
 def follow(problem: Problem, plan: Schedule, size: Operand, start: Tensor | None = None) -> Run:
     """With steps of `size` times the plan's scales. A row stops once it is surely broken."""
     early_stop = problem.has_threshold and not problem.is_random
-    decay = NOISY_DECAY if problem.is_random else None
+    decay = _NOISY_DECAY if problem.is_random else None
     return problem.run(
         Search(problem.region, size, len(plan.scales), early_stop, start, decay, plan)
     )
@@ -35,3 +36,13 @@ def climb(problem: Problem, start: Tensor, steps: int, first_share: float = 1.0)
     x = problem.region.centre
     plan = Schedule(decaying(steps, x) * first_share, x.new_empty(0, x.shape[1]))
     return follow(problem, plan, problem.region.eps, start)
+
+
+def settling(search: Search) -> Search:
+    """For noisy gradients, on which steps of one length would keep wandering."""
+    x = search.region.centre
+    if not search.steps:
+        return search
+    first = min(_NOISY_FIRST_STEP, search.steps)
+    scales = decaying(search.steps, x.new_empty(0, device="cpu")) * first
+    return search._replace(decay=_NOISY_DECAY, schedule=Schedule(scales, x[:0]))

@@ -1,15 +1,15 @@
 """Choosing the fastest path that computes the same search."""
 
 import math
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
-from advmimo.backends.lowering import Group, has_cpu_kernels, lower_groups
+from advmimo.backends.lowering import Group, NoProgram, has_cpu_kernels, lower_groups
 from advmimo.backends.pass_kernel import pass_models
 from advmimo.backends.program.compiled import Program
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
@@ -49,6 +49,7 @@ def run_search(
         if backend == "native":
             raise BackendError(f"{_why_no_kernel(region)}; use the backend auto or torch")
         fused = False
+    can_pass = fused
     if not fused:
         reason = None if backend == "torch" else _why_no_kernel(region)
     elif region.to_inputs is not None:
@@ -62,14 +63,18 @@ def run_search(
             return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
         except (Unsupported, native.LoopRefusedError) as error:
             # The loop below names a bad weight, and runs any model that has none.
-            reason = str(error)
+            reason, can_pass = str(error), not isinstance(error, NoProgram)
     return eager(_through_autograd)(
-        models, objectives, search, backend if fused else "torch"
+        models, objectives, search, backend if fused else "torch", can_pass
     )._replace(reason=reason)
 
 
 def _through_autograd(
-    models: Sequence[Model], objectives: Sequence[Objective], search: Search, backend: Backend
+    models: Sequence[Model],
+    objectives: Sequence[Objective],
+    search: Search,
+    backend: Backend,
+    can_pass: bool,
 ) -> Run:
     region, device = search.region, search.region.centre.device
     fused = backend != "torch"
@@ -78,14 +83,25 @@ def _through_autograd(
     step = native.sign_step if kernel else reference.sign_step
     has_box_kernel = kernel and has_cpu_kernels(device) and region.centre.dtype == torch.float32
     limits = native.limits if has_box_kernel else reference.limits
-    with ExitStack() as stack:
-        if fused and has_cpu_kernels(device):
-            with suppress(Unsupported):
-                stand_ins = pass_models(models, objectives, region, backend == "auto")
-                models, kernel = stack.enter_context(stand_ins), "pass"
-        outcome, discrete = autograd_loop.attack_loop(models, objectives, search, step, limits)
+    with fastest(models, objectives, region, backend if can_pass else "torch") as running:
+        kernel = kernel if running is models else "pass"
+        outcome, discrete = autograd_loop.attack_loop(running, objectives, search, step, limits)
     outcome = not_stuck_if_frozen(outcome, region.eps)
     return Run(outcome, device.type if kernel else "torch", kernel, discrete)
+
+
+@contextmanager
+def fastest(
+    models: Sequence[Model], objectives: Sequence[Objective], region: Region, backend: Backend
+) -> Iterator[Sequence[Model]]:
+    """For autograd, inside the block: the pass kernel's stand-ins, or else `models` itself."""
+    x = region.centre
+    with ExitStack() as stack:
+        if backend != "torch" and x.dtype in native.STEP_DTYPES and has_cpu_kernels(x.device):
+            with suppress(Unsupported):
+                stand_ins = pass_models(models, objectives, region, backend == "auto")
+                models = stack.enter_context(stand_ins)
+        yield models
 
 
 def _why_no_kernel(region: Region) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from advmimo.arrays import with_batch_axis
+from advmimo.arrays import version_of, with_batch_axis
 from advmimo.graph.logits import Kind, Step, logits_behind
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 from advmimo.models.isolation import Model, owning_module
@@ -108,14 +108,14 @@ class _History:
             follows = name in _SOFTMAXES or any(id(each) in self.steps for each in sources)
             if follows and result.is_floating_point() and result.ndim:
                 step = _step(name, func, sources, args[1:], kwargs, result)
-                self.steps[id(result)] = result, step, sum(map(_version, sources))
+                self.steps[id(result)] = result, step, sum(map(version_of, sources))
         return result
 
     def step_to(self, value: Tensor) -> Step[Tensor] | None:
         if id(value) not in self.steps:
             return None
         _, step, versions = self.steps[id(value)]
-        is_intact = _version(value) == 0 and sum(map(_version, step.sources)) == versions
+        is_intact = version_of(value) == 0 and sum(map(version_of, step.sources)) == versions
         return step if is_intact else None
 
     def repeat(self, value: Tensor, sources: Sequence[Tensor]) -> Tensor:
@@ -146,11 +146,6 @@ def _on_device(value: Any, device: torch.device) -> Any:
     if type(value) in (list, tuple):
         return type(value)(_on_device(each, device) for each in value)
     return value.to(device) if isinstance(value, Tensor) else value
-
-
-def _version(tensor: Tensor) -> int:
-    """How often it was written to."""
-    return 0 if tensor.is_inference() else tensor._version
 
 
 class _Functions(Interceptor):

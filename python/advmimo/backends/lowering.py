@@ -39,6 +39,10 @@ _OBJECTIVES = (SumAbove, SquaredError, ChoiceCost, CrossEntropy, Margin)
 _TARGETED_MARGIN = len(_OBJECTIVES)
 
 
+class NoProgram(Unsupported):
+    """The fault is a model's, so the pass kernel would refuse it too."""
+
+
 class Group(NamedTuple):
     """Networks that meet one perturbation, and what it is to maximise."""
 
@@ -73,7 +77,10 @@ def lower_groups(
             _dense_group(*pair, [layers or []], x)
             for pair, layers in zip(pairs, plain, strict=True)
         ]
-    graphs = [scored_graphs(*pair, (x.shape[0], *row_shape), x) for pair in pairs]
+    try:
+        graphs = [scored_graphs(*pair, (x.shape[0], *row_shape), x) for pair in pairs]
+    except Unsupported as error:
+        raise NoProgram(str(error)) from error
     try:
         return [
             _dense_group(*pair, [_folded_layers(graph, device) for graph in own], x)
@@ -82,9 +89,13 @@ def lower_groups(
     except Unsupported:
         if not has_cpu_kernels(device):
             raise
+    try:
+        programs = [eager(programs_of)(own, only_if_faster) for own in graphs]
+    except Unsupported as error:
+        raise NoProgram(str(error)) from error
     return [
-        _group(*pair, eager(programs_of)(own, only_if_faster), own[0].shape(), x)
-        for pair, own in zip(pairs, graphs, strict=True)
+        _group(*pair, networks, own[0].shape(), x)
+        for pair, networks, own in zip(pairs, programs, graphs, strict=True)
     ]
 
 

@@ -40,7 +40,14 @@ def pass_models(
     stand_ins: list[Model] = []
     with Turns() as turns:
         for model, objective in zip(models, objectives, strict=True):
-            programs = programs_of(scored_graphs(model, objective, x.shape, x), only_if_faster)
+            try:
+                graphs = scored_graphs(model, objective, x.shape, x)
+            except InputError as error:
+                if region.to_inputs is None:
+                    raise
+                # Autograd meets the same fault, and can tell that it is the front's.
+                raise Unsupported(str(error)) from error
+            programs = programs_of(graphs, only_if_faster)
             stand_ins.append(PassModel(programs, type(model) is Joint, turns.launch))
         yield stand_ins
 

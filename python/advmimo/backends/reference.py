@@ -31,6 +31,9 @@ class Projector:
     def __init__(self, region: Region, box: Limits | None = None) -> None:
         self._x, self._eps, self._is_ball = region.centre, region.eps, region.norm == "l2"
         self.low, self.high = box[:2] if box else region.box(region.centre.dtype)
+        # Clamping to the ball's box first, as the whole-loop kernel does, bends a step that is
+        # near an axis. A threat's own variable has few axes, and never meets that kernel.
+        self._bounds = None if region.is_plain else (region.low, region.high)
 
     def direction(self, gradient: Tensor) -> Tensor:
         """Float64: of steepest ascent, with norm 1; 0 where the gradient is 0 or NaN."""
@@ -60,7 +63,11 @@ class Projector:
         return torch.where(too_far, rounded.nextafter(self._x), rounded).clamp(self.low, self.high)
 
     def _offset_in_ball(self, points: Tensor) -> Tensor:
-        moved = points.double().clamp(self.low, self.high) - self._x
+        if self._bounds is None:
+            moved = points.double().clamp(self.low, self.high) - self._x
+        else:
+            within = points.double().clamp_min(self._bounds[0]).clamp_max(self._bounds[1])
+            moved = (within - self._x).where(self.low < self.high, 0)
         size = (moved / self._eps).nan_to_num(0).norm(dim=-1, keepdim=True)
         return torch.where(size > 1, moved / size * (1 - 1e-12), moved)
 

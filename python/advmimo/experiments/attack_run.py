@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
+from advmimo.certify.bounds import check_can_bound
 from advmimo.defenses.outputs import unwrapped
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import Evaluation, evaluate
@@ -78,7 +79,8 @@ def run_attacks(
         keep_inputs=keep_inputs,
         progress=progress,
     )
-    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task)}
+    norm = evaluation.settings.get("norm", "linf")
+    resolved = {"attacks": run.attack_names, "eps": budgets_of(run, task), "norm": norm}
     return described(evaluation, run, subject, **resolved, **_attack_options(run, task))
 
 
@@ -91,9 +93,11 @@ def attack_model(run: AttackRun, task: Task, model: nn.Module, **options: Any) -
 
 def check_run(run: AttackRun | CertifyRun, task: Task) -> None:
     """Fails before a model is trained, not after, if the run's options do not suit the task."""
-    budgets_of(run, task)
     if isinstance(run, AttackRun):
         _plan(run, task)
+    else:
+        check_can_bound(task.threat_model)
+        budgets_of(run, task)
 
 
 def _plan(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
@@ -104,7 +108,8 @@ def _plan(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
             raise InputError(
                 f"{name} needs a threshold, and the {task.name} task has none for this attacker"
             )
-    options = _attack_options(run, task) | {"norm": run.norm, "backend": run.backend}
+    norm = task.threat_model.norm_for(run.norm)
+    options = _attack_options(run, task) | {"norm": norm, "backend": run.backend}
     budgets = budgets_of(run, task)
 
     def attack(name: str, eps: float) -> Attack:

@@ -25,6 +25,7 @@ from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
+from advmimo.threats.threat import Threat
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ def evaluate(
     if surrogate is not None and feasible_for is not None:
         raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
     other = known if feasible_for is None else feasible_for
-    runs, kept = [], []
+    runs, kept, threats = [], [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         if not is_fitted:
             task = task.fitted_to(model, asdict(task.settings))
@@ -130,7 +131,19 @@ def evaluate(
             measured, x_adv = test_set.measure(findings)
             measured = plain(threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
             runs.append(Run.of(attack.name, attack.eps, how, measured, is_certificate=False))
+            threats.append(threat)
             if keep_inputs:
                 kept.append(x_adv)
     withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
-    return replace(Evaluation.of(task, test_set, sampling, runs, kept), withholds=withholds)
+    evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
+    return replace(
+        evaluation, settings=evaluation.settings | _limited(threats), withholds=withholds
+    )
+
+
+def _limited(threats: Sequence[Threat]) -> Row:
+    """What the budgets limit, where that is not each of the model's inputs."""
+    norm = " or ".join(sorted({each.norm for each in threats}))
+    names = dict.fromkeys(each.variable_name for each in threats if not each.is_plain)
+    facts = {"norm": "" if norm == "linf" else norm, "attacker_variable": " or ".join(names)}
+    return {key: text for key, text in facts.items() if text}

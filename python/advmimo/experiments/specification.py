@@ -141,9 +141,10 @@ class AttackRun(ModelRun):
         None, "The step of pgd and mi_fgsm, in the units of eps.", shown="from eps", of_attack=True
     )
     early_stop: bool = option(False, "Let a row stop once it is broken.", of_attack=True)
-    norm: str = option(
-        "linf",
+    norm: str | None = option(
+        None,
         "linf limits each feature; l2 the whole input.",
+        shown="linf, or the threat's own",
         choices="advmimo.threats.units:NORMS",
     )
 

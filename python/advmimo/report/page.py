@@ -21,7 +21,7 @@ from advmimo.experiments.results import (
 from advmimo.io.destinations import sole_writer
 from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.report import tables
-from advmimo.report.words import budget_text, defense_lines, failure_line, title_of
+from advmimo.report.words import budget_note, budget_text, defense_lines, failure_line, title_of
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
 from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
@@ -176,8 +176,8 @@ def _retire_others(folder: Path, names: list[str]) -> None:
 
 def _notes(results: Results) -> list[str]:
     notes = defense_lines(results.setup)
-    if results.setup.norm == "l2":
-        notes.append("eps limits the L2 norm of a whole input.")
+    if results.setup.norm not in (None, "linf") or "attacker_variable" in results.setup.settings:
+        notes.append(budget_note(results.setup))
     if private := [run for run in results.runs if run.get(PRIVACY_EPS_SPENT)]:
         spent = (PRIVACY_EPS_SPENT, PRIVACY_DELTA_SPENT)
         most = PrivacyBudget(*(max(run[each] for run in private) for each in spent))

@@ -13,7 +13,7 @@ from rich.text import Text
 from advmimo.experiments.evaluation import Evaluation
 from advmimo.experiments.results import reporting_of
 from advmimo.report.tables import results_table
-from advmimo.report.words import defense_lines, privacy_text, title_of
+from advmimo.report.words import budget_note, defense_lines, privacy_text, title_of
 from advmimo.results.claims import HOLDS, Verdict
 from advmimo.results.metrics import QUERIES, STUCK
 from advmimo.results.reporting import Screen
@@ -51,10 +51,9 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
         table.padding = 0  # Closer columns read better than wrapped ones.
     console.print(table)
     _note_stuck(runs, console)
-    limited = "the L2 norm of a whole input" if setup.norm == "l2" else "each input feature"
     notes = [
         *screen.below,
-        f"eps limits {limited}.",
+        budget_note(setup),
         *(
             f"{run.attack} at {run.eps:.3g} took {run[QUERIES]:,.0f} queries an input."
             for run in runs

@@ -45,3 +45,11 @@ def failure_line(failure: Failure, schema: Schema) -> str:
 def failure_text(failure: Row, task: AnyTask | None = None) -> str:
     """One of a sweep's `failures`, in the words of its `task` if that is given."""
     return failure_line(Failure.read(failure), Schema() if task is None else declared_by(task))
+
+
+def budget_note(setup: Setup) -> str:
+    name = setup.settings.get("attacker_variable")
+    whole = f"the L2 norm of {name or 'a whole input'}"
+    each = f"each number of {name}" if name else "each input feature"
+    limited = {"l2": whole, "l2 or linf": f"{whole} or {each}, by the attack's norm"}
+    return f"eps limits {limited.get(str(setup.norm), each)}."

@@ -1,6 +1,6 @@
 """A base for a task of one network, so that a new problem takes three methods."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -25,6 +25,8 @@ from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
 from advmimo.training.plan import squared_error
+
+_CHOOSING_DRAWS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,6 +154,17 @@ class SimpleTask:
         return SimpleTestSet(self, model, records)
 
 
+def _means_over_draws(harm: Callable[[Tensor], Tensor], x: Tensor, findings: Findings) -> Tensor:
+    """`[candidates, n]`. Not on the draws that they are scored on, or luck would choose."""
+
+    def mean(threat: Threat, variable: Tensor) -> Tensor:
+        generator = stream(0, "choosing draws")
+        draws = (threat.drawn(x, generator) for _ in range(_CHOOSING_DRAWS))
+        return torch.stack([harm(each.inputs(x, variable)).flatten() for each in draws]).mean(0)
+
+    return torch.stack(list(map(mean, findings.threats, findings.variables)))
+
+
 class SimpleTestSet:
     """Drawn records, on which one model is attacked with the task's one objective."""
 
@@ -173,7 +186,10 @@ class SimpleTestSet:
         """Each row is scored by its worst candidate."""
         candidates = findings.candidates
         scored = as_scored(self._model, self._objective)
-        values = torch.stack([self._objective(scored(x)).flatten() for x in candidates])
+        if any(each.is_random for each in findings.threats):
+            values = _means_over_draws(lambda x: self._objective(scored(x)), self.x, findings)
+        else:
+            values = torch.stack([self._objective(scored(x)).flatten() for x in candidates])
         rows = torch.arange(len(self.x), device=self.x.device)
         x_adv = torch.stack(list(candidates))[values.argmax(0), rows]
         found = self._scores(self._model, x_adv) | metrics.CLEAN.of_all(self.utility(self._model))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from advmimo.arrays import as_tensor, can_read, check_finite, for_autograd
+from advmimo.arrays import as_tensor, can_read, check_finite, for_autograd, version_of
 from advmimo.errors import InputError
 from advmimo.threats.chance import Chance
 from advmimo.threats.threat import Amount, Threat
@@ -25,7 +25,11 @@ class InputMap(NamedTuple):
     x: Tensor
 
     def __call__(self, variable: Tensor) -> Tensor:
-        inputs = self.threat.inputs(for_autograd(self.x), variable)
+        x = for_autograd(self.x)
+        writes = version_of(x)
+        inputs = self.threat.inputs(x, variable)
+        if version_of(x) != writes:
+            raise InputError("the threat's front wrote to x; use x + ..., not x += ...")
         if not isinstance(inputs, Tensor) or inputs.shape[:1] != variable.shape[:1]:
             found = list(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
             raise InputError(
@@ -56,6 +60,11 @@ class Region(NamedTuple):
     """None where the variable is the model's input."""
     chance: Chance | None = None
     """What a search averages over. Only the region that `drawn` gives has `inputs` then."""
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each point is one row of the model's input."""
+        return self.to_inputs is None and self.chance is None
 
     def select(self, rows: Tensor | slice) -> "Region":
         eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
@@ -116,12 +125,13 @@ def region_around(x: Tensor, threat: Threat) -> Region:
     if not shape or 0 in shape:
         raise InputError(f"x must be [n, features, ...], not {list(variable.shape)}")
     centre = (variable.flatten(1) if len(shape) > 1 else variable).contiguous()
-    eps = as_operand(threat.eps, "eps", centre, shape)
+    whose = "x" if to_inputs is None else "the variable"
+    eps = as_operand(threat.eps, "eps", centre, shape, whose)
     if threat.free is not None:
-        eps = eps * as_operand(threat.free, "free", centre, shape)
+        eps = eps * as_operand(threat.free, "free", centre, shape, whose)
     low, high = threat.bounds or (None, None)
-    low = -math.inf if low is None else as_operand(low, "the lower bound", centre, shape)
-    high = math.inf if high is None else as_operand(high, "the upper bound", centre, shape)
+    low = -math.inf if low is None else as_operand(low, "the lower bound", centre, shape, whose)
+    high = math.inf if high is None else as_operand(high, "the upper bound", centre, shape, whose)
     return Region(centre, eps, low, high, threat.norm, shape, to_inputs)
 
 
@@ -134,7 +144,9 @@ def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
     return _previous_where(nearest > values, nearest)
 
 
-def as_operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...]) -> Operand:
+def as_operand(
+    amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...], whose: str = "x"
+) -> Operand:
     """For flat rows `x`: a number, or float64 `[n or 1, d or 1]`, no larger than it has to be."""
     if isinstance(amount, (float, int, Real)):
         return float(amount)
@@ -146,7 +158,7 @@ def as_operand(amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...])
     padded = (1,) * (len(shape) - values.ndim) + tuple(values.shape)
     if len(padded) > len(shape) or any(a not in (1, b) for a, b in zip(padded, shape, strict=True)):
         raise InputError(
-            f"{name} has shape {list(values.shape)}, which does not broadcast to x's, "
+            f"{name} has shape {list(values.shape)}, which does not broadcast to {whose}'s, "
             f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
         )
     if math.prod(padded[1:]) > 1:

@@ -1,6 +1,6 @@
 """A threat: the attacker's variable, its limits and its unit, and how it reaches the model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Self, TypeVar, cast
 
@@ -43,6 +43,8 @@ class Threat:
     per_network: bool = False
     """Each network of a `Joint` gets a perturbation of its own, and results a leading axis."""
     unit: Unit | None = None
+    variable_name: str = field(default="the attacker's variable", repr=False)
+    """What results call it, where it is not the model's input."""
 
     def __post_init__(self) -> None:
         check_amount("eps", self.eps)
