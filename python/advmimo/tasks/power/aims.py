@@ -16,7 +16,7 @@ from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
 from advmimo.tasks.power.solver import spectral_efficiency
 from advmimo.tasks.power.threats import false_positions, hearing
 
-_STEP_WIDTH_MW = 5.0
+_STEP_WIDTH_MW = 1.0
 
 
 @dataclass(frozen=True)
