@@ -100,7 +100,7 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
     is_beside = run.measurements[measures.OBJECTIVE].value != SUM_SE.key
     if not (is_beside and any(measures.WORST_SUM_SE in each for each in runs)):
         return Screen(above, (*_BUDGET, column(SUM_SE)), baselines, below)
-    below.append(f"Worst sum SE: the same attack aimed at sum SE, by {lie}.")
+    below.append(f"Worst sum SE: each attack aimed at sum SE, by {lie}.")
     return Screen(above, (*_BUDGET, *_BESIDE), baselines, below)
 
 
