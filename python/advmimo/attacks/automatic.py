@@ -17,6 +17,7 @@ from advmimo.attacks.ray import share_needed
 from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import climb, decaying, follow
 from advmimo.attacks.testbed import Findings, Testbed, joined
+from advmimo.attacks.whole_range import whole_range
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
@@ -34,6 +35,7 @@ class Auto(BudgetedAttack):
     """PGD as the papers run it, restarts whose step decays from eps, and a climb from the best of
     many sampled points. Where gradients are missing or may mislead, it goes on to queries.
     For a `ChoiceCost` it also runs PGD on smaller outputs, in case they saturate its softmax.
+    A row with at most three numbers to choose is also searched on a grid over all of their range.
 
     The best point is kept. A row stops once it is broken, so it breaks every row that `PGD` does.
     With no threshold, every row's value is at least PGD's.
@@ -43,7 +45,7 @@ class Auto(BudgetedAttack):
     steps: int = 40
     """Of each restart, and of the climb."""
     samples: int = 512
-    """Random points that are scored, with no gradient; 0 leaves out the climb."""
+    """Random points that are scored, with no gradient; 0 leaves out the climb and the grid."""
     coarse_restarts: bool = True
     """Lets the restarts use 16-bit gradients where a kernel has them. Values stay in float32."""
 
@@ -63,6 +65,7 @@ class Auto(BudgetedAttack):
         outcome = run.outcome
         if self.samples:
             outcome = better_of(outcome, self._climb_from_samples(problem, outcome))
+            outcome = whole_range(problem, outcome)
         if all(isinstance(each, ChoiceCost) for each in problem.objectives):
             for factor in SOFTENINGS:
                 outcome = better_of(outcome, self._softened(problem, factor))
