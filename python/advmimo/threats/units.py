@@ -79,6 +79,21 @@ class Decibels:
         }
 
 
+@dataclass(frozen=True)
+class PowerRatio:
+    """For a budget that is itself a ratio of RMS amplitudes, as to each row's own."""
+
+    def to_input_units(self, amount: float, unit: str, norm: str) -> float:
+        if not unit:
+            return amount
+        choose("unit", unit, ["dB"])
+        return float(10 ** (min(amount, 1000) / 20))
+
+    def physical_eps(self, eps: float, norm: str) -> dict[str, float | None]:
+        # Rounded, so that -10dB comes back as -10.
+        return {"eps_db": round(20 * math.log10(eps), 10) + 0.0 if eps else None}
+
+
 def parse_number(amount: float | str, name: str) -> tuple[float, str]:
     """The number, and its unit if it has one."""
     match = _AMOUNT.fullmatch(str(amount))
