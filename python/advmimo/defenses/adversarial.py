@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses.adversary import Adversary, Aim, Guard, one_networks, unguarded
+from advmimo.defenses.adversary import Adversary, Aim, Guard, Prepared, unguarded
 from advmimo.defenses.private_attacks import apart
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.models.isolation import evaluating
@@ -48,8 +48,11 @@ class AdversarialTraining:
             raise InputError("adversarial training needs an attack")
 
     def apply(self, plan: Plan) -> Plan:
+        prepared = Prepared(self.every_attack)
+
         def attacked(current: Plan, batch: Records, step: Step) -> Records:
-            return self._attacked(current, batch, current.places(step.rows), step.generator)
+            places = current.places(step.rows)
+            return self._attacked(current, prepared, batch, places, step.generator)
 
         views = AttackedViews(plan.views, attacked, self.every_attack)
         return self._finished_plan(replace(plan, views=views))
@@ -76,11 +79,15 @@ class AdversarialTraining:
         return replace(plan, attacked_loss=None) if self.clean_target else plan
 
     def _attacked(
-        self, plan: Plan, batch: Records, places: Tensor, generator: torch.Generator
+        self,
+        plan: Plan,
+        prepared: Prepared,
+        batch: Records,
+        places: Tensor,
+        generator: torch.Generator,
     ) -> Records:
         """`[batch, attack, ...]`, for the augmented records at `places` of all."""
-        network, adversary = plan.network, Adversary.against(plan, self.every_attack)
-        adversary = adversary.select(places, one_networks(network, batch.inputs))
+        network, adversary = plan.network, prepared(plan, places, batch.inputs)
         if adversary.attacker.augment is not None:
             batch = plan.all_records.select(places).to(batch.inputs.device)
 
@@ -140,6 +147,7 @@ class IterativeTraining(AdversarialTraining):
 class _Rounds:
     def __init__(self, defense: IterativeTraining, held_out: Plan | None) -> None:
         self._defense, self._held_out = defense, held_out
+        self._prepared = Prepared(defense.every_attack)
         self._examples: tuple[int, Records] | None = None
         self._records: Records | None = None
 
@@ -155,9 +163,14 @@ class _Rounds:
             plan, generator = self._at_start_of(number, plan, step)
             for rows in torch.arange(len(plan.records.inputs)).split(_ROWS_AT_ONCE):
                 part = plan.augment(plan.records.select(rows).to(step.rows.device), generator)
-                parts.append(self._defense._attacked(plan, part, plan.places(rows), generator))
+                parts.append(self._attacked(plan, part, plan.places(rows), generator))
             self._examples = number, Records(*map(torch.cat, zip(*parts, strict=True)))
         return self._examples[1]
+
+    def _attacked(
+        self, plan: Plan, batch: Records, places: Tensor, generator: torch.Generator
+    ) -> Records:
+        return self._defense._attacked(plan, self._prepared, batch, places, generator)
 
     def _at_start_of(self, number: int, plan: Plan, step: Step) -> tuple[Plan, torch.Generator]:
         """A run that resumes within a round makes the same examples, from what it then had."""
@@ -182,7 +195,7 @@ class _Rounds:
         batch = plan.augment(self._held_out.records.to(device), generator)
         places = self._held_out.places(torch.arange(len(batch.inputs)))
         clean = Records(batch.inputs[:, None], batch.targets[:, None])
-        views = _side_by_side([clean, self._defense._attacked(plan, batch, places, generator)])
+        views = _side_by_side([clean, self._attacked(plan, batch, places, generator)])
         with torch.no_grad(), evaluating(plan.network):
             loss = float(record_losses(plan, views).mean())
         best = float(plan.memory.get("best loss", math.inf))

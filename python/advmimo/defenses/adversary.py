@@ -51,8 +51,8 @@ class Adversary:
         threats = (each.threat_model for each in self.attacks if isinstance(each, BudgetedAttack))
         return bool(self.attacker.data) or any(map(_may_have_rows, threats))
 
-    def select(self, rows: Tensor, inputs: Tensor) -> Self:
-        """For the records `rows`, whose inputs to one network are like a row of `inputs`."""
+    def select(self, rows: Tensor | slice, inputs: Tensor) -> Self:
+        """For the records `rows`, on the CPU. One network's inputs are shaped as `inputs`."""
         every = inputs[:1].expand(self.count, *inputs.shape[1:])
 
         def own(attack: Attack) -> Attack:
@@ -60,10 +60,14 @@ class Adversary:
                 return attack.under(attack.threat_model.select(every, rows))
             return attack
 
-        data = tuple(each[rows.to(each.device)].to(inputs.device) for each in self.attacker.data)
+        data = tuple(each[rows].to(inputs.device) for each in self.attacker.data)
         # The attacks have the threat by now.
         attacker = replace(self.attacker, threat=Threat(), data=data)
-        return type(self)(list(map(own, self.attacks)), attacker, len(rows))
+        return type(self)(
+            list(map(own, self.attacks)),
+            attacker,
+            len(range(self.count)[rows] if isinstance(rows, slice) else rows),
+        )
 
     def augmented(self, batch: Records, generator: torch.Generator) -> tuple[Self, Records]:
         """By the attacker's own `augment`, if it has one."""
@@ -124,6 +128,23 @@ class Adversary:
         return torch.stack(list(map(run, network, batch.inputs.unbind(1), aims)), 1)
 
 
+class Prepared:
+    """Some attacks' `Adversary` for each batch. Its arrays are converted and moved only once."""
+
+    def __init__(self, attacks: Sequence[Attack]) -> None:
+        self._attacks = attacks
+        self._whole: tuple[object, Adversary] | None = None
+
+    def __call__(self, plan: Plan, places: Tensor, inputs: Tensor) -> Adversary:
+        """For the records at `places` of all, whose augmented inputs are like `inputs`."""
+        inputs = one_networks(plan.network, inputs)
+        # A later defence may have given the plan another attacker.
+        key = plan.attacker, len(plan.all_records.inputs), inputs.device
+        if self._whole is None or self._whole[0] != key:
+            self._whole = key, Adversary.against(plan, self._attacks).select(slice(None), inputs)
+        return self._whole[1].select(places, inputs)
+
+
 def one_networks(network: nn.Module, inputs: Tensor) -> Tensor:
     """The `inputs` of the first of several networks that train side by side, or of the one."""
     return inputs[:, 0] if type(network) is Separate else inputs
@@ -143,7 +164,7 @@ def _held(attack: Attack, attacker: Attacker, network: nn.Module) -> Attack:
         )
     if trains_on_one_input:
         threat = replace(threat, per_network=False)
-    if not threat.is_only_a_budget or threat.per_network or getattr(threat, "fixed_norm", False):
+    if not threat.is_only_a_budget or threat.per_network or threat.fixed_norm:
         attack = attack.under(attack.threat_model.within(threat))
     if attacker.one_for_all and attack.is_aimed and not isinstance(attack, Universal):
         steps = getattr(attack, "steps", Universal.steps)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses.adversary import Adversary, one_networks
+from advmimo.defenses.adversary import Adversary, Prepared
 from advmimo.graph.ops.base import OpModule
 from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.weights import linear
@@ -42,15 +42,16 @@ class Denoiser:
                 return plan.wrap(Separate(map(wrapped, frozen, denoiser)))
             return plan.wrap(wrapped(frozen, before=denoiser))
 
-        adversary = Adversary.against(replace(plan, network=frozen), [self.attack])
-        all_records = plan.all_records
+        bare, all_records = replace(plan, network=frozen), plan.all_records
+        prepared = Prepared([self.attack])
+        Adversary.against(bare, [self.attack])  # Refuses what does not fit, before any step.
         places = plan.places(torch.arange(len(plan.records.inputs)))
 
         def augment(batch: Records, generator: torch.Generator) -> Records:
             device, rows = batch.inputs.device, batch.targets.cpu()
             raw, half = all_records.select(rows).to(device), slice(len(rows) // 2)
             clean, targets = plan.augment(raw, generator)
-            own = adversary.select(rows[half], one_networks(frozen, clean))
+            own = prepared(bare, rows[half], clean)
             attacked = Records(clean[half], targets[half])
             if own.attacker.augment is not None:
                 own, attacked = own.augmented(raw.select(half), generator)

@@ -1,7 +1,7 @@
 """A defence as a checkpoint records it: the same in every process, with nothing of a record."""
 
 import re
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from functools import partial
 from numbers import Number
 from typing import Any
@@ -44,7 +44,7 @@ def _of_threat(threat: Threat) -> dict[str, str]:
     for each in fields(threat):
         value = getattr(threat, each.name)
         is_default = isinstance(value, Number | str | None) and value == each.default
-        if each.name != "unit" and (each.default is MISSING or not is_default):
+        if (each.repr or each.name == "data") and each.name != "unit" and not is_default:
             changed[each.name] = _field(threat, each.name)
     return changed
 

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map, tree_map_only
 
 from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.protocol import Attack
 from advmimo.backends.lowering import lower_groups
 from advmimo.defenses.adversary import Adversary, Aim, one_networks
 from advmimo.defenses.per_record.alone import (
@@ -17,11 +20,13 @@ from advmimo.defenses.per_record.alone import (
     has_backward_hooks,
     in_turn,
     on_zeros,
+    vectorised,
 )
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.graph.ops.base import Unsupported
 from advmimo.models.joint import Separate
 from advmimo.objectives import Objective, SumAbove, takes_logits
+from advmimo.threats import Baseband, Through
 from advmimo.training.plan import Records
 
 Work = Callable[..., Records]
@@ -44,10 +49,11 @@ def apart(
         return _OfEach(aim, targets, getattr(whole, "threshold", None), takes_logits(whole))
 
     hooks = filter(None, (adversary.attacker.augment, adversary.attacker.meet))
-    is_ours = all(map(is_built_in, adversary.attacks)) and all(map(_is_our_function, hooks))
+    is_ours = all(map(_can_go_row_by_row, adversary.attacks)) and all(map(_is_our_function, hooks))
     if is_ours and not has_backward_hooks(network):
+        whole = replace(adversary, attacks=list(map(_under_vmap, adversary.attacks)))
         with suppress(Exception):
-            return work(adversary, batch, aim_of_each, _row_by_row)
+            return work(whole, batch, aim_of_each, _row_by_row)
 
     def alone(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
         own = adversary.select(rows, one_networks(network, inputs))
@@ -62,6 +68,39 @@ def apart(
     return Records(*found)
 
 
+def _can_go_row_by_row(attack: Attack) -> bool:
+    if isinstance(attack, BudgetedAttack) and type(attack.threat_model) is Through:
+        return _is_our_class(attack)
+    return is_built_in(attack)
+
+
+def _under_vmap(attack: Attack) -> Attack:
+    """With a `Through` whose own code meets one record at a time."""
+    if not isinstance(attack, BudgetedAttack) or type(threat := attack.threat_model) is not Through:
+        return attack
+    draw = threat.draw and _of_each(threat.draw)
+    return attack.under(replace(threat, front=_of_each(threat.front), draw=draw))
+
+
+def _of_each(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For arguments that are tensors with rows, or collections of them, or hold no tensor."""
+
+    def of_record(*record: Any) -> Any:
+        found = function(*tree_map_only(Tensor, lambda part: part[None].clone(), record))
+        return tree_map_only(Tensor, lambda part: part.view(part.shape[1:]), found)
+
+    def of_batch(*batch: Any) -> Any:
+        axes = tree_map(lambda part: 0 if isinstance(part, Tensor) else None, batch)
+        with unchanged(function):
+            return vectorised(of_record, *batch, in_dims=axes)
+
+    return of_batch
+
+
+def _is_our_class(part: object) -> bool:
+    return type(part).__module__.startswith("advmimo.") and type(part).__name__[0] != "_"
+
+
 def _is_our_function(function: object) -> bool:
     while isinstance(function, partial):
         function = function.func
@@ -70,9 +109,11 @@ def _is_our_function(function: object) -> bool:
 
 def is_built_in(part: object) -> bool:
     """Unlike a user's subclass, or a private wrapper round a user's function."""
-    if isinstance(part, BudgetedAttack) and not part.threat_model.is_plain:
-        return False  # Its map to the model's input may mix rows.
-    return type(part).__module__.startswith("advmimo.") and type(part).__name__[0] != "_"
+    threat = part.threat_model if isinstance(part, BudgetedAttack) else None
+    if type(threat) is Baseband:
+        return all(map(_is_our_class, (part, *threat.stages)))
+    # Any other map to the model's input may mix rows.
+    return _is_our_class(part) and (threat is None or threat.is_plain)
 
 
 def _row_by_row(network: nn.Module, inputs: Tensor) -> nn.Module:

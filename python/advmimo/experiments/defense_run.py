@@ -36,7 +36,7 @@ def make_defenses(
     """`trained` is the model that a denoiser goes in front of."""
     typed = task.default_eps if settings.eps is None else str(settings.eps)
     threat, setup = task.threat_model, task.training_setup
-    norm = threat.norm if getattr(threat, "fixed_norm", False) else "linf"
+    norm = threat.norm
     if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"

@@ -31,11 +31,11 @@ def on_one(function: OfBatch, *record: Tensor) -> list[Tensor]:
     return [result[0] for result in results]
 
 
-def vectorised(of_record: Callable[..., Any], *batch: Any) -> Any:
+def vectorised(of_record: Callable[..., Any], *batch: Any, in_dims: Any = 0) -> Any:
     """`torch.vmap`. It raises on what it cannot follow, such as a branch on a value."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        return torch.vmap(of_record, randomness="different")(*batch)
+        return torch.vmap(of_record, in_dims, randomness="different")(*batch)
 
 
 def has_backward_hooks(network: nn.Module) -> bool:
