@@ -103,6 +103,26 @@ def threat_settings(settings: Any) -> dict[str, Any]:
     return {name: value for name, (value, default) in values.items() if value != default}
 
 
+def attacker_names(settings: Any) -> list[str]:
+    """The fields that describe the attacker, or that only count for some attackers."""
+    threats = names_with(settings, "threat")
+    needs = {each.name: each.metadata.get("needs") for each in fields(settings)}
+    return [
+        name for name, need in needs.items() if name in threats or (need and need[0] in threats)
+    ]
+
+
+def applicable(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` for the dataclass `kind`, less those that need another value of another one."""
+    actual = {each.name: each.default for each in fields(kind)} | dict(settings)
+    needs = {each.name: each.metadata.get("needs") for each in fields(kind)}
+    return {
+        name: value
+        for name, value in settings.items()
+        if not (need := needs[name]) or actual[need[0]] in need[1]
+    }
+
+
 def as_paths(files: Any) -> list[str] | None:
     """One path or several, as a setting holds them."""
     several = files if isinstance(files, list | tuple) else [files]

@@ -53,6 +53,8 @@ def described(
         "privacy": subject.info.get("privacy"),
         "command": command_line(run.command, {"task": run.task} | keyed(own) | run.changes()),
     }
+    if "trained_against" in subject.info:
+        made["trained_against"] = subject.info["trained_against"]
     left_open = {k: v for k, v in run.recorded().items() if k not in evaluation.settings}
     settings = evaluation.settings | left_open | made | resolved
     for name in asdict(subject.task.settings).keys() - recorded_settings(subject):

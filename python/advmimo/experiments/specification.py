@@ -211,7 +211,7 @@ _PARTS = (AttackRun, CertifyRun, StartingModel, TrainingOptions, RecipeOptions, 
 _TAKEN = {
     *(name for part in _PARTS for each in options_of(part) for name in (each.field, each.name)),
     *("out", "save", "report", "overwrite", "json", "help"),  # where a command's output goes
-    *("command", "defenses", "privacy", "training"),  # what a result's settings add
+    *("command", "defenses", "privacy", "training", "trained_against"),  # in a result's settings
 }
 
 

@@ -32,6 +32,8 @@ from advmimo.runtime.progress import silent
 from advmimo.runtime.workers import Job, UnfitWorkerError, one_thread
 from advmimo.tasks.protocol import Task
 
+LIMITED = ("norm", "attacker_variable")
+"""The settings of an evaluation that say what its budget limits."""
 # A process imports a module once, so what counts is what its first job found.
 _imported_source, _imported_code = functools.cache(source_digest), functools.cache(code_named)
 
@@ -133,10 +135,12 @@ class AttackJob:
             places = [index[eps] for eps in budgets]
             facts = self._facts((time.monotonic() - began) / len(budgets))
             results, inputs = [], evaluation.inputs
+            settings = {key: value for key, value in evaluation.settings.items() if key in LIMITED}
+            settings["device"] = self.where.device
             for point, place in zip(self.points, places, strict=True):
                 row = evaluation.runs[place].as_row() | {"attack": point.value("attack")} | facts
                 more = {"map": inputs and task.reporting.map_of(inputs, place)} if point.map else {}
-                results.append(as_results({"device": self.where.device}, [row], None, **more))
+                results.append(as_results(settings, [row], None, **more))
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from advmimo.defenses.settings import DEFENSES, DefenseSettings
+from advmimo.defenses.settings import ATTACKING, DEFENSES, DefenseSettings
 from advmimo.errors import InputError, check_count, choose
 from advmimo.experiments.naming import ATTACKS, option_names
 from advmimo.experiments.specification import (
@@ -69,6 +69,8 @@ class ModelSpec:
     """Of all records, in place of a `count`."""
     own_records: Mapping[str, Any] = field(hash=False)
     """Settings of the task that name other files for the training than for the test."""
+    against: Mapping[str, Any] = field(hash=False)
+    """Settings of the task that describe the attacker whom its defences train against."""
     seed: int
 
     @property
@@ -110,7 +112,11 @@ class Point:
 
 
 def point_of(
-    given: Mapping[str, Any], task: str, settings: Mapping[str, Any], own_records: Mapping[str, Any]
+    given: Mapping[str, Any],
+    task: str,
+    settings: Mapping[str, Any],
+    own_records: Mapping[str, Any],
+    against: Mapping[str, Any],
 ) -> Point:
     """From one value for each key. Options that its defences or its attack lack are dropped."""
     values = {"attack": KEYS["attack"].default, **given}
@@ -134,9 +140,15 @@ def point_of(
         count,
         share,
         own_records,
+        against,
         run.seed,
     )
     return Point(model, run, values, values.get("map"))
+
+
+def trains_against_one(values: Mapping[str, Any]) -> bool:
+    """Whether the defences of a point with these values meet an attacker."""
+    return any(name in ATTACKING for name in _defense_names(values))
 
 
 def split_names(names: str | None) -> list[str]:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -21,8 +22,10 @@ _CPU = torch.device("cpu")
 _ROWS_FOR_THE_LOSS = 8
 
 
-def training_digest(task: Task, is_trained: bool, count: int | None) -> list[str | None]:
-    """Of its shipped model; and for one that is trained, of the records, recipe and losses."""
+def training_digest(
+    task: Task, is_trained: bool, count: int | None, is_attacked: bool
+) -> list[str | None]:
+    """Of its shipped model; and for one that is trained, of all that the training takes."""
 
     def parts(task: Task) -> list[Callable[[], object]]:
         setup = task.training_setup
@@ -34,11 +37,18 @@ def training_digest(task: Task, is_trained: bool, count: int | None) -> list[str
             pair = _new_network(task)(batch.inputs), batch.targets
             return setup.loss(*pair), setup.attacked_loss(*pair), setup.objective(pair[1])
 
+        def attacker() -> object:
+            if setup.attacker is None:
+                return replace(task.threat_model, unit=None)
+            own = setup.attacker(records(), _CPU, silent)
+            return replace(own.threat, unit=None), own.data
+
         training: list[Callable[[], object]] = [
             records,
             lambda: [setup.recipe(len(records().inputs), dp) for dp in (False, True)],
             lambda: _new_network(task),
             losses,
+            *[attacker] * is_attacked,
         ]
         return [lambda: task.model_source.shipped(None), *(training if is_trained else [])]
 
@@ -57,7 +67,7 @@ def sampling_digest(
             drawn = task.test_set(tested, Sampling(samples, seed))
             objectives = [aim.objective for aim in drawn.aims(tested)]
             scores = flattened(drawn.utility(tested))
-            return drawn.x, objectives, drawn.threat.free, drawn.threat.bounds, scores
+            return drawn.x, objectives, replace(drawn.threat, unit=None), scores
 
     return _repeatable(task, lambda task: [lambda: made(task)])
 

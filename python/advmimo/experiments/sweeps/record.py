@@ -8,6 +8,7 @@ from typing import Any
 from advmimo.experiments.naming import TaskAndModel, recorded_settings
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import SETTING_PREFIX
+from advmimo.experiments.sweeps.jobs import LIMITED
 from advmimo.experiments.sweeps.point import KEYS, Point, study_key
 from advmimo.experiments.sweeps.study import training_keys
 from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
@@ -34,6 +35,8 @@ class SweptRun:
             actual["defense"] = defense_names(self.subject.info) or None
             actual["privacy_eps"] = (self.subject.info.get("privacy") or {}).get("epsilon")
             row |= {key: actual.get(key) for key, value in row.items() if value is None}
+        if "norm" in row and self.result is not None:
+            row["norm"] = self.result["settings"].get("norm", "linf")
         return {k: " + ".join(v) if isinstance(v, list) else v for k, v in row.items()}
 
     def failure(self, keys: Sequence[str]) -> Row:
@@ -42,6 +45,13 @@ class SweptRun:
 
 def results_of(runs: Sequence[SweptRun], settings: Row) -> Row:
     keys = settings["keys"]
+    # A threat may bring a norm of its own, and budgets in two norms are not comparable.
+    own = [run.result["settings"] for run in runs if run.result]
+    limited = {key: {each.get(key) for each in own} for key in LIMITED}
+    if "norm" not in keys and len(limited["norm"]) > 1:
+        keys = [*keys, "norm"]
+    shared = {key: values.pop() for key, values in limited.items() if len(values) == 1}
+    settings = {key: value for key, value in shared.items() if value} | settings
     # A task's setting may have the name of something that a row reports.
     reported = {key for run in runs if run.result for key in run.result["rows"][0]}
     reported = (reported | {"checkpoint", "worker_environment"}) - KEYS.keys()

@@ -11,6 +11,7 @@ from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.planning import own_factories
 from advmimo.experiments.results import save_results
 from advmimo.experiments.specification import ModelRun
+from advmimo.experiments.sweeps.crossings import without_misfits
 from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
 from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, WithSameCode
 from advmimo.experiments.sweeps.point import Point
@@ -23,6 +24,8 @@ from advmimo.results.rows import Row
 from advmimo.runtime.interrupts import uninterrupted
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.workers import Job, Workers
+from advmimo.settings import attacker_names
+from advmimo.tasks import task_class
 
 OnFailure = Callable[[Row], None]
 """Called once for each error, with the coordinates of the first run that had it."""
@@ -57,8 +60,10 @@ class Schedule:
         self.sources, self._on_failure = Sources(study), tell
         self.columns = list(dict.fromkeys([*study.keys, "attack", "eps", "seed"]))
         self.is_private = any(map(self.sources.is_private, study.points))
+        of_attacker = attacker_names(task_class(study.task).settings_type)
+        points = without_misfits(study.points, self.sources, of_attacker)
         # A map shows where users are.
-        points = study.points if self.is_private else _with_a_map(study.points)
+        points = points if self.is_private else _with_a_map(points)
         self.runs = [SweptRun(point) for point in points]
         self._told: set[str | None] = set()
         self._models: dict[str, _Model] = {}

@@ -22,7 +22,7 @@ from advmimo.io.files import file_digest, fingerprint
 from advmimo.results.rows import Row
 from advmimo.runtime.importing import import_named
 from advmimo.runtime.workers import pack
-from advmimo.settings import names_with, path_names, stored_names
+from advmimo.settings import attacker_names, names_with, path_names, stored_names
 from advmimo.tasks import task_class
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import with_settings
@@ -72,11 +72,15 @@ class Sources:
         return {name: self._once(code_named, name) for name in names}
 
     def training_task(self, point: Point) -> Task:
-        """Without what only describes the test, such as the files that it is on."""
+        """Without what only describes the test, such as its files and its attacker."""
         task = self.subject(point).task
-        kept, own = stored_names(task.settings), point.model.own_records
+        kept, own = stored_names(task.settings), {**point.model.own_records, **point.model.against}
         defaults = {f.name: f.default for f in fields(task.settings) if f.name not in kept}
         return with_settings(task, **defaults | {key: self._placed(key, own[key]) for key in own})
+
+    def check_training_budget(self, point: Point) -> None:
+        if (eps := point.model.defenses.eps) is not None:
+            self.training_task(point).threat_model.parse(str(eps))
 
     def other_models(self, point: Point) -> dict[str, nn.Module | None]:
         task, model_class = self.subject(point).task, point.run.model_class
@@ -95,19 +99,23 @@ class Sources:
         subject, task = self.subject(point), self.training_task(point)
         files = [self._digest(path) for path in self._paths(point.run.model)]
         # How foreign networks take their input is part of the model.
-        tasks = [task, subject.task] if files else [task]
+        tested = self._contents(subject.task) | dict.fromkeys(attacker_names(task.settings))
+        settings = [self._contents(task), tested] if files else [self._contents(task)]
         scoring_only = dict.fromkeys(names_with(task.settings, "scoring"))
+        bare = replace(spec, start=replace(spec.start, model=files), own_records={}, against={})
         facts: Row = {
             "advmimo": library_digest(),
             "task": self._study.task,
             "code": code,
-            "spec": asdict(replace(spec, start=replace(spec.start, model=files), own_records={})),
-            "settings": [self._contents(each) | scoring_only for each in tasks],
+            "spec": asdict(bare),
+            "settings": [each | scoring_only for each in settings],
             # Its weights can lie in further files, as ONNX's do.
             "loaded": self._once(value_digest, subject.model),
         }
         if self._study.task in code:
-            facts["made"] = self._once(training_digest, task, self.is_trained(point), spec.count)
+            facts["made"] = self._once(
+                training_digest, task, self.is_trained(point), spec.count, spec.defenses.attacks
+            )
         return fingerprint(facts)
 
     def run_key(self, point: Point) -> str:

@@ -15,11 +15,19 @@ from typing import Any, get_origin
 
 from advmimo.errors import InputError, match_choice
 from advmimo.experiments.specification import OTHER_MODELS, SETTING_PREFIX
-from advmimo.experiments.sweeps.point import HEAD, KEYS, Point, point_of, split_names, study_key
+from advmimo.experiments.sweeps.point import (
+    HEAD,
+    KEYS,
+    Point,
+    point_of,
+    split_names,
+    study_key,
+    trains_against_one,
+)
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.results.rows import Row
 from advmimo.runtime.options import WORDS, Option, options_of
-from advmimo.settings import data_names, spelled_out, stored_names
+from advmimo.settings import applicable, data_names, names_with, spelled_out, stored_names
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import DEFAULT_TASK, task_class
 
@@ -121,7 +129,9 @@ class _Keys:
         settings = {each.field: each for each in options_of(self._kind.settings_type)}
         self._settings = {study_key(name): name for name in settings}
         self._records = training_keys(self._kind)
-        own = (self._records | self._settings).items()
+        threats = names_with(self._kind.settings_type, "threat")
+        self._against = {f"training_{study_key(name)}": name for name in threats}
+        own = (self._records | self._against | self._settings).items()
         self._options = KEYS | {key: replace(settings[name], field=key) for key, name in own}
 
     def axis(self, key: str, values: Any) -> tuple[str, list[Any]]:
@@ -138,17 +148,32 @@ class _Keys:
 
     def point(self, values: Row) -> Point:
         kind = self._kind
-        settings = {name: values[key] for key, name in self._settings.items() if key in values}
-        settings = spelled_out(kind.settings_type, dict(sorted(settings.items())))
-        shipped = kind(**settings).model_source.shipped_names  # checks them, and reads no file
+        settings = self._applicable(self._settings, values, {})
+        task = kind(**settings)  # checks them, and reads no file
         records = {name: values[key] for key, name in self._records.items() if key in values}
-        if stored := records.keys() & stored_names(kind.settings_type):
-            name = min(stored)
+        stored = stored_names(kind.settings_type)
+        if needless := records.keys() & stored:
+            name = min(needless)
             raise InputError(f"the {kind.name} task has no use for training_{name}; give {name}")
-        spelled = {study_key(name): value for name, value in settings.items()}
+        shared = {name: value for name, value in settings.items() if name in stored}
+        against = (
+            self._applicable(self._against, values, shared) if trains_against_one(values) else {}
+        )
+        kind(**shared, **against)
+        own = {k: v for k, v in values.items() if k not in self._settings | self._against}
+        own |= {study_key(name): value for name, value in settings.items()}
+        own |= {key: against[name] for key, name in self._against.items() if name in against}
         for role in values.keys() & OTHER_MODELS:
-            spelled[role] = tuple(match_choice(n, shipped) or n for n in values[role])
-        return point_of({"eps": kind.default_eps} | values | spelled, self._task, settings, records)
+            shipped = task.model_source.shipped_names
+            own[role] = tuple(match_choice(n, shipped) or n for n in values[role])
+        return point_of({"eps": task.default_eps} | own, self._task, settings, records, against)
+
+    def _applicable(self, keys: Mapping[str, str], values: Row, beside: Row) -> Row:
+        """The settings that `keys` name, less those that the others leave no part to play."""
+        given = {name: values[key] for key, name in keys.items() if key in values}
+        given = spelled_out(self._kind.settings_type, dict(sorted(given.items())))
+        kept = applicable(self._kind.settings_type, beside | given)
+        return {name: value for name, value in given.items() if name in kept}
 
 
 def training_keys(kind: type[Task]) -> dict[str, str]:

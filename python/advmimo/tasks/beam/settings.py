@@ -141,6 +141,7 @@ class Settings(Radio):
         "joint: one meets all base stations; separate: one each.",
         threat=True,
         choices=("joint", "separate"),
+        needs=("threat", ["digital"]),
     )
     threat: str = setting(
         "digital",

@@ -1,0 +1,53 @@
+"""Leaving out the points where an axis of attackers crosses a budget or norm of another's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from advmimo.errors import AdvmimoError
+from advmimo.experiments.attack_run import check_run
+from advmimo.experiments.sweeps.point import Point
+from advmimo.experiments.sweeps.sources import Sources
+
+
+def without_misfits(
+    points: Sequence[Point], sources: Sources, of_attacker: Sequence[str]
+) -> list[Point]:
+    """Less those such as dBm for a digital attacker. `of_attacker` names a task's settings."""
+
+    def attacked(point: Point) -> tuple[object, object]:
+        rest = {k: v for k, v in point.settings.items() if k not in of_attacker}
+        own = {k: v for k, v in point.settings.items() if k in of_attacker}
+        return own, replace(point.run, task_settings=rest)
+
+    def trained(point: Point) -> tuple[object, object]:
+        return point.model.against, point.model.defenses.eps
+
+    kept = _kept(points, attacked, lambda point: check_run(point.run, sources.subject(point).task))
+    return _kept(kept, trained, sources.check_training_budget)
+
+
+def _kept(
+    points: Sequence[Point],
+    sides: Callable[[Point], tuple[object, object]],
+    check: Callable[[Point], None],
+) -> list[Point]:
+    """`sides` gives a point's attacker, and what is asked of it.
+
+    A point that fails `check` stays, to be reported, unless each side is sound in another point.
+    """
+    pairs = [(repr(attacker), repr(asked)) for attacker, asked in map(sides, points)]
+    if len({attacker for attacker, _ in pairs}) < 2:
+        return list(points)
+    sound: set[tuple[str, str]] = set()
+    for pair, point in dict(zip(pairs, points, strict=True)).items():
+        try:
+            check(point)
+        except (AdvmimoError, OSError):
+            continue
+        sound.add(pair)
+    attackers, asked = ({pair[side] for pair in sound} for side in (0, 1))
+    return [
+        point
+        for point, pair in zip(points, pairs, strict=True)
+        if pair in sound or pair[0] not in attackers or pair[1] not in asked
+    ]
