@@ -6,11 +6,13 @@ import sys
 import time
 
 import pytest
+import torch
 
 from advmimo import attacks
 from advmimo.experiments import default_model
 from advmimo.objectives import SquaredError
 from advmimo.tasks import beam
+from advmimo.tasks.protocol import Sampling
 from peers import beam_loop
 
 # In a process of its own, so that the peak memory is this job's.
@@ -85,3 +87,27 @@ def test_pgd(benchmark, contest, name):
     times[name] = benchmark.stats["median"]
     reached, expected = (objective(model(rows)).mean().item() for rows in (x_adv, ours()))
     assert reached == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("knowledge", ["full", "no_phase"])
+def test_over_the_air(record, knowledge):
+    task = beam.BeamTask(threat="over_the_air", knowledge=knowledge)
+    model = default_model(task).requires_grad_(False)
+    test_set = task.test_set(model, Sampling(500))
+    aim, seconds, reached = test_set.aims(model)[1], {}, {}
+    for backend in ("auto", "torch") * 2:
+        pgd = attacks.PGD(
+            eps=task.default_eps,
+            threat=test_set.threat,
+            backend=backend,
+            generator=torch.Generator().manual_seed(0),
+        )
+        began, result = time.perf_counter(), pgd(model, test_set.x, aim.objective)
+        seconds[backend], reached[backend] = time.perf_counter() - began, result.value.mean().item()
+        assert result.kernel == ("pass" if backend == "auto" else None)
+    assert reached["auto"] == pytest.approx(reached["torch"], abs=0.02)
+    record(
+        f"beam over the air, {knowledge}, PGD-40 x 500: pass kernel against plain torch",
+        f"{seconds['torch'] / seconds['auto']:.2f}x",
+        f"{seconds['auto']:.1f} s against {seconds['torch']:.1f} s",
+    )

@@ -13,7 +13,7 @@ from advmimo import certify
 from advmimo.attacks.testbed import Findings
 from advmimo.certify.bounds import check_can_bound
 from advmimo.errors import InputError
-from advmimo.experiments.attack_run import budgets_of, described
+from advmimo.experiments.attack_run import budgets_of, check_run, described
 from advmimo.experiments.evaluation import Evaluation, testbed_of
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
@@ -43,6 +43,7 @@ def run_certify(
 ) -> Evaluation:
     run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
+    check_run(run, subject.task)
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
     model = subject.model_or_default(run.device, progress)
     evaluation = certify_model(run, task, model, keep_inputs, progress)

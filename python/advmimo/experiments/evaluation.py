@@ -116,12 +116,13 @@ def evaluate(
     if surrogate is not None and feasible_for is not None:
         raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
     other = known if feasible_for is None else feasible_for
+    withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
     runs, kept, threats = [], [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         if not is_fitted:
             task = task.fitted_to(model, asdict(task.settings))
         second = None if other is model else other
-        sampling = Sampling(samples, seed, device, second, progress)
+        sampling = Sampling(samples, seed, device, second, progress, withholds)
         test_set = task.test_set(model, sampling)
         testbed = testbed_of(test_set, known, progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
@@ -134,7 +135,6 @@ def evaluate(
             threats.append(threat)
             if keep_inputs:
                 kept.append(x_adv)
-    withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
     evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
     return replace(
         evaluation, settings=evaluation.settings | _limited(threats), withholds=withholds

@@ -71,7 +71,11 @@ def _screen_table(screen: Screen, runs: Sequence[Run]) -> Table:
         columns = [*(each for each in columns if not each.is_spare), column(STUCK, "stuck\n%")]
     if runs[0].is_certificate and not baselines:
         return tabulate([_EPS, *columns], [runs])
-    sections = [list(same) for _, same in groupby(runs, lambda run: run.eps)]
+    sections = [
+        [*same, *(run for run in baselines if run.eps == eps)]
+        for eps, same in groupby(runs, lambda run: run.eps)
+    ]
+    baselines = [run for run in baselines if math.isnan(run.eps)]
     return tabulate(
         [_ATTACK, _EPS, *columns], [*([runs] if runs[0].is_certificate else sections), baselines]
     )

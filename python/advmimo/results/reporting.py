@@ -32,7 +32,7 @@ class Screen(NamedTuple):
     columns: Sequence[Column]
     """After the attack and its eps."""
     baselines: Sequence[Run] = ()
-    """Lines under those of the attacks."""
+    """Lines under those of the attacks; one with an eps, under those of that budget."""
     below: Sequence[str] = ()
 
 

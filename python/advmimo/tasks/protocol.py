@@ -99,6 +99,8 @@ class Sampling(NamedTuple):
     second_model: nn.Module | None = None
     """A task that tests only inputs which the model gets right asks the same of this one."""
     progress: Progress = silent
+    withholds: bool = False
+    """A model is private, so no measurement may be of a single record, such as its place."""
 
 
 class TestSet(Protocol):
@@ -143,13 +145,16 @@ class Task(Protocol):
     name: ClassVar[str]
     settings_type: ClassVar[type[Any]]
     """A dataclass, whose fields are the task's options on the command line and in a study."""
-    default_eps: ClassVar[float]
     reporting: ClassVar[Reporting]
     """Its metrics, and its words, figures and paper."""
 
     @property
     def settings(self) -> Any:
         """A `settings_type`."""
+
+    @property
+    def default_eps(self) -> float:
+        """A number on the class, unless it depends on the settings."""
 
     @property
     def training_setup(self) -> Training: ...

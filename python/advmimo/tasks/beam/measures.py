@@ -33,5 +33,6 @@ CONSTANT = Baseline("constant", "constant beam")
 JAMMER, REPLAY = Baseline("jammer", "jammer"), Baseline("replay", "replayed pilot")
 CONTROLS = (JAMMER, REPLAY)
 """Transmitters with an attacker's power and place, and no knowledge. They differ by budget."""
+BESIDE_THE_RATIO = (MSE, TOP1, TOP3, RATE, EFFECTIVE_RATE)
 STATION = "station"
 """What a measurement is grouped by."""

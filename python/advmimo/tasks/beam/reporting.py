@@ -57,7 +57,11 @@ REPORTING = Reporting(
             replace(each.of(measures.RATE_RATIO), name=each.name.capitalize(), unit="%")
             for each in measures.CONTROLS
         ),
-        *(each.of(measures.RATE) for each in measures.CONTROLS),
+        *(
+            replace(each.of(metric), shown_as="hidden")
+            for each in measures.CONTROLS
+            for metric in measures.BESIDE_THE_RATIO
+        ),
         *(measures.TOP1, measures.MSE, *measures.HIDDEN),
     ),
     baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),

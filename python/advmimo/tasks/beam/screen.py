@@ -9,10 +9,13 @@ from advmimo.results.reporting import Screen
 from advmimo.results.runs import Run
 from advmimo.results.tables import column
 from advmimo.tasks.beam import measures
+from advmimo.tasks.beam.air_test_set import DRAWS
 from advmimo.tasks.beam.measures import CONSTANT, EFFECTIVE_RATE, MSE, RATE, RATE_RATIO
+from advmimo.tasks.beam.transmitter import place_text
 from advmimo.tasks.beam.users import Users
 
 _BUDGET = (column(measures.EPS_DB, "dB to\nsignal"), column(measures.EPS_NOISE_DB, "dB to\nnoise"))
+_POWER = (column(measures.EPS_DB, "dB to\npilot"), column(measures.EPS_DBM, "dBm"))
 _HARM = (
     *_BUDGET,
     column(MSE, "MSE\n× 1000", lambda run: f"{1000 * run[MSE]:{'.2f' if run[MSE] < 1 else '.2g'}}"),
@@ -36,6 +39,11 @@ _FLOORS = (
     column(CERTIFIED, "beams proven\nfixed, %"),
     column(measures.POSSIBLE_BEAMS, "beams left,\nmedian"),
 )
+_KNOWS = {
+    "full": "It knows each user's pilots and phases; for less, give --knowledge.",
+    "no_phase": "It knows each user's pilots, but no phase.",
+    "no_user": "It sends one waveform, fitted on training users, and knows no phase.",
+}
 _SPLITS = {"area": "two held-out strips", "all": "all users"}
 
 
@@ -64,7 +72,42 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         *no_mse,
     ]
     columns = (*_HARM, column(measures.TOP3, is_spare=MSE in run), *_OF_RATES)
-    return Screen(above, columns, [*models, *_searches(run)], below)
+    baselines = [*models, *_searches(run)]
+    if not task.is_over_the_air:
+        return Screen(above, columns, baselines, below)
+    if task.knowledge == "no_user":
+        below[1] = "Each attack has several aims; the worst for the training users is sent."
+    if task.knowledge != "full":
+        below.append(f"Each user is scored on {DRAWS} new draws of the phases.")
+    below.append("The jammer sends Gaussian noise, and replay the pilot; neither knows a phase.")
+    return Screen(
+        [*above, *_attacker(task, run)],
+        (*_POWER, *columns[len(_BUDGET) :]),
+        [*_controls(runs), *baselines],
+        below,
+    )
+
+
+def _attacker(task: Any, run: Run) -> list[str]:
+    x, y, asked = (
+        run.get(measures.ATTACKER_X_M),
+        run.get(measures.ATTACKER_Y_M),
+        task.attacker_place_m,
+    )
+    how = "a typical served place"
+    if asked is not None:
+        how = f"the grid point nearest to {place_text(asked)}"
+    where = f"{how} (withheld)" if x is None or y is None else f"{place_text((x, y))} m, {how}"
+    return [f"The attacker is at {where}.", _KNOWS[task.knowledge]]
+
+
+def _controls(runs: Sequence[Run]) -> list[Run]:
+    lines = []
+    for eps, run in {run.eps: run for run in runs}.items():
+        power = {each: run.measurements[each] for each in (measures.EPS_DB, measures.EPS_DBM)}
+        for own in map(run.baseline, measures.CONTROLS):
+            lines.append(replace(own, eps=eps, measurements=power | own.measurements))
+    return lines
 
 
 def _searches(run: Run) -> list[Run]:

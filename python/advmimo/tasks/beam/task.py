@@ -11,13 +11,15 @@ from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
 from advmimo.tasks.beam import held_out
+from advmimo.tasks.beam.air_test_set import AirTestSet
 from advmimo.tasks.beam.models import assemble
 from advmimo.tasks.beam.reporting import REPORTING
 from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.test_set import BeamTestSet
-from advmimo.tasks.beam.threats import added_to_pilots
+from advmimo.tasks.beam.threats import added_to_pilots, over_the_air
 from advmimo.tasks.beam.training import beam_training, check_trainable
+from advmimo.tasks.beam.transmitter import Transmitter
 from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source, scenario_users
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
@@ -32,7 +34,6 @@ class BeamTask(Settings):
 
     name: ClassVar[str] = "beam"
     settings_type: ClassVar[type[Any]] = Settings
-    default_eps: ClassVar[float] = 0.01
     reporting: ClassVar[Reporting] = REPORTING
 
     def __getstate__(self) -> Row:
@@ -50,9 +51,20 @@ class BeamTask(Settings):
             return scenario_users(self.settings, self._source)
         return array_users(self.settings, *self._source)
 
+    @cached_property
+    def transmitter(self) -> Transmitter:
+        """The attacker over the air: at `attacker_at`, or at a typical served place."""
+        assert isinstance(self.users, Users)
+        return Transmitter.near(self.users, self.attacker_place_m)
+
+    @property
+    def default_eps(self) -> float:
+        """Over the air, a tenth of the power of the user's pilot."""
+        return 10 ** (-10 / 20) if self.is_over_the_air else 0.01
+
     @property
     def training_setup(self) -> Training:
-        return beam_training(self.settings, lambda: self.users)
+        return beam_training(self.settings, lambda: self.users, lambda: self.transmitter)
 
     @property
     def model_source(self) -> ModelSource:
@@ -63,6 +75,9 @@ class BeamTask(Settings):
 
     @property
     def threat_model(self) -> Threat:
+        """Over the air it has no rows: a test set's has the phases that its attacker knows."""
+        if self.is_over_the_air:
+            return over_the_air(self.settings, self.transmitter)
         return added_to_pilots(self.settings, lambda: self.users)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
@@ -80,6 +95,9 @@ class BeamTask(Settings):
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> BeamTestSet:
         users = held_out.users_to_test(self.users, model)
+        if self.knowledge is not None:
+            assert isinstance(users, Users)
+            return AirTestSet(users, model, self.transmitter, self.knowledge, sampling)
         return BeamTestSet(users, model, self.threat_model, sampling)
 
     @cached_property

@@ -1,7 +1,8 @@
 """Scoring the beams that a model picks for test users, beside the baselines."""
 
 import math
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -42,6 +43,21 @@ class Scores(NamedTuple):
     rate: Tensor
 
 
+def worst_scores(scored: Sequence[Scores], guides: Sequence[Scores]) -> tuple[Scores, Tensor]:
+    """Each user's figures from the candidates that `guides` have as the worst for them.
+
+    Also `[user]`: the candidate with the lowest rate.
+    """
+    users, worst = torch.arange(len(scored[0].rate), device=scored[0].rate.device), []
+    figures = zip(
+        zip(*scored, strict=True), zip(*guides, strict=True), (1, -1, -1, -1), strict=True
+    )
+    for values, guide, sign in figures:
+        chosen = (sign * torch.stack(guide).reshape(len(guide), len(users), -1).sum(-1)).argmax(0)
+        worst.append(torch.stack(values)[chosen, users])
+    return Scores(*worst), chosen
+
+
 class BeamTestSet:
     def __init__(
         self, users: SplitUsers, model: nn.Module, threat: Threat, sampling: Sampling
@@ -71,7 +87,7 @@ class BeamTestSet:
         self._heard = best_gains > 0
         self._genie_rates = self._rate(self._best).double()
         self._genie_rate = float(self._genie_rates.mean())
-        self._baselines = self._baseline_facts(users)
+        self._users, self._rows = users, chosen
 
     def aims(self, model: nn.Module) -> list[Aim]:
         """The paper's MSE, and the share of the genie's received power that is lost."""
@@ -101,17 +117,9 @@ class BeamTestSet:
 
     def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
         """Each figure takes every user's worse candidate; the one returned has the lower rate."""
-        candidates = findings.candidates
-        errors, top1, top3, rates = map(
-            torch.stack, zip(*(self._scores(self._model, x) for x in candidates), strict=True)
-        )
-        users = torch.arange(len(self.x), device=self.x.device)
-
-        def worst(values: Tensor, sign: int) -> Tensor:
-            return values[(sign * values.sum(-1)).argmax(0), users]
-
-        lowest = rates.argmin(0)
-        scores = Scores(worst(errors, 1), worst(top1, -1), worst(top3, -1), rates[lowest, users])
+        candidates, users = findings.candidates, torch.arange(len(self.x), device=self.x.device)
+        scored = [self._scores(self._model, x) for x in candidates]
+        scores, lowest = worst_scores(scored, scored)
         x_adv = torch.stack(list(candidates)).movedim(-2, 1)[lowest, users].movedim(0, -2)
         return self._averages(scores, self._model) | self._baselines, x_adv
 
@@ -208,7 +216,9 @@ class BeamTestSet:
             return found
         return {_OF_GAINS.get(key, key): each for key, each in found.items() if key not in _RATES}
 
-    def _baseline_facts(self, users: SplitUsers) -> Measurements:
+    @cached_property
+    def _baselines(self) -> Measurements:
+        users = self._users
         mean_target = users.train_targets.mean(0).to(self.x.device)
         beams = mean_target.argmax(-1).expand_as(self._best)
         rates, mse = self._rate(beams).double(), (self._targets - mean_target).square().mean()

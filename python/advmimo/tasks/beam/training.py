@@ -11,21 +11,26 @@ from advmimo.errors import InputError
 from advmimo.models.joint import Joint, one_for_each
 from advmimo.objectives import SquaredError
 from advmimo.results.rows import Row
+from advmimo.runtime.progress import Progress
 from advmimo.tasks.beam.array_data import check_learnable
 from advmimo.tasks.beam.held_out import record_of
 from advmimo.tasks.beam.models import fitting
 from advmimo.tasks.beam.networks import new_networks
 from advmimo.tasks.beam.settings import Settings
+from advmimo.tasks.beam.threats import over_the_air
+from advmimo.tasks.beam.transmitter import Transmitter
 from advmimo.tasks.beam.users import SplitUsers, Users
 from advmimo.tasks.protocol import Maker, Training
-from advmimo.training import Recipe, Records
+from advmimo.training import Attacker, Recipe, Records
 
 _PAPER_BATCH = 100
 _RECIPE = Recipe(steps=1200, batch_size=512, learning_rate=3e-3, warm_up_steps=20)
 _PRIVATE_RECIPE = Recipe(steps=250, batch_size=2048, learning_rate=3e-3, clip_norm=1e-3)
 
 
-def beam_training(settings: Settings, users: Callable[[], SplitUsers]) -> Training:
+def beam_training(
+    settings: Settings, users: Callable[[], SplitUsers], transmitter: Callable[[], Transmitter]
+) -> Training:
     """All base stations' networks are trained together. `users` reads the data."""
 
     def new_network(generator: torch.Generator, private: bool) -> nn.Module:
@@ -37,15 +42,25 @@ def beam_training(settings: Settings, users: Callable[[], SplitUsers]) -> Traini
         networks = one_for_each(makers, users().stations, "base stations")
         return Joint(fitting(users(), network) for network in networks)
 
+    def attacker(records: Records, device: torch.device, progress: Progress) -> Attacker:
+        own, phases = users(), None
+        if settings.knowledge == "full":
+            assert isinstance(own, Users)
+            phases = own.common_phases[own.train[: len(records.inputs)]]
+        # One draw a step: each record is met many times.
+        threat = over_the_air(settings, transmitter(), phases, draws=1)
+        return Attacker(threat=threat, one_for_all=settings.knowledge == "no_user")
+
     return Training(
         records=lambda count, device, progress: _records(users(), count),
         recipe=partial(_recipe, settings),
         new_network=new_network,
         from_classes=from_classes,
         objective=SquaredError,
-        attack_steps=3,
+        attack_steps=10 if settings.knowledge == "no_user" else 3,
+        attacker=attacker if settings.is_over_the_air else None,
         public_facts=("source", "split"),
-        units_depend_on_data=True,
+        units_depend_on_data=not settings.is_over_the_air,
     )
 
 
@@ -73,6 +88,11 @@ def _recipe(settings: Settings, records: int, private: bool) -> Recipe:
         raise InputError(
             f"with --split {settings.split} one user can move others in or out of the "
             "training, which voids privacy; leave it out"
+        )
+    if private and settings.is_over_the_air and not settings.is_shipped:
+        raise InputError(
+            "a transmitter's channel is that of one of the scenario's users, and would reach every "
+            "record's gradient, which voids privacy; train against the digital threat"
         )
     if settings.recipe == "default":
         return _PRIVATE_RECIPE if private else _RECIPE

@@ -139,7 +139,8 @@ def choose_drops(
     The shipped drops come first, in an order that the seed sets; then fresh ones as needed.
     `own_drops` are taken in the file's order.
     """
-    samples, seed, device, _, progress = sampling
+    samples, seed, device = sampling.samples, sampling.seed, sampling.device
+    progress = sampling.progress
     system, generator = settings.system, stream(seed, "test drops")
     fresh = (draw_positions(system, _DROPS_AT_ONCE, generator) for _ in count())
     if own_drops is None and system == System():
