@@ -61,7 +61,7 @@ def draw_panel(
     axes: Axes, results: Results, runs: Sequence[Run], metric: Metric, series: Sequence[str]
 ) -> None:
     """Some of the runs of `results`, with a line for each value of the keys `series`."""
-    x, unit = _eps_axis(results, runs[0])
+    x, unit = eps_axis(results, runs[0])
     budgets, styles, drawn = sorted(set(map(x, runs))), _styles(results, series), []
     for same in grouped(runs, series):
         if same[0].is_certificate:
@@ -94,7 +94,8 @@ def _is_comparable(results: Results, key: str) -> bool:
     return is_model and len(grouped(results.runs, [key])) <= 7
 
 
-def _eps_axis(results: Results, first: Run) -> tuple[Callable[[Run], float], str]:
+def eps_axis(results: Results, first: Run) -> tuple[Callable[[Run], float], str]:
+    """The budget of a run like `first`, in a physical unit if it has one; and that unit."""
     physical = Metric(results.schema.eps_axis.key)
     axis = results.schema.eps_axis if physical in first else EpsAxis()
     is_l2 = first.point.get("norm", results.setup.norm) == "l2"

@@ -23,6 +23,7 @@ from advmimo.results.runs import CERTIFY, Run, matching
 from advmimo.results.schema import ATTACK_NAMES
 from advmimo.results.statistics import Estimate
 from advmimo.results.stored import Results
+from advmimo.tasks.power.finding import ceiling_text
 from advmimo.tasks.power.measures import BROKEN, EPS_METRES, NAMES
 from advmimo.tasks.power.settings import INPUT_UNIT_M, PRECODERS
 
@@ -64,8 +65,23 @@ RULES = (
 _TRUE_20_CM = 0.2 / INPUT_UNIT_M
 
 
+def papers_runs(results: Results) -> list[Run]:
+    """Without those of other attackers, which the study makes for its sequel."""
+    return [
+        run
+        for run in results.runs
+        if run.point.get("aim") in (None, "budget")
+        and run.point.get("threat") in (None, "per_cell")
+    ]
+
+
+def certificate_at_28_cm(runs: Sequence[Run], precoder: str) -> Run | None:
+    bounded = matching(runs, attack=CERTIFY, arch="model2", precoder=precoder)
+    return next((each for each in bounded if math.isclose(each.eps, _TRUE_20_CM)), None)
+
+
 def claims(results: Results) -> Iterator[Claim]:
-    runs = results.runs
+    runs = papers_runs(results)
     white = [run for run in matching(runs, surrogate=None) if not run.is_certificate]
     black = matching(runs, surrogate="model1")
     yield Claim("IV-A", "eps = 0.2 moves a user 28 cm", "28.2 cm", partial(_distance, white))
@@ -160,15 +176,11 @@ def _distance(white: Sequence[Run]) -> Finding:
 
 def _at_28_cm(runs: Sequence[Run], precoder: str, percent: float) -> Finding:
     """An attack can only confirm the claim, and a certificate can only refute it."""
-    bounded = matching(runs, attack=CERTIFY, arch="model2", precoder=precoder)
-    run = next((each for each in bounded if math.isclose(each.eps, _TRUE_20_CM)), None)
-    if run is None:
+    if (run := certificate_at_28_cm(runs, precoder)) is None:
         raise NotRunError
-    found, at_most = run.estimate(BROKEN), 1 - run[CERTIFIED]
+    found = run.estimate(BROKEN)
     refuted = 1 - run.estimate(CERTIFIED).low < percent / 100
     confirmed = _reaches(found, percent)
-    # A ceiling is rounded up.
-    ceiling = math.ceil(round(10_000 * at_most, 6)) / 100
-    proof = f"proven to be at most {ceiling:g}% on these {run[SAMPLES]} drops"
+    proof = f"proven to be at most {ceiling_text(run)} on these {run[SAMPLES]} drops"
     text = f"{interval_text(found, '%', 100)}; {proof}"
     return Finding(text, FAILS if refuted else HOLDS if confirmed else UNDECIDED, found)

@@ -1,11 +1,9 @@
-"""The first paper's figures, success against distance, and the users before and after."""
+"""Which figures a report gets; the first paper's own, and success against distance."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
 from advmimo.results import drawing
 from advmimo.results.curves import draw_panel
@@ -15,31 +13,29 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import CERTIFY, Run, matching
 from advmimo.results.schema import ATTACK_NAMES
 from advmimo.results.stored import Results
-from advmimo.tasks.power.claims import BLACK_BOX, PANELS, WHITE_BOX, WHITE_BOX_CASES
-from advmimo.tasks.power.maps import CellMap
+from advmimo.tasks.power.claims import BLACK_BOX, PANELS, WHITE_BOX, WHITE_BOX_CASES, papers_runs
+from advmimo.tasks.power.map_figures import map_figures
 from advmimo.tasks.power.measures import BROKEN, CELL, NAMES
-from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, MAX_POWER_MW
+from advmimo.tasks.power.se_figures import se_figures
+from advmimo.tasks.power.settings import INPUT_UNIT_M
 
 _Case = tuple[str, str, float]
-_MOST_MAPS = 4
-_MOST_CELLS = 4
 _INFEASIBLE = "Infeasible outputs (%)"
 _MARKS = "Whiskers are 95% intervals of the mean, and diamonds the figures in the paper's text."
 
 
 def figures(results: Results) -> Iterator[Picture]:
     if results.setup.is_paper and results.runs:
-        white, black = (matching(results.runs, surrogate=each) for each in (None, "model1"))
+        white, black = (matching(papers_runs(results), surrogate=each) for each in (None, "model1"))
         caption = f"Fig. 1. White-box attacks, by cell. {_MARKS}"
         yield Picture("fig1_white_box", caption, _success(white, WHITE_BOX_CASES, WHITE_BOX))
         caption = f"Fig. 2. Attacks made on Model 1 and scored on Model 2, by cell. {_MARKS}"
         by_eps = sorted(BLACK_BOX, key=lambda case: case[-1])
         yield Picture("fig2_black_box", caption, _success(black, by_eps, BLACK_BOX))
         yield _distance(results)
-    for number, (run, stored) in enumerate(results.maps[:_MOST_MAPS], start=1):
-        name = "map_cells" + (f"_{number}" if number > 1 else "")
-        setting = results.schema.point_text(run.coordinates, results.map_axes)
-        yield _cells(name, CellMap(**stored), setting)
+    elif not results.setup.is_paper:
+        yield from se_figures(results)
+    yield from map_figures(results)
 
 
 def _success(runs: Sequence[Run], cases: Sequence[_Case], paper: Mapping[_Case, Row]) -> Figure:
@@ -93,39 +89,6 @@ def _distance(results: Results) -> Picture:
         f"most the proven ceiling; {' and '.join(drops.values())}."
     )
     return Picture("distance", caption, figure)
-
-
-def _cells(name: str, data: CellMap, setting: str) -> Picture:
-    stations, before = np.array(data.base_stations_m), np.array(data.positions_m)
-    # The sums are rounded, so they decide only where the results hold no verdict.
-    broken = data.infeasible_adv or np.array(data.sum_power_mw_adv) > MAX_POWER_MW
-    shown = min(len(stations), _MOST_CELLS)
-    figure, axes = drawing.panels(shown, 2, 3.2, sharex=True, sharey=True)
-    for cell, panel in enumerate(axes):
-        after = np.array(data.positions_m_adv[cell]).reshape(-1, 2)
-        clean, attacked = data.sum_power_mw[cell], data.sum_power_mw_adv[cell]
-        for index, corner in enumerate(stations - CELL_WIDTH_M / 2):
-            own = {"facecolor": "#E8F1F8", "gid": "the attacked cell"}
-            look: Row = own if index == cell else {"facecolor": "none"}
-            panel.add_patch(
-                Rectangle(corner, CELL_WIDTH_M, CELL_WIDTH_M, edgecolor="#999999", lw=0.6, **look)
-            )
-        true = before.reshape(-1, 2)
-        panel.plot(*np.stack([true, after]).transpose(2, 0, 1), color=drawing.GREY, lw=0.7)
-        drawing.masts(panel, data.base_stations_m)
-        panel.plot(*true.T, "o", color=drawing.BLUE, gid="true position")
-        panel.plot(*after.T, "x", color=drawing.VERMILION, ms=4.5, gid="what the network is told")
-        verdict = "infeasible" if broken[cell] else "feasible"
-        panel.set_title(f"Cell {cell + 1}: {clean:.1f} → {attacked:.1f} mW, {verdict}")
-        panel.set(xlabel="x (m)", ylabel="y (m)", aspect="equal")
-        panel.grid(False)
-        panel.label_outer()
-    drawing.legend(figure)
-    caption = (
-        f"Users before and after the attack on each cell's network ({setting}). The budget is "
-        f"{MAX_POWER_MW:g} mW a cell. This is the first test drop that breaks, if any does."
-    )
-    return Picture(name, caption, figure)
 
 
 def _paper_mark(axes: Axes, x: float, percent: float, name: str, fill: str = "white") -> None:

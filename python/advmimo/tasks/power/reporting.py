@@ -8,7 +8,8 @@ from advmimo.results.metrics import CERTIFIED, CLEAN
 from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import SURROGATE, EpsAxis, Label
 from advmimo.results.stored import Results
-from advmimo.tasks.power import claims, measures
+from advmimo.tasks.power import claims, measures, sequel
+from advmimo.tasks.power.attackers import AIM_NAMES, LIE_NAMES
 from advmimo.tasks.power.maps import map_of
 from advmimo.tasks.power.measures import NAMES
 from advmimo.tasks.power.screen import screen
@@ -27,7 +28,8 @@ REPORTING = Reporting(
         CERTIFIED,
         measures.EXCESS,
         measures.SUM_SE,
-        measures.WORST_SUM_SE,
+        # `figures` draws each SE, beside the other aims and the solver.
+        replace(measures.WORST_SUM_SE, shown_as="column"),
         measures.SOLVER_SUM_SE,
         measures.WEAKEST_USER_SE,
         measures.OWN_SE,
@@ -42,16 +44,21 @@ REPORTING = Reporting(
     labels=(
         Label("arch", "network", NAMES, stands_alone=True, picks_model=True),
         Label("precoder", words=NAMES, stands_alone=True),
+        Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"]),
+        Label("threat", "lie", LIE_NAMES, unset=LIE_NAMES["auto"], stands_alone=True),
+        Label("budget_only", words={"True": "yes", "False": "no"}),
         Label("feasible_for", words=NAMES),
         replace(SURROGATE, words=NAMES),
     ),
     eps_axis=EpsAxis(measures.EPS_METRES.key, "m an axis", "m, L2 norm"),
     screen=screen,
+    finding=sequel.opening,
     map_of=map_of,
     figures=_figures,
     paper=Paper(
         lambda: Path(__file__).with_name("study.toml").read_text("utf-8"),
         claims.claims,
         lambda results: claims.RULES,
+        sequel=sequel.sequel,
     ),
 )

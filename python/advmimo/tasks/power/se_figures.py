@@ -1,0 +1,214 @@
+"""Spectral efficiency against the attack's budget, and its distribution over users."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from advmimo.results import drawing
+from advmimo.results.curves import eps_axis
+from advmimo.results.metrics import CLEAN, Measurement, Metric
+from advmimo.results.reporting import Picture
+from advmimo.results.rows import Row
+from advmimo.results.runs import Run, distinct, grouped, matching
+from advmimo.results.stored import ATTACK_OPTIONS, Results
+from advmimo.tasks.power import attackers, measures
+from advmimo.tasks.power.attackers import AIM_NAMES, AIMED_AT, ATTACKER_KEYS, lie_text, loss
+from advmimo.tasks.power.measures import QUANTILE, QUANTILES, SOLVER_SUM_SE, SUM_SE, USER_SE
+
+_LEVELS = {CLEAN: "-", measures.OPTIMUM: ":", measures.EQUAL_POWER: "-."}
+_SOLVER = "the exact solver, told the same lie"
+_MOST_PANELS = 12
+_MOST_DISTRIBUTIONS = 4
+
+
+class Line(NamedTuple):
+    name: str
+    style: Row
+    runs: Sequence[Run]
+    """They differ in their budgets and seeds."""
+
+
+class Panel(NamedTuple):
+    title: str
+    lines: Sequence[Line]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for line in self.lines for run in line.runs]
+
+
+def se_figures(results: Results) -> Iterator[Picture]:
+    """The SE of each aim that was taken, the sum SE, and the users' distribution."""
+    attacks = [run for run in results.runs if CLEAN.of(SUM_SE) in run and not run.is_certificate]
+    runs = attackers.by_attacker(results, attacks)
+    aimed = [AIMED_AT[aim] for aim in distinct(runs, "aim") if aim not in ("budget", "sum_se")]
+    for metric in [*aimed, SUM_SE] if runs else ():
+        measured = [run for run in runs if metric in run]
+        yield against_eps(results, _panels(results, measured, by_attack=True), metric)
+    if spread := [run for run in runs if USER_SE in run]:
+        yield distribution(results, _panels(results, _strongest(results, spread), by_attack=False))
+
+
+def _strongest(results: Results, runs: Sequence[Run]) -> Iterator[Run]:
+    """For each model and attacker, the strongest attack at the largest budget, with its seeds."""
+    keys = attackers.model_keys(results)
+    options = [key for key in keys if key in ATTACK_OPTIONS]
+    for model in grouped(runs, [key for key in keys if key not in options]):
+        for same in grouped(matching(model, eps=max(distinct(model, "eps"))), ATTACKER_KEYS):
+            attacks = grouped(same, ["attack", *options])
+            yield from max(attacks, key=lambda seeds: fmean(map(attackers.success, seeds)))
+
+
+def _panels(results: Results, of: Iterator[Run] | Sequence[Run], by_attack: bool) -> list[Panel]:
+    """A panel for each model; and for each attacker too, if there are attacks to compare."""
+    runs, schema, keys = list(of), results.schema, attackers.model_keys(results)
+    models = [key for key in keys if key not in ATTACK_OPTIONS]
+    attack = ["attack", *(key for key in keys if key in ATTACK_OPTIONS)]
+    by_attack = by_attack and len(grouped(runs, attack)) > 1
+
+    def attacker(run: Run) -> str:
+        return f"aimed at {AIM_NAMES[run.point['aim']]}, {lie_text(run)}"
+
+    def name(run: Run) -> str:
+        method = schema.point_text(run.coordinates, attack)
+        return method if by_attack else f"{method} {attacker(run)}"
+
+    firsts = {name(run): run for run in runs}
+    styles = {text: drawing.style_of(index) for index, text in enumerate(firsts)}
+    if (
+        by_attack
+        and attack == ["attack"]
+        and {*distinct(runs, "attack")} <= {*drawing.ATTACK_STYLES}
+    ):
+        styles = {text: drawing.ATTACK_STYLES[run.attack] for text, run in firsts.items()}
+    panels = []
+    for model in grouped(runs, models):
+        apart: dict[tuple[str, float | None], list[Run]] = {}
+        for run in model:
+            # An aim at SE can be scored on more drops, and then has other baselines.
+            apart.setdefault((attacker(run) * by_attack, run.get(measures.SE_SAMPLES)), []).append(
+                run
+            )
+        for (who, _), own in apart.items():
+            title = ", ".join(filter(None, [schema.point_text(own[0].coordinates, models), who]))
+            lines = [
+                Line(text, styles[text], [r for r in own if name(r) == text]) for text in styles
+            ]
+            panels.append(Panel(title, [line for line in lines if line.runs]))
+    return panels
+
+
+def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Picture:
+    shown = panels[:_MOST_PANELS]
+    columns = min(2 if len(shown) in (2, 4) else 3, len(shown))
+    levels = {round(panel.runs[0][CLEAN.of(metric)], 6) for panel in shown}
+    figure, all_axes = drawing.panels(len(shown), columns, 2.4, sharey=len(levels) == 1)
+    for place, (axes, panel) in enumerate(zip(all_axes, shown, strict=True)):
+        x, unit = eps_axis(results, panel.runs[0])
+        budgets = sorted(set(map(x, panel.runs)))
+        if len(budgets) > 1:
+            _curves(axes, panel, x, metric)
+            axes.set_xlabel(f"eps ({unit})")
+            if budgets[0] > 0 and budgets[-1] >= 20 * budgets[0]:
+                drawing.logarithmic(axes, "x")
+        else:
+            _bars(axes, panel, metric)
+            axes.set_xlabel(f"eps = {budgets[0]:.3g} ({unit})")
+        for baseline, dashes in _LEVELS.items():
+            drawing.level(axes, panel.runs, metric, baseline, dashes)
+        drawing.title(axes, panel.title, columns)
+        axes.set_ylabel("" if place % columns else metric.heading)
+    drawing.legend(figure)
+    caption = f"{metric.name} against the attack's budget, with infeasible cells scaled back."
+    if any(run.measurements[metric].by_fold for run in shown[0].runs):
+        caption += " Shading and whiskers are 95% intervals of the change from no attack."
+    return Picture(metric.key, caption + _notes(shown, panels), figure)
+
+
+def _paired(runs: Sequence[Run], metric: Metric) -> list[Run]:
+    """Those that have `metric`, with the interval of its change in place of its own."""
+
+    def paired(run: Run) -> Run:
+        clean, (_, least, most) = run[CLEAN.of(metric)], loss(run, metric)
+        found = Measurement(run[metric], (clean - most, clean - least))
+        return replace(run, measurements=run.measurements | {metric: found})
+
+    return [paired(run) for run in runs if metric in run]
+
+
+def _curves(axes: Axes, panel: Panel, x: Callable[[Run], float], metric: Metric) -> None:
+    for name, style, runs in panel.lines:
+        _curve(axes, _paired(runs, metric), x, metric, gid=name, **style)
+        if metric == SUM_SE and (misled := _paired(runs, SOLVER_SUM_SE)):
+            look = _solver_style(axes, "--") | {"color": style["color"]}
+            _curve(axes, misled, x, SOLVER_SUM_SE, **look)
+
+
+def _curve(
+    axes: Axes, runs: Sequence[Run], x: Callable[[Run], float], metric: Metric, **style: object
+) -> None:
+    drawing.line(axes, runs, x, metric, **style)
+    if len(set(map(x, runs))) == 1:
+        axes.vlines(x(runs[0]), *drawing.spread(runs, metric)[1:], color=style["color"], lw=0.8)
+
+
+def _solver_style(axes: Axes, dashes: str) -> Row:
+    """Its one entry in the legend stands for every colour."""
+    style: Row = {"color": "black", "marker": "D", "mfc": "white", "ms": 4, "ls": dashes}
+    axes.plot([], [], gid=_SOLVER, **style)
+    return style | {"zorder": 4}
+
+
+def _bars(axes: Axes, panel: Panel, metric: Metric) -> None:
+    """Each hangs from the level of no attack, so that its length is the harm."""
+    for place, (name, style, runs) in enumerate(panel.lines):
+        clean = drawing.spread(runs, CLEAN.of(metric))[0]
+        value, low, high = drawing.spread(_paired(runs, metric), metric)
+        look = {"color": style["color"], "hatch": drawing.HATCHES[place % len(drawing.HATCHES)]}
+        drawing.bar(axes, place, (value - clean, low, high), 0.6, bottom=clean, gid=name, **look)
+        if metric == SUM_SE and (misled := _paired(runs, SOLVER_SUM_SE)):
+            beside, look = place + 0.4, _solver_style(axes, "")
+            _curve(axes, misled, lambda _, at=beside: at, SOLVER_SUM_SE, **look)  # type: ignore[misc]
+    axes.use_sticky_edges = False
+    axes.set(xticks=[], xlim=(-0.9, len(panel.lines) - 0.1))
+
+
+def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
+    """Each panel's runs have one budget. The curves lie close, so their gaps are drawn too."""
+    shown = panels[:_MOST_DISTRIBUTIONS]
+    figure, all_axes = drawing.panels(2 * len(shown), 2, 2.3, sharey=True)
+    percent = 100 * np.array(QUANTILES)
+    for whole, gaps, panel in zip(all_axes[::2], all_axes[1::2], shown, strict=True):
+        curves = [
+            (_quantiles(runs, USER_SE), {"gid": name, "markevery": (2 + place % 4, 5), **style})
+            for place, (name, style, runs) in enumerate(panel.lines)
+        ]
+        for baseline, dashes in _LEVELS.items():
+            look = {"gid": baseline.name, "color": "black", "lw": 0.9, "ls": dashes}
+            curves.append((_quantiles(panel.runs, baseline.of(USER_SE)), look))
+        clean = _quantiles(panel.runs, CLEAN.of(USER_SE))
+        for se, look in curves:
+            whole.plot(se, percent, **look)
+            # The least and the most are single users.
+            gaps.plot((se - clean)[1:-1], percent[1:-1], **look)
+        x, unit = eps_axis(results, panel.runs[0])
+        size = f"eps = {x(panel.runs[0]):.3g} ({unit})"
+        drawing.title(whole, ", ".join(filter(None, [panel.title, size])), 2)
+        whole.set(xlabel="A user's SE (bit/s/Hz)", ylabel="Users below it (%)", ylim=(0, 100))
+        gaps.set(xlabel="Change from no attack (bit/s/Hz)")
+    drawing.legend(figure)
+    caption = "The distribution of users' SE (left), and how far each percentile moves (right)."
+    return Picture(USER_SE.key, caption + _notes(shown, panels), figure)
+
+
+def _quantiles(runs: Sequence[Run], metric: Metric) -> np.ndarray:
+    return np.array([run.measurements[metric].by_group[QUANTILE] for run in runs]).mean(0)
+
+
+def _notes(shown: Sequence[Panel], panels: Sequence[Panel]) -> str:
+    notes = " Seeds are averaged." * (len(distinct(shown[0].runs, "seed")) > 1)
+    return notes + f" The first {len(shown)} of {len(panels)} cases are drawn." * (shown != panels)
