@@ -17,7 +17,14 @@ from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.stored import ATTACK_OPTIONS, Results
 from advmimo.tasks.power import attackers, measures
 from advmimo.tasks.power.attackers import AIM_NAMES, AIMED_AT, ATTACKER_KEYS, lie_text, loss
-from advmimo.tasks.power.measures import QUANTILE, QUANTILES, SOLVER_SUM_SE, SUM_SE, USER_SE
+from advmimo.tasks.power.measures import (
+    QUANTILE,
+    QUANTILES,
+    SE_SAMPLES,
+    SOLVER_SUM_SE,
+    SUM_SE,
+    USER_SE,
+)
 
 _LEVELS = {CLEAN: "-", measures.OPTIMUM: ":", measures.EQUAL_POWER: "-."}
 _SOLVER = "the exact solver, told the same lie"
@@ -48,58 +55,53 @@ def se_figures(results: Results) -> Iterator[Picture]:
     aimed = [AIMED_AT[aim] for aim in distinct(runs, "aim") if aim not in ("budget", "sum_se")]
     for metric in [*aimed, SUM_SE] if runs else ():
         measured = [run for run in runs if metric in run]
-        yield against_eps(results, _panels(results, measured, by_attack=True), metric)
+        yield against_eps(results, [*_panels(results, measured, by_attack=True)], metric)
     if spread := [run for run in runs if USER_SE in run]:
-        yield distribution(results, _panels(results, _strongest(results, spread), by_attack=False))
+        strongest = list(_strongest(results, spread))
+        yield distribution(results, [*_panels(results, strongest, by_attack=False)])
 
 
 def _strongest(results: Results, runs: Sequence[Run]) -> Iterator[Run]:
     """For each model and attacker, the strongest attack at the largest budget, with its seeds."""
-    keys = attackers.model_keys(results)
-    options = [key for key in keys if key in ATTACK_OPTIONS]
-    for model in grouped(runs, [key for key in keys if key not in options]):
+    models, attack = _keys(results)
+    for model in grouped(runs, models):
         for same in grouped(matching(model, eps=max(distinct(model, "eps"))), ATTACKER_KEYS):
-            attacks = grouped(same, ["attack", *options])
+            attacks = grouped(same, attack)
             yield from max(attacks, key=lambda seeds: fmean(map(attackers.success, seeds)))
 
 
-def _panels(results: Results, of: Iterator[Run] | Sequence[Run], by_attack: bool) -> list[Panel]:
+def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[Panel]:
     """A panel for each model; and for each attacker too, if there are attacks to compare."""
-    runs, schema, keys = list(of), results.schema, attackers.model_keys(results)
-    models = [key for key in keys if key not in ATTACK_OPTIONS]
-    attack = ["attack", *(key for key in keys if key in ATTACK_OPTIONS)]
+    text, (models, attack) = results.schema.point_text, _keys(results)
     by_attack = by_attack and len(grouped(runs, attack)) > 1
 
     def attacker(run: Run) -> str:
         return f"aimed at {AIM_NAMES[run.point['aim']]}, {lie_text(run)}"
 
     def name(run: Run) -> str:
-        method = schema.point_text(run.coordinates, attack)
-        return method if by_attack else f"{method} {attacker(run)}"
+        return text(run.coordinates, attack) + f" {attacker(run)}" * (not by_attack)
 
-    firsts = {name(run): run for run in runs}
-    styles = {text: drawing.style_of(index) for index, text in enumerate(firsts)}
-    if (
-        by_attack
-        and attack == ["attack"]
-        and {*distinct(runs, "attack")} <= {*drawing.ATTACK_STYLES}
-    ):
-        styles = {text: drawing.ATTACK_STYLES[run.attack] for text, run in firsts.items()}
-    panels = []
+    named = {name(run): run.attack for run in runs}
+    is_usual = by_attack and attack == ["attack"] and {*named.values()} <= {*drawing.ATTACK_STYLES}
+    styles = {
+        each: drawing.ATTACK_STYLES[method] if is_usual else drawing.style_of(index)
+        for index, (each, method) in enumerate(named.items())
+    }
     for model in grouped(runs, models):
-        apart: dict[tuple[str, float | None], list[Run]] = {}
-        for run in model:
-            # An aim at SE can be scored on more drops, and then has other baselines.
-            apart.setdefault((attacker(run) * by_attack, run.get(measures.SE_SAMPLES)), []).append(
-                run
-            )
-        for (who, _), own in apart.items():
-            title = ", ".join(filter(None, [schema.point_text(own[0].coordinates, models), who]))
-            lines = [
-                Line(text, styles[text], [r for r in own if name(r) == text]) for text in styles
-            ]
-            panels.append(Panel(title, [line for line in lines if line.runs]))
-    return panels
+        # An aim at SE can be scored on more drops, and then has other baselines.
+        scored = [replace(r, point={**r.point, "drops": r.get(SE_SAMPLES)}) for r in model]
+        for own in grouped(scored, ["drops", *ATTACKER_KEYS * by_attack]):
+            title = [text(own[0].coordinates, models), attacker(own[0]) * by_attack]
+            lines = grouped(own, [*attack, *ATTACKER_KEYS])
+            drawn = [Line(name(same[0]), styles[name(same[0])], same) for same in lines]
+            yield Panel(", ".join(filter(None, title)), drawn)
+
+
+def _keys(results: Results) -> tuple[list[str], list[str]]:
+    """Those that tell models apart, and those that tell attacks apart."""
+    keys = attackers.model_keys(results)
+    options = [key for key in keys if key in ATTACK_OPTIONS]
+    return [key for key in keys if key not in options], ["attack", *options]
 
 
 def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Picture:
@@ -171,8 +173,9 @@ def _bars(axes: Axes, panel: Panel, metric: Metric) -> None:
         look = {"color": style["color"], "hatch": drawing.HATCHES[place % len(drawing.HATCHES)]}
         drawing.bar(axes, place, (value - clean, low, high), 0.6, bottom=clean, gid=name, **look)
         if metric == SUM_SE and (misled := _paired(runs, SOLVER_SUM_SE)):
-            beside, look = place + 0.4, _solver_style(axes, "")
-            _curve(axes, misled, lambda _, at=beside: at, SOLVER_SUM_SE, **look)  # type: ignore[misc]
+            value, low, high = drawing.spread(misled, SOLVER_SUM_SE)
+            axes.vlines(place + 0.4, low, high, color="black", lw=0.8)
+            axes.plot(place + 0.4, value, **_solver_style(axes, ""))
     axes.use_sticky_edges = False
     axes.set(xticks=[], xlim=(-0.9, len(panel.lines) - 0.1))
 
@@ -183,12 +186,12 @@ def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
     figure, all_axes = drawing.panels(2 * len(shown), 2, 2.3, sharey=True)
     percent = 100 * np.array(QUANTILES)
     for whole, gaps, panel in zip(all_axes[::2], all_axes[1::2], shown, strict=True):
-        curves = [
+        curves: list[tuple[np.ndarray, Row]] = [
             (_quantiles(runs, USER_SE), {"gid": name, "markevery": (2 + place % 4, 5), **style})
             for place, (name, style, runs) in enumerate(panel.lines)
         ]
         for baseline, dashes in _LEVELS.items():
-            look = {"gid": baseline.name, "color": "black", "lw": 0.9, "ls": dashes}
+            look: Row = {"gid": baseline.name, "color": "black", "lw": 0.9, "ls": dashes}
             curves.append((_quantiles(panel.runs, baseline.of(USER_SE)), look))
         clean = _quantiles(panel.runs, CLEAN.of(USER_SE))
         for se, look in curves:
@@ -206,7 +209,7 @@ def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
 
 
 def _quantiles(runs: Sequence[Run], metric: Metric) -> np.ndarray:
-    return np.array([run.measurements[metric].by_group[QUANTILE] for run in runs]).mean(0)
+    return np.asarray(np.mean([run.measurements[metric].by_group[QUANTILE] for run in runs], 0))
 
 
 def _notes(shown: Sequence[Panel], panels: Sequence[Panel]) -> str:

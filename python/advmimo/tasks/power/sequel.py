@@ -159,8 +159,10 @@ def _figures(results: Results) -> Iterator[Picture]:
 
     def panels(**where: object) -> Iterator[Panel]:
         for precoder in PRECODERS:
-            runs = partial(Attacker.runs, results=results, precoder=precoder, **where)
-            lines = [Line(each.name, style, runs(each)) for each, style in styles.items()]
+            lines = [
+                Line(each.name, style, each.runs(results, precoder=precoder, **where))
+                for each, style in styles.items()
+            ]
             yield Panel(f"Model 2, {NAMES[precoder]}", lines)
 
     yield against_eps(results, list(panels()), SUM_SE)
