@@ -69,9 +69,7 @@ def _size(results: Results, run: Run) -> str:
 
 def _lie(results: Results, run: Run) -> str:
     count = len(attackers.settings_of(results, run).spoofed)
-    moved = {0: "users' positions", 1: "one user's position"}.get(
-        count, f"{count} users' positions"
-    )
+    moved = "one user's position" if count == 1 else f"{count or 'all'} users' positions"
     return f"{moved} false by up to {_size(results, run)} ({lie_text(run)})"
 
 
