@@ -44,10 +44,10 @@ def test_attack_report_is_whole_and_its_command_remakes_it(run, tmp_path):
         == results["rows"]
     )
     page = Page(tmp_path / "out" / "report.html")
-    assert len(page.links) == 4
+    assert len(page.links) == 5
     assert all(link.startswith("data:") for link in page.links)
     assert {results["settings"]["command"], str(torch.__version__), "Seeds", "2"} <= set(page.text)
-    for name in ("success_rate", "map_cells"):
+    for name in ("success_rate", "sum_se", "user_se", "map_cells"):
         assert (tmp_path / f"out/figures/{name}.pdf").read_bytes().startswith(b"%PDF")
         assert (tmp_path / f"out/figures/{name}.png").read_bytes().startswith(b"\x89PNG")
     with (tmp_path / "out" / "results.csv").open() as file:

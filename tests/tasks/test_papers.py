@@ -23,6 +23,7 @@ def models_of(study):
 
 def test_power_study_has_the_papers_settings():
     points = [p for p in paper_study("power").points if p.value("attack") != "certify"]
+    points = [p for p in points if (p.value("aim"), p.value("threat")) == ("budget", "per_cell")]
     assert len(points) == 2 * 4 * (2 * 4 + 3)
     for point in points:
         spec = point.run
@@ -110,13 +111,12 @@ def as_the_first_paper_says(row, generator):
     else:
         quoted = figures.get((row["arch"], row["precoder"], eps), {})
         strongest = max(quoted.get("pgd", 40), quoted.get("mi_fgsm", 0))
-        share = {"pgd": 1, "mi_fgsm": 0.9, "fgsm": 0.5, "random_sign": 0.1}[row["attack"]]
+        share = {"pgd": 1, "mi_fgsm": 0.9, "fgsm": 0.5, "random_sign": 0.1}.get(row["attack"], 1)
         usual = strongest * share if quoted or row["arch"] == "model2" else 20 * share
         rate = quoted.get(row["attack"], usual) / 100
     more |= {"eps": eps, "eps_metres": eps * power.INPUT_UNIT_M, "success_rate_by_cell": [rate] * 4}
-    return (
-        measured("success_rate", rate, 0.005, generator) | more | {"samples": 500, "sum_se": 50.0}
-    )
+    more |= {"samples": 500, "sum_se": 50.0, "clean_sum_se": 50.5}
+    return measured("success_rate", rate, 0.005, generator) | more
 
 
 def verdicts(results):

@@ -33,12 +33,12 @@ _LATEX = str.maketrans(
 )
 
 
-def results_table(results: Results, brief: bool = False) -> Table:
-    """A `brief` one has the budget, the first curve, and the shares proven safe and stuck."""
+def results_table(results: Results, brief: Sequence[Metric] | None = None) -> Table:
+    """With `brief`, only those metrics, the budget, and the shares proven safe and stuck."""
     schema, keys = results.schema, results.axes
     metrics = [metric for metric in schema.columns(results.runs) if metric.key not in keys]
-    if brief:
-        wanted = (*schema.curves(results.runs)[:1], CERTIFIED, STUCK)
+    if brief is not None:
+        wanted = (*brief, CERTIFIED, STUCK)
         metrics = [each for each in metrics if each.shown_as == "budget" or each in wanted]
 
     def coordinate(key: str, run: Run) -> str:

@@ -93,7 +93,7 @@ def print_sweep(results: Row, console: Console | None = None) -> None:
             console.print(Text.assemble("\n", (sequel.question, "bold"), f"\n{sequel.answer}\n"))
             console.print(_laid_out(sequel.table))
     elif sweep.runs:
-        table = results_table(sweep, brief=True)
+        table = results_table(sweep, reporting.brief(sweep))
         console.print(_laid_out(table._replace(sections=[table.lines[:_MOST_ROWS]])))
         if len(sweep.runs) > _MOST_ROWS:
             note = f"These are the first {_MOST_ROWS} of {len(sweep.runs):,} runs."

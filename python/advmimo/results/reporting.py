@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from advmimo.results.claims import Claim, Verdict
 from advmimo.results.findings import default_finding
-from advmimo.results.metrics import SAMPLES, STUCK
+from advmimo.results.metrics import SAMPLES, STUCK, Metric
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run
 from advmimo.results.schema import Schema
@@ -79,6 +79,8 @@ class Reporting(Schema):
     """From the task and the runs of an evaluation."""
     finding: Callable[[Results], str] = default_finding
     """One or two plain sentences, worked out from the numbers, that open a report."""
+    brief: Callable[[Results], Sequence[Metric]] = lambda of: of.schema.curves(of.runs)[:1]
+    """The metrics of a sweep's table in the terminal; by default the first curve's."""
     map_of: Callable[[Mapping[str, "Tensor"], int], Row | None] = lambda inputs, index: None
     """The little of an evaluation's kept inputs that a map of run `index` needs, as JSON."""
     figures: Callable[[Results], Iterable[Picture]] | None = None

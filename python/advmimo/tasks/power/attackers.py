@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from advmimo.results.claims import estimate
 from advmimo.results.metrics import CLEAN, Metric
-from advmimo.results.runs import Run, grouped
+from advmimo.results.runs import Run, distinct, grouped
 from advmimo.results.statistics import Estimate
 from advmimo.results.stored import Results
 from advmimo.tasks.power import measures
@@ -69,6 +69,12 @@ def model_keys(results: Results) -> list[str]:
     """The axes that are left, once the attacker, its budget and the seed are given."""
     others = ("attack", "eps", "seed", *ATTACKER_KEYS, *_ONLY_ADD_COLUMNS)
     return [key for key in results.axes if key not in others]
+
+
+def aimed_at(results: Results) -> list[Metric]:
+    """The metric of each aim that some run took."""
+    aims = distinct([with_attacker(results, run) for run in results.runs], "aim")
+    return [AIMED_AT[aim] for aim in aims]
 
 
 def loss(run: Run, metric: Metric = SUM_SE) -> Estimate:

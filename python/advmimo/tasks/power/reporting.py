@@ -9,7 +9,7 @@ from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import SURROGATE, EpsAxis, Label
 from advmimo.results.stored import Results
 from advmimo.tasks.power import claims, measures, sequel
-from advmimo.tasks.power.attackers import AIM_NAMES, LIE_NAMES
+from advmimo.tasks.power.attackers import AIM_NAMES, LIE_NAMES, aimed_at
 from advmimo.tasks.power.maps import map_of
 from advmimo.tasks.power.measures import NAMES
 from advmimo.tasks.power.screen import screen
@@ -44,8 +44,10 @@ REPORTING = Reporting(
     labels=(
         Label("arch", "network", NAMES, stands_alone=True, picks_model=True),
         Label("precoder", words=NAMES, stands_alone=True),
-        Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"]),
-        Label("threat", "lie", LIE_NAMES, unset=LIE_NAMES["auto"], stands_alone=True),
+        Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"], picks_model=True),
+        Label(
+            "threat", "lie", LIE_NAMES, unset=LIE_NAMES["auto"], stands_alone=True, picks_model=True
+        ),
         Label("budget_only", words={"True": "yes", "False": "no"}),
         Label("feasible_for", words=NAMES),
         replace(SURROGATE, words=NAMES),
@@ -53,6 +55,7 @@ REPORTING = Reporting(
     eps_axis=EpsAxis(measures.EPS_METRES.key, "m an axis", "m, L2 norm"),
     screen=screen,
     finding=sequel.opening,
+    brief=aimed_at,
     map_of=map_of,
     figures=_figures,
     paper=Paper(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from advmimo.results import drawing
 from advmimo.results.curves import eps_axis
@@ -16,7 +17,7 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.stored import ATTACK_OPTIONS, Results
 from advmimo.tasks.power import attackers, measures
-from advmimo.tasks.power.attackers import AIM_NAMES, AIMED_AT, ATTACKER_KEYS, lie_text, loss
+from advmimo.tasks.power.attackers import AIM_NAMES, ATTACKER_KEYS, lie_text, loss
 from advmimo.tasks.power.measures import (
     QUANTILE,
     QUANTILES,
@@ -27,7 +28,9 @@ from advmimo.tasks.power.measures import (
 )
 
 _LEVELS = {CLEAN: "-", measures.OPTIMUM: ":", measures.EQUAL_POWER: "-."}
-_SOLVER = "the exact solver, told the same lie"
+_SOLVER = "exact solver, same lie"
+_HOLLOW: Row = {"marker": "D", "mfc": "white", "ms": 4, "zorder": 4}
+_LONGEST_TICK = 12
 _MOST_PANELS = 12
 _MOST_DISTRIBUTIONS = 4
 
@@ -52,7 +55,7 @@ def se_figures(results: Results) -> Iterator[Picture]:
     """The SE of each aim that was taken, the sum SE, and the users' distribution."""
     attacks = [run for run in results.runs if CLEAN.of(SUM_SE) in run and not run.is_certificate]
     runs = attackers.by_attacker(results, attacks)
-    aimed = [AIMED_AT[aim] for aim in distinct(runs, "aim") if aim not in ("budget", "sum_se")]
+    aimed = [each for each in attackers.aimed_at(results) if each not in (measures.BROKEN, SUM_SE)]
     for metric in [*aimed, SUM_SE] if runs else ():
         measured = [run for run in runs if metric in run]
         yield against_eps(results, [*_panels(results, measured, by_attack=True)], metric)
@@ -73,13 +76,17 @@ def _strongest(results: Results, runs: Sequence[Run]) -> Iterator[Run]:
 def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[Panel]:
     """A panel for each model; and for each attacker too, if there are attacks to compare."""
     text, (models, attack) = results.schema.point_text, _keys(results)
-    by_attack = by_attack and len(grouped(runs, attack)) > 1
+    is_one_attack = len(grouped(runs, attack)) == 1
+    by_attack = by_attack and not is_one_attack
 
     def attacker(run: Run) -> str:
         return f"aimed at {AIM_NAMES[run.point['aim']]}, {lie_text(run)}"
 
     def name(run: Run) -> str:
-        return text(run.coordinates, attack) + f" {attacker(run)}" * (not by_attack)
+        if by_attack:
+            return text(run.coordinates, attack)
+        method = "" if is_one_attack else text(run.coordinates, attack)
+        return f"{method} {attacker(run).removeprefix('aimed ')}".strip()
 
     named = {name(run): run.attack for run in runs}
     is_usual = by_attack and attack == ["attack"] and {*named.values()} <= {*drawing.ATTACK_STYLES}
@@ -91,7 +98,8 @@ def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[
         # An aim at SE can be scored on more drops, and then has other baselines.
         scored = [replace(r, point={**r.point, "drops": r.get(SE_SAMPLES)}) for r in model]
         for own in grouped(scored, ["drops", *ATTACKER_KEYS * by_attack]):
-            title = [text(own[0].coordinates, models), attacker(own[0]) * by_attack]
+            shared = text(own[0].coordinates, [*models, *attack * is_one_attack])
+            title = [shared, attacker(own[0]) * by_attack]
             lines = grouped(own, [*attack, *ATTACKER_KEYS])
             drawn = [Line(name(same[0]), styles[name(same[0])], same) for same in lines]
             yield Panel(", ".join(filter(None, title)), drawn)
@@ -120,11 +128,14 @@ def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Pi
         else:
             _bars(axes, panel, metric)
             axes.set_xlabel(f"eps = {budgets[0]:.3g} ({unit})")
+        if metric == SUM_SE and any(SOLVER_SUM_SE in run for run in panel.runs):
+            # One entry in the legend stands for every colour.
+            axes.plot([], [], color="black", ls="--" * (len(budgets) > 1), gid=_SOLVER, **_HOLLOW)
         for baseline, dashes in _LEVELS.items():
             drawing.level(axes, panel.runs, metric, baseline, dashes)
         drawing.title(axes, panel.title, columns)
         axes.set_ylabel("" if place % columns else metric.heading)
-    drawing.legend(figure)
+    _legend(figure)
     caption = f"{metric.name} against the attack's budget, with infeasible cells scaled back."
     if any(run.measurements[metric].by_fold for run in shown[0].runs):
         caption += " Shading and whiskers are 95% intervals of the change from no attack."
@@ -146,8 +157,7 @@ def _curves(axes: Axes, panel: Panel, x: Callable[[Run], float], metric: Metric)
     for name, style, runs in panel.lines:
         _curve(axes, _paired(runs, metric), x, metric, gid=name, **style)
         if metric == SUM_SE and (misled := _paired(runs, SOLVER_SUM_SE)):
-            look = _solver_style(axes, "--") | {"color": style["color"]}
-            _curve(axes, misled, x, SOLVER_SUM_SE, **look)
+            _curve(axes, misled, x, SOLVER_SUM_SE, color=style["color"], ls="--", **_HOLLOW)
 
 
 def _curve(
@@ -158,26 +168,24 @@ def _curve(
         axes.vlines(x(runs[0]), *drawing.spread(runs, metric)[1:], color=style["color"], lw=0.8)
 
 
-def _solver_style(axes: Axes, dashes: str) -> Row:
-    """Its one entry in the legend stands for every colour."""
-    style: Row = {"color": "black", "marker": "D", "mfc": "white", "ms": 4, "ls": dashes}
-    axes.plot([], [], gid=_SOLVER, **style)
-    return style | {"zorder": 4}
-
-
 def _bars(axes: Axes, panel: Panel, metric: Metric) -> None:
     """Each hangs from the level of no attack, so that its length is the harm."""
+    names = [line.name for line in panel.lines]
+    has_ticks = len(names) <= 4 and max(map(len, names)) <= _LONGEST_TICK
     for place, (name, style, runs) in enumerate(panel.lines):
         clean = drawing.spread(runs, CLEAN.of(metric))[0]
         value, low, high = drawing.spread(_paired(runs, metric), metric)
         look = {"color": style["color"], "hatch": drawing.HATCHES[place % len(drawing.HATCHES)]}
-        drawing.bar(axes, place, (value - clean, low, high), 0.6, bottom=clean, gid=name, **look)
+        look["gid"] = None if has_ticks else name
+        drawing.bar(axes, place, (value - clean, low, high), 0.6, bottom=clean, **look)
         if metric == SUM_SE and (misled := _paired(runs, SOLVER_SUM_SE)):
             value, low, high = drawing.spread(misled, SOLVER_SUM_SE)
             axes.vlines(place + 0.4, low, high, color="black", lw=0.8)
-            axes.plot(place + 0.4, value, **_solver_style(axes, ""))
+            axes.plot(place + 0.4, value, color="black", **_HOLLOW)
     axes.use_sticky_edges = False
-    axes.set(xticks=[], xlim=(-0.9, len(panel.lines) - 0.1))
+    axes.set_xticks(range(len(names) * has_ticks), names * has_ticks, fontsize=7)
+    axes.set_xlim(-0.6, len(names) - 0.4)
+    axes.grid(False, axis="x")
 
 
 def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
@@ -203,13 +211,20 @@ def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
         drawing.title(whole, ", ".join(filter(None, [panel.title, size])), 2)
         whole.set(xlabel="A user's SE (bit/s/Hz)", ylabel="Users below it (%)", ylim=(0, 100))
         gaps.set(xlabel="Change from no attack (bit/s/Hz)")
-    drawing.legend(figure)
+    _legend(figure)
     caption = "The distribution of users' SE (left), and how far each percentile moves (right)."
     return Picture(USER_SE.key, caption + _notes(shown, panels), figure)
 
 
 def _quantiles(runs: Sequence[Run], metric: Metric) -> np.ndarray:
     return np.asarray(np.mean([run.measurements[metric].by_group[QUANTILE] for run in runs], 0))
+
+
+def _legend(figure: Figure) -> None:
+    """The figure grows by its height, which would else be taken from the panels."""
+    drawing.legend(figure)
+    height_in = figure.legends[0].get_window_extent().height / figure.dpi
+    figure.set_figheight(figure.get_figheight() + height_in - 0.3)
 
 
 def _notes(shown: Sequence[Panel], panels: Sequence[Panel]) -> str:

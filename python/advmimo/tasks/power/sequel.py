@@ -67,8 +67,8 @@ def opening(results: Results) -> str:
         return finding(results)
     papers = found[PAPERS]
     first = (
-        f"With all users' positions false by up to {metres_text(papers[0][EPS_METRES])} an axis, the "
-        f"paper's attack drives {_each(papers, _broken)} of Model 2's outputs over the power "
+        f"With all users' positions false by up to {metres_text(papers[0][EPS_METRES])} an axis, "
+        f"the paper's attack drives {_each(papers, _broken)} of Model 2's outputs over the power "
         f"budget ({' and '.join(NAMES[each] for each in PRECODERS)})"
     )
     proofs = [run for each in PRECODERS if (run := certificate_at_28_cm(results.runs, each))]
