@@ -101,6 +101,15 @@ def test_the_search_never_meets_the_draw_that_is_scored(attack):
     assert torch.equal(again.x_adv, result.x_adv)
 
 
+@each_of([*AIMED, attacks.RandomSign(eps=1)])
+def test_no_rows_and_lists_of_models(attack):
+    attack = replace(attack, threat=replace(FADING, draws=2), generator=seeded())
+    assert attack(MODEL, torch.zeros(0, 3), BROKEN).variable.shape == (0, 3)
+    found = attack([MODEL, linear([(-WEIGHT).tolist()])], torch.zeros(1, 3).numpy(), BROKEN)
+    assert found.x_adv.shape == (2, 1, 3)
+    assert found.success.all() or not attack.is_aimed
+
+
 def test_rates_under_fading_match_the_closed_form():
     # The best u is eps · w / 3, so a row breaks if its gain is above 1 / (3 eps).
     x, budgets = below(torch.ones(1000)), torch.tensor([1.0, 0.3, 0.5])

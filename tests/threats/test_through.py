@@ -118,6 +118,8 @@ def test_queries_noise_and_a_universal_move_keep_to_the_variable(norm):
     best = EPS * case.gradient.mean(0).norm(1 if norm == "linf" else 2)
     assert float((one.value - case.clean).mean()) == pytest.approx(float(best), rel=1e-3)
     assert torch.equal(one.variable, one.delta.expand_as(one.variable))
+    with pytest.raises(InputError, match="the threat's data is of x"):
+        case.run(attacks.universal, eps=EPS, fit_on=(case.x.flip(0), BROKEN))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 6])
@@ -149,6 +151,14 @@ def test_numpy_arrays_nested_data_limits_and_separate_networks():
     expected = EPS * torch.stack([case.gradient < 0, case.gradient > 0]) * torch.tensor([1, 0, 1])
     assert result.x_adv.shape == (2, ROWS, 6)
     assert np.array_equal(result.variable, expected.numpy())
+
+
+def test_float32_data_serves_float64_rows():
+    case = Case("complex", "l2")
+    result = attacks.fgsm(
+        MODEL, case.x.numpy().astype(complex), BROKEN, eps=EPS, threat=case.threat
+    )
+    assert np.allclose(result.value, case.clean + EPS * case.slope, atol=1e-4)
 
 
 def test_a_joint_runs_on_the_pass_kernel_and_in_inference_mode():

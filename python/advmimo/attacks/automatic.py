@@ -28,6 +28,8 @@ from advmimo.threats.threat import Amount
 _SHRINKING_STEPS = 20
 # The climb's first step, as a share of the budget: a longer one would leave its start behind.
 _CLIMB_SHARE = 0.25
+# A point that is scored on many draws counts as so many samples.
+_COST_UNDER_CHANCE = 16
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -89,11 +91,12 @@ class Auto(BudgetedAttack):
 
     def _climb_from_samples(self, problem: Problem, so_far: Outcome) -> Outcome:
         x = problem.region.centre
+        count = math.ceil(self.samples / (_COST_UNDER_CHANCE if problem.is_random else 1))
         if self.generator is None:
-            points = fixed_shares(self.samples, x.shape[1], x.device)
+            points = fixed_shares(count, x.shape[1], x.device)
         else:
-            points = draw_shares((self.samples, x.shape[1]), self.generator).to(x.device)
-        visits = -1 - torch.arange(self.samples, dtype=torch.float32, device=x.device)
+            points = draw_shares((count, x.shape[1]), self.generator).to(x.device)
+        visits = -1 - torch.arange(count, dtype=torch.float32, device=x.device)
         # A row that starts broken stops at once.
         start = torch.where(so_far.success[..., None], so_far.points, x)
         best = follow(problem, Schedule(visits, points), 0.0, start).outcome.points

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Aim, Findings
+from advmimo.attacks.testbed import Rehearsal as Rehearsal
 from advmimo.errors import InputError
 from advmimo.io import Checkpoint
 from advmimo.objectives import Objective

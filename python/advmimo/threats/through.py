@@ -25,7 +25,8 @@ class Through(Threat):
             complex, and of any shape.
         size: The shape of a row of u, which is real, and has the precision of x.
         data: A tensor or array with a row for each row of x, or a tuple or dict of them. It follows
-            when rows are dropped or repeated. NumPy arrays take the precision of x.
+            when rows are dropped or repeated. It is brought to the precision of x, but a tensor
+            is never rounded.
         draw: `draw(x, generator)`: what the attacker does not know, `[n, ...]`. An attack averages
             over draws, and its result is on a new one.
         draws: How many are averaged at each step.
@@ -104,8 +105,10 @@ def _for_rows(data: Any, x: Tensor, name: str, rows: Tensor | slice | None = Non
             f"{name} must have a row for each of x's {len(x)}, but has shape {list(values.shape)}"
             + ("; what all rows share belongs in the front" if name == "data" else "")
         )
-    if not isinstance(data, Tensor) and (values.is_complex() or values.is_floating_point()):
+    if values.is_complex() or values.is_floating_point():
+        # NumPy's float64 is its default, and a tensor's is a choice.
         least = torch.complex64 if values.is_complex() else _precision(x)
+        least = values.dtype if isinstance(data, Tensor) else least
         values = values.to(torch.promote_types(least, _precision(x)))
     if values.device != x.device:
         if not can_read(x):
