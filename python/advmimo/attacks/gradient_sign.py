@@ -87,7 +87,8 @@ class _Iterative(BudgetedAttack):
 class PGD(_Iterative):
     """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last.
 
-    Under a random threat the default steps have momentum, start longer, and decay.
+    Under a random threat, or one whose budget is a power, the default steps have momentum, start
+    longer, and decay.
     """
 
     steps: int = 40
@@ -99,7 +100,9 @@ class PGD(_Iterative):
         if self.random_start:
             start = _placed(_random_point, problem.region, self._uniform(problem))
             search = search._replace(start=start)
-        if problem.is_random and self.step_size is None:
+        # Behind a receiver the best waveform lies far around the sphere from the first one found.
+        is_power = self.threat_model.fixed_norm and self.threat_model.norm == "l2"
+        if (problem.is_random or is_power) and self.step_size is None:
             search = settling(search)
         return problem.run(search)
 
