@@ -43,7 +43,7 @@ def brute_force(model, x, moves):
 @pytest.mark.parametrize(
     ("numbers", "width", "side", "norm"),
     [
-        (1, 0.005, 4001, "linf"),
+        pytest.param(1, 0.005, 4001, "linf", marks=pytest.mark.slow),
         (2, 0.1, 151, "linf"),
         pytest.param(2, 0.1, 151, "l2", marks=pytest.mark.slow),
         pytest.param(3, 0.25, 41, "linf", marks=pytest.mark.slow),

@@ -7,12 +7,13 @@ import torch
 from torch import nn
 
 from advmimo import InputError, attacks, defenses
+from advmimo.defenses import private_attacks
 from advmimo.defenses.description import describe
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.experiments import TrainingRun, cached_model, make_defenses, plan_for, train_model
 from advmimo.objectives import SumAbove
 from advmimo.settings import setting
-from advmimo.tasks import SimpleTask
+from advmimo.tasks import SimpleTask, power
 from advmimo.threats import Baseband, KnownChannel, Rayleigh, Threat, Through
 from advmimo.training import Attacker, Encounter, Plan, Recipe, Records, Step, train, trainer
 from tests.support import linear, mlp, seeded
@@ -85,11 +86,11 @@ def test_data_follows_past_held_out_records_and_into_a_denoiser():
 @pytest.mark.parametrize("first", [[], [PRIVATE]])
 def test_a_tasks_attacker_augments_its_own_data_and_sets_the_aim(first):
     def augment(batch, data, generator):
-        return batch._replace(inputs=2 * batch.inputs), (2 * data[0],)
+        return batch._replace(inputs=2 * batch.inputs), (torch.ones_like(data[0]), 2 * data[0])
 
     def meet(network, batch, data):
         def sent(x_adv):
-            return x_adv * torch.stack([torch.ones_like(data[0]), data[0]], 1)
+            return x_adv * torch.stack(data, 1)
 
         return Encounter(network, batch.inputs, lambda outputs: -outputs[:, 0], sent)
 
@@ -99,7 +100,9 @@ def test_a_tasks_attacker_augments_its_own_data_and_sets_the_aim(first):
     assert torch.equal(seen[:, 1], seen[:, 0, :1] * torch.tensor([2, -1]))
 
 
-def test_under_privacy_a_front_never_meets_two_records():
+def test_under_privacy_a_front_never_meets_two_records(monkeypatch):
+    monkeypatch.setattr(private_attacks, "in_turn", None)  # It takes the quick way, by vmap.
+
     def mixing(x, u, gain):
         return front(x, u, gain.mean().expand(len(x)))
 
@@ -180,6 +183,17 @@ def test_a_tasks_threat_gives_the_norm_and_the_unit():
     assert ratios.mean() > 0.09
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("threat", ["shared", "offset", "per_cell"])
+def test_private_training_gives_the_power_attackers_whole_batches(threat, monkeypatch):
+    monkeypatch.setattr(private_attacks, "in_turn", None)
+    drops = str(power.shipped.FOLDER / "test_drops.safetensors")
+    task = power.PowerTask(arch="model1", data=[drops], aim="sum_se", threat=threat)
+    run = short_run(PRIVATE, defenses.AdversarialTraining(attacks.FGSM(eps=0.2)))
+    info = train_model(task, replace(run, recipe={"steps": 1, "batch_size": 8})).info
+    assert info["trained_against"] == {"aim": "sum_se", "threat": threat}
+
+
 def test_resuming_under_a_random_threat_is_exact(tmp_path, monkeypatch):
     def interrupt(label, done, total):
         if done == 10:
@@ -197,6 +211,7 @@ def test_resuming_under_a_random_threat_is_exact(tmp_path, monkeypatch):
     assert all(map(torch.equal, resumed.model.parameters(), whole.model.parameters()))
 
 
+@pytest.mark.slow
 def test_the_cache_tells_threats_apart_that_read_the_same():
     def against(threat):
         return defenses.AdversarialTraining(attacks.FGSM(eps=0.3, threat=threat))

@@ -27,7 +27,7 @@ from advmimo.graph.ops.base import Unsupported
 from advmimo.models.joint import Separate
 from advmimo.objectives import Objective, SumAbove, takes_logits
 from advmimo.threats import Baseband, Through
-from advmimo.training.plan import Records
+from advmimo.training import Attacker, Records
 
 Work = Callable[..., Records]
 """From an adversary, a batch, an aim, and perhaps a `Guard` for each model that it runs."""
@@ -48,8 +48,9 @@ def apart(
             return whole
         return _OfEach(aim, targets, getattr(whole, "threshold", None), takes_logits(whole))
 
-    hooks = filter(None, (adversary.attacker.augment, adversary.attacker.meet))
-    is_ours = all(map(_can_go_row_by_row, adversary.attacks)) and all(map(_is_our_function, hooks))
+    is_ours = all(map(_can_go_row_by_row, adversary.attacks)) and not has_users_hooks(
+        adversary.attacker
+    )
     if is_ours and not has_backward_hooks(network):
         whole = replace(adversary, attacks=list(map(_under_vmap, adversary.attacks)))
         with suppress(Exception):
@@ -109,11 +110,15 @@ def _is_our_function(function: object) -> bool:
 
 def is_built_in(part: object) -> bool:
     """Unlike a user's subclass, or a private wrapper round a user's function."""
-    threat = part.threat_model if isinstance(part, BudgetedAttack) else None
-    if type(threat) is Baseband:
-        return all(map(_is_our_class, (part, *threat.stages)))
-    # Any other map to the model's input may mix rows.
-    return _is_our_class(part) and (threat is None or threat.is_plain)
+    if not isinstance(part, BudgetedAttack) or (threat := part.threat_model).is_plain:
+        return _is_our_class(part)
+    # A user's map to the model's input may mix rows.
+    stages = threat.stages if isinstance(threat, Baseband) else ()
+    return not isinstance(threat, Through) and all(map(_is_our_class, (part, threat, *stages)))
+
+
+def has_users_hooks(attacker: Attacker) -> bool:
+    return not all(map(_is_our_function, filter(None, (attacker.augment, attacker.meet))))
 
 
 def _row_by_row(network: nn.Module, inputs: Tensor) -> nn.Module:

@@ -13,7 +13,7 @@ from advmimo.defenses.adversary import Adversary, one_networks
 from advmimo.defenses.clipping import record_gradient
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
 from advmimo.defenses.per_record.snapshot import unchanged
-from advmimo.defenses.private_attacks import is_built_in
+from advmimo.defenses.private_attacks import has_users_hooks, is_built_in
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
@@ -117,6 +117,7 @@ def _check_views(plan: Plan, trials: mixing.Trials) -> None:
     tried = plan.keeping(_trial_rows(plan)[: mixing.TRIAL_RECORDS])
 
     def changes(adversary: Adversary, batch: Records, generator: torch.Generator) -> list[Tensor]:
+        adversary, batch = adversary.augmented(batch, generator)
         found = adversary.inputs(plan.network, batch, plan.objective, generator)
         return [found[:, 0] - batch.inputs]
 
@@ -128,9 +129,10 @@ def _check_views(plan: Plan, trials: mixing.Trials) -> None:
     places = tried.places(torch.arange(mixing.TRIAL_RECORDS))
     for attack in attacks:
         adversary = Adversary.against(plan, [attack])
-        if not is_built_in(adversary.attacks[0]):
+        if not is_built_in(adversary.attacks[0]) or has_users_hooks(adversary.attacker):
             own = adversary.select(places, one_networks(plan.network, trials.batch.inputs))
-            mixing.check_stage("the training attack", partial(changes, own), trials, own)
+            met = trials if own.attacker.augment is None else mixing.Trials(_trial_records(plan))
+            mixing.check_stage("the training attack", partial(changes, own), met, own)
     if not built_in:
         mixing.check_stage("a defence's views", views, trials, plan.views)
 
