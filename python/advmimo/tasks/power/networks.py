@@ -25,6 +25,7 @@ from advmimo.tasks.power.symmetry import input_orders
 _FIRST_LAYER_SPREAD = 1.5
 _PENALTY_WEIGHT = 0.3
 _PENALTY_WIDTH = 0.002
+_LEAST_POWER_MW = 0.01
 
 
 def new_network(system: System, arch: str, generator: torch.Generator) -> nn.Module:
@@ -114,6 +115,18 @@ def relative_squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
     A network may leave out the last target, which is the sum.
     """
     return (outputs / targets[..., : outputs.shape[-1]] - 1).square().flatten(1).mean(1)
+
+
+def divergence(outputs: Tensor, targets: Tensor, users: int) -> Tensor:
+    """`[rows]`: the generalised Kullback-Leibler divergence of the powers from the optimum's.
+
+    It is for rows that are attacked in their SE, where a starved user costs the most. The published
+    loss minds a surplus far more, and would teach the network to starve users whenever in doubt.
+    """
+    powers, optimum = outputs[..., :users].clamp_min(_LEAST_POWER_MW), targets[..., :users]
+    each = torch.xlogy(optimum, optimum) - optimum * powers.log() - optimum + powers
+    # At equal power it has the published loss's curvature.
+    return 2 * users / MAX_POWER_MW * each.flatten(1).mean(1)
 
 
 def excess_penalty(outputs: Tensor, users: int) -> Tensor:

@@ -112,7 +112,7 @@ class PowerTestSet:
         gains = Gains(*(part[first] for part in self.gains))
         estimates = metrics.users_se(powers, gains).sum((1, 2)) - network_se[first]
         estimates += network_se.mean()
-        interval = mean_interval(estimates) if len(estimates) < len(self.x) else None
+        interval = mean_interval(estimates) if 1 < len(estimates) < len(self.x) else None
         optimum = self.baselines[measures.OPTIMUM.of(measures.SUM_SE)].value
         return {measures.SOLVER_SUM_SE: Measurement(float(estimates.mean()), interval)} | plain(
             {CLEAN.of(measures.SOLVER_SUM_SE): optimum, measures.SOLVER_SAMPLES: len(estimates)}

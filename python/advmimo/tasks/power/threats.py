@@ -1,7 +1,7 @@
 """What an attacker of the power task may do: who lies, and which cells hear which lie."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ class Offset(Threat):
     """For each user."""
     stay_in_cell: bool = False
     """The offset ends where the first of them reaches the edge of its cell."""
+    variable_name: str = field(default="the change in the reported positions", repr=False)
 
     def variable(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), 2)
@@ -43,6 +44,7 @@ class LieForEachCell(Threat):
     """Lies that are chosen together. A row holds them end to end, for `hearing` to take apart."""
 
     cells: int
+    variable_name: str = field(default="the lie to each cell", repr=False)
 
     def variable(self, x: Tensor) -> Tensor:
         return x.repeat(1, self.cells)

@@ -83,7 +83,7 @@ def power_training(settings: Settings, own_drops: Callable[[], Drops | None]) ->
     def attacked_loss(outputs: Tensor, targets: Tensor) -> Tensor:
         if settings.aim == "budget":
             return networks.excess_penalty(outputs, settings.users)
-        return networks.relative_squared_error(outputs, targets)
+        return networks.divergence(outputs, targets, settings.users)
 
     training = Training(
         records=lambda *wanted: _records(settings, own_drops(), *wanted),
