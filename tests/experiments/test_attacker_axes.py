@@ -68,6 +68,7 @@ def test_each_model_is_trained_once_for_all_attackers(tmp_path):
     assert [(row["threat"], row["eps"]) for row in rows] == met * 3
     assert [row["training_threat"] for row in rows[::3]] == [None, "digital", "air"]
     assert [row["norm"] for row in rows[:3]] == ["linf", "l2", "l2"]
+    assert [row["fading"] for row in rows[:3]] == [None, True, True]
     files = [tmp_path / row["checkpoint"] for row in rows[::3]]
     assert sorted(files) == sorted((tmp_path / "models").glob("*.safetensors"))
     infos = [load_checkpoint(file).info.get("trained_against") for file in files]

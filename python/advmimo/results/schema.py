@@ -113,7 +113,10 @@ class Schema:
         ]
 
     def label(self, key: str) -> Label:
-        return next((each for each in (*self.labels, *_LABELS) if each.key == key), Label(key))
+        # What a model was trained against has the words of what it is attacked by.
+        trained = (Label(f"training_{each.key}", words=each.words) for each in self.labels)
+        known = (*self.labels, *_LABELS, *trained)
+        return next((each for each in known if each.key == key), Label(key))
 
     def heading(self, key: str) -> str:
         return self.label(key).heading or key.replace("_", " ")

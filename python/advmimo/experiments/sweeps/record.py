@@ -14,6 +14,7 @@ from advmimo.experiments.sweeps.study import training_keys
 from advmimo.experiments.withholding import WITHHELD, path_settings, without_paths
 from advmimo.results.rows import Row
 from advmimo.results.stored import defense_names
+from advmimo.settings import applicable
 from advmimo.tasks.protocol import Task
 
 
@@ -31,7 +32,8 @@ class SweptRun:
         """As the study has them; what it leaves open is as the task or the model's file has it."""
         row = {key: self.point.value(key) for key in keys}
         if self.subject is not None:
-            actual = {study_key(k): v for k, v in recorded_settings(self.subject).items()}
+            own = applicable(self.subject.task.settings_type, recorded_settings(self.subject))
+            actual = {study_key(k): v for k, v in own.items()}
             actual["defense"] = defense_names(self.subject.info) or None
             actual["privacy_eps"] = (self.subject.info.get("privacy") or {}).get("epsilon")
             row |= {key: actual.get(key) for key, value in row.items() if value is None}
