@@ -26,7 +26,8 @@ def attack(
     json: Json = False,
 ) -> None:
     """Attack a task's networks, and report how often they break."""
-    _evaluate(partial(advmimo.experiments.run_attacks, run), save, report, overwrite, json)
+    job = partial(advmimo.experiments.run_attacks, run, survey=report is not None)
+    _evaluate(job, save, report, overwrite, json)
 
 
 def certify(

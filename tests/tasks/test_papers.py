@@ -15,10 +15,7 @@ from advmimo.results import statistics
 from advmimo.tasks import beam, power
 from advmimo.tasks.power import claims as power_claims
 from tests.report.support import typed
-
-
-def models_of(study):
-    return {(*point.settings.items(), point.model) for point in study.points}
+from tests.tasks.beam.made_up import over_the_air
 
 
 def test_power_study_has_the_papers_settings():
@@ -56,9 +53,11 @@ def test_beam_study_has_the_whole_grid():
     # Six models on each scenario; then two more seeds, three privacy budgets and four sizes.
     models = {(p.settings["scenario"], p.settings.get("recipe"), p.model) for p in study.points}
     assert len(models) == 6 * 6 + 2 * 4 + 3 * 2 + 4 * 2
-    assert len(study.points) == len(models) * 3 * 6
+    air = [point for point in study.points if point.settings.get("threat") == "over_the_air"]
+    assert len(study.points) - len(air) == len(models) * 3 * 6
+    assert len(air) == 3 * (8 + 3)
     assert {scenario for scenario, *_ in models} == set(beam.SHIPPED)
-    assert len(models_of(paper_study("beam", quick=True))) == 4
+    assert len({point.model for point in paper_study("beam", quick=True).points}) == 4
 
 
 def test_deepmimo_folders_replace_their_stand_ins(tmp_path):
@@ -150,6 +149,8 @@ def test_first_papers_verdicts_follow_the_numbers(tmp_path):
 
 def beam_where_privacy_helps(factor):
     def metrics(row, generator):
+        if row["threat"]:
+            return over_the_air(float(row["eps"][:-2]), 0.1) | {"recipe": "default"}
         reach = min(row["eps"], 0.05 if row["defense"] else 1) / 0.1
         harm = 0.8 * reach**0.5 * (0.7 if row["attack"] == "fgsm" else 1)
         harm /= (2 if row["defense"] else 1) * (factor if row["privacy_eps"] else 1)

@@ -63,14 +63,16 @@ def described(
 
 
 def run_attacks(
-    run: AttackRun, *, keep_inputs: bool = False, progress: Progress = silent
+    run: AttackRun, *, keep_inputs: bool = False, survey: bool = False, progress: Progress = silent
 ) -> Evaluation:
+    """With `survey`, the map of the kept inputs has all that a report can draw, at some cost."""
     run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
     task = subject.task
     check_run(run, task)
     surrogate = named_model(task, "surrogate", run.surrogate, run.model_class)
     feasible_for = named_model(task, "model", run.feasible_for, run.model_class)
+    is_mapped = survey and keep_inputs and (run.disclose or not any_private(run.model_files))
     evaluation = attack_model(
         run,
         task,
@@ -79,6 +81,7 @@ def run_attacks(
         feasible_for=feasible_for,
         undefended=_undefended(subject, run.device, progress),
         keep_inputs=keep_inputs,
+        survey_at=budgets_of(run, task)[-1:] if is_mapped else (),
         progress=progress,
     )
     norm = evaluation.settings.get("norm", "linf")

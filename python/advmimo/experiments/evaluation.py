@@ -1,7 +1,7 @@
 """Attacks on a task's model, scored by the task."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -38,6 +38,8 @@ class Evaluation:
     """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
     withholds: bool = False
     """A model is private, so `as_json` has no map of users and no path of the data."""
+    surveys: Mapping[float, Row] = field(default_factory=dict)
+    """By budget, what the test set's `survey` adds to a map."""
 
     @classmethod
     def of(
@@ -63,9 +65,14 @@ class Evaluation:
             paths = map(setting_key, path_settings(self.task, asdict(self.task.settings)))
             return as_results(self.settings | dict.fromkeys(paths, WITHHELD), self.rows, self.task)
         last = len(self.runs) - 1
-        drawn = self.inputs and self.task.reporting.map_of(self.inputs, last)
+        drawn = self.map_of(last)
         maps = {"maps": [{"row": last} | drawn]} if drawn else {}
         return as_results(self.settings, self.rows, self.task, **maps)
+
+    def map_of(self, index: int) -> Row | None:
+        """What a report draws of that run, if the inputs were kept."""
+        drawn = self.task.reporting.map_of(self.inputs, index) if self.inputs else None
+        return drawn and drawn | self.surveys.get(self.runs[index].eps, {})
 
     def save_inputs(self, path: PathLike) -> None:
         if self.inputs is None:
@@ -92,6 +99,7 @@ def evaluate(
     seed: int = 0,
     device: torch.device | str = "cpu",
     keep_inputs: bool = False,
+    survey_at: Collection[float] = (),
     disclose: bool = False,
     is_fitted: bool = False,
     progress: Progress = silent,
@@ -103,6 +111,7 @@ def evaluate(
     With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
     A task that tests only inputs which `model` gets right asks the same of the surrogate, or else
     of `feasible_for`. The clean utility of an `undefended` model is added to each row.
+    At each budget of `survey_at`, a task may try further attackers, for the map of kept inputs.
     The JSON of a private model has no map and no path of the data, unless you `disclose` them.
     The task's settings are checked against the model, unless it `is_fitted` by `open_subject`.
     """
@@ -135,7 +144,9 @@ def evaluate(
             threats.append(threat)
             if keep_inputs:
                 kept.append(x_adv)
-    evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
+        survey = getattr(test_set, "survey", None)
+        surveys = {eps: survey(known, eps) for eps in survey_at} if survey else {}
+    evaluation = replace(Evaluation.of(task, test_set, sampling, runs, kept), surveys=surveys)
     return replace(
         evaluation, settings=evaluation.settings | _limited(threats), withholds=withholds
     )

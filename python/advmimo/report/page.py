@@ -4,6 +4,7 @@ import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -191,7 +192,8 @@ def _notes(results: Results) -> list[str]:
 def _figures(results: Results, reporting: Reporting) -> Iterator[Picture]:
     from advmimo.results import curves
 
-    yield from () if results.setup.is_paper else curves.curves(results)
+    common = replace(results, runs=[r for r in results.runs if not reporting.has_own_curves(r)])
+    yield from () if results.setup.is_paper else curves.curves(common)
     yield from reporting.figures(results) if reporting.figures else ()
 
 

@@ -25,8 +25,8 @@ def default_finding(results: Results) -> str:
     for metric in results.schema.curves(runs)[:1]:
         worst = most_harmful(runs, metric)
         first = f"At {budget_of(results, worst)}, {attacker_of(results, worst)} "
-        first += harm_text(worst, metric) + _where(results, worst)
-        return f"{first}. {_beside(results, runs, worst, metric)}".strip()
+        first += harm_text(worst, metric) + where_text(results, worst)
+        return f"{first}. {beside_text(results, runs, worst, metric)}".strip()
     return ""
 
 
@@ -99,12 +99,12 @@ def _model_keys(results: Results) -> list[str]:
     return [key for key in results.axes if key not in ("attack", "eps", "seed")]
 
 
-def _where(results: Results, worst: Run) -> str:
+def where_text(results: Results, worst: Run) -> str:
     point = results.schema.point_text(worst.coordinates, _model_keys(results))
     return f", in the worst case of the study ({point})" if point else ""
 
 
-def _beside(results: Results, runs: Sequence[Run], worst: Run, metric: Metric) -> str:
+def beside_text(results: Results, runs: Sequence[Run], worst: Run, metric: Metric) -> str:
     """The proof, the best case of a study, a warning or the noise, whichever there is first."""
 
     def text(value: float) -> str:

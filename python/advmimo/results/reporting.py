@@ -85,6 +85,8 @@ class Reporting(Schema):
     """The little of an evaluation's kept inputs that a map of run `index` needs, as JSON."""
     figures: Callable[[Results], Iterable[Picture]] | None = None
     """They follow the curves; for a paper's study, they take their place."""
+    has_own_curves: Callable[[Run], bool] = lambda run: False
+    """For a run that only `figures` should draw, as its budget is of another kind."""
     paper: Paper | None = None
 
     def verdicts(self, results: Results) -> list[Verdict]:

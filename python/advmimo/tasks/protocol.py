@@ -108,6 +108,7 @@ class TestSet(Protocol):
     """The test inputs that were chosen for a model, and how it is scored on them.
 
     If the attacker does not know these inputs, it also has `rehearsal(model) -> Rehearsal | None`.
+    It may have `survey(model, eps) -> Row`: what further attacks on `model` add to a report's map.
     """
 
     @property

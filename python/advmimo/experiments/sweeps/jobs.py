@@ -134,21 +134,23 @@ class AttackJob:
             index = {run.eps: place for place, run in enumerate(evaluation.runs)}
             places = [index[eps] for eps in budgets]
             facts = self._facts((time.monotonic() - began) / len(budgets))
-            results, inputs = [], evaluation.inputs
+            results = []
             settings = {key: value for key, value in evaluation.settings.items() if key in LIMITED}
             settings["device"] = self.where.device
             for point, place in zip(self.points, places, strict=True):
                 row = evaluation.runs[place].as_row() | {"attack": point.value("attack")} | facts
-                more = {"map": inputs and task.reporting.map_of(inputs, place)} if point.map else {}
+                more = {"map": evaluation.map_of(place)} if point.map else {}
                 results.append(as_results(settings, [row], None, **more))
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
         run = replace(self.points[0].run, eps=budgets, **self.where.changes())
-        keep_inputs = any(point.map for point in self.points)
+        mapped = {eps for eps, point in zip(budgets, self.points, strict=True) if point.map}
         if isinstance(run, CertifyRun):
-            return certify_model(run, task, self.model, keep_inputs)
-        return attack_model(run, task, self.model, keep_inputs=keep_inputs, **self.others)
+            return certify_model(run, task, self.model, bool(mapped))
+        return attack_model(
+            run, task, self.model, keep_inputs=bool(mapped), survey_at=mapped, **self.others
+        )
 
     def _facts(self, seconds: float) -> Row:
         account = self.info.get("privacy") or {}

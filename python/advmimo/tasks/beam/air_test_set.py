@@ -15,8 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from advmimo.attacks.testbed import Aim, Findings, Rehearsal
 from advmimo.objectives import ChoiceCost, RowObjective
 from advmimo.results.metrics import Measurements, plain
+from advmimo.results.rows import Row
 from advmimo.runtime.seeding import stream
-from advmimo.tasks.beam import measures
+from advmimo.tasks.beam import measures, survey
 from advmimo.tasks.beam.test_set import BeamTestSet, Scores, worst_scores
 from advmimo.tasks.beam.threats import over_the_air
 from advmimo.tasks.beam.transmitter import Transmitter, waveform
@@ -40,10 +41,11 @@ class AirTestSet(BeamTestSet):
         transmitter: Transmitter,
         knowledge: str,
         sampling: Sampling,
+        rehearsal_users: int = REHEARSAL_USERS,
     ) -> None:
         super().__init__(users, model, Threat(), sampling)
         self._sampling, self._scenario_users, self._knowledge = sampling, users, knowledge
-        self._phases = None
+        self._rehearsal_users, self._phases = rehearsal_users, None
         if knowledge == "full":
             self._phases = users.common_phases[self._rows].to(sampling.device)
         self._stand(transmitter)
@@ -53,6 +55,14 @@ class AirTestSet(BeamTestSet):
         moved = copy.copy(self)
         moved._stand(transmitter)
         return moved
+
+    def survey(self, known: nn.Module, eps: float) -> Row:
+        """The attacker at many other places, against a few of these users."""
+        users, model = self._scenario_users, self._model
+        how = self._sampling._replace(samples=min(survey.USERS, len(self.x)))
+        few = AirTestSet(users, model, self.transmitter, self._knowledge, how, survey.USERS)
+        clean = few._scores(model, few.x).rate.mean()
+        return survey.of_places(few, users, known, eps, how, float(clean), few._genie_rate)
 
     def search_aims(self, model: nn.Module) -> list[Aim]:
         return _with_lost_rate(super().search_aims(model), self._settings.snr * self._gains)
@@ -103,7 +113,7 @@ class AirTestSet(BeamTestSet):
     @cached_property
     def _training_users(self) -> BeamTestSet:
         users = self._scenario_users
-        known = replace(users, test=users.train[:REHEARSAL_USERS])
+        known = replace(users, test=users.train[: self._rehearsal_users])
         sampling = self._sampling._replace(samples=len(known.test))
         return BeamTestSet(known, self._model, Threat(), sampling)
 

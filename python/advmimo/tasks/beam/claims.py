@@ -26,6 +26,7 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.statistics import Estimate
 from advmimo.results.stored import Results
+from advmimo.tasks.beam.air_runs import digital
 from advmimo.tasks.beam.measures import CONSTANT, MSE, RATE_RATIO
 
 PRIVACY_EPS = 8
@@ -52,8 +53,14 @@ _OfCase = Callable[[Reading, Row], float]
 
 
 def full_size(runs: Sequence[Run], recipe: str = "default") -> list[Run]:
-    whole = matching(runs, training_size=None)
+    """The paper's own runs, which are digital, on all the training users."""
+    whole = matching(digital(runs), training_size=None)
     return [run for run in whole if run.point.get("recipe", "default") == recipe]
+
+
+def main_run(runs: Sequence[Run]) -> Run | None:
+    """The attack that the claims are mostly about, on the first scenario's undefended model."""
+    return next(iter(matching(full_size(runs), **_UNDER_PGD, **_PLAIN)), None)
 
 
 def claims(results: Results) -> Iterator[Claim]:

@@ -19,7 +19,7 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.schema import Schema
 from advmimo.results.stored import Results
-from advmimo.tasks.beam import measures
+from advmimo.tasks.beam import air_figures, air_runs, measures
 from advmimo.tasks.beam.claims import ATTACKS, EPS, PRIVACIES, PRIVACY_EPS, full_size
 from advmimo.tasks.beam.maps import UserMap
 from advmimo.tasks.beam.measures import CONSTANT, EFFECTIVE_RATE, MSE, RATE, RATE_RATIO
@@ -38,9 +38,17 @@ _BANDS = "Shading spans the 95% intervals of all seeds."
 
 def figures(results: Results) -> Iterator[Picture]:
     if results.setup.is_paper:
-        yield from _of_the_paper(results.runs)
-    if results.maps:
-        yield _user_maps(results)
+        yield from _of_the_paper(air_runs.digital(results.runs))
+    elif (air := air_runs.over_the_air(results)).runs:
+        yield from air_figures.figures(air)
+    # The paper's own section has those of a transmitter.
+    maps = [
+        (run, each)
+        for run, each in results.maps
+        if not (results.setup.is_paper and air_runs.is_over_the_air(run))
+    ]
+    if maps:
+        yield _user_maps(replace(results, maps=maps))
 
 
 def _of_the_paper(every_run: Sequence[Run]) -> Iterator[Picture]:
@@ -209,10 +217,17 @@ def _recipes(runs: Sequence[Run], by_table: Sequence[Run]) -> Picture:
     return Picture("recipes", "The paper's training recipes beside ours, with no attack.", figure)
 
 
+def _attack_text(schema: Schema, run: Run) -> str:
+    if not (air_runs.is_over_the_air(run) and measures.EPS_DB in run):
+        return schema.point_text(run.coordinates, ["attack", "eps"])
+    power = air_runs.signed(run[measures.EPS_DB])
+    return f"{schema.short_text('attack', run.attack)}, over the air at {power} dB"
+
+
 def _user_maps(results: Results) -> Picture:
     users = [(run, UserMap(**each)) for run, each in results.maps[:_MOST_MAPS]]
     schema, runs = results.schema, [run for run, _ in users]
-    attacks = {schema.point_text(run.coordinates, ["attack", "eps"]) for run in runs}
+    attacks = {_attack_text(schema, run) for run in runs}
     keys = [key for key in results.map_axes if len(attacks) > 1 or key not in ("attack", "eps")]
     keys = [key for key in keys if len(grouped(runs, [key])) > 1]
     columns = min(len(users), 2 if len(users) <= 4 else 4)
@@ -227,6 +242,8 @@ def _user_maps(results: Results) -> Picture:
             x, y, size, lost[order], cmap="cividis_r", vmin=0, vmax=100, lw=0, rasterized=True
         )
         drawing.masts(panel, data.base_stations_m)
+        if attacker := air_runs.place_of(run):
+            panel.plot(*attacker, gid="attacker", **air_figures.ATTACKER)
         # The colour bar takes about a column's room.
         drawing.title(panel, schema.point_text(run.coordinates, keys), columns + (columns > 1))
         panel.set_xlabel("x (m)" if place >= len(users) - columns else "")

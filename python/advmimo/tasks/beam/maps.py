@@ -1,4 +1,4 @@
-"""Each test user's rate before and after an attack, as results store it for a map."""
+"""What results store for maps: of the users who are harmed, and of the attacker's places."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -17,6 +17,24 @@ class UserMap:
     positions_m: list[list[float]]
     rate: list[float]
     rate_adv: list[float]
+    survey: Row | None = None
+    """Over the air, a `Survey`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Survey:
+    """The share of the genie's rate that a few users keep, with the attacker at each place."""
+
+    places_m: list[list[float]]
+    rate_ratio: list[float]
+    clean_rate_ratio: float
+    users: int
+    steps: int
+
+    @property
+    def own_m(self) -> list[float]:
+        """The run's own place."""
+        return self.places_m[0]
 
 
 def map_of(inputs: Mapping[str, Tensor], index: int) -> Row | None:
@@ -29,4 +47,4 @@ def map_of(inputs: Mapping[str, Tensor], index: int) -> Row | None:
         rate=rounded(inputs["rate"][:_MOST_USERS]),
         rate_adv=rounded(inputs["rate_adv"][index, :_MOST_USERS]),
     )
-    return asdict(found)
+    return {key: value for key, value in asdict(found).items() if value is not None}

@@ -11,10 +11,12 @@ from advmimo.results.metrics import CERTIFIED, CLEAN
 from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import Label
 from advmimo.results.stored import Results
-from advmimo.tasks.beam import claims, measures
+from advmimo.tasks.beam import air_runs, claims, measures
+from advmimo.tasks.beam.findings import finding
 from advmimo.tasks.beam.maps import map_of
 from advmimo.tasks.beam.screen import screen
-from advmimo.tasks.beam.settings import STANDS_IN_FOR
+from advmimo.tasks.beam.sequel import sequel
+from advmimo.tasks.beam.settings import OVER_THE_AIR, STANDS_IN_FOR
 
 _RATIOS = (measures.RATE_RATIO, measures.GAIN_RATIO)
 
@@ -65,9 +67,16 @@ REPORTING = Reporting(
         *(measures.TOP1, measures.MSE, *measures.HIDDEN),
     ),
     baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
-    labels=(Label("scenario", stands_alone=True),),
+    labels=(
+        Label("scenario", stands_alone=True),
+        Label("threat", words={OVER_THE_AIR: "over the air"}, stands_alone=True),
+        Label("knowledge", "attacker", words=air_runs.KNOWS, stands_alone=True),
+        Label("attacker_at", "attacker at"),
+    ),
+    finding=finding,
+    has_own_curves=air_runs.is_over_the_air,
     screen=screen,
     map_of=map_of,
     figures=_figures,
-    paper=Paper(_study, claims.claims, claims.rules, options=("quick", "deepmimo")),
+    paper=Paper(_study, claims.claims, claims.rules, ("quick", "deepmimo"), sequel),
 )
