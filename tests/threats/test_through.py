@@ -173,6 +173,14 @@ def test_a_joint_runs_on_the_pass_kernel_and_in_inference_mode():
     assert torch.allclose(native.variable, plain.variable, atol=1e-4)
 
 
+def test_auto_is_no_weaker_than_pgd_under_a_budget_of_power():
+    case, model = Case("complex", "l2"), mlp(6, 16, 1, activation=torch.nn.Tanh)
+    options = {"eps": 3.0, "threat": replace(case.threat, fixed_norm=True)}
+    pgd = attacks.pgd(model, case.x, SumAbove(1e3), **options)
+    auto = attacks.auto(model, case.x, SumAbove(1e3), restarts=0, samples=0, **options)
+    assert (auto.value >= pgd.value).all()
+
+
 def test_a_model_may_take_complex_inputs():
     case, weight = Case("complex", "l2"), torch.complex(*WEIGHT.chunk(2))
 

@@ -65,6 +65,8 @@ class Auto(BudgetedAttack):
     def _run(self, problem: Problem) -> Run:
         run = self._with_restarts(problem)
         outcome = run.outcome
+        if (pgd := PGD(threat=self.threat_model))._settles(problem):
+            outcome = better_of(outcome, pgd._run(problem).outcome)
         if self.samples:
             outcome = better_of(outcome, self._climb_from_samples(problem, outcome))
             outcome = whole_range(problem, outcome)

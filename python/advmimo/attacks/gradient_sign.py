@@ -100,11 +100,12 @@ class PGD(_Iterative):
         if self.random_start:
             start = _placed(_random_point, problem.region, self._uniform(problem))
             search = search._replace(start=start)
+        return problem.run(settling(search) if self._settles(problem) else search)
+
+    def _settles(self, problem: Problem) -> bool:
         # Behind a receiver the best waveform lies far around the sphere from the first one found.
         is_power = self.threat_model.fixed_norm and self.threat_model.norm == "l2"
-        if (problem.is_random or is_power) and self.step_size is None:
-            search = settling(search)
-        return problem.run(search)
+        return (problem.is_random or is_power) and self.step_size is None
 
 
 def _random_point(region: Region, uniform: Tensor) -> Tensor:

@@ -150,7 +150,8 @@ class Universal(BudgetedAttack):
                 unit = unit / unit.norm().clamp_min(1)
         if region.chance is not None and len(x):
             # The best step would be the luckiest.
-            best, best_merit = unit, float(scorer.value(placed(unit)).mean())
+            with torch.no_grad():
+                best, best_merit = unit, float(scorer.value(placed(unit)).mean())
         return _Fit(best, best_merit, stuck)
 
 
