@@ -21,8 +21,9 @@ from advmimo.io.checkpoints import save_checkpoint
 from advmimo.io.rays import save_rays
 from advmimo.models.origin import keep_origin, origin_of
 from advmimo.report import print_evaluation
+from advmimo.runtime.seeding import stream
 from advmimo.tasks import beam
-from advmimo.tasks.beam import features
+from advmimo.tasks.beam import air_test_set, features
 from advmimo.tasks.beam.air_test_set import DRAWS
 from advmimo.tasks.beam.measures import RATE
 from advmimo.tasks.beam.settings import KNOWLEDGE
@@ -38,6 +39,11 @@ AIR = [*OPTIONS, "--threat=over_the_air"]
 @cache
 def air(knowledge="full", **settings):
     return beam.BeamTask(**SMALL, threat="over_the_air", knowledge=knowledge, **settings)
+
+
+@pytest.fixture(autouse=True)
+def _short_rehearsal(monkeypatch):
+    monkeypatch.setattr(air_test_set, "REHEARSAL_USERS", 100)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +90,7 @@ def test_front_is_the_sum_of_the_rays_less_its_common_phase(trained, knowledge):
     ).argmin(1)
     place = (positions - torch.tensor([-3, -0.5])).norm(dim=1).argmin()
     # The scenario is small enough for the receiver's noise to be drawn at once.
-    noise = torch.randn(len(positions), 2, 16, 2, generator=beam.users.stream(0, "receiver noise"))
+    noise = torch.randn(len(positions), 2, 16, 2, generator=stream(0, "receiver noise"))
     noise = torch.view_as_complex(noise)[rows].numpy() * task.pilot_noise / users.scale
     user, attacker = numpy_channel(task, rows) + noise, numpy_channel(task, place[None])
     assert np.allclose(numpy_inputs(user), test_set.x, atol=1e-5)
@@ -123,7 +129,10 @@ _SEARCHES = [name for name, kind in ATTACKS.items() if not kind.needs_threshold]
 @pytest.mark.parametrize("knowledge", KNOWLEDGE)
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(n, marks=[pytest.mark.slow] * (n in ("auto", "spsa"))) for n in _SEARCHES],
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (n not in ("pgd", "random_sign")))
+        for n in _SEARCHES
+    ],
 )
 def test_waveform_never_passes_its_budget(trained, knowledge, name):
     done = attacked(air(knowledge), trained.model, name, samples=6)
@@ -183,19 +192,18 @@ def test_no_phase_never_sees_the_phase_that_it_is_scored_on(trained, monkeypatch
 
     monkeypatch.setattr(Transmitter, "heard", watched)
     first = attacked(air("no_phase"), trained.model, eps=1.0, samples=60)
-    scored = (
-        air("no_phase").test_set(trained.model, Sampling(60))._turns(beam.air_test_set._SCORING)
-    )
+    scored = air("no_phase").test_set(trained.model, Sampling(60))._turns(air_test_set._SCORING)
     scored, seen = (set(map(tuple, torch.cat(each).tolist())) for each in (scored, searched))
     assert len(scored) == 60 * DRAWS
     assert scored.isdisjoint(seen)
 
-    monkeypatch.setattr(beam.air_test_set, "_SCORING", "other phases")
+    monkeypatch.setattr(air_test_set, "_SCORING", "other phases")
     second = attacked(air("no_phase"), trained.model, eps=1.0, samples=60)
     assert torch.equal(first.inputs["waveform_adv"], second.inputs["waveform_adv"])
     assert first.rows[0]["rate"] != second.rows[0]["rate"]
 
 
+@pytest.mark.slow
 def test_harm_grows_with_knowledge(trained):
     attack = [("pgd", attacks.PGD(eps=1.0, steps=10, generator=torch.Generator().manual_seed(0)))]
     rows = [evaluate(air(each), trained.model, attack, samples=100).rows[0] for each in KNOWLEDGE]
@@ -213,6 +221,7 @@ def test_saved_waveform_does_the_harm_that_is_reported(trained):
     assert float(rates.mean()) == pytest.approx(done.runs[0][RATE])
 
 
+@pytest.mark.slow
 def test_logits_and_a_surrogate(trained):
     networks = list(trained.model)
     sharp = Joint(nn.Sequential(each, Scaled()) for each in networks)
@@ -347,3 +356,19 @@ def test_private_training_takes_no_users_channel_for_the_attackers(tmp_path, cap
     run += ["--defense=adversarial", "--defense=dp", "--privacy-eps=8"]
     assert main([*run, f"--out={tmp_path}/m.safetensors"]) == 1
     assert "voids privacy" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["v2_new_york", "v3_new_york", "v4_canyon_cars_28"])
+def test_deepmimo_folder(folder, reference_data):
+    settings = {key: value for key, value in SMALL.items() if key != "rows"}
+    task = beam.BeamTask(
+        **settings, scenario=str(reference_data / "beam" / folder), threat="over_the_air"
+    )
+    model = train_model(task, TrainingRun(recipe={"steps": 20, "batch_size": 32})).model
+    (row,) = attacked(task, model, eps=3.0, samples=None).rows
+    assert row["rate_ratio"] < row["clean_rate_ratio"]
+    place = row["attacker_x_m"], row["attacker_y_m"]
+    assert torch.equal(
+        replace(task, attacker_at=place).transmitter.channel, task.transmitter.channel
+    )
