@@ -59,7 +59,8 @@ def model_option(trained, tmp_path_factory):
 
 
 def attacked(task, model, name="pgd", eps=0.5, samples=20, **options):
-    attack = make_attack(name, eps=eps, steps=4, generator=torch.Generator().manual_seed(1))
+    brief = {"steps": 4, "restarts": 1, "generator": torch.Generator().manual_seed(1)}
+    attack = make_attack(name, eps=eps, samples=8, **brief)
     return evaluate(task, model, [(name, attack)], samples=samples, keep_inputs=True, **options)
 
 
