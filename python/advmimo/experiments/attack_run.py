@@ -93,7 +93,7 @@ def attack_model(run: AttackRun, task: Task, model: nn.Module, **options: Any) -
     """`run` on models that are loaded and fit the task, with further `options` of `evaluate`."""
     _check_black_box(model, options.get("surrogate"))
     options |= {"samples": run.samples, "seed": run.seed, "device": run.device, "is_fitted": True}
-    return evaluate(task, model, _plan(run, task), **options)
+    return evaluate(task, model, _plan(run, task), disclose=run.disclose, **options)
 
 
 def check_run(run: AttackRun | CertifyRun, task: Task) -> None:

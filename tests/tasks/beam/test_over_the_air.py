@@ -15,7 +15,8 @@ from torch import nn
 
 from advmimo import InputError, Joint, attacks
 from advmimo.attacks.testbed import Findings
-from advmimo.experiments import TrainingRun, cached_model, evaluate, train_model
+from advmimo.experiments import AttackRun, TrainingRun, cached_model, evaluate, train_model
+from advmimo.experiments.attack_run import attack_model
 from advmimo.experiments.naming import ATTACKS, make_attack
 from advmimo.io.checkpoints import save_checkpoint
 from advmimo.io.rays import save_rays
@@ -317,11 +318,12 @@ def test_places_with_no_rays_are_refused():
         Transmitter.near(replace(users, scenario=scenario), (20, 0))
 
 
-def test_private_model_keeps_a_users_place_to_itself(trained, tmp_path):
+def test_private_model_keeps_a_users_place_to_itself(trained):
     task, model = replace(air()), Joint(list(trained.model))
     vars(task)["users"] = replace(task.users, scenario=replace(task.users.scenario, is_fixed=False))
     keep_origin(model, origin_of(trained.model) | {"privacy": {"epsilon": 1}})
-    place = [attacked(task, model, disclose=each).rows[0]["attacker_x_m"] for each in (False, True)]
+    runs = (AttackRun(attacks="fgsm", samples=5, disclose=each) for each in (False, True))
+    place = [attack_model(run, task, model).rows[0]["attacker_x_m"] for run in runs]
     assert place == [None, task.transmitter.position_m[0]]
 
 
