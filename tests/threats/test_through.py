@@ -181,6 +181,19 @@ def test_auto_is_no_weaker_than_pgd_under_a_budget_of_power():
     assert (auto.value >= pgd.value).all()
 
 
+def test_pgd_in_l2_travels_around_the_sphere():
+    # The gradient at 0 points along the second axis, and the peak lies along the first.
+    threat = Through(lambda x, u, _: x + u, size=2)
+
+    def model(x):
+        return 0.3 * x[:, :1].square() + 1e-3 * x[:, :1] + 0.05 * x[:, 1:]
+
+    result = attacks.pgd(model, torch.zeros(1, 2), SumAbove(9.0), eps=1, norm="l2", threat=threat)
+    angles = torch.linspace(0, 2 * torch.pi, 10_000)
+    best = model(torch.stack([angles.cos(), angles.sin()], 1)).max()
+    assert float(result.value) == pytest.approx(float(best), abs=1e-4)
+
+
 def test_a_model_may_take_complex_inputs():
     case, weight = Case("complex", "l2"), torch.complex(*WEIGHT.chunk(2))
 

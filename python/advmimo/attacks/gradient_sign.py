@@ -87,7 +87,7 @@ class _Iterative(BudgetedAttack):
 class PGD(_Iterative):
     """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last.
 
-    Under a random threat, or one whose budget is a power, the default steps have momentum, start
+    Under a random threat, or an L2 budget behind a channel, the default steps have momentum, start
     longer, and decay.
     """
 
@@ -104,7 +104,10 @@ class PGD(_Iterative):
 
     def _settles(self, problem: Problem) -> bool:
         # Behind a receiver the best waveform lies far around the sphere from the first one found.
-        is_power = self.threat_model.fixed_norm and self.threat_model.norm == "l2"
+        # But early stop is to end near the smallest budget, which takes short steps.
+        threat = self.threat_model
+        is_mapped = not (threat.is_plain or self.early_stop)
+        is_power = threat.norm == "l2" and (threat.fixed_norm or is_mapped)
         return (problem.is_random or is_power) and self.step_size is None
 
 
