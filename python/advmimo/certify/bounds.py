@@ -83,7 +83,10 @@ def possible_choices(
 def check_can_bound(threat: Threat) -> None:
     if not threat.is_plain:
         kind = type(threat).__name__
-        raise InputError(f"there is no bound for a {kind}, whose variable is not the model's input")
+        raise InputError(
+            f"there is no bound for a {kind} threat, such as one over the air: a certificate "
+            "covers only changes to the model's input itself"
+        )
     if threat.norm != "linf":
         raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
 
