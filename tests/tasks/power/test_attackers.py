@@ -12,7 +12,7 @@ from advmimo.models.joint import Separate
 from advmimo.tasks import power
 from advmimo.tasks.power.aims import objective_of
 from advmimo.tasks.power.misled_solver import misled_powers
-from advmimo.tasks.power.networks import for_every_cell, new_network
+from advmimo.tasks.power.networks import divergence, for_every_cell, new_network
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.training_attacker import WholeDrops
 from advmimo.tasks.protocol import Sampling
@@ -144,10 +144,11 @@ def test_an_attack_of_ones_own_meets_the_budget_alone(model):
     assert "worst_sum_se" not in row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("threat", "spoofed"), [("offset", ""), ("shared", "3")])
 def test_auto_beats_a_grid_over_two_numbers(model, threat, spoofed):
     settings = {"aim": "sum_se", "threat": threat, "spoofed_users": spoofed, "solver_drops": 0}
-    _, x, lies, gains = attacked(model, attacks.Auto(eps=1.5, restarts=0), 4, **settings)
+    _, x, lies, gains = attacked(model, attacks.Auto(eps=1.5, restarts=0, samples=1), 4, **settings)
     moved = torch.eye(20)[3] if spoofed else torch.ones(20)
     offsets = torch.cartesian_prod(*[torch.linspace(-1.5, 1.5, 7)] * 2)
     tried = (x + torch.outer(offset, moved).flatten() for offset in offsets)
@@ -203,6 +204,12 @@ def test_training_meets_the_drop_that_it_learns_from(aim, threat, is_separate):
     met = attacker.meet(network, batch, data)
     lies = attacks.fgsm(met.model, met.x, met.objective, eps=0.5, threat=attacker.threat).x_adv
     assert torch.allclose(network(met.to_inputs(lies)), learnt(met.model(lies)), atol=1e-3)
+
+
+def test_divergence_minds_a_starved_user_more_than_a_surplus():
+    optimum = torch.full((3, 6), 100.0)
+    losses = divergence(optimum * torch.tensor([[1], [0.5], [1.5]]), optimum, 5)
+    assert losses.tolist() == pytest.approx([0, 2 * np.log(2) - 1, 1 - 2 * np.log(1.5)], abs=1e-5)
 
 
 @pytest.mark.parametrize(
