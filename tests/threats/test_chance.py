@@ -225,5 +225,5 @@ def test_a_run_follows_its_tasks_threat_and_says_so():
     assert note == "eps limits the L2 norm of the waveform."
     with pytest.raises(InputError, match="in the norm l2, not linf"):
         run_attacks(AttackRun(task=task, norm="linf"))
-    with pytest.raises(InputError, match="no bound for a Through"):
+    with pytest.raises(InputError, match="no bound for the threat Through"):
         run_certify(CertifyRun(task=task))

@@ -247,7 +247,7 @@ def test_a_threat_that_does_not_fit_gets_one_line(change, message, backend):
 
 def test_there_is_no_certificate():
     case = Case()
-    with pytest.raises(InputError, match="no bound for a Through"):
+    with pytest.raises(InputError, match="no bound for the threat Through"):
         certify.upper_bound(MODEL, case.x, BROKEN, eps=EPS, threat=case.threat)
 
 

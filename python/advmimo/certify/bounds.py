@@ -84,8 +84,8 @@ def check_can_bound(threat: Threat) -> None:
     if not threat.is_plain:
         kind = type(threat).__name__
         raise InputError(
-            f"there is no bound for a {kind} threat, such as one over the air: a certificate "
-            "covers only changes to the model's input itself"
+            f"there is no bound for the threat {kind}: a certificate covers only changes to the "
+            "model's input itself, and none made over the air or by another map"
         )
     if threat.norm != "linf":
         raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
