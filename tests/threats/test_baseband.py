@@ -160,3 +160,10 @@ def attacked(threat, *row):
 def test_bad_input_is_named(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+def test_a_universal_move_is_not_fitted_through_the_channels_of_other_rows():
+    x, threat = torch.ones(3, 2, 4), Baseband(KnownChannel(gains=[1, 1j, -1]))
+    model, objective = torch.nn.Flatten(), SumAbove(0.0)
+    with pytest.raises(InputError, match="the threat's data is of x"):
+        attacks.universal(model, x, objective, eps=0.1, threat=threat, fit_on=(-x, objective))

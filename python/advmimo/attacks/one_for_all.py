@@ -21,7 +21,6 @@ from advmimo.models.isolation import Model, check_weights, differentiable, evalu
 from advmimo.objectives import Objective
 from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount, Threat
-from advmimo.threats.through import Through
 
 FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 
@@ -66,8 +65,7 @@ class Universal(BudgetedAttack):
         if isinstance(region.eps, Tensor) and len(region.eps) > 1:
             raise InputError("a universal perturbation needs one budget for all rows")
         if fit_on is not None:
-            threat = self.threat_model
-            if len(fit_on) == 2 and isinstance(threat, Through) and threat.data is not None:
+            if len(fit_on) == 2 and self.threat_model.has_data:
                 raise InputError("the threat's data is of x; give fit_on=(rows, objective, threat)")
             fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
             seen = fitter._problem(model, *fit_on[:2])

@@ -91,7 +91,7 @@ class Problem(NamedTuple):
         shaped = points.unflatten(2, region.row_shape) if len(region.row_shape) > 1 else points
         x_adv = variable = as_given(shaped)
         if region.to_inputs is not None:
-            x_adv = as_given(torch.stack([region.inputs(each).detach() for each in points]))
+            x_adv = as_given(torch.stack(list(map(region.to_inputs.checked, shaped))))
         return kind(
             x_adv=x_adv,
             variable=variable,

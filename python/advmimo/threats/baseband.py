@@ -92,6 +92,10 @@ class Baseband(Threat):
         return replace(super().select(x, rows), channel=stages, fixed_draw=draws)
 
     @property
+    def has_data(self) -> bool:
+        return any(stage.has_data for stage in self.stages)
+
+    @property
     def is_random(self) -> bool:
         return self.fixed_draw is None and any(stage.is_random for stage in self.stages)
 

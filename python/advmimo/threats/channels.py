@@ -22,6 +22,11 @@ class Stage:
 
     is_random: ClassVar[bool] = True
 
+    @property
+    def has_data(self) -> bool:
+        """Whether it differs by row."""
+        return False
+
     def draw(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
         """`[n, ...]`: what the attacker does not know."""
         raise NotImplementedError
@@ -61,6 +66,11 @@ class KnownChannel(Stage):
         rows = len(taps) if taps.ndim > 1 else 1
         object.__setattr__(self, "gains", None)
         object.__setattr__(self, "taps", taps.reshape(rows, -1, taps.shape[-1]))
+
+    @property
+    def has_data(self) -> bool:
+        assert isinstance(self.taps, Tensor)
+        return len(self.taps) > 1
 
     def apply(self, signal: Tensor, drawn: Tensor | None, shape: Sequence[int]) -> Tensor:
         taps = self._for(shape[0])

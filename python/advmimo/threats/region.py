@@ -17,6 +17,8 @@ from advmimo.threats.units import Norm
 Operand = float | Tensor
 """A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
 
+_ROUNDINGS = 64
+
 
 class InputMap(NamedTuple):
     """From the attacker's variable to the model's input, for the rows `x`."""
@@ -35,6 +37,21 @@ class InputMap(NamedTuple):
             raise InputError(
                 f"the threat's front must give a tensor with a row for each of x's "
                 f"{len(variable)}, not {found}"
+            )
+        return inputs
+
+    def checked(self, variable: Tensor) -> Tensor:
+        """The inputs of a result. A front that gives NaN, or noise, would pass for an attack."""
+        inputs = self(variable).detach()
+        if not can_read(inputs) or not inputs.numel():
+            return inputs
+        check_finite(inputs, "what the threat's front makes of its data and u")
+        again = self(variable).detach()
+        # Sums on a GPU may round differently each time.
+        if not torch.equal(again, inputs) and _differs(again, inputs):
+            raise InputError(
+                "the threat's front gives other inputs at each call, so a search would pick lucky "
+                "ones; give its noise or fading as draw=..."
             )
         return inputs
 
@@ -105,7 +122,8 @@ class Region(NamedTuple):
                 # Rounded like x, so that float32 0.1 counts as within a bound of 0.1.
                 limit = _as_matrix(bound, x).to(x.dtype)
                 yield "bounds hold NaN", ~limit.isnan()
-                yield "x lies outside the bounds", x <= limit if side > 0 else x >= limit
+                whose = "x" if self.to_inputs is None else "the variable's start"
+                yield f"{whose} lies outside the bounds", x <= limit if side > 0 else x >= limit
 
 
 def region_around(x: Tensor, threat: Threat) -> Region:
@@ -164,6 +182,14 @@ def as_operand(
     if math.prod(padded[1:]) > 1:
         return values.expand(padded[0], *row_shape).reshape(padded[0], x.shape[1])
     return values.reshape(padded[0], 1)
+
+
+def _differs(one: Tensor, other: Tensor) -> bool:
+    """By more than rounding."""
+    is_whole = not (one.is_floating_point() or one.is_complex())
+    return is_whole or bool(
+        (one - other).abs().max() > _ROUNDINGS * torch.finfo(one.dtype).eps * one.abs().max()
+    )
 
 
 def _as_matrix(operand: Operand, x: Tensor) -> Tensor:

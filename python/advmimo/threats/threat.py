@@ -76,6 +76,11 @@ class Threat:
         return replace(self, eps=own(self.eps), free=own(self.free), bounds=bounds)
 
     @property
+    def has_data(self) -> bool:
+        """Whether its map to the model's input holds something of each row, such as a channel."""
+        return False
+
+    @property
     def is_random(self) -> bool:
         """Whether chance has a part in what the model sees. Then only `drawn` has `inputs`."""
         return False

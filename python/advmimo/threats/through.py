@@ -71,6 +71,10 @@ class Through(Threat):
         return replace(super().select(x, rows), data=data, fixed_draw=fixed_draw)
 
     @property
+    def has_data(self) -> bool:
+        return self.data is not None
+
+    @property
     def is_random(self) -> bool:
         return self.draw is not None and self.fixed_draw is None
 
