@@ -160,7 +160,7 @@ def test_each_aim_has_its_own_curve_and_distribution():
     band = figures["sum_se"].axes[1].collections[0].get_paths()[0].vertices[:, 1]
     assert 0.01 < 47 - band.min() < 0.05
     whole, gaps = map(lines, figures["user_se"].axes)
-    name = "at sum SE, one lie for all cells"
+    name = "aimed at sum SE, one lie for all cells"
     assert whole[name].get_xydata()[20] == pytest.approx([1, 50])
     assert gaps[name].get_xydata()[19] == pytest.approx([-1.5, 50])
 
@@ -201,7 +201,7 @@ def study(papers=(0.3, 0.3), noise=0.6, misled=3.0):
             ("sum_se", "offset"): (0.02, 1.2),
         }[attacker]
         found |= measured("success_rate", broken, 0.005, generator) | se(lost)
-        return found | (solver(misled) if point["solver_drops"] is None else {})
+        return found | (solver(misled) if point["solver_drops"] != 0 else {})
 
     return made_up("power", metrics)
 
@@ -215,13 +215,13 @@ def test_sequel_follows_the_numbers():
         "does less harm than noise",
         "hear takes 3.40 and 3.40",
         "loses 3.00 and 3.00, so most of that harm is the lie's",
-        "85% and 90% of outputs with a lie for each cell, and 60% and 60% with one",
-        "20% and 20% of cases, or takes 1.20 and 1.20",
+        "85.0% and 90.0% of outputs with a lie for each cell, and 60.0% and 60.0% with one",
+        "20.0% and 20.0% of cases (on 500 drops), or take 1.20 and 1.20",
     ):
         assert said in answer()
     assert "more harm than noise under MR, and about as much harm as" in answer(papers=(1, 0.601))
     assert "harm is the network's" in answer(misled=1.0)
-    assert "It costs 1.00 and 0.30 bit/s/Hz" in REPORTING.finding(typed(study(papers=(1, 0.3))))
+    assert "attack costs 1.00 and 0.30 bit/s/Hz" in REPORTING.finding(typed(study(papers=(1, 0.3))))
 
 
 def test_other_attackers_leave_the_papers_claims_and_figures_alone():
@@ -240,5 +240,5 @@ def test_other_attackers_leave_the_papers_claims_and_figures_alone():
 
 @pytest.mark.slow
 def test_page_has_the_sequel(tmp_path):
-    assert "the exact solver, told that lie" in write_report(study(), tmp_path).read_text("utf-8")
+    assert "exact solver, told that lie" in write_report(study(), tmp_path).read_text("utf-8")
     assert {"sum_se", "user_se"} <= {file.stem for file in tmp_path.glob("figures/*.pdf")}

@@ -120,7 +120,9 @@ def _beside(
         if other != "sum_se" or not _same(results, runs, worst, aim=other):
             run = strongest(matching(runs, aim=other))
             case = f" ({text})" if (text := _case(results, run)) else ""
-            yield f"With {_lie(results, run)}, {_deed(results, run)}{case}."
+            lie = _lie(results, run)
+            lie = "the same means" if lie == _lie(results, worst) else lie
+            yield f"With {lie}, {_deed(results, run)}{case}."
     cases = grouped(matching(runs, aim=aim, eps=worst.eps), [*model_keys(results), "threat"])
     best = min(map(strongest, cases), key=attackers.success)
     if best is not worst:

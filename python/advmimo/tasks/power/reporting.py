@@ -48,6 +48,8 @@ REPORTING = Reporting(
         Label(
             "threat", "lie", LIE_NAMES, unset=LIE_NAMES["auto"], stands_alone=True, picks_model=True
         ),
+        Label("training_aim", "trained for attacks on", AIM_NAMES),
+        Label("training_threat", "trained against", LIE_NAMES),
         Label("budget_only", words={"True": "yes", "False": "no"}),
         Label("feasible_for", words=NAMES),
         replace(SURROGATE, words=NAMES),

@@ -86,7 +86,7 @@ def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[
         if by_attack:
             return text(run.coordinates, attack)
         method = "" if is_one_attack else text(run.coordinates, attack)
-        return f"{method} {attacker(run).removeprefix('aimed ')}".strip()
+        return f"{method} {attacker(run)}".strip()
 
     named = {name(run): run.attack for run in runs}
     is_usual = by_attack and attack == ["attack"] and {*named.values()} <= {*drawing.ATTACK_STYLES}

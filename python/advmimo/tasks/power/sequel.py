@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from advmimo.results.claims import estimate, interval_text
 from advmimo.results.findings import NOISE
-from advmimo.results.metrics import CLEAN, Metric
+from advmimo.results.metrics import CLEAN, SAMPLES, Metric
 from advmimo.results.reporting import Picture, Section
 from advmimo.results.runs import Run, matching
 from advmimo.results.stored import Results
@@ -19,6 +19,7 @@ from advmimo.tasks.power.measures import (
     EPS_METRES,
     EQUAL_POWER,
     NAMES,
+    OPTIMUM,
     SOLVER_SUM_SE,
     SUM_SE,
 )
@@ -42,11 +43,11 @@ class Attacker(NamedTuple):
 
 
 RANDOM = Attacker("random signs", "budget", "per_cell", NOISE)
-PAPERS = Attacker("the paper's: a lie for each cell", "budget", "per_cell")
-SHARED = Attacker("at the budget: one lie for all", "budget", "shared")
-OFFSET = Attacker("at one cell's budget: one offset", "budget", "offset", "auto")
-AT_SE = Attacker("at sum SE: one lie for all", "sum_se", "shared")
-OFFSET_AT_SE = Attacker("at sum SE: one offset", "sum_se", "offset", "auto")
+PAPERS = Attacker("the paper's attack", "budget", "per_cell")
+SHARED = Attacker("the paper's, one lie for all", "budget", "shared")
+OFFSET = Attacker("at a budget, one offset", "budget", "offset", "auto")
+AT_SE = Attacker("at sum SE, one lie for all", "sum_se", "shared")
+OFFSET_AT_SE = Attacker("at sum SE, one offset", "sum_se", "offset", "auto")
 ATTACKERS = (RANDOM, PAPERS, SHARED, OFFSET, AT_SE, OFFSET_AT_SE)
 _Found = dict[Attacker, list[Run]]
 """The run at `EPS` for each precoder."""
@@ -55,7 +56,7 @@ _Found = dict[Attacker, list[Run]]
 def sequel(results: Results) -> Section | None:
     if not (found := _found(results)):
         return None
-    headers = ["Precoder", "Attack", "Broken (%)", "Sum SE", "Lost (95% interval)"]
+    headers = ["Precoder", "Attack", "Broken (%)", "Sum SE", "Lost (bit/s/Hz)"]
     table = Table(headers, [list(_lines(found, place)) for place in range(len(PRECODERS))], 2)
     question = "What does the paper's attack amount to?"
     return Section(question, _answer(found), table, partial(_figures, results))
@@ -66,8 +67,9 @@ def opening(results: Results) -> str:
     if not (results.setup.is_paper and (found := _found(results))):
         return finding(results)
     papers = found[PAPERS]
+    size = metres_text(papers[0][EPS_METRES])
     first = (
-        f"With all users' positions false by up to {metres_text(papers[0][EPS_METRES])} an axis, "
+        f"With all users' positions false by up to {size} an axis, "
         f"the paper's attack drives {_each(papers, _broken)} of Model 2's outputs over the power "
         f"budget ({' and '.join(NAMES[each] for each in PRECODERS)})"
     )
@@ -76,8 +78,8 @@ def opening(results: Results) -> str:
         first += "; at the 20 cm an axis that the paper states, it is proven that no attack "
         first += f"can break more than {_each(proofs, ceiling_text)} on the drops tested"
     return (
-        f"{first}. It costs {_each(papers, _lost)} bit/s/Hz, where an attack aimed at spectral "
-        f"efficiency takes {_each(found[AT_SE], _lost)}."
+        f"{first}. At {size} the paper's attack costs {_each(papers, _lost)} bit/s/Hz, where one "
+        f"aimed at spectral efficiency takes {_each(found[AT_SE], _lost)}."
     )
 
 
@@ -95,7 +97,7 @@ def _each(runs: Sequence[Run], text: Callable[[Run], str]) -> str:
 
 
 def _broken(run: Run) -> str:
-    return f"{run[BROKEN]:.0%}"
+    return f"{BROKEN.text(run[BROKEN])}%"
 
 
 def _lost(run: Run, metric: Metric = SUM_SE) -> str:
@@ -114,8 +116,9 @@ def _answer(found: _Found) -> str:
         f"{_each(at_se, partial(_lost, metric=SOLVER_SUM_SE))}{whose_harm(at_se)}. The paper's "
         f"attack breaks {_each(papers, _broken)} of outputs with a lie for each cell, and "
         f"{_each(found[SHARED], _broken)} with one lie for all. One offset for all users, as from "
-        f"a GNSS spoofer, breaks the cell that it is chosen for in {_each(found[OFFSET], _broken)} "
-        f"of cases, or takes {_each(found[OFFSET_AT_SE], _lost)} bit/s/Hz."
+        f"a GNSS spoofer, can break a chosen cell in {_each(found[OFFSET], _broken)} of cases (on "
+        f"{found[OFFSET][0][SAMPLES]} drops), or take "
+        f"{_each(found[OFFSET_AT_SE], _lost)} bit/s/Hz. Brackets hold 95% intervals."
     )
 
 
@@ -139,14 +142,14 @@ def _lines(found: _Found, place: int) -> Iterator[list[str]]:
     def se_cells(run: Run, metric: Metric) -> list[str]:
         return [metric.text(run[metric]), interval_text(loss(run, metric), "", digits=2)]
 
-    for each in (CLEAN, EQUAL_POWER):
+    for each in (OPTIMUM, CLEAN, EQUAL_POWER):
         yield [precoder, each.name, "", SUM_SE.text(papers[each.of(SUM_SE)]), ""]
     for attacker, runs in found.items():
         run = runs[place]
         se = se_cells(run, SUM_SE) if is_one_event(run) else ["", ""]
         yield [precoder, attacker.name, BROKEN.text(run[BROKEN]), *se]
         if attacker == AT_SE:
-            yield [precoder, "the exact solver, told that lie", "", *se_cells(run, SOLVER_SUM_SE)]
+            yield [precoder, "exact solver, told that lie", "", *se_cells(run, SOLVER_SUM_SE)]
 
 
 def _figures(results: Results) -> Iterator[Picture]:
