@@ -77,6 +77,7 @@ def test_finding_of_the_default_run_has_both_harms_and_the_noise():
         ([row(lost=3, **solver(2.8))], {"aim": "sum_se"}, "harm is the lie's", "budget"),
         ([row(lost=3, **solver(0.5))], {"aim": "sum_se"}, "harm is the network's", "budget"),
         ([row(lost=3, **solver(2, error=1))], {"aim": "sum_se"}, "51.00 to 49.00.", "most"),
+        ([row(lost=3, solver_samples=1, **solver(2.8, 0))], {"aim": "sum_se"}, "48.20.", "most"),
         ([row(lost=0, **solver(2))], {"aim": "sum_se"}, "51.00 to 49.00.", "most"),
         (
             [row("fgsm", **se(-0.2, "own_se", 2.5)), row(**se(-0.1, "own_se", 2.5))],

@@ -9,7 +9,7 @@ from advmimo.results.runs import Run, grouped, matching
 from advmimo.results.stored import Results
 from advmimo.tasks.power import attackers
 from advmimo.tasks.power.attackers import AIMED_AT, lie_text, loss, model_keys, strongest
-from advmimo.tasks.power.measures import BROKEN, EPS_METRES, SOLVER_SUM_SE, SUM_SE
+from advmimo.tasks.power.measures import BROKEN, EPS_METRES, SOLVER_SAMPLES, SOLVER_SUM_SE, SUM_SE
 
 _NOUNS = {
     "sum_se": "the sum spectral efficiency",
@@ -48,6 +48,8 @@ def ceiling_text(run: Run) -> str:
 
 def whose_harm(runs: Sequence[Run]) -> str:
     """From the solver's loss beside the network's; empty unless all intervals agree."""
+    if any(run.get(SOLVER_SAMPLES) == 1 for run in runs):
+        return ""  # One drop has no interval.
     pairs = [(loss(run, SOLVER_SUM_SE), loss(run)) for run in runs]
     if all(solver.low > network.high / 2 and network.low > 0 for solver, network in pairs):
         return ", so most of that harm is the lie's, and not the network's"
