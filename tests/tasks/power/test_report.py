@@ -134,6 +134,8 @@ def test_finding_of_a_sweep_names_its_cases_and_averages_seeds():
     assert "(adversarial, a lie for each cell), PGD drives 15.0%" in second
     rows = [row(aim="budget"), row(aim="weakest_user", **se(0.3, "weakest_user_se", 0.7))]
     assert "from 0.70 to 0.40" in finding(*rows, keys=["aim"])
+    rows = [row(defense=None), row(defense="projection", objective="sum_se", lost=2.0)]
+    assert "from 50.00 to 48.00 bit/s/Hz (projection)" in finding(*rows, keys=["defense"])
 
 
 def drawn(stored):
@@ -164,6 +166,17 @@ def test_each_aim_has_its_own_curve_and_distribution():
     name = "aimed at sum SE, one lie for all cells"
     assert whole[name].get_xydata()[20] == pytest.approx([1, 50])
     assert gaps[name].get_xydata()[19] == pytest.approx([-1.5, 50])
+
+
+def test_band_over_seeds_is_that_of_the_change():
+    rows = [
+        row(metres=metres, seed=seed, **se(metres / 10, clean=50.0 + 4 * seed))
+        for metres in (10.0, 30.0)
+        for seed in (0, 1)
+    ]
+    (axes,) = drawn(results(*rows, keys=["seed"]))["sum_se"].axes
+    assert axes.lines[0].get_ydata() == pytest.approx([51, 49])
+    assert axes.collections[0].get_paths()[0].vertices[:, 1].min() == pytest.approx(49, abs=0.05)
 
 
 def test_one_budget_hangs_bars_from_no_attack_with_the_solver_beside():
@@ -225,6 +238,7 @@ def test_sequel_follows_the_numbers():
     assert "attack costs 1.00 and 0.30 bit/s/Hz" in REPORTING.finding(typed(study(papers=(1, 0.3))))
 
 
+@pytest.mark.slow
 def test_other_attackers_leave_the_papers_claims_and_figures_alone():
     whole = study()
     own = [r for r in whole["rows"] if (r["aim"], r["threat"]) == ("budget", "per_cell")]

@@ -117,10 +117,14 @@ def _beside(
         yield _proof(results, bounded)
     if stuck := worst.get(STUCK):
         yield f"It found no way to move {stuck:.1%} of inputs, so more harm may be possible."
-    # The first sentence has told of the sum SE, if the same model met that aim too.
     for other in aims[1:]:
-        if other != "sum_se" or not _same(results, runs, worst, aim=other):
-            run = strongest(matching(runs, aim=other))
+        left = matching(runs, aim=other)
+        if other == "sum_se":
+            # The first sentence speaks for the models that met both aims.
+            both = {_case(results, run) for run in matching(runs, aim=aim)}
+            left = [run for run in left if _case(results, run) not in both]
+        if left:
+            run = strongest(left)
             case = f" ({text})" if (text := _case(results, run)) else ""
             lie = _lie(results, run)
             lie = "the same means" if lie == _lie(results, worst) else lie

@@ -143,14 +143,19 @@ def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Pi
 
 
 def _paired(runs: Sequence[Run], metric: Metric) -> list[Run]:
-    """Those that have `metric`, with the interval of its change in place of its own."""
+    """Those that have `metric`, with the interval of its change in place of its own.
+
+    Seeds draw other drops, so each change is taken from their mean with no attack.
+    """
+    measured = [run for run in runs if metric in run]
 
     def paired(run: Run) -> Run:
-        clean, (_, least, most) = run[CLEAN.of(metric)], loss(run, metric)
-        found = Measurement(run[metric], (clean - most, clean - least))
+        clean = fmean(each[CLEAN.of(metric)] for each in matching(measured, eps=run.eps))
+        lost, least, most = loss(run, metric)
+        found = Measurement(clean - lost, (clean - most, clean - least))
         return replace(run, measurements=run.measurements | {metric: found})
 
-    return [paired(run) for run in runs if metric in run]
+    return list(map(paired, measured))
 
 
 def _curves(axes: Axes, panel: Panel, x: Callable[[Run], float], metric: Metric) -> None:
