@@ -21,6 +21,8 @@ GENERAL = [
 ]
 # The library has these itself: in results, in a checkpoint's info, and as options of a run.
 ITS_OWN = {"rows", "data", "recipe", "surrogate", "feasible_for"}
+# And these are its words for any attacker, or plain ones that a setting has as values.
+ITS_OWN |= {"threat", "aim", "objective", "budget", "auto", "shared", "full", "True", "False"}
 ITS_OWN |= {each.key for each in (*COMMON, CLEAN, UNDEFENDED)}
 
 

@@ -45,7 +45,11 @@ def results_table(results: Results, brief: Sequence[Metric] | None = None) -> Ta
         return schema.value_text(key, run.coordinates.get(key))
 
     columns = [Column(schema.heading(key), partial(coordinate, key)) for key in keys]
-    columns += [column(each, each.heading, partial(_with_interval, each)) for each in metrics]
+    if len(brief or ()) > 1:
+        # A terminal has no room for their intervals too.
+        columns += map(column, metrics)
+    else:
+        columns += [column(each, each.heading, partial(_with_interval, each)) for each in metrics]
     return tabulate(columns, [results.runs], len(keys) - ("eps" in keys))
 
 
