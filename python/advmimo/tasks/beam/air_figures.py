@@ -130,7 +130,7 @@ def surveys(results: Results) -> Iterator[Picture]:
             f"those that a base station hears, and colours the ground nearest to it. From each, "
             f"PGD with {first.steps} steps attacks the "
             f"same {first.users} test users, who keep {100 * first.clean_rate_ratio:.0f}% with no "
-            "attack. That is a rough survey, and weaker than the table's attack: measure a place "
+            "attack. That is a rough survey, with a light attack: measure a place "
             f"with --attacker-at. {_left_out(len(panels))}"
         )
         yield Picture("map_attacker", caption.strip(), _map(panels[:_MOST_PANELS]))
@@ -219,7 +219,7 @@ def _left_out(count: int) -> str:
 def _map(panels: Sequence[_Places]) -> Figure:
     columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
     spans = (np.ptp([*each.places_m, *each.base_stations_m], axis=0) + 1 for each in panels)
-    tallness = float(np.clip(max(y / x for x, y in spans), 0.5, 1.5))
+    tallness = float(np.clip(max(y / x for x, y in spans), 0.5, 1.5 if len(panels) < 4 else 0.9))
     height_in = 0.8 + tallness * (2.4 if columns < 3 else 1.6)
     figure, axes = drawing.panels(len(panels), columns, height_in)
     if columns == 1:
@@ -231,7 +231,7 @@ def _map(panels: Sequence[_Places]) -> Figure:
         _draw_places(panel, each, colours)
         worst = f"worst: {each.worst[1]:.0f}% from {place_words(each.worst[0])}"
         # The colour bar takes about a column's room.
-        drawing.title(panel, each.title, columns + 1)
+        drawing.title(panel, each.title, 4 if columns == 3 else 2)
         panel.set_title(f"{panel.get_title()}\n{worst}")
         panel.set_xlabel("x (m)" if index >= len(panels) - columns else "")
         panel.set_ylabel("" if index % columns else "y (m)")

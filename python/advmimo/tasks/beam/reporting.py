@@ -7,7 +7,7 @@ from pathlib import Path
 
 from advmimo.errors import InputError
 from advmimo.io.files import PathLike
-from advmimo.results.metrics import CERTIFIED, CLEAN
+from advmimo.results.metrics import CERTIFIED, CLEAN, Metric
 from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import Label
 from advmimo.results.stored import Results
@@ -43,6 +43,11 @@ def _study(quick: bool = False, deepmimo: PathLike | None = None) -> str:
     return f"disclose = true\n{text}"
 
 
+def _brief(results: Results) -> list[Metric]:
+    controls = (each.of(measures.RATE_RATIO) for each in measures.CONTROLS)
+    return [*results.schema.curves(results.runs)[:1], *controls]
+
+
 def _figures(results: Results) -> Iterator[Picture]:
     from advmimo.tasks.beam.figures import figures  # matplotlib is slow to import
 
@@ -74,6 +79,7 @@ REPORTING = Reporting(
         Label("attacker_at", "attacker at"),
     ),
     finding=finding,
+    brief=_brief,
     has_own_curves=air_runs.is_over_the_air,
     screen=screen,
     map_of=map_of,

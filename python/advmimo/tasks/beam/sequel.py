@@ -20,6 +20,10 @@ from advmimo.tasks.beam.measures import CONTROLS, EPS_DB, EPS_DBM, JAMMER, RATE,
 QUESTION = "What does the paper's attack amount to?"
 POWER_DB = -10.0
 """At which the defences are compared."""
+_KEY = (
+    "The table has the power needed, and the share of the genie's rate that each model keeps "
+    f"under the digital attack, or a transmitter at {signed(POWER_DB)} dB."
+)
 _MODELS: dict[str, Row] = {
     "Undefended": {"defense": None, "privacy_eps": None},
     "Iterative": {"defense": "iterative", "privacy_eps": None},
@@ -30,7 +34,7 @@ _UNDEFENDED, *_DEFENDED = _MODELS
 _NEEDS = dict(
     zip(
         KNOWS,
-        ("if it knows the user's pilots and their phases", "without the phases", "knowing no user"),
+        ("if it knows the user's pilots and their phases", "without the phases", "if it knows nothing of the user"),
         strict=True,
     )
 )
@@ -41,7 +45,7 @@ class Power(NamedTuple):
 
     db: float
     limit: str = ""
-    """"under " or "over ", if it lies past the powers that were run."""
+    """Either "under " or "over ", if it lies past the powers that were run."""
 
     def text(self, offset_db: float = 0.0) -> str:
         return f"{self.limit}{signed(self.db + offset_db, 0)}"
@@ -92,7 +96,7 @@ def sequel(results: Results) -> Section | None:
         (_Attacker(f"digital, eps {paper.eps:g}", digital, RATE_RATIO), None),
         *((attackers[key], power) for key, power in powers.items() if power),
     ]
-    answer = f"{_answer(paper, air[0], powers)} {_of_defences(attackers)}".strip()
+    answer = " ".join(filter(None, (_answer(paper, air[0], powers), _of_defences(attackers), _KEY)))
     table = _table(rows, air[0][EPS_DBM] - air[0][EPS_DB])
     return Section(QUESTION, answer, table, partial(_figures, results, paper))
 
@@ -133,8 +137,7 @@ def _table(rows: Sequence[tuple[_Attacker, Power | None]], pilot_dbm: float) -> 
         return [attacker.name, *needs, *("" if s is None else RATE_RATIO.text(s) for s in shares)]
 
     lines = [line(*row) for row in rows]
-    left = f"rate left (%) at {signed(POWER_DB)} dB"
-    headers = ["Attacker", "Needs (dB)", "Needs (dBm)", *(f"{name}: {left}" for name in models)]
+    headers = ["Attacker", "Needs (dB)", "Needs (dBm)", *(f"{name} (%)" for name in models)]
     return Table(headers, [lines[:2], lines[2:]])
 
 
