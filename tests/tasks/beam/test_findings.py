@@ -85,17 +85,17 @@ def test_sequel_finds_the_power_that_does_the_same():
         ["no attack", "", "", "90.0", "90.0"],
         ["digital, eps 0.01", "", "", "60.0", "77.0"],
         ["knows pilots and phases", "under −20", "under −2", "36.0", "37.0"],
-        ["knows pilots, no phases", "−13", "5", "54.0", "58.0"],
-        ["knows nothing of the user", "−6", "12", "68.0", "66.0"],
-        ["replayed pilot", "−2", "16", "76.0", "76.0"],
-        ["jammer", "over 0", "over 18", "88.0", "88.0"],
+        ["knows pilots, no phases", "−13", "+5", "54.0", "58.0"],
+        ["knows nothing of the user", "−6", "+12", "68.0", "66.0"],
+        ["replayed pilot", "−2", "+16", "76.0", "76.0"],
+        ["jammer", "over 0", "over +18", "88.0", "88.0"],
     ]
     for words in (
         "25 dB weaker",
         "costs 3.00 of 9.00 bit/s/Hz",
         "under −20 dB if it knows the user's pilots and their phases, −13 dB without the phases",
         "A replayed pilot needs −2 dB, and a jammer over 0 dB.",
-        "by −2 to +4 points with iterative training.",
+        "by −2 to +4 with iterative training.",
     ):
         assert words in section.answer
     assert "−12 dB if it knows" in REPORTING.sequel(paper(0.4)).answer

@@ -21,7 +21,7 @@ QUESTION = "What does the paper's attack amount to?"
 POWER_DB = -10.0
 """At which the defences are compared."""
 _KEY = (
-    "The table has the power needed, and the share of the genie's rate that each model keeps "
+    "The table has the power needed, and the percent of the genie's rate that each model keeps "
     f"under the digital attack, or a transmitter at {signed(POWER_DB)} dB."
 )
 _MODELS: dict[str, Row] = {
@@ -34,10 +34,19 @@ _UNDEFENDED, *_DEFENDED = _MODELS
 _NEEDS = dict(
     zip(
         KNOWS,
-        ("if it knows the user's pilots and their phases", "without the phases", "if it knows nothing of the user"),
+        (
+            "if it knows the user's pilots and their phases",
+            "without the phases",
+            "if it knows nothing of the user",
+        ),
         strict=True,
     )
 )
+
+
+def _whole(value: float) -> str:
+    """With its sign."""
+    return f"{'+' * (round(value) > 0)}{signed(value, 0)}"
 
 
 class Power(NamedTuple):
@@ -48,7 +57,7 @@ class Power(NamedTuple):
     """Either "under " or "over ", if it lies past the powers that were run."""
 
     def text(self, offset_db: float = 0.0) -> str:
-        return f"{self.limit}{signed(self.db + offset_db, 0)}"
+        return f"{self.limit}{_whole(self.db + offset_db)}"
 
 
 class _Attacker(NamedTuple):
@@ -120,11 +129,9 @@ def _of_defences(attackers: dict[str, _Attacker]) -> str:
     for model, words in zip(_DEFENDED, ("iterative training", "privacy", "both"), strict=True):
         pairs = [(attackers[k].leaves(model), attackers[k].leaves(_UNDEFENDED)) for k in KNOWS]
         if gains := [100 * (own - plain) for own, plain in pairs if own and plain]:
-            ends = dict.fromkeys(
-                f"{round(end):+d}".replace("-", "−") for end in (min(gains), max(gains))
-            )
-            parts.append(f"{' to '.join(ends)} points with {words}")
-    start = f"At {signed(POWER_DB)} dB the paper's defences change the rate that it leaves by"
+            ends = dict.fromkeys(map(_whole, (min(gains), max(gains))))
+            parts.append(f"{' to '.join(ends)} with {words}")
+    start = f"At {signed(POWER_DB)} dB the paper's defences change the rate left, in points, by"
     return f"{start} {', '.join(parts)}." if parts else ""
 
 
@@ -137,7 +144,7 @@ def _table(rows: Sequence[tuple[_Attacker, Power | None]], pilot_dbm: float) -> 
         return [attacker.name, *needs, *("" if s is None else RATE_RATIO.text(s) for s in shares)]
 
     lines = [line(*row) for row in rows]
-    headers = ["Attacker", "Needs (dB)", "Needs (dBm)", *(f"{name} (%)" for name in models)]
+    headers = ["Attacker", "dB", "dBm", *models]
     return Table(headers, [lines[:2], lines[2:]])
 
 
