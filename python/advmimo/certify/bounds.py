@@ -21,7 +21,7 @@ from advmimo.certify.linear import Box, chunks
 from advmimo.errors import InputError, check_non_negative
 from advmimo.graph.core import Graph, Node
 from advmimo.graph.folding import dense_layers
-from advmimo.graph.ops.base import Op
+from advmimo.graph.ops.base import Op, Unsupported
 from advmimo.graph.ops.dense import Dense
 from advmimo.graph.reading import fixed_graphs
 from advmimo.graph.relaxation import Boundable
@@ -112,7 +112,10 @@ def _networks(model: Model, region: Region) -> tuple[list[tuple[Graph, Box]], Bo
 def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
     """A first layer's shift moves the box, where it cancels no worse than in the model."""
     if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
-        dense_layers(graph, "bound")  # Refuses the op by name.
+        try:
+            dense_layers(graph, "bound")  # Refuses the op by name.
+        except Unsupported as error:
+            raise Unsupported(f"the model cannot be certified: {error}") from None
     nodes: list[Node] = []
     for node in graph.nodes:
         op = cast(Boundable, node.op).in_float64()

@@ -23,7 +23,13 @@ from advmimo.io.files import PathLike, check_destination
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import data_names, stored_settings, threat_settings
+from advmimo.settings import (
+    attacker_names,
+    data_names,
+    names_with,
+    stored_settings,
+    threat_settings,
+)
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.threats.units import parse_number
@@ -86,6 +92,11 @@ def train_defended(
     """Defences that only add a layer go on the subject's model or the default one, untrained."""
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
+    of_tests = set(attacker_names(task.settings)) - set(names_with(task.settings, "threat"))
+    if unused := _changed(task, of_tests):
+        raise InputError(
+            f"{flag(setting_key(unused[0]))} is for attack, and has no part in training"
+        )
     has_own_data = _changed(task, data_names(task.settings)) or run.samples is not None
     has_base = subject.model is not None or not (has_own_data or run.recipe)
     trains = fine_tune or run.from_scratch or run.model_class

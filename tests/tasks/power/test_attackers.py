@@ -228,6 +228,11 @@ def test_refusals(run, line, cause):
     assert cause in run(f"{line} --arch model1 --samples 4", status=1)
 
 
+def test_training_refuses_what_only_adds_columns_to_an_attack(run, tmp_path):
+    line = f"train --defense projection --budget-only --out {tmp_path / 'model.safetensors'}"
+    assert "--budget-only is for attack" in run(line, status=1)
+
+
 def test_the_output_names_the_liar_and_the_lie(run):
     text = run("attack --arch model1 --aim own_se --attack fgsm --samples 4")
     assert "Only user 0 is moved" in text
