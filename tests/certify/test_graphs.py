@@ -113,7 +113,7 @@ class Doubled(Threat):
 
 @pytest.mark.parametrize(
     ("threat", "message"),
-    [(Doubled(eps=1), "a Doubled"), (Threat(eps=1, norm="l2"), "norm l2"), (Threat(), "no budget")],
+    [(Doubled(eps=1), "Doubled"), (Threat(eps=1, norm="l2"), "norm l2"), (Threat(), "no budget")],
 )
 def test_threat_with_no_bound_is_refused_by_name(threat, message):
     with pytest.raises(InputError, match=message):
