@@ -27,14 +27,14 @@ def digital(runs: Iterable[Run]) -> list[Run]:
 
 
 def over_the_air(results: Results) -> Results:
-    """Only those runs, each with its `knowledge` in its point."""
+    """Only those runs, each with its `knowledge` in its point. All the maps stay."""
     default = {"knowledge": results.setup.settings.get("knowledge") or KNOWLEDGE[0]}
 
     def known(run: Run) -> Run:
         return replace(run, point={**default, **run.point})
 
     runs = [known(run) for run in results.runs if is_over_the_air(run)]
-    maps = [(known(run), each) for run, each in results.maps if is_over_the_air(run)]
+    maps = [(known(run), each) for run, each in results.maps]
     return replace(results, runs=runs, maps=maps)
 
 

@@ -15,8 +15,8 @@ from advmimo.threats.threat import Threat
 from advmimo.threats.through import Through
 from advmimo.threats.units import Decibels, Levels
 
-SEARCH_DRAWS = 2
-"""Of the unknown phases, for each user and step. The steps average over many more."""
+SEARCH_DRAWS = 4
+"""Of the unknown phases, for each user and step. With half as many, attacks are a little weaker."""
 
 
 def added_to_pilots(settings: Settings, users: Callable[[], SplitUsers]) -> Threat:
