@@ -18,8 +18,9 @@ def test_every_setting_with_choices(kind):
     settings = {each.name: each.metadata["choices"] for each in fields(kind.settings_type)}
     assert sum(map(bool, settings.values())) >= 4
     for name, choices in settings.items():
+        needs = {"threat": "over_the_air"} if name == "knowledge" else {}
         for choice in choices:
-            assert kind(**{name: choice.upper()}) == kind(**{name: choice})
+            assert kind(**needs, **{name: choice.upper()}) == kind(**needs, **{name: choice})
 
 
 def test_command_line(run):

@@ -94,11 +94,39 @@ def print_sweep(results: Row, console: Console | None = None) -> None:
             console.print(_laid_out(sequel.table))
     elif sweep.runs:
         table = results_table(sweep, reporting.brief(sweep))
-        console.print(_laid_out(table._replace(sections=[table.lines[:_MOST_ROWS]])))
+        _print_runs(table._replace(sections=[table.lines[:_MOST_ROWS]]), console)
         if len(sweep.runs) > _MOST_ROWS:
             note = f"These are the first {_MOST_ROWS} of {len(sweep.runs):,} runs."
             console.print(Text(note, "dim"))
     _note_stuck(sweep.runs, console)
+
+
+def _print_runs(table: Table, console: Console) -> None:
+    """Where words would be broken to fit, those of each case go above its numbers."""
+    count = table.text_columns
+    widths = [
+        max(map(len, [*header.split(), *cells]))
+        for header, *cells in zip(table.headers, *table.lines, strict=True)
+    ]
+    if sum(widths) + 2 * (len(widths) - 1) <= console.width or count in (0, len(widths)):
+        console.print(_laid_out(table))
+        return
+    cases: dict[str, list[Sequence[str]]] = {}
+    for line in table.lines:
+        named = zip(table.headers[:count], line[:count], strict=True)
+        case = "; ".join(f"{header} {cell}" for header, cell in named if cell)
+        cases.setdefault(case, []).append(line[count:])
+
+    def numbers(lines: Sequence[Sequence[str]]) -> rich.table.Table:
+        laid = _laid_out(Table(table.headers[count:], [lines], 0))
+        laid.show_header = not lines
+        for each, width in zip(laid.columns, widths[count:], strict=True):
+            each.width = width
+        return laid
+
+    console.print(numbers([]))
+    for case, lines in cases.items():
+        console.print(Text(case, "bold"), numbers(lines))
 
 
 def _print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:

@@ -1,29 +1,41 @@
 """A light attack from each of many places, for a map of where an attacker does the most harm."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.gradient_sign import PGD
-from advmimo.attacks.testbed import Testbed
+from advmimo.attacks.testbed import Aim, Rehearsal, Testbed
 from advmimo.results.rows import Row, rounded
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam.maps import Survey
 from advmimo.tasks.beam.transmitter import Transmitter
 from advmimo.tasks.beam.users import Users
 from advmimo.tasks.protocol import Sampling
-
-if TYPE_CHECKING:
-    from advmimo.tasks.beam.air_test_set import AirTestSet
+from advmimo.threats.threat import Threat
 
 PLACES, USERS, STEPS = 80, 48, 10
 _SCORING_DRAWS = 4
 
 
+class Attacked(Protocol):
+    """Test users, and a transmitter that can be moved."""
+
+    x: Tensor
+    threat: Threat
+    transmitter: Transmitter
+
+    def at(self, transmitter: Transmitter) -> Self: ...
+    def search_aims(self, model: nn.Module) -> Sequence[Aim]: ...
+    def rehearsal(self, model: nn.Module) -> Rehearsal | None: ...
+    def rates(self, sent: Tensor, draws: int, /) -> Tensor: ...
+
+
 def of_places(
-    few: "AirTestSet",
+    few: Attacked,
     users: Users,
     known: nn.Module,
     eps: float,
