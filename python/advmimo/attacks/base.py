@@ -15,7 +15,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Findings, Parts, Rehearsal, Testbed
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.errors import InputError, choose
-from advmimo.threats.chance import Chance
+from advmimo.threats.region import Chance
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import NORMS, Norm
 

@@ -11,8 +11,7 @@ from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search
 from advmimo.errors import InputError
 from advmimo.objectives import can_select
-from advmimo.threats.chance import Chance
-from advmimo.threats.region import Operand, Region
+from advmimo.threats.region import Chance, Operand, Region
 
 _ROWS_PER_STEP = 1024
 _JUDGING_ROUNDS = 8

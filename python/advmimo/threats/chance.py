@@ -2,50 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advmimo.arrays import can_read
-
-if TYPE_CHECKING:
-    from advmimo.threats.region import Region
+from advmimo.threats.region import Region
 
 # Draws go through the model together, up to so many rows and so many numbers of x.
 _ROWS_AT_ONCE = {True: 2**12, False: 2**16}
 _NUMBERS_AT_ONCE = 2**22
-
-
-class Chance(NamedTuple):
-    """Steps take new draws from `generator`. Points are compared on common ones, from `seed`."""
-
-    generator: torch.Generator
-    seed: int | None
-    """None in a CUDA graph, where no generator can be made: there all draws are new."""
-    draws: int
-    """For each step."""
-    rounds: int = 1
-    """A comparison takes so many times the draws of a step."""
-    stand_ins: "Region | None" = None
-    """For a region of one row, which is an offset from these: each draw picks one of them."""
-
-    @classmethod
-    def of(cls, generator: torch.Generator, draws: int, x: Tensor, rounds: int = 1) -> "Chance":
-        chance = cls(generator, 0 if can_read(x) else None, draws, rounds)
-        return chance.renewed()
-
-    def renewed(self) -> "Chance":
-        """With other common draws."""
-        if self.seed is None:
-            return self
-        seed = torch.randint(2**62, (), generator=self.generator, device=self.generator.device)
-        return self._replace(seed=int(seed))
-
-    def common(self) -> torch.Generator:
-        if self.seed is None:
-            return self.generator
-        return torch.Generator(self.generator.device).manual_seed(self.seed)
 
 
 class Batch(NamedTuple):
@@ -53,7 +19,7 @@ class Batch(NamedTuple):
 
     rows: Tensor
     """Which of the objective's rows each one is."""
-    region: "Region"
+    region: Region
     """With its chance fixed."""
     points: Tensor
 
@@ -61,7 +27,7 @@ class Batch(NamedTuple):
 class Sampler:
     """The batches over which a region with a `Chance` is averaged."""
 
-    def __init__(self, region: "Region") -> None:
+    def __init__(self, region: Region) -> None:
         assert region.chance is not None
         self._region, self._chance = region, region.chance
         self._repeated: dict[int, tuple[Tensor, Region]] = {}
@@ -85,7 +51,7 @@ class Sampler:
                 placed = (region.centre + points).clamp_min(region.low).clamp_max(region.high)
             yield Batch(rows, region.drawn(generator), placed.to(points.dtype))
 
-    def _repeat(self, count: int) -> tuple[Tensor, "Region"]:
+    def _repeat(self, count: int) -> tuple[Tensor, Region]:
         if count not in self._repeated:
             centre = self._region.centre
             rows = torch.arange(len(centre), device=centre.device).repeat(count)

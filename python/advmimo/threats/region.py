@@ -10,7 +10,6 @@ from torch import Tensor
 
 from advmimo.arrays import as_tensor, can_read, check_finite, for_autograd, version_of
 from advmimo.errors import InputError
-from advmimo.threats.chance import Chance
 from advmimo.threats.threat import Amount, Threat
 from advmimo.threats.units import Norm
 
@@ -57,6 +56,37 @@ class InputMap(NamedTuple):
 
     def select(self, rows: Tensor | slice) -> "InputMap":
         return InputMap(self.threat.select(self.x, rows), self.x[rows])
+
+
+class Chance(NamedTuple):
+    """Steps take new draws from `generator`. Points are compared on common ones, from `seed`."""
+
+    generator: torch.Generator
+    seed: int | None
+    """None in a CUDA graph, where no generator can be made: there all draws are new."""
+    draws: int
+    """For each step."""
+    rounds: int = 1
+    """A comparison takes so many times the draws of a step."""
+    stand_ins: "Region | None" = None
+    """For a region of one row, which is an offset from these: each draw picks one of them."""
+
+    @classmethod
+    def of(cls, generator: torch.Generator, draws: int, x: Tensor, rounds: int = 1) -> "Chance":
+        chance = cls(generator, 0 if can_read(x) else None, draws, rounds)
+        return chance.renewed()
+
+    def renewed(self) -> "Chance":
+        """With other common draws."""
+        if self.seed is None:
+            return self
+        seed = torch.randint(2**62, (), generator=self.generator, device=self.generator.device)
+        return self._replace(seed=int(seed))
+
+    def common(self) -> torch.Generator:
+        if self.seed is None:
+            return self.generator
+        return torch.Generator(self.generator.device).manual_seed(self.seed)
 
 
 class Region(NamedTuple):
