@@ -17,7 +17,7 @@ from advmimo.tasks import settings_class
 # In `--help`. The others go between, as they are declared.
 _FIRST = ("out", "task", "eps", "norm", "attack")
 _HOW = ("seed", "workers", "cluster", "device", "backend")
-_LAST = (*_HOW, "save", "report", "disclose", "overwrite", "json")
+_LAST = (*_HOW, "save", "report", "fail_if", "disclose", "overwrite", "json")
 _PLACES = dict(zip(_FIRST, count(-len(_FIRST)))) | dict(zip(_LAST, count(1)))
 
 
@@ -41,6 +41,13 @@ Cluster = Annotated[
 ]
 Report = Annotated[
     Path | None, typer.Option(help="Write a page, figures and tables to this folder.")
+]
+FailIf = Annotated[
+    list[str] | None,
+    typer.Option(
+        help='Exit with status 3 if any row meets this, such as "accuracy < 0.9". Repeatable.',
+        metavar="CONDITION",
+    ),
 ]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace an existing file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]

@@ -210,7 +210,7 @@ class RecipeOptions(Specification):
 _PARTS = (AttackRun, CertifyRun, StartingModel, TrainingOptions, RecipeOptions, DefenseSettings)
 _TAKEN = {
     *(name for part in _PARTS for each in options_of(part) for name in (each.field, each.name)),
-    *("out", "save", "report", "overwrite", "json", "help"),  # where a command's output goes
+    *("out", "save", "report", "fail_if", "overwrite", "json", "help"),  # of a command alone
     *("command", "defenses", "privacy", "training", "trained_against"),  # in a result's settings
 }
 
