@@ -17,6 +17,8 @@ MAX_FOLDED = 2**26
 FOLDED_PER_STORED = 32
 MAX_BYTES = 2**32
 MAX_EXPANSION = 100
+# Labels that are sorted shrink nearly as far as gzip can shrink anything, which is 1,032 times.
+MAX_EXPANSION_IN_PART = 1100
 # Up to this size any file unpacks in a moment, however well it was compressed.
 _ALWAYS_FINE_BYTES = 2**27
 _MOST_HEADER_BYTES = 10**8
@@ -84,4 +86,13 @@ def check_unpacked_size(declared: int, path: PathLike) -> None:
     if declared > max(_ALWAYS_FINE_BYTES, MAX_EXPANSION * Path(path).stat().st_size):
         raise InputError(
             f"it unpacks to {declared:,} bytes; the limit is {MAX_EXPANSION} times its own size"
+        )
+
+
+def check_declared_size(declared: int, path: PathLike) -> None:
+    """Of an array that is read in part, and so may be of any size that its file can hold."""
+    if declared > max(_ALWAYS_FINE_BYTES, MAX_EXPANSION_IN_PART * Path(path).stat().st_size):
+        raise InputError(
+            f"it unpacks to {declared:,} bytes; "
+            f"the limit is {MAX_EXPANSION_IN_PART:,} times its own size"
         )

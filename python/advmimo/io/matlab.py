@@ -26,10 +26,7 @@ def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, 
     import scipy.sparse
 
     with parsing(check_readable(path), "MATLAB file"):
-        with Path(path).open("rb") as file:
-            if _TEXT.match(file.read(64)):
-                raise InputError("it is text, from Octave's save or save -ascii; use save -v7")
-        if scipy.io.matlab.matfile_version(path, appendmat=False)[0] == 2:
+        if is_hdf5(path):
             return _read_hdf5(path, names)
         check_unpacked_size(_inflated_bytes(path), path)
         shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path, appendmat=False)}
@@ -41,6 +38,16 @@ def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, 
             for name, value in variables.items()
             if name in wanted
         }
+
+
+def is_hdf5(path: PathLike) -> bool:
+    """Whether it is of version 7.3."""
+    import scipy.io
+
+    with Path(path).open("rb") as file:
+        if _TEXT.match(file.read(64)):
+            raise InputError("it is text, from Octave's save or save -ascii; use save -v7")
+    return bool(scipy.io.matlab.matfile_version(path, appendmat=False)[0] == 2)
 
 
 def write_mat(path: PathLike, variables: Mapping[str, Any]) -> None:

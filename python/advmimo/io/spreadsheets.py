@@ -4,7 +4,7 @@ import cmath
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,32 +46,62 @@ class _Row(NamedTuple):
         return range(places[0], places[-1] + 1)
 
 
+class Sheet:
+    """Where a file's table lies: below titles, comments and units, and between empty rows.
+
+    Its rows are mostly numbers, unless it may have `any_columns`: one alone, or names.
+    """
+
+    def __init__(self, path: Path, *, any_columns: bool = False) -> None:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
+        self._lines = lines = path.read_text("utf-8-sig", errors="replace").split("\n")
+        self._separator = max(_SEPARATORS, key=lambda each: _fit(lines, each))
+        above = []
+        for first in _rows(lines, self._separator):
+            if _is_data(first) and not first.is_comment:
+                break
+            above.append(first)
+        else:
+            raise InputError("it holds no row of numbers (two or more), when read as UTF-8 text")
+        self._first = first.line
+        self.sample = list(islice(self._body(), _LINES_SAMPLED))
+        span = Counter(row.filled for row in self.sample).most_common(1)[0][0]
+        self._spoilt = [row for row in above if _is_spoilt_data(row, span)]
+        header = _header([row for row in above if row not in self._spoilt], self.sample, span)
+        if header:
+            span = range(min(span.start, header.filled.start), max(span.stop, header.filled.stop))
+        self.header, self.span = header, span
+
+    def rows(self) -> Iterator[_Row]:
+        span = self.span
+        for row in chain(self._spoilt, self._body()):
+            if any(row.cells[: span.start]) or any(row.cells[span.stop :]):
+                raise InputError(
+                    f"row {row.line} has more cells than the {len(span)} of the others"
+                )
+            yield row
+
+    def usual_width(self, column: int) -> int:
+        """How many numbers a cell of this column holds."""
+        widths = Counter(filter(None, (len(numbers_in(row.cell(column))) for row in self.sample)))
+        return max(widths, key=widths.__getitem__, default=1)
+
+    def _body(self) -> Iterator[_Row]:
+        rows = _rows(self._lines, self._separator)
+        return (row for row in rows if row.line >= self._first and not row.is_comment)
+
+
 def read_csv(path: Path) -> Table:
-    """Titles, comments, a row of units, empty rows, remarks and row numbers are passed over."""
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-    lines = path.read_text("utf-8-sig", errors="replace").split("\n")
-    rows = _rows(lines, max(_SEPARATORS, key=lambda each: _fit(lines, each)))
-    above = []
-    for first in rows:
-        if _is_data(first) and not first.is_comment:
-            break
-        above.append(first)
-    else:
-        raise InputError("it holds no row of numbers (two or more), when read as UTF-8 text")
-    body = chain([first], (row for row in rows if not row.is_comment))
-    sample = list(islice(body, _LINES_SAMPLED))
-    span = Counter(row.filled for row in sample).most_common(1)[0][0]
-    spoilt = [row for row in above if _is_spoilt_data(row, span)]
-    header = _header([row for row in above if row not in spoilt], sample, span)
-    if header:
-        span = range(min(span.start, header.filled.start), max(span.stop, header.filled.stop))
-    used = [column for column in span if not header or not _holds_remarks(sample, column)]
+    """All its numbers. Columns of remarks and of row numbers are passed over."""
+    sheet = Sheet(path)
+    header = sheet.header
+    used = [at for at in sheet.span if not header or not _holds_remarks(sheet.sample, at)]
     if header and header.cell(used[0]).lower() in _ROW_NUMBERS:
         used = used[1:]
-    widths = {column: _usual_width(sample, column) for column in used}
-    values, numbers = _values(chain(spoilt, sample, body), span, widths)
-    return Table(values, _names(header, widths) if header else None, numbers)
+    widths = {column: sheet.usual_width(column) for column in used}
+    values, lines = read_numbers(sheet, widths)
+    return Table(values, _names(header, widths) if header else None, lines)
 
 
 def _rows(lines: list[str], separator: str) -> Iterator[_Row]:
@@ -136,11 +166,6 @@ def _holds_remarks(sample: Sequence[_Row], column: int) -> bool:
     return any(map(is_remark, cells)) and not any(map(numbers_in, cells))
 
 
-def _usual_width(sample: Sequence[_Row], column: int) -> int:
-    widths = Counter(filter(None, (len(numbers_in(row.cell(column))) for row in sample)))
-    return max(widths, key=widths.__getitem__, default=1)
-
-
 def _names(header: _Row, widths: dict[int, int]) -> list[str]:
     return [
         header.cell(column) + f"[{index}]" * (width > 1)
@@ -149,15 +174,11 @@ def _names(header: _Row, widths: dict[int, int]) -> list[str]:
     ]
 
 
-def _values(
-    rows: Iterable[_Row], span: range, widths: dict[int, int]
-) -> tuple[NDArray[Any], list[int]]:
+def read_numbers(sheet: Sheet, widths: dict[int, int]) -> tuple[NDArray[Any], list[int]]:
     """`widths` has the count of numbers in a cell, for each column that is read."""
     parts: list[NDArray[Any]] = []
     lines, marks = [], set()
-    for row in rows:
-        if any(row.cells[: span.start]) or any(row.cells[span.stop :]):
-            raise InputError(f"row {row.line} has more cells than the {len(span)} of the others")
+    for row in sheet.rows():
         values: list[complex] = []
         for column, width in widths.items():
             cell = row.cell(column)

@@ -1,10 +1,9 @@
 """Users' arrays: `.npy`, `.npz`, `.mat` and CSV."""
 
-import math
 import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
@@ -14,6 +13,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import PathLike, check_readable, parsing
 from advmimo.io.limits import check_unpacked_size
 from advmimo.io.matlab import read_mat
+from advmimo.io.numpy_files import read_npy
 from advmimo.io.spreadsheets import read_csv
 
 Numbers = NDArray[Any]
@@ -46,7 +46,7 @@ def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Content
             table = read_csv(path)
             return Contents({path.stem: table.values}, table.header, table.lines)
         with path.open("rb") as stream:
-            array = _read_npy(stream, path.stat().st_size, "it")
+            array = read_npy(stream, path.stat().st_size, "it")
         # Named fields, as numpy.genfromtxt and pandas' to_records give, are a table's columns.
         if array is not None and array.dtype.names and array.ndim == 1:
             fields = [name for name in array.dtype.names if array.dtype[name].kind in _NUMERIC]
@@ -74,22 +74,8 @@ def _read_npz(path: Path, names: Collection[str] | None) -> dict[str, Numbers | 
         arrays = {}
         for name in wanted:
             with archive.open(entries[name]) as stream:
-                arrays[name] = _read_npy(stream, entries[name].file_size, name)
+                arrays[name] = read_npy(stream, entries[name].file_size, name)
         return arrays
-
-
-def _read_npy(stream: IO[bytes], size: int, name: str) -> Numbers | None:
-    """None for pickled objects, which could run code."""
-    formats = np.lib.format
-    major, _ = formats.read_magic(stream)
-    read_header = formats.read_array_header_1_0 if major == 1 else formats.read_array_header_2_0
-    shape, _, dtype = read_header(stream)
-    if dtype.hasobject:
-        return None
-    if math.prod(shape) * dtype.itemsize > size:
-        raise ValueError(f"{name} declares the shape {list(shape)}, but holds less")
-    stream.seek(0)
-    return formats.read_array(stream, allow_pickle=False)
 
 
 def as_rows(array: Numbers, name: str, width: int, samples_in: str) -> Numbers:

@@ -1,0 +1,207 @@
+"""Opening the data that a user names: part of a file, or an array in memory.
+
+A source is `FILE`, `FILE:NAME`, `FILE:COLUMNS` or `FILE:NAME:COLUMNS`; or a NumPy array, a torch
+tensor, or a pandas DataFrame or Series.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from advmimo.errors import InputError
+from advmimo.io.columns import Columns, NamedArrays, choose_columns, plain, stored_columns
+from advmimo.io.files import check_readable, parsing
+from advmimo.io.matlab_arrays import matlab_names, open_matlab
+from advmimo.io.numpy_files import npz_names, open_npy, open_npz
+from advmimo.io.sources import (
+    DATA_SUFFIXES,
+    HDF5_SUFFIXES,
+    TEXT_SUFFIXES,
+    Source,
+    choose_array,
+    files_of,
+    parse_source,
+    places_of,
+)
+from advmimo.io.stored import InMemory, Stored
+from advmimo.io.text_tables import TextTable
+
+__all__ = ["Stored", "array_names", "beside", "files_of", "open_array", "open_arrays"]
+
+
+def open_array(source: object, name: str = "the array") -> Stored:
+    """Reads no numbers of HDF5, MATLAB 7.3 or `.npy`. `name` is for an array in memory."""
+    return _open(source, name, ())
+
+
+def open_arrays(sources: Sequence[object], names: Sequence[str] = ()) -> list[Stored]:
+    """As `open_array`, but a whole table is without the columns that the other sources name."""
+    named = [parse_source(each) for each in sources if isinstance(each, str | os.PathLike)]
+    return [
+        _open(source, names[at] if at < len(names) else f"array {at + 1}", named)
+        for at, source in enumerate(sources)
+    ]
+
+
+def array_names(source: object) -> list[str]:
+    """The variables or datasets of a source's file; none for a CSV or `.npy` file."""
+    path = files_of(source)
+    if path is None:
+        return []
+    with parsing(_checked(path), _kind(path)):
+        return _names(path)
+
+
+def beside(name: object, sources: Sequence[object]) -> object:
+    """The source that `name` stands for: itself, or a column or array of one of the `sources`."""
+    if not isinstance(name, str):
+        return name
+    path = parse_source(name).path
+    if path.suffix.lower() in DATA_SUFFIXES:
+        return name
+    refusals = []
+    for source in sources:
+        if titles := [str(title) for title in getattr(source, "columns", ())]:
+            frame: Any = source
+            if len(places := places_of(name, titles)) == 1:
+                return frame.iloc[:, places[0]]
+        for candidate in _candidates(name, source):
+            try:
+                open_array(candidate)
+            except InputError as refusal:
+                refusals.append(refusal)
+            else:
+                return candidate
+    raise refusals[0] if refusals else InputError(f"the data has no column {name!r}; give an array")
+
+
+def _candidates(name: str, source: object) -> list[str]:
+    if not isinstance(source, str | os.PathLike):
+        return []
+    path, part = parse_source(source)
+    if not array_names(source):
+        return [f"{path}:{name}"]
+    array = part.partition(":")[0]
+    in_group = [f"{path}:{array.rpartition('/')[0]}/{name}"] if "/" in array.strip("/") else []
+    return [*in_group, f"{path}:{name}", *([f"{path}:{array}:{name}"] if ":" in part else [])]
+
+
+def _open(source: object, name: str, others: Sequence[Source]) -> Stored:
+    if not isinstance(source, str | os.PathLike):
+        return _usable(_in_memory(source, name))
+    name, (path, part) = os.fspath(source), parse_source(source)
+    with parsing(_checked(path), _kind(path)):
+        array, columns = _split(path, part)
+        found = _found(path, array, name)
+        # Not those of another array in the same file.
+        siblings = (_split(path, each.part) for each in others if each.path == path)
+        taken = [typed for other, typed in siblings if other == array and typed]
+        stored = _chosen(found, columns, name, taken)
+    return _usable(stored)
+
+
+def _checked(path: Path) -> Path:
+    if check_readable(path).suffix.lower() not in DATA_SUFFIXES:
+        raise InputError(
+            f"{path}: not a kind of data file that advmimo reads ({', '.join(DATA_SUFFIXES)})"
+        )
+    return path
+
+
+def _kind(path: Path) -> str:
+    suffix = path.suffix.lower()
+    return "HDF5 file" if suffix in HDF5_SUFFIXES else f"{suffix} file"
+
+
+def _names(path: Path) -> list[str]:
+    suffix = path.suffix.lower()
+    if suffix in HDF5_SUFFIXES:
+        from advmimo.io.hdf5_arrays import dataset_names  # h5py is slow to import
+
+        return dataset_names(path)
+    return {".npz": npz_names, ".mat": matlab_names}.get(suffix, lambda _: [])(path)
+
+
+def _split(path: Path, part: str) -> tuple[str, str]:
+    """The array's name as the file spells it, and the columns as they were typed."""
+    if path.suffix.lower() in (".npy", *TEXT_SUFFIXES):
+        return "", part
+    names = _names(path)
+    array, _, columns = (part, "", "") if places_of(part, names) else part.partition(":")
+    if len(names) == 1 and array[:1].isdigit() and not places_of(array, names):
+        return names[0], part
+    return choose_array(array, names, path), columns
+
+
+def _found(path: Path, array: str, name: str) -> Stored | Columns:
+    suffix = path.suffix.lower()
+    if suffix in TEXT_SUFFIXES:
+        return TextTable(path)
+    if suffix in HDF5_SUFFIXES:
+        from advmimo.io.hdf5 import member, open_hdf5
+        from advmimo.io.hdf5_arrays import storage_of
+
+        with open_hdf5(path) as file:
+            return Stored(name, storage_of(member(file, array), path))
+    if suffix == ".mat":
+        return open_matlab(path, array, name)
+    return open_npy(path, name) if suffix == ".npy" else open_npz(path, array, name)
+
+
+def _chosen(found: Stored | Columns, typed: str, name: str, taken: Sequence[str] = ()) -> Stored:
+    if isinstance(found, Stored) and (fields := found.dtype.names) and len(found.shape) == 1:
+        # Named fields, as numpy.genfromtxt and pandas' to_records give, are a table's columns.
+        records = found.take(slice(None))
+        found = NamedArrays(fields, [records[field] for field in fields])
+    if not isinstance(found, Stored):
+        count = max(found.places) + 1
+        gone = {at for each in taken for at in choose_columns(each, found.header, count)}
+        return stored_columns(found, typed, name, gone)
+    if isinstance(found.storage, InMemory):
+        found = replace(found, storage=InMemory(plain(found.storage.values, name)))
+    if not typed and not taken:
+        return found
+    if len(found.shape) != 2:
+        raise InputError(f"columns need an array of two axes, not of shape {list(found.shape)}")
+    count = found.shape[1]
+    gone = {at for each in taken for at in choose_columns(each, None, count)}
+    rest = (at for at in range(count) if at not in gone)
+    return found.of_columns(choose_columns(typed, None, count) if typed else list(rest))
+
+
+def _in_memory(source: Any, name: str) -> Stored:
+    if isinstance(source, Stored):
+        return source
+    if hasattr(source, "columns") and hasattr(source, "iloc"):
+        header = [str(title) for title in source.columns]
+        arrays = [source.iloc[:, at].to_numpy() for at in range(len(header))]
+        return _chosen(NamedArrays(header, arrays), "", name)
+    if isinstance(source, torch.Tensor):
+        # NumPy has neither of these types.
+        wider = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
+        source = source.to(wider.get(source.dtype, source.dtype)).numpy(force=True)
+    if np.ma.is_masked(source):
+        raise InputError(f"{name} has masked values; fill them, or leave their samples out")
+    try:
+        values = np.asarray(source)
+    except ValueError as error:
+        raise InputError(f"{name}: its samples differ in shape") from error
+    if not values.ndim:
+        raise InputError(f"{name} must be an array or a file's name, not {type(source).__name__}")
+    return _chosen(Stored(name, InMemory(values)), "", name)
+
+
+def _usable(stored: Stored) -> Stored:
+    if not stored.storage.shape:
+        raise InputError(f"{stored.name} is a single value, not an array of samples")
+    if not math.prod(stored.shape):
+        raise InputError(f"{stored.name} is empty: its shape is {list(stored.shape)}")
+    if stored.dtype.kind not in "fiucU":
+        raise InputError(f"{stored.name} holds {stored.dtype}, not numbers or names")
+    return stored

@@ -1,0 +1,90 @@
+"""A CSV file whose columns are read by choice, be they numbers, lists or names."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from advmimo.errors import InputError
+from advmimo.io.cells import is_missing, is_remark, numbers_in
+from advmimo.io.spreadsheets import Sheet, read_numbers
+
+_TRUTHS = {"false": 0, "true": 1}
+
+
+class TextTable:
+    """What is wrong in a column only counts if that column is read."""
+
+    def __init__(self, path: Path) -> None:
+        self._sheet = sheet = Sheet(path, any_columns=True)
+        self.places = sheet.span
+        self.header = sheet.header and [sheet.header.cell(at) for at in range(sheet.span.stop)]
+        self.lines: Sequence[int] | None = None
+
+    def holds_text(self, place: int) -> bool:
+        """Not a column of numbers with units, or of empty cells, which must not be passed over."""
+        return self._is_names(place) and any(map(is_remark, self._sampled(place)))
+
+    def read(self, places: Sequence[int]) -> list[NDArray[Any]]:
+        columns = {}
+        numeric = [at for at in places if not self._is_names(at) and not self._is_truths(at)]
+        if numeric:
+            widths = {at: self._sheet.usual_width(at) for at in numeric}
+            values, self.lines = read_numbers(self._sheet, widths)
+            parts = np.split(values, np.cumsum(list(widths.values()))[:-1], axis=1)
+            columns = {at: _narrowed(part) for at, part in zip(numeric, parts, strict=True)}
+        if others := [at for at in places if at not in columns]:
+            columns |= self._read_names(others)
+        return [columns[at] for at in places]
+
+    def _read_names(self, places: Sequence[int]) -> dict[int, NDArray[Any]]:
+        cells: dict[int, list[Any]] = {at: [] for at in places}
+        truths, lines = set(filter(self._is_truths, places)), []
+        for row in self._sheet.rows():
+            lines.append(row.line)
+            for at in places:
+                cell = row.cell(at)
+                if problem := _problem(cell, at in truths):
+                    raise InputError(f"row {row.line}, column {at + 1}: {problem}")
+                cells[at].append(_TRUTHS[cell.lower()] if at in truths else cell)
+        self.lines = lines
+        return {at: np.array(column) for at, column in cells.items()}
+
+    def _sampled(self, place: int) -> list[str]:
+        return [cell for row in self._sheet.sample if (cell := row.cell(place))]
+
+    def _is_truths(self, place: int) -> bool:
+        cells = self._sampled(place)
+        return bool(cells) and all(cell.lower() in _TRUTHS for cell in cells)
+
+    def _is_names(self, place: int) -> bool:
+        """16QAM is a name, though it looks like a number with a unit."""
+        cells = [cell for cell in self._sampled(place) if not _is_absent(cell)]
+        numbers = sum(bool(numbers_in(cell)) or cell.startswith("[") for cell in cells)
+        return 2 * numbers < len(cells) and not self._is_truths(place)
+
+
+def _is_absent(cell: str) -> bool:
+    """`none` can be a class, as that of no jammer."""
+    return cell.lower() == "nan" or (is_missing(cell) and cell.lower() != "none")
+
+
+def _problem(cell: str, is_truth: bool) -> str | None:
+    if not cell:
+        return "the cell is empty"
+    if is_truth and cell.lower() not in _TRUTHS:
+        return f"{cell[:40]!r} is neither true nor false"
+    if "\N{REPLACEMENT CHARACTER}" in cell:
+        return "the name is not in UTF-8; save the file as CSV UTF-8"
+    return f"{cell!r} stands for a missing value" if _is_absent(cell) else None
+
+
+def _narrowed(cells: NDArray[Any]) -> NDArray[Any]:
+    """`[row, number]` of one column: real or whole if all are, and `[row]` unless it has lists."""
+    if np.iscomplexobj(cells) and not cells.imag.any():
+        cells = cells.real
+    if not np.iscomplexobj(cells) and ((cells == cells.round()) & (abs(cells) < 2**53)).all():
+        cells = cells.astype(np.int64)
+    return cells[:, 0] if cells.shape[1] == 1 else cells
