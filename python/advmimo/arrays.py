@@ -21,8 +21,13 @@ def as_tensor(values: Tensor | ArrayLike, name: str, allow_complex: bool = False
         except (TypeError, ValueError) as error:
             raise InputError(f"{name} must be an array of numbers ({error})") from error
     if values.is_complex() and not allow_complex:
-        raise InputError(f"{name} is complex; pass its real and imaginary parts as features")
+        raise InputError(f"{name} must be real, but is complex")
     return values.detach() if values.requires_grad or type(values) is not Tensor else values
+
+
+def as_parts(values: Tensor) -> Tensor:
+    """Complex numbers as real ones, with a last axis of their two parts. Others are returned."""
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def for_autograd(values: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional as F
 
-from advmimo.arrays import as_tensor, can_read, check_finite, check_outputs
+from advmimo.arrays import as_parts, as_tensor, can_read, check_finite, check_outputs
 from advmimo.errors import InputError
 
 Rows = Tensor | slice
@@ -83,6 +83,8 @@ class RowObjective:
     outputs' last, the same for every row.
     """
 
+    _may_be_complex = False
+
     def __init__(self, data: Tensor | ArrayLike, name: str, threshold: float | None) -> None:
         if threshold is not None:
             _check_threshold(threshold)
@@ -90,7 +92,7 @@ class RowObjective:
         self._name = name
         # A copy, since a tensor made in inference mode cannot take part in a gradient.
         with torch.inference_mode(False):
-            self._data = as_tensor(data, name).clone()
+            self._data = as_tensor(data, name, self._may_be_complex).clone()
         check_finite(self._data, name)
 
     def select(self, rows: Rows) -> Self:
@@ -112,19 +114,25 @@ class RowObjective:
                 "give it the outputs' axes ([n, 1] for one output), and for a list of models "
                 "give one objective for all or a list with one for each"
             )
+        if self._data.is_complex() and not like.is_complex():
+            raise InputError(f"{self._name} is complex, but the model's outputs are real")
         self._data = _moved(self._data, like.device)
         return self._data.to(like.dtype).expand(shape)
 
 
 class SquaredError(RowObjective):
-    """The mean of (output - target)² over a row's outputs."""
+    """The mean of |output - target|² over a row's outputs, which may be complex."""
+
+    _may_be_complex = True
 
     def __init__(self, target: Tensor | ArrayLike, threshold: float | None = None) -> None:
         super().__init__(target, "target", threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
         outputs = _with_feature_axis(outputs)
-        return (outputs - self.data_for(outputs.shape, outputs)).square().flatten(1).mean(1)
+        error = outputs - self.data_for(outputs.shape, outputs)
+        power = as_parts(error).square().sum(-1) if error.is_complex() else error.square()
+        return power.flatten(1).mean(1)
 
 
 class ChoiceCost(RowObjective):
@@ -137,7 +145,7 @@ class ChoiceCost(RowObjective):
         super().__init__(cost, "cost", threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
-        outputs = _with_feature_axis(outputs)
+        outputs = _with_feature_axis(_real(outputs, self))
         shares = torch.softmax(CHOICE_SHARPNESS * outputs, -1)
         return (shares * self.data_for(outputs.shape, outputs)).flatten(1).sum(1)
 
@@ -218,7 +226,7 @@ class LabelObjective:
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The label's output `[n, choices]`, and all `[n, choices, classes]` with -inf for it."""
-        shape = check_outputs(outputs).shape
+        shape = _real(outputs, self).shape
         labels = self.labels_for(shape, outputs.device)[..., None]
         outputs = outputs.reshape(*labels.shape[:2], math.prod(shape[1:]) // labels.shape[1])
         outputs = outputs if outputs.is_floating_point() else outputs.double()
@@ -350,6 +358,12 @@ def _is_index(index: object, width: int) -> bool:
     return (
         isinstance(index, Integral) and not isinstance(index, bool) and -width <= int(index) < width
     )
+
+
+def _real(outputs: Tensor, objective: object) -> Tensor:
+    if check_outputs(outputs).is_complex():
+        raise InputError(f"{type(objective).__name__} needs real outputs, not complex ones")
+    return outputs
 
 
 def _with_feature_axis(outputs: Tensor) -> Tensor:

@@ -135,7 +135,6 @@ def test_attacks_are_frozen_values(kind):
         ({"bounds": (math.nan, 1)}, "bounds hold NaN"),
         ({"x": torch.zeros(3)}, r"x must be \[n, features"),
         ({"x": torch.zeros(4, 3, dtype=torch.int64)}, "floating-point"),
-        ({"x": torch.zeros(4, 3, dtype=torch.complex64)}, "x is complex"),
         ({"model": []}, "a list of one or more"),
         ({"model": lambda x: x.detach()}, "no gradient"),
         ({"objective": [SUM, SUM]}, "2 objectives for 1 models"),

@@ -134,7 +134,7 @@ class MinEpsResult(Result[Array]):
 
     eps: Array
     """`[n]` float64: its size, or infinity if none was found. Where the budget differs by
-    feature, it is that of the feature with the largest."""
+    feature, it is that of the feature with the largest. A threat's `free` is no part of it."""
 
     def success_rate(self, budgets: Amount) -> Tensor:
         """`[budgets]`: the share of rows that each budget breaks, after any leading axis."""
@@ -173,7 +173,9 @@ class MinEps(Auto):
             for group in range(len(problem.models)):
                 self._shrink(problem, group, Outcome(*(part[group] for part in run.outcome)))
         outcome = run.outcome
-        eps = problem.region.eps
+        # In the units of eps, whatever factor the threat's `free` puts on it.
+        eps = problem.region.operand(cast(Amount, self.threat_model.eps), "eps")
+        eps = eps * (problem.region.eps > 0)
         largest = eps.amax(1) if isinstance(eps, Tensor) else eps
         sizes = _share_used(problem.region, outcome.points) * largest * needed
         return problem.result(MinEpsResult, run, eps=torch.where(outcome.success, sizes, math.inf))

@@ -13,7 +13,7 @@ from advmimo.attacks.schedules import settling
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
-from advmimo.threats.region import Operand, Region, as_operand
+from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Amount, check_amount
 
 
@@ -76,7 +76,7 @@ class _Iterative(BudgetedAttack):
         region = problem.region
         step_size: Operand = travel * region.eps / max(self.steps, 1)
         if self.step_size is not None:
-            step_size = as_operand(self.step_size, "step_size", region.centre, region.row_shape)
+            step_size = region.operand(self.step_size, "step_size")
         return Search(region, step_size, int(self.steps), bool(self.early_stop))
 
     def _to_the_end(self) -> Self:

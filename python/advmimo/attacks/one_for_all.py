@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, Unpack
+from typing import ClassVar, NamedTuple, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from advmimo.backends.search import Search, fixed_shares
 from advmimo.errors import InputError, check_count
 from advmimo.models.isolation import Model, check_weights, differentiable, evaluating
 from advmimo.objectives import Objective
-from advmimo.threats.region import Region
+from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Amount, Threat
 
 FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
@@ -28,7 +28,8 @@ FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 @dataclass(frozen=True, eq=False)
 class UniversalResult(Result[Array]):
     delta: Array
-    """Shaped as one row of the attacker's variable, to which it is added within the bounds."""
+    """Shaped as one row of the attacker's variable, to which it is added within the bounds. Where
+    the threat scales each row's budget, that row gets it times its scale."""
 
 
 class _Fit(NamedTuple):
@@ -62,34 +63,41 @@ class Universal(BudgetedAttack):
         """
         problem = seen = self._problem(model, x, objective)
         region = problem.region
-        if isinstance(region.eps, Tensor) and len(region.eps) > 1:
-            raise InputError("a universal perturbation needs one budget for all rows")
+        budget = region.operand(cast(Amount, self.threat_model.eps), "eps")
+        if _is_by_row(budget):
+            raise InputError(
+                "a universal perturbation needs one budget for all rows; a factor for each row "
+                "goes in Threat(free=...)"
+            )
         if fit_on is not None:
-            if len(fit_on) == 2 and self.threat_model.has_data:
+            free = self.threat_model.free
+            is_free_by_row = free is not None and _is_by_row(region.operand(free, "free"))
+            if len(fit_on) == 2 and (self.threat_model.has_data or is_free_by_row):
                 raise InputError("the threat's data is of x; give fit_on=(rows, objective, threat)")
             fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
             seen = fitter._problem(model, *fit_on[:2])
-        run, deltas = self._fit_and_apply(seen, problem)
-        return problem.result(UniversalResult, run, delta=deltas.view(-1, *region.row_shape))
+        run, units = self._fit_and_apply(seen, problem)
+        deltas = (units * (budget if _is_by_row(region.eps) else region.eps)).to(region.centre)
+        return problem.result(UniversalResult, run, delta=region.variable(deltas[:, 0]))
 
     def _run(self, problem: Problem) -> Run:
         return self._fit_and_apply(problem, problem)[0]
 
     def _fit_and_apply(self, seen: Problem, problem: Problem) -> tuple[Run, Tensor]:
+        """Also gives each model's perturbation, `[models, 1, d]` in units of the budget."""
         seen.check()
-        region = problem.region
-        eps = seen.region.eps
+        region, eps = problem.region, problem.region.eps
         for model in seen.models:
             check_weights(model)
         with fastest(seen.models, seen.objectives, seen.region, seen.backend) as models:
             pairs = zip(models, seen.objectives, strict=True)
             fits = [self._fit(*pair, seen.region) for pair in pairs]
-        deltas = torch.stack([fit.unit * eps for fit in fits]).to(region.centre)
-        run = problem.run(Search(region, start=region.centre + deltas))
+        units = torch.stack([fit.unit for fit in fits])
+        run = problem.run(Search(region, start=region.centre + (units * eps).to(region.centre)))
         success = run.outcome.success
         stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
         run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), eps))
-        return run, deltas
+        return run, units
 
     def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
         """Each half of the rows is attacked with what was fitted to the other."""
@@ -135,7 +143,7 @@ class Universal(BudgetedAttack):
                 value = broken.logsumexp(0)
             if (merit := float(value.mean())) > best_merit:
                 best, best_merit = unit, merit
-            direction = gradient.nan_to_num(0).double().sum(0, keepdim=True) * region.eps
+            direction = (gradient.nan_to_num(0).double() * region.eps).sum(0, keepdim=True)
             stuck = stuck and not direction.any()
             size = (1 + math.cos(math.pi * step / self.steps)) / 8
             if stuck:
@@ -151,6 +159,10 @@ class Universal(BudgetedAttack):
             with torch.no_grad():
                 best, best_merit = unit, float(scorer.value(placed(unit)).mean())
         return _Fit(best, best_merit, stuck)
+
+
+def _is_by_row(budget: Operand) -> bool:
+    return isinstance(budget, Tensor) and len(budget) > 1
 
 
 def _spread(values: Tensor, threshold: float) -> float:

@@ -88,7 +88,7 @@ class Problem(NamedTuple):
             return drawn.result(kind, drawn.scored(run), **extras)
         points, value, success, broken, stuck = run.outcome
         region, as_given, has_threshold = self.region, self.as_given, self.has_threshold
-        shaped = points.unflatten(2, region.row_shape) if len(region.row_shape) > 1 else points
+        shaped = region.variable(points)
         x_adv = variable = as_given(shaped)
         if region.to_inputs is not None:
             x_adv = as_given(torch.stack(list(map(region.to_inputs.checked, shaped))))
@@ -126,7 +126,7 @@ def make_problem(
     if len(models) > 1 and len({each.threshold is None for each in objectives}) > 1:
         raise InputError("either all of the objectives have a threshold, or none")
 
-    rows, is_tensor = as_tensor(x, "x", not threat.is_plain), isinstance(x, Tensor)
+    rows, is_tensor = as_tensor(x, "x", allow_complex=True), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
         rows = rows.to(next(models[0].parameters(), rows).device)
     region = region_around(rows, threat)

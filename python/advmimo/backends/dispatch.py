@@ -56,6 +56,8 @@ def run_search(
         reason = "the threat maps its variable to the model's input"
     elif region.chance is not None:
         reason = "one perturbation is fitted to many rows"
+    elif region.is_complex:
+        reason, can_pass = "the model's input is complex", False
     else:
         try:
             groups = lower_groups(models, objectives, x, row_shape, backend == "auto")

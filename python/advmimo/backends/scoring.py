@@ -15,7 +15,7 @@ from advmimo.backends.logits import Logits
 from advmimo.backends.pass_kernel import PassModel
 from advmimo.backends.rounding import ThroughRounding
 from advmimo.errors import InputError
-from advmimo.models.isolation import Model, weight_dtype
+from advmimo.models.isolation import Model, input_dtype, weight_dtype
 from advmimo.objectives import Objective, takes_logits
 from advmimo.threats.region import Region
 
@@ -66,16 +66,16 @@ class Scorer:
 
     def _value(self, model: Model, x: Tensor) -> Tensor:
         inputs = self.region.inputs(x)
-        dtype = self._dtype or inputs.dtype
-        if inputs.is_complex():
-            dtype = torch.promote_types(dtype, torch.complex64)
+        dtype = input_dtype(self._dtype, inputs)
         try:
             outputs = model(inputs.to(dtype, copy=not self._is_stand_in))
         except RuntimeError as error:
-            if self.region.to_inputs is None or isinstance(error, torch.OutOfMemoryError):
+            is_mapped = self.region.to_inputs is not None
+            if not (is_mapped or inputs.is_complex()) or isinstance(error, torch.OutOfMemoryError):
                 raise
+            whose = "what the threat's front gives" if is_mapped else "complex x"
             raise InputError(
-                f"the model fails on what the threat's front gives, {dtype} of shape "
+                f"the model fails on {whose}, {dtype} of shape "
                 f"{list(inputs.shape)}: {str(error).strip().partition(os.linesep)[0]}"
             ) from error
         outputs = with_batch_axis(outputs, x)
@@ -88,6 +88,8 @@ class Scorer:
         if not isinstance(value, Tensor) or value.shape not in ((len(x),), (len(x), 1)):
             found = list(value.shape) if isinstance(value, Tensor) else type(value).__name__
             raise InputError(f"the objective must give one score a row, [{len(x)}], not {found}")
+        if value.is_complex():
+            raise InputError("the objective must give real scores, not complex ones")
         return value.reshape(len(x))
 
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:

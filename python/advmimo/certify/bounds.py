@@ -13,6 +13,7 @@ from advmimo.attacks.result import Array
 from advmimo.certify.limits import (
     most_cost,
     most_error,
+    most_margin,
     output_interval,
     possible_largest,
     sum_limit,
@@ -28,7 +29,7 @@ from advmimo.graph.relaxation import Boundable
 from advmimo.graph.rounding import LARGEST, ROUNDOFF
 from advmimo.models.isolation import Model, check_weights, weight_dtype
 from advmimo.models.joint import Joint
-from advmimo.objectives import ChoiceCost, Objective, SquaredError, SumAbove
+from advmimo.objectives import ChoiceCost, Margin, Objective, SquaredError, SumAbove
 from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 
@@ -70,12 +71,15 @@ def possible_choices(
     bounds: Bounds | None = None,
     threat: Threat | None = None,
 ) -> Tensor:
-    """Bool, shaped as the outputs: those that could be the largest somewhere within the budget."""
+    """Bool, shaped as the outputs: those that could be the largest somewhere within the budget.
+
+    Of a model that ends in a softmax, they are the logits that could be.
+    """
     region = _problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
     with torch.inference_mode(False), torch.no_grad():
         possible = [
             torch.cat([possible_largest(graph, chunk) for chunk in chunks(graph, box)])
-            for graph, box in _networks(model, region)[0]
+            for graph, box in _networks(model, region, on_logits=True)[0]
         ]
     return torch.stack(possible, 1) if isinstance(model, Joint) else possible[0]
 
@@ -94,17 +98,24 @@ def check_can_bound(threat: Threat) -> None:
 def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
     check_can_bound(threat)
     problem = make_problem(model, x, objective, threat)
+    if problem.region.is_complex:
+        raise InputError(
+            "there is no bound for complex inputs; certify a network that takes their real and "
+            "imaginary parts as features, for which the budget is the same"
+        )
     problem.check()
     return problem
 
 
-def _networks(model: Model, region: Region) -> tuple[list[tuple[Graph, Box]], Box]:
+def _networks(
+    model: Model, region: Region, on_logits: bool = False
+) -> tuple[list[tuple[Graph, Box]], Box]:
     """Each network of the model in float64, with the box that it meets; and the model's box."""
     check_weights(model)
     if isinstance(model, nn.Module):
         _check_dropout(model)
     x, dtype = region.centre, _precision(model, region.centre)
-    graphs = fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype)
+    graphs = fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype, on_logits)
     box = _box(region, dtype)
     return [_in_float64(graph, box) for graph in graphs], box
 
@@ -167,12 +178,17 @@ def _box(region: Region, dtype: torch.dtype) -> Box:
 
 
 def _bound(model: Model, objective: Objective, region: Region, seconds: float) -> Tensor:
-    if type(objective) not in (SumAbove, SquaredError, ChoiceCost):
+    is_margin = type(objective) is Margin and not objective.targeted
+    if not is_margin and type(objective) not in (SumAbove, SquaredError, ChoiceCost):
         raise InputError(
-            f"cannot bound the objective {objective!r}; use SumAbove, SquaredError or ChoiceCost"
+            f"cannot bound the objective {objective!r}; use SumAbove, SquaredError or ChoiceCost, "
+            "or a Margin that is not targeted"
         )
-    networks, box = _networks(model, region)
-    if isinstance(objective, SumAbove):
+    networks, box = _networks(model, region, on_logits=is_margin)
+    if isinstance(objective, Margin):
+        shape = (len(box.centre), len(networks), math.prod(networks[0][0].shape()))
+        limit = most_margin(*networks[0], objective.labels_for(shape, box.centre.device))
+    elif isinstance(objective, SumAbove):
         hopeless = _broken_rows(model, objective, region, box) if seconds else box.radius[:, 0] < 0
         limit = sum_limit(networks, objective, hopeless, seconds)
     else:

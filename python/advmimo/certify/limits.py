@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from advmimo.certify.branching import Effort, split_input_limit, split_neuron_limit
-from advmimo.certify.linear import Box, Crown, Interval, node_intervals, nodes_of
+from advmimo.certify.linear import Box, Crown, Interval, chunks, node_intervals, nodes_of
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Identity
 from advmimo.graph.ops.dense import Dense, DenseRounding
@@ -99,15 +99,32 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
 
 def possible_largest(graph: Graph, box: Box) -> Tensor:
     """An output is ruled out if it is surely below the one that leads at the centre."""
-    last, inputs = nodes_of(graph)[-1]
-    if not isinstance(last.activation, Identity):
+    if not isinstance(nodes_of(graph)[-1][0].activation, Identity):
         low, high = output_interval(graph, box)
         return ~(high < low.amax(1, keepdim=True))
     values = [box.centre]
     for op, own in nodes_of(graph):
         values.append(op.activation.forward(op.product(*(values[at] for at in own)) + op.constant))
-    leader, crown = values[-1].argmax(1, keepdim=True), Crown(graph, box)
-    margins = [weight - weight[leader] for weight in last.bound_backward(None)]
-    lead = crown.upper_bound(inputs, margins) + last.constant - last.constant[leader]
+    return ~(most_leads(graph, box, values[-1].argmax(1, keepdim=True)) < 0)
+
+
+def most_leads(graph: Graph, box: Box, chosen: Tensor) -> Tensor:
+    """`[n, outputs]`: how far each output can be above a row's `chosen` one, `[n, 1]`."""
+    last, inputs = nodes_of(graph)[-1]
+    if not isinstance(last.activation, Identity):
+        low, high = output_interval(graph, box)
+        return high - low.gather(1, chosen)
+    crown = Crown(graph, box)
+    margins = [weight - weight[chosen] for weight in last.bound_backward(None)]
+    lead = crown.upper_bound(inputs, margins) + last.constant - last.constant[chosen]
     rounding = crown.rounding(last, inputs)
-    return ~(lead + rounding + rounding.gather(1, leader) < 0)
+    return lead + rounding + rounding.gather(1, chosen)
+
+
+def most_margin(graph: Graph, box: Box, labels: Tensor) -> Tensor:
+    """`[n]`: the most of the best other output less that of the label, `[n, 1]`."""
+    boxes = list(chunks(graph, box))
+    pairs = zip(boxes, labels.split([len(each.centre) for each in boxes]), strict=True)
+    leads = torch.cat([most_leads(graph, *pair) for pair in pairs])
+    most = leads.scatter(1, labels, -math.inf).amax(1)
+    return most + 2 * ROUNDOFF * most.abs()  # The difference is rounded too.

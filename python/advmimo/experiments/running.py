@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from advmimo.arrays import as_parts
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
 from advmimo.attacks.result import Result
@@ -42,8 +43,9 @@ class LabelledAttack(NamedTuple):
     def _checked_call(self, x: Tensor, threat: Threat, aim: Aim, rows: slice) -> Result[Tensor]:
         """A user's attack is not taken at its word. Each feature may round by a step of its own."""
         result = self.attack(aim.model, x[rows], aim.objective_for(rows))
-        rounding = torch.finfo(x.dtype).eps * result.x_adv.abs()
-        moves = ((result.x_adv - x[rows]).abs() - rounding).clamp_min(0).reshape(-1, x[0].numel())
+        clean, moved = as_parts(x[rows]), as_parts(result.x_adv)
+        rounding = torch.finfo(x.dtype).eps * moved.abs()
+        moves = ((moved - clean).abs() - rounding).clamp_min(0).reshape(-1, clean[0].numel())
         furthest = float((moves.norm(dim=1) if threat.norm == "l2" else moves).max())
         if not furthest <= self.eps * (1 + 10 * _ROUNDING):
             raise InputError(

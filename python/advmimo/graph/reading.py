@@ -14,6 +14,7 @@ from torch.nn.modules import module as torch_module
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import NO_ACTIVATION, are_plain, fold
+from advmimo.graph.logits import without_softmax
 from advmimo.graph.ops.activations import Activation
 from advmimo.graph.ops.base import OPS_BY_LAYER, Op, OpModule, Shape, Unsupported
 from advmimo.graph.ops.dense import Dense, Linear
@@ -85,13 +86,20 @@ def plain_layers(model: Model, row: Shape, device: torch.device) -> list[Dense] 
 
 
 def fixed_graphs(
-    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype
+    model: Model,
+    shape: Sequence[int],
+    device: torch.device,
+    dtype: torch.dtype,
+    on_logits: bool = False,
 ) -> list[Graph]:
-    """The model's graphs, folded, if they are what it does to a row in a batch of any size."""
+    """The model's graphs, folded, if they are what it does to a row in a batch of any size.
+
+    `on_logits` leaves out a last softmax.
+    """
 
     def folded(rows: int) -> list[Graph]:
         graphs = graphs_of(model, (rows, *shape[1:]), device, dtype)
-        return [fold(graph, device, dtype) for graph in graphs]
+        return [fold(without_softmax(g) if on_logits else g, device, dtype) for g in graphs]
 
     try:
         graphs = folded(shape[0] or 1)

@@ -85,14 +85,25 @@ def named_weights(model: Model) -> list[tuple[str, Tensor]]:
     return [
         (name, tensor)
         for name, tensor in chain(owner.named_parameters(), statistics)
-        if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor)
+        if _is_inexact(tensor) and not nn.parameter.is_lazy(tensor)
     ]
 
 
 def weight_dtype(model: Model) -> torch.dtype | None:
+    """A real one, also for complex weights."""
     owner = owning_module(model)
     parameters = owner.parameters() if owner is not None else ()
-    return next((each.dtype for each in parameters if each.is_floating_point()), None)
+    return next((each.dtype.to_real() for each in parameters if _is_inexact(each)), None)
+
+
+def input_dtype(of_weights: torch.dtype | None, x: Tensor) -> torch.dtype:
+    """In which a model with that `weight_dtype` is given x."""
+    dtype = of_weights or x.dtype
+    return torch.promote_types(dtype, torch.complex64) if x.is_complex() else dtype
+
+
+def _is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def check_weights(model: Model) -> None:

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 from numbers import Real
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from advmimo.arrays import as_tensor, can_read, check_finite, for_autograd, version_of
+from advmimo.arrays import as_parts, as_tensor, can_read, check_finite, for_autograd, version_of
 from advmimo.errors import InputError
 from advmimo.threats.threat import Amount, Threat
 from advmimo.threats.units import Norm
@@ -107,6 +107,8 @@ class Region(NamedTuple):
     """None where the variable is the model's input."""
     chance: Chance | None = None
     """What a search averages over. Only the region that `drawn` gives has `inputs` then."""
+    is_complex: bool = False
+    """Then each number of the variable is two features: its real and its imaginary part."""
 
     @property
     def is_plain(self) -> bool:
@@ -116,8 +118,8 @@ class Region(NamedTuple):
     def select(self, rows: Tensor | slice) -> "Region":
         eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
         to_inputs = self.to_inputs and self.to_inputs.select(rows)
-        shared = self.norm, self.row_shape
-        return Region(self.centre[rows], eps, low, high, *shared, to_inputs, self.chance)
+        centre = self.centre[rows]
+        return self._replace(centre=centre, eps=eps, low=low, high=high, to_inputs=to_inputs)
 
     def drawn(self, generator: torch.Generator) -> "Region":
         """With one new draw for each row."""
@@ -128,8 +130,21 @@ class Region(NamedTuple):
 
     def inputs(self, points: Tensor) -> Tensor:
         """What the model sees at `points` `[n, d]`."""
-        variable = points.unflatten(1, self.row_shape) if len(self.row_shape) > 1 else points
+        variable = self.variable(points)
         return variable if self.to_inputs is None else self.to_inputs(variable)
+
+    def variable(self, points: Tensor) -> Tensor:
+        """`points` `[..., d]` in the shape of the attacker's variable, and complex if that is."""
+        if self.is_complex:
+            points = torch.complex(points[..., ::2], points[..., 1::2])
+        return points.unflatten(-1, self.row_shape) if len(self.row_shape) > 1 else points
+
+    def operand(self, amount: Amount, name: str) -> Operand:
+        """From what broadcasts to the variable: a number, or float64 `[n or 1, d or 1]`."""
+        whose = "x" if self.to_inputs is None else "the variable"
+        values = _as_operand(amount, name, self.centre, self.row_shape, whose)
+        is_by_feature = self.is_complex and isinstance(values, Tensor) and values.shape[1] > 1
+        return cast(Tensor, values).repeat_interleave(2, 1) if is_by_feature else values
 
     def box(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The lowest and highest value of each feature, `[n, d]` in `dtype`.
@@ -167,20 +182,25 @@ def region_around(x: Tensor, threat: Threat) -> Region:
         # Selecting all rows checks the threat's data, and brings it to x's device once.
         to_inputs = InputMap(threat.select(x, slice(None)), x)
     variable = threat.variable(x)
-    if not variable.is_floating_point():
+    if not (variable.is_floating_point() or variable.is_complex()):
         raise InputError(f"x must hold floating-point numbers, not {variable.dtype}")
     shape = tuple(variable.shape)[1:]
     if not shape or 0 in shape:
         raise InputError(f"x must be [n, features, ...], not {list(variable.shape)}")
-    centre = (variable.flatten(1) if len(shape) > 1 else variable).contiguous()
-    whose = "x" if to_inputs is None else "the variable"
-    eps = as_operand(threat.eps, "eps", centre, shape, whose)
+    parts = as_parts(variable)
+    centre = (parts.flatten(1) if parts.ndim > 2 else parts).contiguous()
+    bare = Region(
+        centre, 0.0, row_shape=shape, to_inputs=to_inputs, is_complex=parts is not variable
+    )
+    eps = bare.operand(threat.eps, "eps")
     if threat.free is not None:
-        eps = eps * as_operand(threat.free, "free", centre, shape, whose)
+        eps = eps * bare.operand(threat.free, "free")
+    if (scale := threat.row_scale(x)) is not None:
+        eps = eps * bare.operand(scale, "the rows' scale")
     low, high = threat.bounds or (None, None)
-    low = -math.inf if low is None else as_operand(low, "the lower bound", centre, shape, whose)
-    high = math.inf if high is None else as_operand(high, "the upper bound", centre, shape, whose)
-    return Region(centre, eps, low, high, threat.norm, shape, to_inputs)
+    low = -math.inf if low is None else bare.operand(low, "the lower bound")
+    high = math.inf if high is None else bare.operand(high, "the upper bound")
+    return bare._replace(eps=eps, low=low, high=high, norm=threat.norm)
 
 
 def of_rows(operand: Operand, rows: Tensor | slice) -> Operand:
@@ -192,8 +212,8 @@ def round_down(values: Tensor, dtype: torch.dtype) -> Tensor:
     return _previous_where(nearest > values, nearest)
 
 
-def as_operand(
-    amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...], whose: str = "x"
+def _as_operand(
+    amount: Amount, name: str, x: Tensor, row_shape: tuple[int, ...], whose: str
 ) -> Operand:
     """For flat rows `x`: a number, or float64 `[n or 1, d or 1]`, no larger than it has to be."""
     if isinstance(amount, (float, int, Real)):
@@ -210,7 +230,7 @@ def as_operand(
             f"{list(shape)}; a value for each row has shape {[shape[0], *[1] * len(shape[1:])]}"
         )
     if math.prod(padded[1:]) > 1:
-        return values.expand(padded[0], *row_shape).reshape(padded[0], x.shape[1])
+        return values.expand(padded[0], *row_shape).reshape(padded[0], math.prod(row_shape))
     return values.reshape(padded[0], 1)
 
 

@@ -33,13 +33,14 @@ class Threat:
     eps: Amount | None = None
     """How far the variable may move; 0 freezes a feature. None leaves it to the attack."""
     norm: Norm = "linf"
-    """linf limits each feature; l2 limits ‖move / eps‖₂ to 1."""
+    """linf limits each feature, and each part of a complex one; l2 limits ‖move / eps‖₂ to 1."""
     fixed_norm: bool = False
     """The budget has a meaning only in `norm`, as a transmitter's power has in l2."""
     bounds: Bounds | None = None
     """The variable's lowest and highest values; None leaves a side open."""
     free: Amount | None = None
-    """A factor on eps: true or 1 for the features that may move, and 0 for the rest."""
+    """A factor on eps: true or 1 for the features that may move, and 0 for the rest; or
+    `[n, 1, ...]`, a scale for each row."""
     per_network: bool = False
     """Each network of a `Joint` gets a perturbation of its own, and results a leading axis."""
     unit: Unit | None = None
@@ -61,6 +62,10 @@ class Threat:
     def inputs(self, x: Tensor, variable: Tensor) -> Tensor:
         """What the model sees. Each row follows from its own, and by operations with a gradient."""
         return variable
+
+    def row_scale(self, x: Tensor) -> Tensor | None:
+        """`[n, 1, ...]`: a factor on eps that follows from each row of `x`, such as its RMS."""
+        return None
 
     def select(self, x: Tensor, rows: Tensor | slice) -> Self:
         """The threat for `x[rows]`."""
@@ -111,7 +116,8 @@ class Threat:
     @property
     def is_only_a_budget(self) -> bool:
         """Whether `eps` and `norm` say all that the attacker may do to one network."""
-        return self.is_plain and self.free is None and self.bounds is None
+        is_scaled = self.free is not None or type(self).row_scale is not Threat.row_scale
+        return self.is_plain and not is_scaled and self.bounds is None
 
     @property
     def largest_eps(self) -> float:
