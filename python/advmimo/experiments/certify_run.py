@@ -61,10 +61,12 @@ def certify_model(
     sampling = Sampling(run.samples, run.seed, device, progress=progress)
     with evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)
-        has_threshold = _pairs(test_set, model)[0][0][1].threshold is not None
+        pairs = _pairs(test_set, model)[0]
+        has_threshold = pairs[0][1].threshold is not None
         # Refuses a threat or a model that cannot be bounded before any time is spent on it.
         check_can_bound(test_set.threat)
-        certify.possible_choices(model, test_set.x[:0], eps=0.0)
+        for network, _ in pairs:
+            certify.possible_choices(network, test_set.x[:0], eps=0.0)
         # The networks are taken apart here, and so not again by each call.
         threats = [replace(test_set.threat, eps=eps, per_network=False) for eps in budgets]
         levels = (_verdicts if has_threshold else _limits)(test_set, model, threats, run, progress)
