@@ -44,15 +44,11 @@ class SeenRows(NamedTuple):
     held_out: Tensor
 
     def stored(self) -> dict[str, str]:
-        def text(values: Tensor) -> str:
-            octets = values.unique().numpy().astype("<i8").view(np.uint8).reshape(-1, 8)
-            return base64.b64encode(octets[:, :_BYTES].tobytes()).decode()
-
-        return {name: text(values) for name, values in self._asdict().items()}
+        return {name: as_text(values) for name, values in self._asdict().items()}
 
     @classmethod
     def restore(cls, stored: dict[str, str]) -> Self:
-        return cls(*(_from_bytes(base64.b64decode(stored[name])) for name in cls._fields))
+        return cls(*(from_text(stored[name]) for name in cls._fields))
 
     def may_be_training(self, exact: Tensor, alike: Tensor) -> Tensor:
         """Bool `[n]`, from the rows' `fingerprints` and `likenesses`."""
@@ -61,6 +57,16 @@ class SeenRows(NamedTuple):
         resembling = unknown & torch.isin(alike, self.training_likenesses)
         # Where many are training rows saved anew, rounding may have disguised any of the others.
         return training | (unknown if 5 * resembling.sum() > unknown.sum() else resembling)
+
+
+def as_text(keys: Tensor) -> str:
+    """A set of fingerprints, as a checkpoint holds it."""
+    octets = keys.unique().numpy().astype("<i8").view(np.uint8).reshape(-1, 8)
+    return base64.b64encode(octets[:, :_BYTES].tobytes()).decode()
+
+
+def from_text(text: str) -> Tensor:
+    return _from_bytes(base64.b64decode(text))
 
 
 def _from_bytes(content: bytes) -> Tensor:
