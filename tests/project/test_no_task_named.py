@@ -23,6 +23,7 @@ GENERAL = [
 ITS_OWN = {"rows", "data", "recipe", "surrogate", "feasible_for"}
 # And these are its words for any attacker, or plain ones that a setting has as values.
 ITS_OWN |= {"threat", "aim", "objective", "budget", "auto", "shared", "full", "True", "False"}
+ITS_OWN |= {"by", "take", "noise"}
 ITS_OWN |= {each.key for each in (*COMMON, CLEAN, UNDEFENDED)}
 
 

@@ -50,6 +50,8 @@ def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> 
     if console.measure(table, options=console.options.update_width(10_000)).maximum > console.width:
         table.padding = 0  # Closer columns read better than wrapped ones.
     console.print(table)
+    for title, further in screen.tables:
+        console.print(Text(f"\n{title}\n"), _laid_out(further), sep="")
     _note_stuck(runs, console)
     notes = [
         *screen.below,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from advmimo.errors import check_count
 from advmimo.results.rows import Row
@@ -81,7 +81,7 @@ class Measurement(NamedTuple):
     """A word for some facts. None where the metric does not apply, which voids the other parts."""
     interval: tuple[float, float] | None = None
     """95%."""
-    by_group: Mapping[str, Sequence[float]] = {}
+    by_group: Mapping[str, Sequence[Any]] = {}
     """For each way to group, by its name, a value for each group."""
     by_fold: Sequence[float] | None = None
     """From `statistics.fold_means`."""
@@ -96,6 +96,8 @@ class Baseline:
 
     key: str
     name: str
+    follows_budget: bool = False
+    """It is measured at each budget, as noise of the attack's size is."""
 
     def of(self, metric: Metric) -> Metric:
         name = f"{self.key.replace('_', ' ').capitalize()} {metric.noun}"

@@ -34,6 +34,8 @@ class Screen(NamedTuple):
     baselines: Sequence[Run] = ()
     """Lines under those of the attacks; one with an eps, under those of that budget."""
     below: Sequence[str] = ()
+    tables: Sequence[tuple[str, Table]] = ()
+    """Further ones, each with its title."""
 
 
 class Section(NamedTuple):

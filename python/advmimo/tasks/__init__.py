@@ -6,9 +6,18 @@ from advmimo._lazy import lazy_attributes
 from advmimo.tasks.registry import settings_class, task_class, task_names
 
 if TYPE_CHECKING:
-    from advmimo.tasks import beam, power
+    from advmimo.tasks import beam, classify, power, regress
     from advmimo.tasks.simple import SimpleTask
 else:
     __getattr__ = lazy_attributes(__name__)
 
-__all__ = ["SimpleTask", "beam", "power", "settings_class", "task_class", "task_names"]
+__all__ = [
+    "SimpleTask",
+    "beam",
+    "classify",
+    "power",
+    "regress",
+    "settings_class",
+    "task_class",
+    "task_names",
+]

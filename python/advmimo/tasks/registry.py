@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib
-import pkgutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -33,8 +32,7 @@ _MOVED = {
 
 
 def task_names() -> list[str]:
-    packages = pkgutil.iter_modules([str(Path(__file__).parent)])
-    return sorted(package.name for package in packages if package.ispkg)
+    return sorted(file.parent.name for file in Path(__file__).parent.glob("*/task.py"))
 
 
 def is_built_in(task: "Task") -> bool:

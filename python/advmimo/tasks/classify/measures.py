@@ -1,0 +1,17 @@
+"""A classifier's metrics."""
+
+from dataclasses import replace
+
+from advmimo.results.metrics import CERTIFIED, Bound, Metric, percentage
+
+PROVEN = replace(CERTIFIED, name="Proven right")
+ACCURACY = replace(
+    percentage("accuracy", "Accuracy"),
+    higher_is_better=True,
+    shown_as="curve",
+    bound=Bound(PROVEN.key),
+)
+
+
+def top(k: int) -> Metric:
+    return replace(percentage(f"top{k}", f"Top-{k}"), higher_is_better=True)

@@ -1,0 +1,41 @@
+"""A classifier with a score for each class, whether it gives those or a single one for two."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+from advmimo.models.joint import wrapped
+from advmimo.tasks.supervised.layout import long_axes
+from advmimo.tasks.supervised.test_set import outputs_of
+
+
+def class_count(outputs: Tensor) -> int:
+    shape = list(outputs.shape[1:])
+    if len(long_axes(shape)) > 1 or outputs.is_complex():
+        raise InputError(
+            f"a classifier gives a real score for each class, but the model gives {outputs.dtype} "
+            f"of shape {shape}; for other outputs use --task regress"
+        )
+    if not outputs.is_floating_point():
+        raise InputError(f"the model must give each class's score, not {outputs.dtype} choices")
+    return max(math.prod(shape), 2)
+
+
+def with_class_scores(model: nn.Module, x: Tensor) -> nn.Module:
+    """A single output is the second class's logit; or its probability, if on `x` it is 0 to 1."""
+    outputs = outputs_of(model, x)
+    if outputs[0].numel() > 1:
+        return model
+    is_probability = bool(((outputs >= 0) & (outputs <= 1)).all())
+    pair = nn.utils.skip_init(nn.Linear, 1, 2, device=x.device).requires_grad_(False)
+    pair.weight.copy_(torch.tensor([[0.0], [1.0]]))
+    pair.bias.copy_(torch.tensor([0.5 * is_probability, 0.0]))
+    as_column = [] if outputs.ndim == 2 else [_Column()]
+    return wrapped(model, after=nn.Sequential(*as_column, pair).train(model.training))
+
+
+class _Column(nn.Module):
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs.reshape(-1, 1)

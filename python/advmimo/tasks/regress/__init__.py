@@ -1,0 +1,12 @@
+"""A regression or an autoencoder on a user's own arrays."""
+
+from typing import TYPE_CHECKING
+
+from advmimo._lazy import lazy_attributes
+
+if TYPE_CHECKING:
+    from advmimo.tasks.regress.task import RegressTask
+else:
+    __getattr__ = lazy_attributes(__name__)
+
+__all__ = ["RegressTask"]

@@ -1,0 +1,77 @@
+"""A regression's targets, and the same in the shape of a model's outputs."""
+
+import math
+from functools import cached_property
+
+from torch import Tensor
+
+from advmimo.errors import InputError
+from advmimo.tasks.regress.settings import Settings
+from advmimo.tasks.supervised.dataset import Dataset, numbers
+from advmimo.tasks.supervised.layout import has_iq, long_axes, with_iq
+from advmimo.tasks.supervised.settings import IQ_LAYOUTS
+from advmimo.tasks.supervised.threats import resting_level
+
+
+class RegressionData(Dataset):
+    settings: Settings
+
+    def targets(self, rows: Tensor) -> Tensor:
+        """Complex ones are laid out by `target_iq`, or else as the inputs are."""
+        if self.settings.is_autoencoder:
+            return self.inputs(rows)
+        targets, own = numbers(self.stored[1], rows), self.settings.target_iq
+        return with_iq(targets, own or (self.settings.iq if targets.is_complex() else None))
+
+    @cached_property
+    def target_offset(self) -> float | None:
+        """None where the targets lie about a level that the user has not spoken of."""
+        settings = self.settings
+        given = settings.target_offset
+        if given is None and settings.is_autoencoder:
+            given = settings.offset
+        if given is None and resting_level(self.targets(self.probe)) is None:
+            return 0.0
+        return given
+
+    def target_layout(self, outputs: Tensor) -> str | None:
+        """The `target_iq` under which the targets are like `outputs`, if only one way is."""
+        settings, rows = self.settings, self.probe[: len(outputs)]
+        stored = numbers(self.stored[-1], rows)
+        is_open = not (settings.is_autoencoder or settings.target_iq) and stored.is_complex()
+        if not is_open or (settings.iq and _is_like(self.targets(rows), outputs)):
+            shaped_like(self.targets(rows), outputs)
+            return settings.target_iq
+        ways = [iq for iq in IQ_LAYOUTS if _is_like(with_iq(stored, iq), outputs)]
+        if len(ways) > 1:
+            listed = " or ".join(f"--target-iq {iq}" for iq in ways)
+            raise InputError(
+                f"the targets are complex, and the model could give {listed}; give one"
+            )
+        shaped_like(with_iq(stored, ways[0] if ways else None), outputs)
+        return ways[0]
+
+
+def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
+    """`[n, ...]` with the shape of a row of `outputs`."""
+    if not _is_like(targets, outputs):
+        mend = "name the targets, as in --data INPUTS --data FILE:NAME"
+        if targets[0].numel() * (1 + targets.is_complex()) == outputs[0].numel() * (
+            1 + outputs.is_complex()
+        ):
+            mend = "see --target-iq" if has_iq(targets) else "store them in the outputs' order"
+        raise InputError(
+            f"the model gives {_kind(outputs)}, but a target is {_kind(targets)}; {mend}"
+        )
+    return targets.reshape(len(targets), *(outputs.shape[1:] or [1]))
+
+
+def _is_like(targets: Tensor, outputs: Tensor) -> bool:
+    """A flat row is taken to hold the other's numbers in their order."""
+    one, other = (long_axes(each.shape[1:]) for each in (targets, outputs))
+    is_flat = min(len(one), len(other)) <= 1 and math.prod(one) == math.prod(other)
+    return (one == other or is_flat) and targets.is_complex() == outputs.is_complex()
+
+
+def _kind(rows: Tensor) -> str:
+    return f"{'complex' if rows.is_complex() else 'real'} of shape {list(rows.shape[1:])}"

@@ -1,0 +1,67 @@
+"""Regression as a `Task`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from advmimo.errors import InputError
+from advmimo.results.reporting import Reporting, Screen
+from advmimo.results.runs import Run
+from advmimo.tasks.protocol import Sampling
+from advmimo.tasks.regress.measures import MSE, MSE_CEILING, NMSE, POOLED_NMSE
+from advmimo.tasks.regress.settings import Settings
+from advmimo.tasks.regress.targets import RegressionData
+from advmimo.tasks.regress.test_set import RegressTestSet
+from advmimo.tasks.supervised.base import SupervisedTask
+from advmimo.tasks.supervised.reporting import reporting_for
+from advmimo.tasks.supervised.screen import screen_of
+from advmimo.tasks.supervised.test_set import outputs_of
+
+
+def _screen(task: "RegressTask", runs: Sequence[Run]) -> Screen:
+    has_nmse = all(NMSE in run for run in runs)
+    metrics = [*[NMSE] * has_nmse, MSE, MSE_CEILING]
+    screen = screen_of(task.settings, runs, metrics, ", each its own target" * task.is_autoencoder)
+    if task.dataset.target_offset is None:
+        option = "--offset" if task.is_autoencoder else "--target-offset"
+        note = f"The targets lie far from 0. For an NMSE, give their zero as {option}."
+    elif not has_nmse:
+        note = "A target or an error is 0, so there is no NMSE; JSON has the pooled one."
+    else:
+        note = "NMSE is the mean of each sample's error over its target's power."
+    return screen._replace(below=[note, *screen.below])
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegressTask(SupervisedTask, Settings):
+    """A model estimates a target for each of the user's samples, and the attacker wants it far off.
+
+    It takes the fields of `Settings`. With one source, the model is an autoencoder.
+    """
+
+    name: ClassVar[str] = "regress"
+    settings_type: ClassVar[type[Any]] = Settings
+    classifies: ClassVar[bool] = False
+    reporting: ClassVar[Reporting] = reporting_for([NMSE, MSE, POOLED_NMSE, MSE_CEILING], _screen)
+
+    @cached_property
+    def dataset(self) -> RegressionData:
+        if len(self.data or ()) not in (1, 2):
+            raise InputError(
+                "the regress task needs --data INPUTS --data TARGETS, or for an autoencoder "
+                "the inputs alone"
+            )
+        return RegressionData(self.settings, self._stored)
+
+    def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
+        """With the layouts in which `model` takes the inputs and gives the targets."""
+        task = super().fitted_to(model, given)
+        data = task.dataset
+        outputs = outputs_of(model, data.inputs(data.probe[:3]))
+        return task._changed(target_iq=data.target_layout(outputs))
+
+    def test_set(self, model: nn.Module, sampling: Sampling) -> RegressTestSet:
+        return RegressTestSet(self.dataset, model, self.threat_model, sampling)

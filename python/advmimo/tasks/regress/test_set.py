@@ -1,0 +1,41 @@
+"""Scoring a regression's errors."""
+
+import math
+
+from torch import Tensor, nn
+
+from advmimo.attacks.testbed import Aim
+from advmimo.errors import InputError
+from advmimo.objectives import SquaredError
+from advmimo.results.metrics import Metric
+from advmimo.tasks.regress import measures
+from advmimo.tasks.regress.targets import RegressionData, shaped_like
+from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
+from advmimo.threats.relative import real_numbers
+
+
+class RegressTestSet(ArrayTestSet):
+    data: RegressionData
+
+    def aims(self, model: nn.Module) -> list[Aim]:
+        return [Aim(model, SquaredError(shaped_like(self.targets, outputs_of(model, self.x[:2]))))]
+
+    def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
+        outputs = outputs_of(model, x)
+        if not outputs.isfinite().all():
+            raise InputError("the model's outputs hold NaN or infinity")
+        targets = shaped_like(self.targets, outputs)
+        errors = real_numbers(outputs.reshape(targets.shape) - targets).double().square().sum(1)
+        found = {measures.MSE: RowValues(errors / targets[0].numel())}
+        if (offset := self.data.target_offset) is None:
+            return found
+        powers = (real_numbers(targets).double() - offset).square().sum(1)
+        if powers.all():
+            found[measures.NMSE] = RowValues(errors / powers, _decibels)
+        if powers.any():
+            found[measures.POOLED_NMSE] = RowValues(errors / powers.mean(), _decibels)
+        return found
+
+
+def _decibels(ratio: float) -> float | None:
+    return 10 * math.log10(ratio) if ratio else None

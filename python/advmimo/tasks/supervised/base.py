@@ -1,0 +1,73 @@
+"""The part of a `Task` that classify and regress share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from torch import nn
+
+from advmimo.errors import InputError
+from advmimo.io.datasets import Stored
+from advmimo.tasks.protocol import ModelFiles, ModelSource, Training
+from advmimo.tasks.supervised.dataset import Dataset, open_sources
+from advmimo.tasks.supervised.fitting import input_layout
+from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
+from advmimo.tasks.supervised.threats import threat_for
+from advmimo.tasks.supervised.training import training_for
+from advmimo.threats.threat import Threat
+
+
+@dataclass(frozen=True, kw_only=True)
+class SupervisedTask(DataSettings):
+    name: ClassVar[str]
+    settings_type: ClassVar[type[Any]]
+    classifies: ClassVar[bool]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without its open files."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
+    @cached_property
+    def settings(self) -> Any:
+        return self.settings_type(**self.__getstate__())
+
+    @property
+    def dataset(self) -> Dataset:
+        raise NotImplementedError
+
+    @property
+    def default_eps(self) -> float:
+        """-30 dB on the input itself, and -10 dB for a transmitter."""
+        return self.threat_model.parse("-30dB" if self.threat == DIGITAL else "-10dB")
+
+    @property
+    def training_setup(self) -> Training:
+        return training_for(self.settings, lambda: self.dataset, self.classifies)
+
+    @property
+    def model_source(self) -> ModelSource:
+        return ModelSource(assemble=self._the_one, shipped=lambda name: None)
+
+    @cached_property
+    def threat_model(self) -> Threat:
+        return threat_for(self.settings, lambda: self.dataset)
+
+    def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
+        """With the layout in which `model` takes the inputs."""
+        return self._changed(**input_layout(self.dataset, model))
+
+    @cached_property
+    def _stored(self) -> list[Stored]:
+        return open_sources(self.settings)
+
+    def _changed(self, **settings: Any) -> Self:
+        """The same files stay open."""
+        task = replace(self, **settings)
+        vars(task)["_stored"] = self._stored
+        return task
+
+    def _the_one(self, files: ModelFiles) -> nn.Module:
+        if len(files) != 1:
+            raise InputError(f"the {self.name} task takes one model, not {len(files)}")
+        return files[0][1].model

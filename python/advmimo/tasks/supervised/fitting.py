@@ -1,0 +1,78 @@
+"""Finding how a user's model takes the stored samples, or saying which option would tell."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from advmimo.errors import InputError
+from advmimo.graph.twin import twin_input_shape
+from advmimo.models.origin import origin_of, was_trained_here
+from advmimo.models.widths import input_width, outputs_on
+from advmimo.tasks.supervised.dataset import Dataset, numbers
+from advmimo.tasks.supervised.layout import has_iq, long_axes, reshaped, shape_option, with_iq
+from advmimo.tasks.supervised.settings import IQ_LAYOUTS
+
+_TRIAL_ROWS = 3
+
+
+def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
+    """The settings `iq` and `shape` under which `model` takes the inputs, if only one way does."""
+    settings, stored = data.settings, numbers(data.stored[0], data.probe[:_TRIAL_ROWS])
+    is_open = stored.is_complex() and settings.iq is None and not was_trained_here(origin_of(model))
+    fitting, failures = [], []
+    for iq in IQ_LAYOUTS if is_open else [settings.iq]:
+        try:
+            x = reshaped(with_iq(stored, iq), settings.row_shape)
+        except InputError:
+            if not is_open or iq != "complex":
+                raise
+            continue
+        try:
+            shape = _taken_shape(model, x)
+        except InputError as error:
+            failures.append((x, error))
+            continue
+        is_same = shape == x.shape[1:]
+        fitting.append({"iq": iq, "shape": settings.shape if is_same else shape_option(shape)})
+    if not fitting:
+        raise _misfit(model, data.stored[0].name, *failures[0], is_open)
+    if len(fitting) > 1:
+        ways = " or ".join(f"--iq {each['iq']}" for each in fitting)
+        raise InputError(f"the inputs are complex, and the model could take {ways}; give one")
+    return fitting[0]
+
+
+def _taken_shape(model: nn.Module, x: Tensor) -> Sequence[int]:
+    """That of a row of `x`, with any axes of length 1 that the model's file states."""
+    shape = twin_input_shape(model) or x.shape[1:]
+    if long_axes(shape) != long_axes(x.shape[1:]):
+        raise InputError("its file states another shape")
+    outputs = outputs_on(model, reshaped(x, shape))
+    if outputs.shape[:1] != x.shape[:1] and len(x) > 1:
+        raise InputError(f"for {len(x)} inputs it gives shape {list(outputs.shape)}")
+    return shape
+
+
+def _misfit(model: nn.Module, name: str, x: Tensor, error: Exception, is_open: bool) -> InputError:
+    own = list(x.shape[1:])
+    first = next((each for each in model.modules() if not list(each.children())), model)
+    wanted = twin_input_shape(model)
+    if wanted is None and isinstance(first, nn.Linear) and own != [input_width(model)]:
+        wanted = (input_width(model),)
+    has = f"a sample of {name} has shape {own}" + " with I and Q first" * is_open
+    if wanted is None:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        return InputError(f"{has}, on which the model fails ({cause}); see --shape and --iq")
+    if math.prod(wanted) != math.prod(own):
+        mend = "name the right array or columns, as in --data FILE:NAME, or see --samples-in"
+    elif iq := next((each for each in IQ_LAYOUTS[:2] if _gives(x, each, wanted)), None):
+        mend = f"if its axis of length 2 is I and Q, give --iq {iq}"
+    else:
+        mend = f"if its numbers are in that order, give --shape {shape_option(wanted)}"
+    return InputError(f"the model takes inputs of shape {list(wanted)}, but {has}; {mend}")
+
+
+def _gives(x: Tensor, iq: str, wanted: Sequence[int]) -> bool:
+    return has_iq(x) and long_axes(with_iq(x, iq).shape[1:]) == long_axes(wanted)

@@ -1,0 +1,110 @@
+"""The test rows of a user's data, and a model's scores on them beside noise and no attack."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from advmimo.arrays import with_batch_axis
+from advmimo.attacks.testbed import Aim, Findings
+from advmimo.models.widths import outputs_on
+from advmimo.results.metrics import CLEAN, SAMPLES, Measurement, Measurements, Metric
+from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
+from advmimo.runtime.seeding import stream
+from advmimo.tasks.protocol import Sampling
+from advmimo.tasks.supervised import measures
+from advmimo.tasks.supervised.dataset import Dataset
+from advmimo.tasks.supervised.groups import Groups
+from advmimo.tasks.supervised.held_out import rows_to_test
+from advmimo.tasks.supervised.threats import with_noise
+from advmimo.threats.threat import Threat
+
+_NUMBERS_AT_ONCE = 2**17
+
+
+class RowValues(NamedTuple):
+    """A metric is `shown` of the mean of `values` `[n]`."""
+
+    values: Tensor
+    shown: Callable[[float], float | None] | None = None
+
+
+def outputs_of(model: nn.Module, x: Tensor) -> Tensor:
+    """On the CPU. A few rows at a time, since a convolution's values far outweigh its input."""
+    parts = x.split(max(_NUMBERS_AT_ONCE // x[0].numel(), 2))
+    return torch.cat([with_batch_axis(outputs_on(model, part), part) for part in parts])
+
+
+class ArrayTestSet:
+    """A subclass gives the one aim, and each row's scores."""
+
+    def __init__(self, data: Dataset, model: nn.Module, threat: Threat, how: Sampling) -> None:
+        self.data, self.model, self.threat, self._seed = data, model, threat, how.seed
+        self.rows = rows_to_test(data, model, how.samples, how.seed, data.settings.take == "first")
+        self.x, self.targets = data.inputs(self.rows).to(how.device), data.targets(self.rows)
+        by = data.settings.by
+        self._groups = None if by is None else self.groups(by)
+
+    def aims(self, model: nn.Module) -> list[Aim]:
+        raise NotImplementedError
+
+    def scores(self, model: nn.Module, x: Tensor) -> Mapping[Metric, RowValues]:
+        raise NotImplementedError
+
+    def groups(self, by: str) -> Groups:
+        column = self.data.column(by)
+        return Groups.of(np.ravel(column.take(self.rows.numpy())), column.name)
+
+    def search_aims(self, model: nn.Module) -> list[Aim]:
+        return self.aims(model)
+
+    def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
+        (x_adv,) = findings.candidates
+        noisy = with_noise(self.x, findings.threat, stream(self._seed, "noise control"))
+        found = self._measured(self.model, x_adv) | self._unattacked
+        return found | measures.NOISE.of_all(self._measured(self.model, noisy)), x_adv
+
+    def utility(self, model: nn.Module) -> Measurements:
+        return self._measured(model, self.x)
+
+    def certified(self, evidence: Tensor) -> Measurements:
+        return {}
+
+    def export(self, x_adv: Tensor) -> dict[str, Tensor]:
+        own = {"row": self.rows, "target": self.targets} if x_adv is self.x else {}
+        return {"output": outputs_of(self.model, x_adv)} | own
+
+    def summary(self, of_rows: RowValues) -> Measurement:
+        values, shown = of_rows.values.cpu(), of_rows.shown
+        is_share = values.dtype == torch.bool
+        interval = clustered_interval(values[None]) if is_share else mean_interval(values)
+        parts = [] if self._groups is None else self._groups.split(values)
+        mean, *means = (float(each.double().mean()) for each in (values, *parts))
+        if shown is None:
+            by_group = {measures.GROUP: means} if parts else {}
+            return Measurement(mean, interval, by_group, fold_means(values))
+        # As a factor on the mean, which to first order is the same, and stays above 0.
+        factor = np.exp((interval[1] - mean) / mean) if mean > 0 else 1.0
+        low, high = shown(mean / factor), shown(mean * factor)
+        ends = None if low is None or high is None else (low, high)
+        return Measurement(
+            shown(mean), ends, {measures.GROUP: [*map(shown, means)]} if parts else {}
+        )
+
+    def _measured(self, model: nn.Module, x: Tensor) -> Measurements:
+        return {metric: self.summary(each) for metric, each in self.scores(model, x).items()}
+
+    @cached_property
+    def _unattacked(self) -> Measurements:
+        found = CLEAN.of_all(self.utility(self.model)) | {SAMPLES: Measurement(len(self.x))}
+        if self._groups is None:
+            return found
+        counts = {measures.GROUP: list(map(len, self._groups.split(self.rows)))}
+        name = str(self.data.settings.by).rpartition(":")[2].rpartition("/")[2]
+        return found | {
+            SAMPLES: Measurement(len(self.x), by_group=counts),
+            measures.GROUPED_BY: Measurement(name, by_group={measures.GROUP: self._groups.values}),
+        }

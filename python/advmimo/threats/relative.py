@@ -1,0 +1,75 @@
+"""Changes to a signal's own numbers, within a budget in input units or in dB of each row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from advmimo.errors import InputError, choose
+from advmimo.threats.threat import Threat
+from advmimo.threats.units import Levels, parse_number
+
+
+class TimesRms(float):
+    """A budget that was given in dB: each row's is this many times its own RMS."""
+
+    def __repr__(self) -> str:
+        return f"{float(self)!r} times each row's RMS"
+
+
+def real_numbers(x: Tensor) -> Tensor:
+    """`[n, d]`, with both parts of each complex number."""
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digital(Threat):
+    """The attacker changes the model's input itself.
+
+    `parse` takes a bare number in input units, and dB as the power of the change over that of the
+    row it is added to. Under L2 the change may have any shape. Under L∞ each real number moves by
+    at most that share of the row's RMS, so the power is reached when all of them move that far.
+    """
+
+    offset: float = 0.0
+    """The value that stands for no signal."""
+    features: Callable[[], int] = field(repr=False, compare=False)
+    """The real numbers in a row. It is called only for dB, since that may read the data."""
+    relative: bool = False
+    """`eps` is a multiple of each row's RMS. A budget from `parse` sets this."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.eps, TimesRms):
+            object.__setattr__(self, "relative", True)
+
+    def row_scale(self, x: Tensor) -> Tensor | None:
+        if not self.relative:
+            return None
+        power = (real_numbers(x).double() - self.offset).square().mean(1)
+        return power.sqrt().view(-1, *[1] * (x.ndim - 1))
+
+    @property
+    def is_only_a_budget(self) -> bool:
+        return False
+
+    def parse(self, amount: float | str, norm: str | None = None, name: str = "eps") -> float:
+        value, unit = parse_number(amount, name) if isinstance(amount, str) else (amount, "")
+        if not unit:
+            return super().parse(amount, norm, name)
+        choose("unit", unit, ["dB"])
+        if name != "eps":
+            raise InputError(f"the {name} is the same for all samples, so it takes no dB")
+        return TimesRms(self._gain(self.norm_for(norm)) * 10 ** (min(value, 1000) / 20))
+
+    def physical_eps(self) -> dict[str, float | None]:
+        if not self.relative:
+            return {}
+        ratio = self.largest_eps / self._gain(self.norm)
+        # Rounded, so that -10dB comes back as -10.
+        return {"eps_db": round(20 * math.log10(ratio), 10) + 0.0 if ratio else None}
+
+    def _gain(self, norm: str) -> float:
+        return Levels(1, 0, self.features()).gain(norm)
