@@ -17,6 +17,7 @@ def setting(
     threat: bool = False,
     stored: bool = True,
     path: bool = False,
+    column: bool = False,
     names: Collection[str] = (),
     choices: Collection[str] = (),
     fitted: bool = False,
@@ -30,12 +31,14 @@ def setting(
     A model is only valid under the `binding` settings that it was trained with. One that is not
     `stored` is neither written to a checkpoint nor taken from one. A `threat` describes the
     attacker, and is not stored. A `path` names files, unless its value is one of the built-in
-    `names`. One with `choices` takes them in any letter case, if `__post_init__` calls
-    `settle_choices`. For a `fitted` one a checkpoint only gives the default, and the task's
-    `fitted_to` decides. A `data` one is a path to the task's data, and replaces a checkpoint's data
-    of any kind. One that `picks_model` chooses among the shipped models, and says nothing of a
-    user's files. A `scoring` one changes how a model is scored, and not its weights. One that
-    `needs` another setting to have one of some values is left out of a study's other points.
+    `names`; `FILE:NAME` is part of one. A `column` is such a path, or else the bare name of a
+    column or an array in the task's data. One with `choices` takes them in any letter case, if
+    `__post_init__` calls `settle_choices`. For a `fitted` one a checkpoint only gives the default,
+    and the task's `fitted_to` decides. A `data` one is a path to the task's data, and replaces a
+    checkpoint's data of any kind. One that `picks_model` chooses among the shipped models, and says
+    nothing of a user's files. A `scoring` one changes how a model is scored, and not its weights.
+    One that `needs` another setting to have one of some values is left out of a study's other
+    points.
     """
     stored = stored and not threat
     metadata = {
@@ -43,7 +46,8 @@ def setting(
         "binding": binding and stored,
         "threat": threat,
         "stored": stored,
-        "path": path or data,
+        "path": path or data or column,
+        "column": column,
         "names": names,
         "choices": choices,
         "fitted": fitted,

@@ -34,7 +34,7 @@ def read_text(folder, text):
         ('"x" "y" "z"\n"1" 1.5 -2 3e2\n"2" 4 5.25 6\n', NAMES),
         ("# positions of all the users\n1.5 -2 3e2\n4 5.25 6\n", None),
         ('p,z\n"[1.5, -2]",3e2\n"(4, 5.25)",6\n', ["p[0]", "p[1]", "z"]),
-        ("p\n[ 1.5 -2.  3e2]\n[4.   5.25 6.  ]\n", None),
+        ("p\n[ 1.5 -2.  3e2]\n[4.   5.25 6.  ]\n", ["p[0]", "p[1]", "p[2]"]),
     ],
     ids=["units", "groups", "few remarks", "times", "R", "comment", "lists", "arrays"],
 )

@@ -7,8 +7,9 @@ from typing import Any
 
 from advmimo.io.checkpoints import read_info
 from advmimo.io.files import SUFFIX, PathLike, is_own_file
+from advmimo.io.sources import is_bare_name
 from advmimo.results.rows import Row
-from advmimo.settings import as_paths, path_names
+from advmimo.settings import as_paths, names_with, path_names
 from advmimo.tasks.protocol import Task
 
 WITHHELD = "(withheld)"
@@ -17,10 +18,12 @@ WITHHELD = "(withheld)"
 
 def path_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> dict[str, list[str]]:
     """The paths in each of `settings` that holds some, and not a name such as "street"."""
+    columns = names_with(task.settings_type, "column")
     return {
         name: paths
         for name, built_in in path_names(task.settings_type).items()
         if (paths := as_paths(settings.get(name))) and settings[name] not in tuple(built_in)
+        if not (name in columns and is_bare_name(settings[name]))
     }
 
 

@@ -1,6 +1,8 @@
 """What one cell of a CSV file holds: a number, a complex number, a list of numbers, or text."""
 
+import math
 import re
+from collections.abc import Sequence
 
 _UNSIGNED = r"(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
 _POINTED = _UNSIGNED.replace("[.,]", r"\.")
@@ -27,6 +29,15 @@ def numbers_in(cell: str) -> list[float] | list[complex]:
         if all(_REAL.fullmatch(item) for item in items):
             return [float(item) for item in items]
     return []
+
+
+def plain_numbers(cells: Sequence[str]) -> list[float] | None:
+    """A short cut for a row whose every cell is a finite number, with a point if anything."""
+    try:
+        numbers = list(map(float, cells))
+    except ValueError:
+        return None
+    return numbers if math.isfinite(sum(numbers)) and "_" not in "".join(cells) else None
 
 
 def is_missing(cell: str) -> bool:

@@ -75,11 +75,12 @@ def plain(values: NDArray[Any], name: str) -> NDArray[Any]:
 
 def stored_columns(table: Columns, typed: str, name: str, taken: Collection[int] = ()) -> Stored:
     """With none `typed`, all but those `taken`, row numbers, times and remarks."""
+    ids = None
     if typed:
         places = choose_columns(typed, table.header, max(table.places, default=-1) + 1)
         columns = dict(zip(places, table.read(places), strict=True))
     else:
-        columns = _whole(table, name, taken)
+        columns, ids = _whole(table, name, taken)
     header, arrays = table.header, list(columns.values())
     texts = [at for at, array in columns.items() if array.dtype.kind in "SU"]
     if 0 < len(texts) < len(columns):
@@ -95,7 +96,7 @@ def stored_columns(table: Columns, typed: str, name: str, taken: Collection[int]
     if len(arrays) > 1:
         values = np.hstack([array.reshape(len(array), -1) for array in arrays])
     names = names if values.ndim < 3 else None
-    return Stored(name, InMemory(values), header=names, lines=table.lines)
+    return Stored(name, InMemory(values), header=names, lines=table.lines, ids=ids)
 
 
 def choose_columns(typed: str, header: Sequence[str] | None, count: int) -> list[int]:
@@ -134,7 +135,10 @@ def _place(typed: str, names: Sequence[str], count: int) -> int:
     return named[0]
 
 
-def _whole(table: Columns, name: str, taken: Collection[int]) -> dict[int, NDArray[Any]]:
+def _whole(
+    table: Columns, name: str, taken: Collection[int]
+) -> tuple[dict[int, NDArray[Any]], NDArray[Any] | None]:
+    """The columns by their places, and the rows' ids if a column has them."""
     header = table.header
     places = [at for at in table.places if at not in taken]
     places = [at for at in places if not (header and names_times(header[at]))] or places
@@ -144,23 +148,27 @@ def _whole(table: Columns, name: str, taken: Collection[int]) -> dict[int, NDArr
     ids = [at for at in numeric if header and _numbers_rows(header[at], columns[at])]
     edges = (numeric[0], numeric[-1]) if len(numeric) >= WIDE else ()
     ids += [at for at in edges if columns[at].ndim == 1 and is_counting(columns[at])]
-    if len(set(ids)) < len(places):
-        columns = {at: values for at, values in columns.items() if at not in ids}
+    distinct = [at for at in ids if len(np.unique(columns[at])) == len(columns[at])]
+    numbers = columns[distinct[0]].real if distinct else None
+    # With little else in the table, a device's id that comes again may well be what is meant.
+    dropped = ids if sum(columns[at][:1].size for at in numeric if at not in ids) > 1 else distinct
+    if len(places) > 1:
+        columns = {at: values for at, values in columns.items() if at not in dropped}
+    if not columns and len(texts) == 1:
+        return {texts[0]: table.read(texts)[0]}, numbers
     width = sum(values[:1].size for values in columns.values())
     labels = [at for at in columns if header and _LABELS.fullmatch(_words(header[at]))]
-    if not columns and len(texts) == 1:
-        return {texts[0]: table.read(texts)[0]}
+    labels += [at for at in ids if at in columns]
     if not columns or (texts and width == 1) or (labels and len(columns) > 1):
         titles = [_title(table, at) for at in table.places]
         example = _title(table, (labels or texts or table.places)[-1])
         raise InputError(f"say which of its columns {listed(titles)}, as in {name}:{example}")
-    return columns
+    return columns, numbers
 
 
 def _numbers_rows(title: str, values: NDArray[Any]) -> bool:
-    """A `class_id` or a `drive_no` has repeats, and so is data."""
-    is_named = names_ids(title) and values.ndim == 1 and is_whole(values)
-    return is_named and (not _LABELS.fullmatch(_words(title)))
+    is_named = names_ids(title) and not _LABELS.fullmatch(_words(title))
+    return is_named and values.ndim == 1 and is_whole(values)
 
 
 def _title(table: Columns, place: int) -> str:

@@ -8,6 +8,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,17 @@ import torch
 
 from advmimo.errors import InputError
 from advmimo.io.columns import Columns, NamedArrays, choose_columns, plain, stored_columns
-from advmimo.io.files import check_readable, parsing
+from advmimo.io.files import parsing
 from advmimo.io.matlab_arrays import matlab_names, open_matlab
 from advmimo.io.numpy_files import npz_names, open_npy, open_npz
 from advmimo.io.sources import (
-    DATA_SUFFIXES,
     HDF5_SUFFIXES,
     TEXT_SUFFIXES,
     Source,
+    check_data_file,
     choose_array,
     files_of,
+    is_bare_name,
     parse_source,
     places_of,
 )
@@ -43,10 +45,13 @@ def open_array(source: object, name: str = "the array") -> Stored:
 def open_arrays(sources: Sequence[object], names: Sequence[str] = ()) -> list[Stored]:
     """As `open_array`, but a whole table is without the columns that the other sources name."""
     named = [parse_source(each) for each in sources if isinstance(each, str | os.PathLike)]
-    return [
+    opened = [
         _open(source, names[at] if at < len(names) else f"array {at + 1}", named)
         for at, source in enumerate(sources)
     ]
+    for first, second in combinations(opened, 2):
+        _check_same_order(first, second)
+    return opened
 
 
 def array_names(source: object) -> list[str]:
@@ -54,16 +59,13 @@ def array_names(source: object) -> list[str]:
     path = files_of(source)
     if path is None:
         return []
-    with parsing(_checked(path), _kind(path)):
+    with parsing(check_data_file(path), _kind(path)):
         return _names(path)
 
 
 def beside(name: object, sources: Sequence[object]) -> object:
     """The source that `name` stands for: itself, or a column or array of one of the `sources`."""
-    if not isinstance(name, str):
-        return name
-    path = parse_source(name).path
-    if path.suffix.lower() in DATA_SUFFIXES:
+    if not isinstance(name, str) or not is_bare_name(name):
         return name
     refusals = []
     for source in sources:
@@ -96,22 +98,28 @@ def _open(source: object, name: str, others: Sequence[Source]) -> Stored:
     if not isinstance(source, str | os.PathLike):
         return _usable(_in_memory(source, name))
     name, (path, part) = os.fspath(source), parse_source(source)
-    with parsing(_checked(path), _kind(path)):
-        array, columns = _split(path, part)
-        found = _found(path, array, name)
+    with parsing(check_data_file(path), _kind(path)):
+        names = _names(path)
+        array, columns = _split(path, part, names)
+        found = _found(path, array, name, by_number=columns[:1].isdigit())
         # Not those of another array in the same file.
-        siblings = (_split(path, each.part) for each in others if each.path == path)
+        siblings = (_split(path, each.part, names) for each in others if each.path == path)
         taken = [typed for other, typed in siblings if other == array and typed]
         stored = _chosen(found, columns, name, taken)
     return _usable(stored)
 
 
-def _checked(path: Path) -> Path:
-    if check_readable(path).suffix.lower() not in DATA_SUFFIXES:
+def _check_same_order(first: Stored, second: Stored) -> None:
+    if first.ids is None or second.ids is None or len(first) != len(second):
+        return
+    # One file may count from 0 and the other from 1.
+    ids, others = (each - each.min() for each in (first.ids, second.ids))
+    if (ids != others).any() and (np.sort(ids) == np.sort(others)).all():
+        row = int((ids != others).argmax())
         raise InputError(
-            f"{path}: not a kind of data file that advmimo reads ({', '.join(DATA_SUFFIXES)})"
+            f"{second.name}: {second.row_name(row)} has the id {second.ids[row]:g}, but "
+            f"{first.name} has {first.ids[row]:g} there; sort both the same way"
         )
-    return path
 
 
 def _kind(path: Path) -> str:
@@ -128,21 +136,20 @@ def _names(path: Path) -> list[str]:
     return {".npz": npz_names, ".mat": matlab_names}.get(suffix, lambda _: [])(path)
 
 
-def _split(path: Path, part: str) -> tuple[str, str]:
+def _split(path: Path, part: str, names: Sequence[str]) -> tuple[str, str]:
     """The array's name as the file spells it, and the columns as they were typed."""
     if path.suffix.lower() in (".npy", *TEXT_SUFFIXES):
         return "", part
-    names = _names(path)
     array, _, columns = (part, "", "") if places_of(part, names) else part.partition(":")
     if len(names) == 1 and array[:1].isdigit() and not places_of(array, names):
         return names[0], part
     return choose_array(array, names, path), columns
 
 
-def _found(path: Path, array: str, name: str) -> Stored | Columns:
+def _found(path: Path, array: str, name: str, *, by_number: bool) -> Stored | Columns:
     suffix = path.suffix.lower()
     if suffix in TEXT_SUFFIXES:
-        return TextTable(path)
+        return TextTable(path, by_number=by_number)
     if suffix in HDF5_SUFFIXES:
         from advmimo.io.hdf5 import member, open_hdf5
         from advmimo.io.hdf5_arrays import storage_of

@@ -126,7 +126,8 @@ def parsing(path: PathLike, kind: str) -> Iterator[None]:
             if Path(path).is_file():
                 check_readable(path)
             if isinstance(error, AdvmimoError):
-                raise InputError(f"{path}: {error}") from error
+                # A reader may call another on the same file.
+                raise InputError(f"{path}: {str(error).removeprefix(f'{path}: ')}") from error
             if isinstance(error, MemoryError) or "allocate memory" in str(error):
                 raise InputError(f"{path}: cannot be read (out of memory)") from error
             if isinstance(error, OSError) and error.errno in _SYSTEM_FAULTS:

@@ -30,8 +30,10 @@ def open_hdf5(path: PathLike) -> Iterator[h5py.File]:
 def member(group: h5py.Group, path: str) -> Any:
     """`group[path]`, but never through a link."""
     for name in path.split("/"):
-        if not isinstance(group.get(name, getlink=True), h5py.HardLink):
-            raise InputError(f"the values {path!r} are missing")
+        link = group.get(name, getlink=True)
+        if not isinstance(link, h5py.HardLink):
+            cause = "" if link is None else f": {name} is a link, and links are not followed"
+            raise InputError(f"the values {path!r} are missing{cause}")
         group = group[name]
     if isinstance(group, h5py.Dataset) and (group.external or group.is_virtual):
         raise InputError("its values are stored in other files")

@@ -5,22 +5,28 @@ import math
 import re
 import struct
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from advmimo.errors import InputError
 from advmimo.io.files import PathLike, check_readable, parsing, write_atomically
 from advmimo.io.limits import check_unpacked_size
 
-_COMPRESSED = 15
+_COMPRESSED, _OBJECT = 15, 17
 _TEXT = re.compile(rb"# Created by Octave|\s*-?\d\.\d+e[-+]\d")
+
+
+class Variable(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    kind: str
 
 
 def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, Any]:
     """Its variables with MATLAB's shapes: those of `names` if it has any of them, else all.
 
-    Of version 7.3 only numeric arrays are read, and any other variable is None.
+    An object is None, and so is any variable of version 7.3 that is no numeric array.
     """
     import scipy.io  # slow to import
     import scipy.sparse
@@ -29,11 +35,11 @@ def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, 
         if is_hdf5(path):
             return _read_hdf5(path, names)
         check_unpacked_size(_inflated_bytes(path), path)
-        shapes = {name: shape for name, shape, _ in scipy.io.whosmat(path, appendmat=False)}
+        shapes = {name: shape for name, shape, _ in list_variables(path)}
         wanted = _wanted(shapes, names)
         check_unpacked_size(sum(8 * math.prod(shapes[name]) for name in wanted), path)
         variables = scipy.io.loadmat(path, appendmat=False, variable_names=wanted)
-        return {
+        return dict.fromkeys(wanted) | {
             name: value.toarray() if scipy.sparse.issparse(value) else value
             for name, value in variables.items()
             if name in wanted
@@ -58,19 +64,43 @@ def write_mat(path: PathLike, variables: Mapping[str, Any]) -> None:
     write_atomically(path, content.getvalue())
 
 
-def _inflated_bytes(path: PathLike) -> int:
-    """What the compressed variables declare. A cell's or a struct's shape says nothing of that."""
-    total = 0
+def list_variables(path: PathLike) -> list[Variable]:
+    """Of a file before version 7.3. SciPy lists none at all if one is an object."""
+    import scipy.io
+
+    variables = []
+    for order, start, inner in _elements(path):
+        if struct.unpack_from(f"{order}I", inner, 16)[0] & 0xFF == _OBJECT:
+            (tag,) = struct.unpack_from(f"{order}I", inner, 24)
+            # A name of up to four letters shares a word with its length.
+            name = inner[28:] if tag >> 16 else inner[32:]
+            length = tag >> 16 or struct.unpack_from(f"{order}I", inner, 28)[0]
+            variables.append(Variable(name[:length].decode(), (), "object"))
+        else:
+            variables += map(Variable._make, scipy.io.whosmat(io.BytesIO(start + inner)))
+    return variables or [*map(Variable._make, scipy.io.whosmat(path, appendmat=False))]
+
+
+def _elements(path: PathLike) -> Iterator[tuple[str, bytes, bytes]]:
+    """For each variable: the byte order, the file's header, and its own start, unpacked."""
     with Path(path).open("rb") as file:
-        order = {b"IM": "<", b"MI": ">"}.get(file.read(128)[126:])
+        header = file.read(128)
+        order = {b"IM": "<", b"MI": ">"}.get(header[126:])
         while order and len(tag := file.read(8)) == 8:
             kind, length = struct.unpack(f"{order}II", tag)
-            end = file.tell() + length
-            if kind == _COMPRESSED:
-                inner = zlib.decompressobj().decompress(file.read(min(length, 4096)), 8)
-                total += struct.unpack(f"{order}II", inner)[1]
+            end, start = file.tell() + length, file.read(min(length, 4096))
+            is_packed = kind == _COMPRESSED
+            yield (
+                order,
+                header,
+                zlib.decompressobj().decompress(start, 4096) if is_packed else tag + start,
+            )
             file.seek(end)
-    return total
+
+
+def _inflated_bytes(path: PathLike) -> int:
+    """What the variables declare. A cell's or a struct's shape says nothing of that."""
+    return sum(struct.unpack_from(f"{order}II", inner)[1] for order, _, inner in _elements(path))
 
 
 def _wanted(present: Collection[str], names: Collection[str] | None) -> list[str]:

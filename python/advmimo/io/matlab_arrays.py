@@ -8,29 +8,23 @@ from numpy.typing import NDArray
 
 from advmimo.errors import InputError
 from advmimo.io.limits import check_unpacked_size
-from advmimo.io.matlab import is_hdf5, read_mat
+from advmimo.io.matlab import is_hdf5, list_variables, read_mat
 from advmimo.io.stored import InMemory, Stored
 
 _OBJECT = (
-    "it holds a categorical, string, table or other object, which only MATLAB can read; "
+    "it is a categorical, string, table or other object, which only MATLAB can read; "
     "save cellstr(labels) for names, or table2array(table) for numbers"
 )
 _CELLS = "a cell array must hold one name in each cell; join numbers with cat or cell2mat"
 
 
 def matlab_names(path: Path) -> list[str]:
-    import scipy.io  # slow to import
-
     if is_hdf5(path):
         from advmimo.io.hdf5_arrays import dataset_names
 
         return dataset_names(path)
-    try:
-        variables = scipy.io.whosmat(path, appendmat=False)
-    except TypeError as error:  # an object has no shape
-        raise InputError(_OBJECT) from error
     names = []
-    for name, shape, kind in variables:
+    for name, shape, kind in list_variables(path):
         if kind == "struct" and shape == (1, 1):
             names += _fields(name, read_mat(path, [name])[name])
         elif not name.startswith("__"):

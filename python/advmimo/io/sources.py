@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
+from advmimo.io.files import check_readable
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
@@ -38,6 +39,20 @@ def parse_source(source: str | os.PathLike[str]) -> Source:
 def files_of(source: object) -> Path | None:
     """The file that a source names; None for an array in memory."""
     return parse_source(source).path if isinstance(source, str | os.PathLike) else None
+
+
+def is_bare_name(source: object) -> bool:
+    """As `snr` is, which stands for a column or an array beside the other data."""
+    path = files_of(source)
+    return path is not None and path.suffix.lower() not in DATA_SUFFIXES
+
+
+def check_data_file(path: Path) -> Path:
+    if check_readable(path).suffix.lower() not in DATA_SUFFIXES:
+        raise InputError(
+            f"{path}: not a kind of data file that advmimo reads ({', '.join(DATA_SUFFIXES)})"
+        )
+    return path
 
 
 def places_of(typed: str, names: Sequence[str]) -> list[int]:

@@ -58,6 +58,8 @@ class Stored:
     """The names of a table's columns."""
     lines: Sequence[int] | None = None
     """Each row's line in a text file."""
+    ids: NDArray[Any] | None = None
+    """A column that numbered a table's rows, and was left out."""
     _columns: Sequence[int] | None = None
     _turns: int = 0
 
@@ -122,7 +124,7 @@ class Stored:
             return self
         if self._columns is not None:
             return Stored(self.name, InMemory(self.take(slice(None)).T))
-        return replace(self, header=None, lines=None, _turns=self._turns + 1)
+        return replace(self, header=None, lines=None, ids=None, _turns=self._turns + 1)
 
     def of_columns(self, columns: Sequence[int]) -> "Stored":
         """Of an array with two axes, counting from 0."""

@@ -1,5 +1,6 @@
-"""Users' arrays: `.npy`, `.npz`, `.mat` and CSV."""
+"""Users' arrays, read whole and found by the names that a task expects."""
 
+import math
 import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -10,14 +11,15 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
-from advmimo.io.files import PathLike, check_readable, parsing
+from advmimo.io.datasets import array_names, open_array
+from advmimo.io.files import PathLike, parsing
 from advmimo.io.limits import check_unpacked_size
 from advmimo.io.matlab import read_mat
 from advmimo.io.numpy_files import read_npy
+from advmimo.io.sources import HDF5_SUFFIXES, check_data_file, parse_source
 from advmimo.io.spreadsheets import read_csv
 
 Numbers = NDArray[Any]
-SUFFIXES = (".npy", ".npz", ".mat", ".csv", ".tsv", ".txt")
 _NUMERIC = "bfiuc"
 
 
@@ -30,13 +32,20 @@ class Contents(NamedTuple):
 
 
 def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Contents:
-    """A file's numeric arrays: those of `names` if it has any of them, else all."""
-    path = check_readable(path)
+    """A file's numeric arrays: those of `names` if it has any of them, else all.
+
+    Of `FILE:NAME` or `FILE:COLUMNS`, only that one.
+    """
+    file, part = parse_source(path)
+    if part:
+        stored = open_array(path)
+        contents = _numeric({part: stored.take(slice(None))}, file)
+        header = None if stored.header is None else list(stored.header)
+        return Contents(contents.arrays, header, stored.lines)
+    path = check_data_file(file)
     suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(
-            f"{path}: not a kind of data file that advmimo reads ({', '.join(SUFFIXES)})"
-        )
+    if suffix in HDF5_SUFFIXES:
+        return _numeric(_read_hdf5(path, names), path)
     if suffix == ".mat":
         return _numeric(read_mat(path, names), path)
     if suffix == ".npz":
@@ -64,6 +73,16 @@ def _numeric(variables: dict[str, Any], path: Path) -> Contents:
         held = f", only text, cells, structs or pickled objects: {', '.join(variables)}"
         raise InputError(f"{path}: it holds no plain array of numbers{held * bool(variables)}")
     return Contents(arrays)
+
+
+def _read_hdf5(path: Path, names: Collection[str] | None) -> dict[str, Numbers]:
+    present = array_names(path)
+    wanted = [name for name in present if name in (names or ())] or present
+    arrays = {name: open_array(f"{path}:{name}") for name in wanted}
+    with parsing(path, "HDF5 file"):
+        sizes = (math.prod(each.shape) * each.dtype.itemsize for each in arrays.values())
+        check_unpacked_size(sum(sizes), path)
+    return {name: each.take(slice(None)) for name, each in arrays.items()}
 
 
 def _read_npz(path: Path, names: Collection[str] | None) -> dict[str, Numbers | None]:

@@ -1,5 +1,6 @@
 """A CSV file whose columns are read by choice, be they numbers, lists or names."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,19 +10,31 @@ from numpy.typing import NDArray
 
 from advmimo.errors import InputError
 from advmimo.io.cells import is_missing, is_remark, numbers_in
-from advmimo.io.spreadsheets import Sheet, read_numbers
+from advmimo.io.sheets import Sheet
+from advmimo.io.spreadsheets import read_numbers
 
 _TRUTHS = {"false": 0, "true": 1}
+_SUMMARY = re.compile(
+    r"((grand |sub)?totals?|sum|mean|average|avg|median|min(imum)?|max(imum)?|std):?", re.IGNORECASE
+)
+_MOST_SUMMARY_ROWS = 6
+_MAY_BE_DECIMAL = re.compile(r"[-+]?\d+(,\d+(e[-+]?\d+)?)?", re.IGNORECASE)
 
 
 class TextTable:
     """What is wrong in a column only counts if that column is read."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, by_number: bool) -> None:
         self._sheet = sheet = Sheet(path, any_columns=True)
         self.places = sheet.span
         self.header = sheet.header and [sheet.header.cell(at) for at in range(sheet.span.stop)]
         self.lines: Sequence[int] | None = None
+        _check_no_summary(sheet)
+        if not by_number and _may_be_decimals(sheet):
+            raise InputError(
+                f"its commas could be decimal marks, or lie between two columns; save it with "
+                f"decimal points, or write {path.name}:1..2"
+            )
 
     def holds_text(self, place: int) -> bool:
         """Not a column of numbers with units, or of empty cells, which must not be passed over."""
@@ -64,6 +77,22 @@ class TextTable:
         cells = [cell for cell in self._sampled(place) if not _is_absent(cell)]
         numbers = sum(bool(numbers_in(cell)) or cell.startswith("[") for cell in cells)
         return 2 * numbers < len(cells) and not self._is_truths(place)
+
+
+def _check_no_summary(sheet: Sheet) -> None:
+    last = sheet.last_rows(_MOST_SUMMARY_ROWS)
+    for row in last:
+        for at, cell in enumerate(row.cells):
+            if _SUMMARY.fullmatch(cell) and sum(each.cell(at) == cell for each in sheet.rows()) < 2:
+                raise InputError(f"row {row.line} is no sample, but marked {cell!r}; remove it")
+
+
+def _may_be_decimals(sheet: Sheet) -> bool:
+    if sheet.separator != "," or (sheet.header and len(sheet.header.cells) > 1):
+        return False
+    lines = [",".join(row.cells) for row in sheet.sample]
+    has_pairs = any(len(row.cells) == 2 for row in sheet.sample)
+    return has_pairs and all(map(_MAY_BE_DECIMAL.fullmatch, lines))
 
 
 def _is_absent(cell: str) -> bool:

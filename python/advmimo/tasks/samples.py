@@ -1,6 +1,5 @@
 """A user's table as samples: without its numbering, and with a name for each row and column."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,16 +7,11 @@ from typing import Any
 import numpy as np
 
 from advmimo.errors import InputError
+from advmimo.io.columns import WIDE, is_counting, is_whole, names_ids, names_times
 from advmimo.io.tables import Numbers, as_rows
 
-# A beam's index is a measurement, as a time of arrival is.
-_NUMBERING = re.compile(
-    r"|#|n|unnamed(:? \d+)?|level \d+|(user|ue|row|sample|drop|record|frame|scene|seq)(s| ?id)?"
-    r"|(?!.*beam)(.* )?(id|uid|idx|index|no|nr|num|number)"
-)
-_TIMES = re.compile(r"time ?stamp.*|time( ?[(\[]?(s|ms|secs?|seconds|utc|unix|step)[)\]]?)?")
-WIDE = 8
-"""Among this many columns or more, one that looks unlike the rest is no coordinate."""
+__all__ = ["WIDE", "Samples", "is_counting", "is_whole"]
+
 _SUMMARIES: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
     "mean": np.mean,
@@ -107,20 +101,11 @@ class Samples:
         return counts and (len(heads) > 3 or not is_whole(self.values[1:WIDE]))
 
     def _names_ids(self, column: int) -> bool:
-        named = self.header is not None and _NUMBERING.fullmatch(_words(self.header[column]))
-        return bool(named) and is_whole(self.values[:, column])
+        named = self.header is not None and names_ids(self.header[column])
+        return named and is_whole(self.values[:, column])
 
     def _names_times(self, column: int) -> bool:
-        return self.header is not None and bool(_TIMES.fullmatch(_words(self.header[column])))
-
-
-def is_whole(values: Numbers) -> bool:
-    return bool((values == values.real.round()).all())
-
-
-def is_counting(column: Numbers) -> bool:
-    """Consecutive whole numbers, in any order."""
-    return len(column) > 2 and is_whole(column) and bool((np.diff(np.sort(column.real)) == 1).all())
+        return self.header is not None and names_times(self.header[column])
 
 
 def _is_summary(name: str, column: Numbers, value: float) -> bool:
@@ -135,8 +120,3 @@ def _stands_apart(name: str, others: Numbers, row: Numbers) -> bool:
     summary = _SUMMARIES[name](others.astype(np.float64), axis=0)
     nearest = np.linalg.norm(others - summary, axis=1).min()
     return bool(row.any() and np.linalg.norm(row - summary) < nearest / 4)
-
-
-def _words(name: str) -> str:
-    """userID, User_Id and "user id." are all "user id"."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-_.\s]+", " ", name).strip().lower()

@@ -19,6 +19,7 @@ from advmimo.experiments.sweeps.probes import sampling_digest, training_digest
 from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import any_private, path_settings
 from advmimo.io.files import file_digest, fingerprint
+from advmimo.io.sources import is_bare_name, parse_source
 from advmimo.results.rows import Row
 from advmimo.runtime.importing import import_named
 from advmimo.runtime.workers import pack
@@ -28,13 +29,16 @@ from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import with_settings
 
 T = TypeVar("T")
+_MOST_DIGESTED_BYTES = 2**30
 
 
 class Sources:
     """Reads each file once, when its key is taken, however many runs need it."""
 
     def __init__(self, study: Study) -> None:
-        self._study, self._built_in = study, path_names(task_class(study.task).settings_type)
+        declared = task_class(study.task).settings_type
+        self._study, self._built_in = study, path_names(declared)
+        self._columns = names_with(declared, "column")
         self._digest, self._any_private = functools.cache(_digest), functools.cache(any_private)
         self._known: dict[str, Any] = {}
         self._this_sweep = uuid.uuid4().bytes  # pickle ignores what follows its end
@@ -47,7 +51,8 @@ class Sources:
         self.code(point)
         files, model_class = self._paths(point.run.model), point.run.model_class
         subject = self._once(open_subject, self._study.task, settings, files, model_class)
-        self.data_paths.update(*path_settings(subject.task, asdict(subject.task.settings)).values())
+        for sources in path_settings(subject.task, asdict(subject.task.settings)).values():
+            self._note(sources)
         return subject
 
     def is_trained(self, point: Point) -> bool:
@@ -138,20 +143,32 @@ class Sources:
     def _contents(self, task: Task) -> Row:
         settings = asdict(task.settings)
         files = path_settings(task, settings)
-        return settings | {name: list(map(self._digest, paths)) for name, paths in files.items()}
+        return settings | {name: list(map(self._content, paths)) for name, paths in files.items()}
+
+    def _content(self, source: str) -> str:
+        path, part = parse_source(source)
+        return self._digest(str(path)) + f":{part}" * bool(part)
+
+    def _note(self, sources: Sequence[str]) -> None:
+        """In each form in which a message may name them."""
+        for source in sources:
+            path, _ = parse_source(source)
+            self.data_paths |= {source, str(path), *[path.name] * bool(path.suffix)}
 
     def _placed(self, key: str, value: Any) -> Any:
         if key not in self._built_in or not value or value in self._built_in[key]:
+            return value
+        if key in self._columns and is_bare_name(value):
             return value
         name = match_choice(value, self._built_in[key])
         if name and not (self._study.folder / value).exists():
             return name
         paths = self._paths(value if isinstance(value, list) else [value])
-        self.data_paths.update(paths)
+        self._note(paths)
         # Before they are read, or rows appended meanwhile would be in the key and not in the run.
         with suppress(InputError, OSError):
             for path in paths:
-                self._digest(path)
+                self._content(path)
         return paths if isinstance(value, list) else paths[0]
 
     def _paths(self, names: Sequence[str | Path]) -> list[str]:
@@ -184,7 +201,7 @@ def _known_by(argument: Any) -> object:
 
 
 def _digest(name: str) -> str:
-    """A folder of data can take gigabytes, so it is known by its files' sizes and times."""
+    """A folder or a file of data can take gigabytes, and is then known by sizes and times."""
     path = Path(name)
     if path.is_dir():
         files = sorted(each for each in path.rglob("*") if each.is_file())
@@ -192,4 +209,7 @@ def _digest(name: str) -> str:
         return fingerprint({"name": path.resolve().name, "files": facts})
     if not path.is_file():
         raise InputError(f"{path}: no such file or folder")
+    if (status := path.stat()).st_size > _MOST_DIGESTED_BYTES:
+        size, time = status.st_size, status.st_mtime_ns
+        return fingerprint({"name": path.name, "size": size, "time": time})
     return file_digest(path)
