@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from advmimo.attacks.protocol import Attack
     from advmimo.defenses.protocol import Defense
+    from advmimo.models.fixed_inputs import FixedInputs, Shared
     from advmimo.models.joint import Joint
     from advmimo.objectives import Objective
     from advmimo.tasks.protocol import Task
@@ -33,9 +34,11 @@ __all__ = [
     "Attack",
     "BackendError",
     "Defense",
+    "FixedInputs",
     "InputError",
     "Joint",
     "Objective",
+    "Shared",
     "Task",
     "attacks",
     "backends",

@@ -106,7 +106,7 @@ class Auto(BudgetedAttack):
 
     def _softened(self, problem: Problem, factor: float) -> Outcome:
         """PGD on outputs `factor` times as large, scored on the model's own."""
-        models = [scaled(model, factor, problem.region.centre.device) for model in problem.models]
+        models = [scaled(model, factor, problem.region) for model in problem.models]
         found = PGD(threat=self.threat_model)._run(problem._replace(models=models)).outcome
         scored = problem.run(Search(problem.region, start=found.points)).outcome
         return scored._replace(stuck=found.stuck & ~scored.success)

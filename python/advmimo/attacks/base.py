@@ -28,6 +28,7 @@ class SharedOptions(TypedDict, total=False):
     bounds: Bounds | None
     norm: Norm
     threat: Threat | None
+    fixed_inputs: Any
     generator: torch.Generator | None
     backend: Backend
 
@@ -41,6 +42,8 @@ class BudgetedAttack:
     norm: Norm = "linf"
     """These three are as in `Threat`, and give what `threat` leaves open."""
     threat: Threat | None = None
+    fixed_inputs: Any = field(default=None, repr=False)
+    """The model's further arguments; see `FixedInputs`."""
     generator: torch.Generator | None = None
     """For whatever is random. Without one, each call is seeded by the operating system."""
     backend: Backend = "auto"
@@ -60,7 +63,7 @@ class BudgetedAttack:
         if self.norm not in NORMS or self.backend not in BACKENDS:
             object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
             object.__setattr__(self, "backend", choose("backend", self.backend, BACKENDS))
-        whole = as_threat(self.threat, self.eps, self.norm, self.bounds)
+        whole = as_threat(self.threat, self.eps, self.norm, self.bounds, self.fixed_inputs)
         object.__setattr__(self, "threat_model", whole)
 
     def __repr__(self) -> str:
@@ -80,7 +83,8 @@ class BudgetedAttack:
     def under(self, threat: Threat) -> Self:
         """The same attack, with `threat` and its budget in place of its own."""
         rest = replace(threat, eps=None, bounds=None)
-        return replace(self, eps=threat.eps, norm=threat.norm, bounds=threat.bounds, threat=rest)
+        limits: dict[str, Any] = {"eps": threat.eps, "norm": threat.norm, "bounds": threat.bounds}
+        return replace(self, **limits, threat=rest, fixed_inputs=None)
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """Attacks a test set within its task's threat. `eps` is the budget to answer for."""

@@ -59,7 +59,8 @@ class Universal(BudgetedAttack):
     ) -> UniversalResult[Array]:
         """`fit_on` is other rows and their objective, so that `x` is unseen; by default `x`.
 
-        A threat with data for each row needs a third entry there: the threat for those rows.
+        A threat with data for each row, or with `fixed_inputs` that have rows, needs a third entry
+        there: the threat for those rows.
         """
         problem = seen = self._problem(model, x, objective)
         region = problem.region
@@ -70,11 +71,11 @@ class Universal(BudgetedAttack):
                 "goes in Threat(free=...)"
             )
         if fit_on is not None:
-            free = self.threat_model.free
-            is_free_by_row = free is not None and _is_by_row(region.operand(free, "free"))
-            if len(fit_on) == 2 and (self.threat_model.has_data or is_free_by_row):
+            if len(fit_on) == 2 and _holds_rows(self.threat_model, region):
                 raise InputError("the threat's data is of x; give fit_on=(rows, objective, threat)")
-            fitter = self if len(fit_on) == 2 else replace(self, threat=fit_on[2])
+            fitter = (
+                self if len(fit_on) == 2 else replace(self, threat=fit_on[2], fixed_inputs=None)
+            )
             seen = fitter._problem(model, *fit_on[:2])
         run, units = self._fit_and_apply(seen, problem)
         deltas = (units * (budget if _is_by_row(region.eps) else region.eps)).to(region.centre)
@@ -109,8 +110,9 @@ class Universal(BudgetedAttack):
             (x[rows], aim.objective_for(rows), self.threat_model.select(x, rows))
             for rows in (slice(middle), slice(middle, None))
         ]
+        bare = replace(self, threat=self.threat_model, eps=None, bounds=None, fixed_inputs=None)
         return [
-            replace(self, eps=None, bounds=None, threat=threat)(aim.model, rows, objective, other)
+            replace(bare, threat=threat)(aim.model, rows, objective, other)
             for (rows, objective, threat), other in zip(halves, halves[::-1], strict=True)
         ]
 
@@ -159,6 +161,12 @@ class Universal(BudgetedAttack):
             with torch.no_grad():
                 best, best_merit = unit, float(scorer.value(placed(unit)).mean())
         return _Fit(best, best_merit, stuck)
+
+
+def _holds_rows(threat: Threat, region: Region) -> bool:
+    """Whether it has something of each of the region's rows, which no other rows can use."""
+    is_scaled = threat.free is not None and _is_by_row(region.operand(threat.free, "free"))
+    return threat.has_data or is_scaled or bool(threat.fixed_inputs and threat.fixed_inputs.by_row)
 
 
 def _is_by_row(budget: Operand) -> bool:

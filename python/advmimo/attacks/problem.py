@@ -11,7 +11,7 @@ from advmimo.attacks.result import Result
 from advmimo.backends.dispatch import Backend, Run, run_search
 from advmimo.backends.search import Search, check_values
 from advmimo.errors import InputError
-from advmimo.models.isolation import Model
+from advmimo.models.isolation import Model, weight_dtype
 from advmimo.objectives import LabelObjective, Objective, as_objective, can_select
 from advmimo.threats.region import Region, region_around
 from advmimo.threats.threat import Amount, Threat
@@ -129,7 +129,7 @@ def make_problem(
     rows, is_tensor = as_tensor(x, "x", allow_complex=True), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
         rows = rows.to(next(models[0].parameters(), rows).device)
-    region = region_around(rows, threat)
+    region = region_around(rows, threat, weight_dtype(models[0]) if threat.fixed_inputs else None)
     for each in objectives:
         # Some attacks select rows before they score any.
         if isinstance(each, LabelObjective):

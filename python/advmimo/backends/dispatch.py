@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
 from advmimo.backends.lowering import Group, NoProgram, has_cpu_kernels, lower_groups
+from advmimo.backends.packing import packed_model, packed_search
 from advmimo.backends.pass_kernel import pass_models
 from advmimo.backends.program.compiled import Program
 from advmimo.backends.search import Outcome, Search, check_values, row_chunks
@@ -43,7 +44,7 @@ def run_search(
 ) -> Run:
     """Attacks each model with its objective."""
     region = search.region
-    x, row_shape = region.centre, region.row_shape
+    x = region.centre
     fused = backend != "torch" and _has_kernels(x.device, x.dtype, backend == "native")
     if fused and region.norm != "linf" and not has_cpu_kernels(x.device):
         if backend == "native":
@@ -58,10 +59,11 @@ def run_search(
         reason = "one perturbation is fitted to many rows"
     elif region.is_complex:
         reason, can_pass = "the model's input is complex", False
+    elif region.fixed_inputs and search.decay is not None:
+        reason = "its momentum would count the gradient of the fixed inputs"
     else:
         try:
-            groups = lower_groups(models, objectives, x, row_shape, backend == "auto")
-            outcome = _whole_loop(groups, search)
+            outcome = _lowered_loop(models, objectives, search, backend == "auto")
             return Run(not_stuck_if_frozen(outcome, region.eps), x.device.type, "loop")
         except (Unsupported, native.LoopRefusedError) as error:
             # The loop below names a bad weight, and runs any model that has none.
@@ -132,6 +134,19 @@ def _has_kernels(device: torch.device, dtype: torch.dtype, required: bool) -> bo
 
 # What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.
 _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _lowered_loop(
+    models: Sequence[Model], objectives: Sequence[Objective], search: Search, only_if_faster: bool
+) -> Outcome:
+    x, row_shape, fixed = search.region.centre, search.region.row_shape, search.region.fixed_inputs
+    if fixed is None:
+        return _whole_loop(lower_groups(models, objectives, x, row_shape, only_if_faster), search)
+    if not x.is_cpu:
+        raise Unsupported("the CUDA kernels take no fixed inputs")
+    packed = [packed_model(each, fixed, row_shape) for each in models]
+    outcome = _lowered_loop(packed, objectives, packed_search(search, fixed), only_if_faster)
+    return outcome._replace(points=outcome.points[..., : x.shape[1]].contiguous())
 
 
 def _whole_loop(groups: Sequence[Group], search: Search) -> Outcome:

@@ -53,12 +53,12 @@ class Logits:
         self._unwatched: Model | None = None
         self._as_given = model
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if self._unwatched is not None:
-            return self._unwatched(x)
+            return self._unwatched(x, *args, **kwargs)
         history = _History()
         with self._watching(history):
-            outputs = with_batch_axis(self._model(x), x)
+            outputs = with_batch_axis(self._model(x, *args, **kwargs), x)
         if not history.steps:
             # Watching slows every operation, so it stops once the model has shown no softmax.
             self._unwatched = self._as_given

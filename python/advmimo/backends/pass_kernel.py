@@ -12,10 +12,12 @@ from torch.autograd.function import once_differentiable
 
 from advmimo.backends.cores import Turns
 from advmimo.backends.lowering import scored_graphs
+from advmimo.backends.packing import packed_model
 from advmimo.backends.program.choice import programs_of
 from advmimo.backends.program.compiled import Program
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import Objective
@@ -34,9 +36,11 @@ def pass_models(
 ) -> Iterator[list[Model]]:
     """A stand-in for each model, to use inside the block; `Unsupported` if one has no program."""
     with torch.no_grad():
-        x = _some_inputs(region)
+        x, fixed = _some_inputs(region)
     if x.ndim < 2 or not x.is_cpu or x.is_complex():
         raise Unsupported("the model's input is no batch of real rows on the CPU")
+    if fixed is not None:
+        models, x = [packed_model(each, fixed, x.shape[1:]) for each in models], fixed.packed(x)
     stand_ins: list[Model] = []
     with Turns() as turns:
         for model, objective in zip(models, objectives, strict=True):
@@ -52,12 +56,12 @@ def pass_models(
         yield stand_ins
 
 
-def _some_inputs(region: Region) -> Tensor:
+def _some_inputs(region: Region) -> tuple[Tensor, FixedInputs | None]:
     """On the common draws, which leaves the attack's generator as the torch backend has it."""
     if region.chance is None:
-        return region.inputs(region.centre)
+        return region.inputs(region.centre), region.fixed_inputs
     batch = next(Sampler(region).batches(region.centre, are_new=False))
-    return batch.region.inputs(batch.points)
+    return batch.region.inputs(batch.points), batch.region.fixed_inputs
 
 
 class PassModel(nn.Module):

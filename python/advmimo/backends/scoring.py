@@ -4,7 +4,7 @@ import copy
 import math
 import os
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ class Scorer:
         inputs = self.region.inputs(x)
         dtype = input_dtype(self._dtype, inputs)
         try:
-            outputs = model(inputs.to(dtype, copy=not self._is_stand_in))
+            outputs = self._outputs(model, inputs.to(dtype, copy=not self._is_stand_in))
         except RuntimeError as error:
             is_mapped = self.region.to_inputs is not None
             if not (is_mapped or inputs.is_complex()) or isinstance(error, torch.OutOfMemoryError):
@@ -91,6 +91,11 @@ class Scorer:
         if value.is_complex():
             raise InputError("the objective must give real scores, not complex ones")
         return value.reshape(len(x))
+
+    def _outputs(self, model: Model, inputs: Tensor) -> Any:
+        if (fixed := self.region.fixed_inputs) is None:
+            return model(inputs)
+        return model(fixed.packed(inputs)) if self._is_stand_in else fixed.call(model, inputs)
 
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Where `may_look`, the gradient is finite in every row whose value is not NaN."""

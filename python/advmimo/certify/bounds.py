@@ -98,6 +98,11 @@ def check_can_bound(threat: Threat) -> None:
 def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
     check_can_bound(threat)
     problem = make_problem(model, x, objective, threat)
+    if problem.region.fixed_inputs:
+        raise InputError(
+            "there is no bound for a model with further inputs; certify a network that takes "
+            "them as features of x, and give those an eps of 0"
+        )
     if problem.region.is_complex:
         raise InputError(
             "there is no bound for complex inputs; certify a network that takes their real and "

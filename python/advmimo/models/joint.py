@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,9 +27,10 @@ class Joint(nn.ModuleList):
             raise InputError("Joint needs at least one model")
         self.training = any(model.training for model in self)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         # A copy for each, in case one writes to its input.
-        outputs = [with_batch_axis(check_outputs(model(x.clone())), x) for model in self]
+        given = [model(x.clone(), *args, **kwargs) for model in self]
+        outputs = [with_batch_axis(check_outputs(each), x) for each in given]
         if any(output.shape != outputs[0].shape for output in outputs):
             shapes = [list(output.shape) for output in outputs]
             raise InputError(f"the models of a Joint must give outputs of one shape, not {shapes}")

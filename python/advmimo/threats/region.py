@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advmimo.arrays import as_parts, as_tensor, can_read, check_finite, for_autograd, version_of
 from advmimo.errors import InputError
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.threats.threat import Amount, Threat
 from advmimo.threats.units import Norm
 
@@ -109,6 +110,7 @@ class Region(NamedTuple):
     """What a search averages over. Only the region that `drawn` gives has `inputs` then."""
     is_complex: bool = False
     """Then each number of the variable is two features: its real and its imaginary part."""
+    fixed_inputs: FixedInputs | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -118,8 +120,9 @@ class Region(NamedTuple):
     def select(self, rows: Tensor | slice) -> "Region":
         eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
         to_inputs = self.to_inputs and self.to_inputs.select(rows)
-        centre = self.centre[rows]
-        return self._replace(centre=centre, eps=eps, low=low, high=high, to_inputs=to_inputs)
+        fixed = self.fixed_inputs and self.fixed_inputs.select(rows)
+        shared = self.norm, self.row_shape, to_inputs, self.chance, self.is_complex
+        return Region(self.centre[rows], eps, low, high, *shared, fixed)
 
     def drawn(self, generator: torch.Generator) -> "Region":
         """With one new draw for each row."""
@@ -171,8 +174,8 @@ class Region(NamedTuple):
                 yield f"{whose} lies outside the bounds", x <= limit if side > 0 else x >= limit
 
 
-def region_around(x: Tensor, threat: Threat) -> Region:
-    """For a `threat` that has its budget, and rows `x` `[n, ...]`."""
+def region_around(x: Tensor, threat: Threat, precision: torch.dtype | None = None) -> Region:
+    """For a `threat` that has its budget, rows `x` `[n, ...]`, and a model of that `precision`."""
     assert threat.eps is not None
     to_inputs = None
     if not threat.is_plain:
@@ -200,7 +203,8 @@ def region_around(x: Tensor, threat: Threat) -> Region:
     low, high = threat.bounds or (None, None)
     low = -math.inf if low is None else bare.operand(low, "the lower bound")
     high = math.inf if high is None else bare.operand(high, "the upper bound")
-    return bare._replace(eps=eps, low=low, high=high, norm=threat.norm)
+    fixed = threat.fixed_inputs and threat.fixed_inputs.beside(x, precision or centre.dtype)
+    return bare._replace(eps=eps, low=low, high=high, norm=threat.norm, fixed_inputs=fixed)
 
 
 def of_rows(operand: Operand, rows: Tensor | slice) -> Operand:

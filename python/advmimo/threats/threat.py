@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import as_tensor
 from advmimo.errors import InputError, check_non_negative, choose
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.joint import members
 from advmimo.threats.units import NORMS, Norm, Unit, parse_number
 
@@ -46,11 +47,16 @@ class Threat:
     unit: Unit | None = None
     variable_name: str = field(default="the attacker's variable", repr=False)
     """What results call it, where it is not the model's input."""
+    fixed_inputs: Any = field(default=None, repr=False)
+    """The model's further arguments, which the attacker cannot move: `FixedInputs`, one array, a
+    tuple of them, or a dict of keywords."""
 
     def __post_init__(self) -> None:
         check_amount("eps", self.eps)
         if self.norm not in NORMS:
             object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
+        if self.fixed_inputs is not None:
+            object.__setattr__(self, "fixed_inputs", FixedInputs.of(self.fixed_inputs))
         bounds = self.bounds
         if bounds is not None and not (isinstance(bounds, (tuple, list)) and len(bounds) == 2):
             raise InputError(f"bounds must be a pair (low, high), not {bounds!r}")
@@ -78,7 +84,9 @@ class Threat:
             return values[rows if isinstance(rows, slice) else rows.to(values.device)]
 
         bounds = self.bounds and (own(self.bounds[0]), own(self.bounds[1]))
-        return replace(self, eps=own(self.eps), free=own(self.free), bounds=bounds)
+        fixed = self.fixed_inputs and self.fixed_inputs.beside(x).select(rows)
+        limits = {"eps": own(self.eps), "free": own(self.free), "bounds": bounds}
+        return replace(self, **limits, fixed_inputs=fixed)
 
     @property
     def has_data(self) -> bool:
@@ -117,7 +125,7 @@ class Threat:
     def is_only_a_budget(self) -> bool:
         """Whether `eps` and `norm` say all that the attacker may do to one network."""
         is_scaled = self.free is not None or type(self).row_scale is not Threat.row_scale
-        return self.is_plain and not is_scaled and self.bounds is None
+        return self.is_plain and not is_scaled and self.bounds is None and not self.fixed_inputs
 
     @property
     def largest_eps(self) -> float:
@@ -168,22 +176,29 @@ LIMITS_NEED_A_BUILT_IN_ATTACK = (
 
 
 def as_threat(
-    threat: Threat | None, eps: Amount | None, norm: Norm = "linf", bounds: Bounds | None = None
+    threat: Threat | None,
+    eps: Amount | None,
+    norm: Norm = "linf",
+    bounds: Bounds | None = None,
+    fixed_inputs: Any = None,
 ) -> Threat:
     """A call's keywords as one threat with a budget. They give what `threat` leaves open."""
     if threat is not None and not isinstance(threat, Threat):
         raise InputError(f"threat must be a Threat, not {type(threat).__name__}")
     if eps is None and (threat is None or threat.eps is None):
         raise InputError("there is no budget; give eps, or a threat that has one")
-    given = Threat(eps=eps, norm=norm, bounds=bounds)
+    given = Threat(eps=eps, norm=norm, bounds=bounds, fixed_inputs=fixed_inputs)
     if threat is None:
         return given
     if threat.eps is not None and (eps is not None or given.norm not in ("linf", threat.norm)):
         raise InputError("the threat has its own eps and norm; give them in one place")
     if threat.bounds is not None and bounds is not None:
         raise InputError("the threat has its own bounds; give them in one place")
+    if threat.fixed_inputs and given.fixed_inputs:
+        raise InputError("the threat has its own fixed_inputs; give them in one place")
     return replace(
         threat,
+        fixed_inputs=given.fixed_inputs or threat.fixed_inputs,
         eps=threat.eps if eps is None else eps,
         norm=threat.norm_for(None if given.norm == "linf" else given.norm),
         bounds=bounds or threat.bounds,
