@@ -97,11 +97,12 @@ class AdversarialTraining:
             own, batch = own.augmented(batch, generator)
             if self.clean_target:
                 with torch.no_grad(), evaluating(model := guard(network, batch.inputs)):
-                    batch = batch._replace(targets=model(batch.inputs.clone()))
+                    clean = model(batch.inputs.clone())
+                    batch = batch._replace(targets=plan.decide(clean) if plan.decide else clean)
             found = own.inputs(network, batch, aim, generator, guard)
             return Records(found, torch.stack([batch.targets] * len(own.attacks), 1))
 
-        aim = SquaredError if self.clean_target else plan.objective
+        aim = SquaredError if self.clean_target and plan.decide is None else plan.objective
         if plan.privacy is None:
             return attack_all(adversary, batch, aim)
         return apart(attack_all, adversary, network, batch, aim)

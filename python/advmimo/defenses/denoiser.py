@@ -30,10 +30,17 @@ class Denoiser:
     """Trained, and taking the place of the plan's network."""
     attack: Attack
     hidden_widths: tuple[int, ...] = (128, 128)
+    autoencoder: nn.Module | None = field(default=None, repr=False)
+    """Untrained, in place of a dense one with those widths."""
 
     def apply(self, plan: Plan) -> Plan:
         frozen = copied(self.network).requires_grad_(False).eval()
-        network = self._autoencoder(plan.records.inputs.shape[1:]).to(plan.records.inputs.dtype)
+        like, power = plan.records.inputs, 1.0
+        if self.autoencoder is None:
+            network = self._dense(like.shape[1:]).to(like.dtype)
+        else:
+            # Raw signals can be so weak that Adam would take their errors for 0.
+            network, power = copied(self.autoencoder), float(like.var(0, correction=0).mean()) or 1
         if type(frozen) is Separate:
             network = Separate(copied(network) for _ in frozen)
 
@@ -68,15 +75,16 @@ class Denoiser:
             taken_from=Selection(all_records, places),
             # Further attacks meet the denoiser, and not the task's network.
             attacker=lambda: replace(plan.attacker(), data=(), augment=None, meet=None),
-            loss=squared_error,
+            loss=lambda outputs, clean: squared_error(outputs, clean) / power,
             attacked_loss=None,
             objective=SquaredError,
+            decide=None,
             augment=augment,
             wrap=in_front,
             voids_privacy="a private denoiser leaves the data of the network behind it unprotected",
         )
 
-    def _autoencoder(self, row: torch.Size) -> nn.Module:
+    def _dense(self, row: torch.Size) -> nn.Module:
         generator, width, layers = stream(0, "denoiser"), row.numel(), []
         for before, after in pairwise((width, *self.hidden_widths, width)):
             weight = torch.randn(after, before, generator=generator, dtype=torch.float32)

@@ -20,6 +20,9 @@ class DefenseSettings(Specification):
     eps: float | str | None = option(
         None, "The training attack's budget; by default the task's.", **_ATTACKING
     )
+    norm: str | None = option(
+        None, "Its norm; by default the threat's.", choices=("linf", "l2"), **_ATTACKING
+    )
     attack: Sequence[str] = option(
         (), "The training attack; by default pgd. Repeatable.", study_kind=str | None, **_ATTACKING
     )

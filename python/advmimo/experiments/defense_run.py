@@ -42,7 +42,7 @@ def make_defenses(
     """`trained` is the model that a denoiser goes in front of."""
     typed = task.default_eps if settings.eps is None else str(settings.eps)
     threat, setup = task.threat_model, task.training_setup
-    norm = threat.norm
+    norm = threat.norm_for(settings.norm)
     if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
             f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
@@ -68,7 +68,8 @@ def make_defenses(
             made.append(defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta))
         elif name == "denoiser":
             assert trained is not None
-            made.append(defenses.Denoiser(setup.undeploy(trained), attacks[0]))
+            own = setup.denoiser() if setup.denoiser else None
+            made.append(defenses.Denoiser(setup.undeploy(trained), attacks[0], autoencoder=own))
         elif setup.output_limit is None:
             raise InputError(f"the {task.name} task has no limit on its outputs for {name} to keep")
         elif name == "projection":

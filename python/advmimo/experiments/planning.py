@@ -86,8 +86,10 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))
     private = any(getattr(defense, "private", False) for defense in defenses)
     # Before the records, which can take minutes, so that a bad value is named at once.
-    _recipe(task, run, 1, private)
     training = task.training_setup
+    _recipe(training, run, 1, private)
+    if private and training.for_privacy is not None:
+        training = training.for_privacy()
     behind = next((each.network for each in defenses if isinstance(each, Denoiser)), None)
     with global_generators_at(run.seed, torch.device("cpu")):
         network = _first_network(training, run, private) if behind is None else behind
@@ -110,10 +112,11 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     plan = Plan(
         network=network,
         records=records,
-        recipe=_recipe(task, run, len(records.inputs), private),
+        recipe=_recipe(training, run, len(records.inputs), private),
         loss=training.loss,
         attacked_loss=training.attacked_loss,
         objective=training.objective,
+        decide=training.decide,
         attacker=cache(attacker),
         augment=training.augment,
         wrap=training.deploy,
@@ -173,8 +176,8 @@ def _check_fit(plan: Plan) -> None:
             ) from error
 
 
-def _recipe(task: Task, run: TrainingRun, records: int, private: bool) -> Recipe:
-    recipe = task.training_setup.recipe(records, private)
+def _recipe(training: Training, run: TrainingRun, records: int, private: bool) -> Recipe:
+    recipe = training.recipe(records, private)
     if run.fine_tunes:
         recipe = replace(recipe, learning_rate=recipe.learning_rate / 5)
     # A denoiser has far less to learn than the network behind it.

@@ -69,6 +69,12 @@ class Training:
     """A user's network with new weights, and any fixed layer that brings it near the targets."""
     for_network: Callable[[nn.Module], "Training"] | None = None
     """How a network from `undeploy` or `from_classes` trains, if that depends on it."""
+    for_privacy: Callable[[], "Training"] | None = None
+    """How it trains under privacy, if more than its network and its recipe differ."""
+    decide: Callable[[Tensor], Tensor] | None = None
+    """Targets from outputs, where they differ in kind, as class numbers do from scores."""
+    denoiser: Callable[[], nn.Module] | None = None
+    """An untrained one that suits the inputs, in place of a small dense autoencoder."""
     input_shape: Callable[[], Sequence[int] | None] = lambda: None
     """That of a row, for a model that is stored with no training, and so with no records."""
     output_limit: tuple[int, float] | None = None

@@ -159,6 +159,8 @@ class Plan:
     """For attacked views, where it differs."""
     objective: Callable[[Tensor], Objective] = SquaredError
     """What a training attack maximises, from a batch's targets."""
+    decide: Callable[[Tensor], Tensor] | None = None
+    """Targets from outputs, where they differ in kind, as class numbers do from scores."""
     attacker: Callable[[], Attacker] = Attacker
     """What a training attack is held to. A defence that attacks calls it, as it can be costly."""
     augment: Callable[[Records, torch.Generator], Records] = unaugmented

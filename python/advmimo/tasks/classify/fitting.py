@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.models.origin import origin_of
+from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.tasks.classify.labels import LabelledData, listed
 from advmimo.tasks.classify.outputs import class_count, with_class_scores
 from advmimo.tasks.evidence import is_clearly_above
@@ -33,7 +33,8 @@ def label_settings(data: LabelledData, model: nn.Module) -> dict[str, Any]:
         return outputs_of(with_class_scores(model, x), x).flatten(1).argmax(1)
 
     if own.settings.class_list is None and own.labels.is_text:
-        _check_sorted_order(own, choices())
+        if not was_trained_here(origin_of(model)):  # A private one keeps no names.
+            _check_sorted_order(own, choices())
     elif own.settings.class_list is None or not own.is_matched_by_name:
         found["first_label"] = _first_label(own, count, choices)
     return found

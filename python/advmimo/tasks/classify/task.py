@@ -15,6 +15,7 @@ from advmimo.tasks.classify.fitting import label_settings
 from advmimo.tasks.classify.labels import LabelledData, listed
 from advmimo.tasks.classify.settings import Settings
 from advmimo.tasks.classify.test_set import ClassifyTestSet
+from advmimo.tasks.classify.training import ClassifyTrainer
 from advmimo.tasks.protocol import Sampling
 from advmimo.tasks.supervised.base import SupervisedTask
 from advmimo.tasks.supervised.reporting import reporting_for
@@ -36,7 +37,7 @@ class ClassifyTask(SupervisedTask, Settings):
 
     name: ClassVar[str] = "classify"
     settings_type: ClassVar[type[Any]] = Settings
-    classifies: ClassVar[bool] = True
+    trainer: ClassVar[type[ClassifyTrainer]] = ClassifyTrainer
     reporting: ClassVar[Reporting] = reporting_for(
         [measures.ACCURACY, *map(measures.top, range(2, 11)), measures.PROVEN], _screen
     )

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from advmimo.errors import InputError
+from advmimo.errors import InputError, check_positive
 from advmimo.settings import setting
 from advmimo.tasks.supervised.settings import IQ_LAYOUTS, DataSettings
 
@@ -19,9 +19,14 @@ class Settings(DataSettings):
         binding=False,
         scoring=True,
     )
+    target_scale: float | None = setting(
+        None, "As --input-scale, for the targets.", binding=False, picks_model=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.target_scale is not None:
+            check_positive("--target-scale", self.target_scale)
         if self.target_offset is not None and not math.isfinite(self.target_offset):
             raise InputError(f"--target-offset must be a finite number, not {self.target_offset}")
 

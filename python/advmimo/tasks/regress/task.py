@@ -15,6 +15,7 @@ from advmimo.tasks.regress.measures import MSE, MSE_CEILING, NMSE, POOLED_NMSE
 from advmimo.tasks.regress.settings import Settings
 from advmimo.tasks.regress.targets import RegressionData
 from advmimo.tasks.regress.test_set import RegressTestSet
+from advmimo.tasks.regress.training import RegressTrainer
 from advmimo.tasks.supervised.base import SupervisedTask
 from advmimo.tasks.supervised.reporting import reporting_for
 from advmimo.tasks.supervised.screen import screen_of
@@ -44,7 +45,7 @@ class RegressTask(SupervisedTask, Settings):
 
     name: ClassVar[str] = "regress"
     settings_type: ClassVar[type[Any]] = Settings
-    classifies: ClassVar[bool] = False
+    trainer: ClassVar[type[RegressTrainer]] = RegressTrainer
     reporting: ClassVar[Reporting] = reporting_for([NMSE, MSE, POOLED_NMSE, MSE_CEILING], _screen)
 
     @cached_property

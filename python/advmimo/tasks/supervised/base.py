@@ -14,7 +14,7 @@ from advmimo.tasks.supervised.dataset import Dataset, open_sources
 from advmimo.tasks.supervised.fitting import input_layout
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 from advmimo.tasks.supervised.threats import threat_for
-from advmimo.tasks.supervised.training import training_for
+from advmimo.tasks.supervised.training import Trainer, check_trainable
 from advmimo.threats.threat import Threat
 
 
@@ -22,7 +22,7 @@ from advmimo.threats.threat import Threat
 class SupervisedTask(DataSettings):
     name: ClassVar[str]
     settings_type: ClassVar[type[Any]]
-    classifies: ClassVar[bool]
+    trainer: ClassVar[type[Trainer]]
 
     def __getstate__(self) -> dict[str, Any]:
         """Without its open files."""
@@ -43,11 +43,13 @@ class SupervisedTask(DataSettings):
 
     @property
     def training_setup(self) -> Training:
-        return training_for(self.settings, lambda: self.dataset, self.classifies)
+        return self.trainer(lambda: self.dataset).training()
 
     @property
     def model_source(self) -> ModelSource:
-        return ModelSource(assemble=self._the_one, shipped=lambda name: None)
+        return ModelSource(
+            assemble=self._the_one, shipped=lambda name: check_trainable(self.settings)
+        )
 
     @cached_property
     def threat_model(self) -> Threat:

@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from advmimo.errors import InputError
+from advmimo.errors import InputError, check_positive
 from advmimo.settings import as_paths, setting, settle_choices
 
 DIGITAL = "digital"
@@ -51,7 +51,7 @@ class DataSettings:
     )
     split: str = setting(
         "auto",
-        "Test rows: random (a fifth), all, or auto (those that the model was not trained on here).",
+        "Test rows: random (a held-out fifth), all, or auto (all, unless trained on this data).",
         binding=False,
         choices=("auto", "random", "all"),
     )
@@ -60,6 +60,19 @@ class DataSettings:
         "Hold out whole groups, by this column, variable or FILE:NAME.",
         binding=False,
         path=True,
+    )
+    network: str = setting(
+        "auto",
+        "The network to train with no --model: dense (which can be certified) or convolutional.",
+        binding=False,
+        choices=("auto", "dense", "convolutional"),
+        picks_model=True,
+    )
+    input_scale: float | None = setting(
+        None,
+        "Its inputs' typical size. By default the records', which dp may not use.",
+        binding=False,
+        picks_model=True,
     )
     threat: str = setting(
         DIGITAL,
@@ -85,6 +98,8 @@ class DataSettings:
         object.__setattr__(self, "data", as_paths(self.data))
         if self.offset is not None and not math.isfinite(self.offset):
             raise InputError(f"--offset must be a finite number, not {self.offset}")
+        if self.input_scale is not None:
+            check_positive("--input-scale", self.input_scale)
         if self.shape is not None and not re.fullmatch(r"[1-9]\d*([,x] ?[1-9]\d*)*", self.shape):
             raise InputError(f"write --shape like 2,32,32, not {self.shape!r}")
         if self.threat != DIGITAL and self.offset:
