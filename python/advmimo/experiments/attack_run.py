@@ -155,8 +155,11 @@ def _undefended(subject: TaskAndModel, device: str, progress: Progress) -> nn.Mo
         return None
     if subject.model is not None and (added := subject.info.get("added_layers")):
         return unwrapped(subject.model, added)
+    source = subject.task.model_source
+    if subject.model is not None and not source.has_default_beside(subject.model):
+        return None
     try:
-        subject.task.model_source.shipped(None)
+        source.shipped(None)
         for factory in own_factories(subject.task, private=False):
             made_by(factory)
     except InputError:

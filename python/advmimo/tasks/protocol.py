@@ -94,6 +94,8 @@ class ModelSource:
     shipped: Callable[[str | None], nn.Module | None]
     """One of `shipped_names`, by default the settings'. For None, one is trained."""
     shipped_names: Sequence[str] = ()
+    has_default_beside: Callable[[nn.Module], bool] = lambda model: True
+    """False where the default model would be trained on the rows that this one is tested on."""
 
 
 class Sampling(NamedTuple):

@@ -12,6 +12,7 @@ from advmimo.io.datasets import Stored
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Training
 from advmimo.tasks.supervised.dataset import Dataset, open_sources
 from advmimo.tasks.supervised.fitting import input_layout
+from advmimo.tasks.supervised.held_out import split_for
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 from advmimo.tasks.supervised.threats import threat_for
 from advmimo.tasks.supervised.training import Trainer, check_trainable
@@ -48,7 +49,11 @@ class SupervisedTask(DataSettings):
     @property
     def model_source(self) -> ModelSource:
         return ModelSource(
-            assemble=self._the_one, shipped=lambda name: check_trainable(self.settings)
+            assemble=self._the_one,
+            shipped=lambda name: check_trainable(self.settings),
+            has_default_beside=lambda model: (
+                self.iq != "complex" and split_for(self.dataset, model) != "all"
+            ),
         )
 
     @cached_property

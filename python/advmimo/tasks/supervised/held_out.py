@@ -47,7 +47,7 @@ def rows_to_test(
 
 
 def split_for(data: Dataset, model: nn.Module) -> str:
-    """ "random" for the held-out side, or "all". `auto` takes all of data that is new to `model`."""
+    """`random`, for the held-out side, or `all`, as for data that is new to `model`."""
     settings, trainings = data.settings, _trainings(model)
     if not trainings:
         is_whole = settings.split == "all" or (settings.split == "auto" and not settings.split_by)

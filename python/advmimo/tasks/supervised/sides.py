@@ -20,7 +20,7 @@ _ROWS_COUNTED, _COUNTS = 4096, 4
 
 
 class Sides:
-    """A row's own inputs decide its side, or else its group does. Its place in the file does not."""
+    """A row's own inputs decide its side, or else its group does. Its place does not."""
 
     def __init__(self, data: Dataset) -> None:
         self.data = data
