@@ -18,6 +18,7 @@ from advmimo.results.stored import ATTACK_OPTIONS, Results
 _NOT_COMPARABLE = ("norm", "samples", "feasible_for")
 _PROVEN: Row = {"color": drawing.VERMILION, "marker": "v", "ls": "--"}
 _BEST_ATTACK: Row = {"color": "black", "marker": "o"}
+_CONTROL: Row = {"color": "black", "marker": ".", "ls": ":"}
 _PANELS_A_FIGURE = 9
 _MOST_PANELS = 36
 _Series = tuple[Sequence[Run], str, Row]
@@ -81,7 +82,11 @@ def draw_panel(
     if series[0] == "attack":
         drawing.level(axes, runs, metric, CLEAN, "--")
     for baseline in results.schema.baselines:
-        drawing.level(axes, runs, metric, baseline)
+        if baseline.follows_budget and len(budgets) > 1:
+            known = [run for run in runs if baseline.of(metric) in run]
+            drawing.line(axes, known, x, baseline.of(metric), gid=baseline.name, **_CONTROL)
+        else:
+            drawing.level(axes, runs, metric, baseline)
     if budgets[0] > 0 and budgets[-1] >= 20 * budgets[0]:
         drawing.logarithmic(axes, "x")
     if metric.scale == 100 and all(0 <= run[metric] <= 1.03 for run in results.runs):

@@ -23,7 +23,7 @@ class Bound:
 class Metric:
     """A quantity in a task's results. Two with one `key` are the same metric.
 
-    >>> Metric("accuracy", "Accuracy", "%", scale=100, digits=1).text(0.9312)
+    >>> Metric("found", "Found", "%", scale=100, digits=1).text(0.9312)
     '93.1'
     """
 
