@@ -4,7 +4,7 @@
     python examples/make_signals.py channels csi.npy
 
 The first has the layout and the class numbers of RadioML 2018: X [n, 1024, 2], one-hot Y and the
-SNR Z, sorted by class and SNR. The second has CsiNet's: 32 delays by 32 angles, as real and then
+SNR Z, sorted by class and SNR. The second has CsiNet's: 32 angles by 32 delays, as real and then
 imaginary parts about 0.5, in flat rows. Both are simple models, not those datasets' own channels.
 """
 
@@ -81,13 +81,13 @@ def write_modulations(path, each=20):
 
 
 def write_channels(path, count=1000, paths=12):
-    """A room: a few paths with short delays, seen by a line of 32 antennas."""
+    """A room: paths that arrive within about 10 ns, in the second bin of 50 ns, at 32 antennas."""
     rng, bins = np.random.default_rng(0), np.arange(SIDE)
-    delays = rng.exponential(1.0, (count, paths, 1))
-    gains = rng.normal(size=(count, paths, 2)) @ [1, 1j] * np.exp(-delays[..., 0])
+    delays = 1 + rng.exponential(0.2, (count, paths, 1))
+    gains = rng.normal(size=(count, paths, 2)) @ [1, 1j] * np.exp((1 - delays[..., 0]) / 0.4)
     sines = np.sin(rng.uniform(-1, 1, (count, 1, 1)) + rng.normal(0, 0.1, (count, paths, 1)))
     by_angle = np.fft.fft(np.exp(1j * np.pi * sines * bins))
-    channels = np.einsum("np,npd,npa->nda", gains, np.sinc(bins - delays), by_angle)
+    channels = np.einsum("np,npd,npa->nad", gains, np.sinc(bins - delays), by_angle)
     parts = np.stack([channels.real, channels.imag], 1).reshape(count, -1)
     with open(path, "xb") as file:
         np.save(file, np.float32(0.5 + 0.5 * parts / np.abs(parts).max(1, keepdims=True)))

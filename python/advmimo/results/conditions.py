@@ -35,7 +35,7 @@ class Condition:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From such as `accuracy < 0.9`, `success_rate >= 5%` or `nmse_db > -10`."""
+        """From such as `accuracy < 0.9` or `success_rate >= 5%`."""
         if not (found := _FORM.fullmatch(text.replace("−", "-"))):
             raise InputError(
                 f"{text!r} is no condition; give a key, one of < <= > >=, and a number, in quotes: "

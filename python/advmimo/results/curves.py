@@ -101,8 +101,9 @@ def _is_comparable(results: Results, key: str) -> bool:
 
 def eps_axis(results: Results, first: Run) -> tuple[Callable[[Run], float], str]:
     """The budget of a run like `first`, in a physical unit if it has one; and that unit."""
-    physical = Metric(results.schema.eps_axis.key)
-    axis = results.schema.eps_axis if physical in first else EpsAxis()
+    axes = results.schema.eps_axis, *results.schema.other_eps_axes
+    axis = next((each for each in axes if Metric(each.key) in first), EpsAxis())
+    physical = Metric(axis.key)
     is_l2 = first.point.get("norm", results.setup.norm) == "l2"
     unit = axis.l2_unit if is_l2 else axis.linf_unit
     return (lambda run: run[physical] if physical in first else run.eps), unit

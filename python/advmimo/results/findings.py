@@ -125,6 +125,9 @@ def beside_text(results: Results, runs: Sequence[Run], worst: Run, metric: Metri
         return f"In the best case at that budget ({point}), {done}."
     if stuck := worst.get(STUCK):
         return f"It found no way to move {stuck:.1%} of inputs, so more harm may be possible."
+    for control in results.schema.baselines:
+        if control.follows_budget and (level := worst.get(control.of(metric))) is not None:
+            return f"With {control.name} of the same size it is {text(level)}."
     if worst.attack != NOISE and (noise := matching(same_model, attack=NOISE)):
         verb = "breaks" if metric == BROKEN else "takes it to"
         return f"Noise of the same size {verb} {text(noise[0][metric])}."

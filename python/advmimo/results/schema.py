@@ -66,6 +66,8 @@ class Schema:
     """Beside the model under no attack, and the undefended one."""
     labels: Sequence[Label] = ()
     eps_axis: EpsAxis = field(default_factory=EpsAxis)
+    other_eps_axes: Sequence[EpsAxis] = ()
+    """For runs that lack the key of `eps_axis`, since their threat has another unit."""
 
     def __post_init__(self) -> None:
         for metric in self.metrics:

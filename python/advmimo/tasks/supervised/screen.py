@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from advmimo.results.findings import most_harmful
-from advmimo.results.metrics import CLEAN, SAMPLES, UNDEFENDED, Metric
+from advmimo.results.metrics import CLEAN, SAMPLES, UNDEFENDED, Metric, plain
 from advmimo.results.reporting import Screen
 from advmimo.results.runs import Run, grouped
 from advmimo.results.tables import Column, Table, column
@@ -28,15 +28,20 @@ def screen_of(
     if settings.threat != DIGITAL:
         above.append(f"The attacker is a {THREAT_WORDS[settings.threat]}.")
     budgets = grouped(runs, ["eps"])
-    noise = [replace(same[0].baseline(NOISE), eps=same[0].eps) for same in budgets]
     below = ["Noise is white and Gaussian, with all the power that the budget allows."]
     if EPS_DB in runs[0]:
         about_offset = f" about {settings.offset:g}" if settings.offset else ""
-        below.append(f"dB is that power over each sample's own{about_offset}.")
+        below.append(
+            f"dB is that power over each sample's own{about_offset}; eps is in units of its RMS."
+        )
     return Screen(
         above,
         [column(EPS_DB), column(lead), _interval(lead), *map(column, metrics[1:])],
-        [*noise, runs[0].baseline(CLEAN), runs[0].baseline(UNDEFENDED)],
+        [
+            *(_noise(same[0]) for same in budgets),
+            runs[0].baseline(CLEAN),
+            runs[0].baseline(UNDEFENDED),
+        ],
         below,
         [_by_group(budgets, lead)] if GROUPED_BY in runs[0] else (),
     )
@@ -44,6 +49,12 @@ def screen_of(
 
 def budget_text(run: Run) -> str:
     return f"{run[EPS_DB]:g} dB" if EPS_DB in run else f"{run.eps:.3g}"
+
+
+def _noise(run: Run) -> Run:
+    noise = run.baseline(NOISE)
+    budget = plain({EPS_DB: run.get(EPS_DB)})
+    return replace(noise, eps=run.eps, measurements=noise.measurements | budget)
 
 
 def _interval(metric: Metric) -> Column:

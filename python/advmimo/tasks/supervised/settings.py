@@ -40,7 +40,7 @@ class DataSettings:
         "Also give the results for each value of this column, variable or FILE:NAME.",
         stored=False,
         scoring=True,
-        path=True,
+        column=True,
     )
     take: str = setting(
         "random",
@@ -59,7 +59,7 @@ class DataSettings:
         None,
         "Hold out whole groups, by this column, variable or FILE:NAME.",
         binding=False,
-        path=True,
+        column=True,
     )
     network: str = setting(
         "auto",
