@@ -7,6 +7,7 @@ from functools import partial
 from torch import nn
 
 from advmimo import defenses
+from advmimo.attacks.base import BudgetedAttack
 from advmimo.defenses.description import describe
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
@@ -40,22 +41,13 @@ def make_defenses(
     task: Task, settings: DefenseSettings, trained: nn.Module | None = None
 ) -> list[Defense]:
     """`trained` is the model that a denoiser goes in front of."""
-    typed = task.default_eps if settings.eps is None else str(settings.eps)
-    threat, setup = task.threat_model, task.training_setup
-    norm = threat.norm_for(settings.norm)
-    if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
-        raise InputError(
-            f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
-        )
     if (against := threat_settings(task.settings)) and not settings.attacks:
         raise InputError(
             f"{flag(setting_key(next(iter(against))))} describes an attacker; to train against "
             "one, give --defense adversarial, iterative or denoiser"
         )
-    eps = threat.parse(typed, norm)
-    steps = setup.attack_steps if settings.attack_steps is None else settings.attack_steps
-    names = dict.fromkeys(choose("attack", name, ATTACKS) for name in settings.attack or ["pgd"])
-    attacks = [make_attack(n, eps=eps, norm=norm, steps=steps, random_start=True) for n in names]
+    setup = task.training_setup
+    attacks = _training_attacks(task, settings) if settings.attacks else []
     rounds = defenses.IterativeTraining.rounds if settings.rounds is None else settings.rounds
     made: list[Defense] = []
     for name in settings.names:
@@ -78,6 +70,20 @@ def make_defenses(
             assert settings.back_off is not None
             made.append(defenses.BackOff(settings.back_off))
     return made
+
+
+def _training_attacks(task: Task, settings: DefenseSettings) -> list[BudgetedAttack]:
+    typed = task.default_eps if settings.eps is None else str(settings.eps)
+    threat, setup = task.threat_model, task.training_setup
+    if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
+        raise InputError(
+            f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
+        )
+    norm = threat.norm_for(settings.norm)
+    eps = threat.parse(typed, norm)
+    steps = setup.attack_steps if settings.attack_steps is None else settings.attack_steps
+    names = dict.fromkeys(choose("attack", name, ATTACKS) for name in settings.attack or ["pgd"])
+    return [make_attack(n, eps=eps, norm=norm, steps=steps, random_start=True) for n in names]
 
 
 def train_defended(
