@@ -66,7 +66,8 @@ def certify_model(
         # Refuses a threat or a model that cannot be bounded before any time is spent on it.
         check_can_bound(test_set.threat)
         for network, _ in pairs:
-            certify.possible_choices(network, test_set.x[:0], eps=0.0)
+            bounded, x, _ = _enclosed(test_set, network, test_set.x[:0], Threat(eps=0.0))
+            certify.possible_choices(bounded, x, eps=0.0)
         # The networks are taken apart here, and so not again by each call.
         threats = [replace(test_set.threat, eps=eps, per_network=False) for eps in budgets]
         levels = (_verdicts if has_threshold else _limits)(test_set, model, threats, run, progress)
@@ -76,6 +77,14 @@ def certify_model(
         ]
         kept = [each.x_adv for each in levels if keep_inputs]
         return Evaluation.of(task, test_set, sampling, runs, kept)
+
+
+def _enclosed(
+    test_set: TestSet, network: Any, x: Tensor, threat: Threat
+) -> tuple[Any, Tensor, Threat]:
+    """What is bounded. A task's `enclosure` puts a box round layers that have no bound."""
+    enclosure = getattr(test_set, "enclosure", None)
+    return enclosure(network, x, threat) if enclosure else (network, x, threat)
 
 
 def _pairs(test_set: TestSet, model: nn.Module) -> list[Pairs]:
@@ -158,11 +167,13 @@ def _verdicts(
         undecided = (~broken[level, index] & ~safe[index]).nonzero()[:, 0]
         # Larger budgets need more of the time, and come first; what a job leaves goes to the next.
         share = 1 / (len(pairs) - index + (level - 1) * len(pairs) / 3)
+        threat = threats[level - 1].select(x, undecided)
+        network, centres, threat = _enclosed(test_set, network, x[undecided], threat)
         limit = certify.upper_bound(
             network,
-            x[undecided],
+            centres,
             objective.select(undecided),
-            threat=threats[level - 1].select(x, undecided),
+            threat=threat,
             time_limit_s=max(deadline - time.monotonic(), 0) * share,
         )
         threshold = math.inf if objective.threshold is None else objective.threshold
