@@ -17,9 +17,6 @@ class Live(str):
         live.value = value
         return live
 
-    def __str__(self) -> str:
-        return self
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Live) and other.value is self.value
 
@@ -34,21 +31,25 @@ class Live(str):
         return self
 
 
-def is_array(value: object) -> bool:
-    """NumPy's, torch's or pandas', with an axis or more."""
+def has_array(value: object) -> bool:
+    """Whether it is, or lists, an array of NumPy, torch or pandas."""
+    return any(map(_is_array, value if isinstance(value, list | tuple) else [value]))
+
+
+def as_source(given: Any) -> Any:
+    """An array, or a list of its values, as `Live`; a file's name as it is."""
+    if _is_array(given):
+        kind = str(getattr(given, "dtype", "table")).removeprefix("torch.")
+        return Live.of(given, f"{kind}{list(given.shape)}")
+    return Live.of(given, f"list[{len(given)}]") if isinstance(given, list | tuple) else given
+
+
+def value_of(source: object) -> Any:
+    return source.value if isinstance(source, Live) else source
+
+
+def _is_array(value: object) -> bool:
     return hasattr(value, "__array__") and bool(getattr(value, "shape", ()))
-
-
-def live_array(array: Any) -> Live:
-    kind = str(getattr(array, "dtype", "table")).removeprefix("torch.")
-    return Live.of(array, f"{kind}{list(array.shape)}")
-
-
-def as_sources(given: Any) -> Any:
-    """A setting's file, or several, with each array among them made `Live`."""
-    if type(given) in (list, tuple):
-        return [live_array(each) if is_array(each) else each for each in given]
-    return live_array(given) if is_array(given) else given
 
 
 def as_text(value: Any) -> Any:
@@ -57,9 +58,10 @@ def as_text(value: Any) -> Any:
         return {key: as_text(each) for key, each in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(as_text, value))
-    return "".join(value) if isinstance(value, Live) else value
+    return str(value) if isinstance(value, Live) else value
 
 
 def was_live(text: object) -> bool:
-    """Whether a stored setting is all that is left of a `Live`."""
-    return type(text) is str and text.startswith(_OPENING)
+    """Whether a stored setting is, or lists, the text that is left of a `Live`."""
+    texts = text if isinstance(text, list | tuple) else [text]
+    return any(type(each) is str and each.startswith(_OPENING) for each in texts)

@@ -5,6 +5,7 @@ from dataclasses import field, fields
 from typing import Any, TypeVar
 
 from advmimo.errors import choose
+from advmimo.live import Live, as_source, as_text, has_array
 
 T = TypeVar("T")
 
@@ -97,7 +98,7 @@ def stored_names(settings: Any) -> list[str]:
 
 
 def stored_settings(settings: Any) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in stored_names(settings)}
+    return {name: as_text(getattr(settings, name)) for name in stored_names(settings)}
 
 
 def threat_settings(settings: Any) -> dict[str, Any]:
@@ -128,6 +129,20 @@ def applicable(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_paths(files: Any) -> list[str] | None:
-    """One path or several, as a setting holds them."""
+    """One path or several, as a setting holds them. An array in place of one becomes `Live`."""
     several = files if isinstance(files, list | tuple) else [files]
-    return list(map(str, several)) if files else None
+    sources = map(as_source, several) if has_array(files) or files else ()
+    return [each if isinstance(each, Live) else str(each) for each in sources] or None
+
+
+def with_live_arrays(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` for the dataclass `kind`, with `Live` for each array in place of a file."""
+    paths, several = path_names(kind), data_names(kind)
+
+    def settled(name: str, value: Any) -> Any:
+        if name in several and isinstance(value, list | tuple):
+            return list(map(as_source, value))
+        is_source = name in names_with(kind, "column") or (name in paths and has_array(value))
+        return as_source(value) if is_source else value
+
+    return {name: settled(name, value) for name, value in settings.items()}

@@ -68,7 +68,7 @@ def test_one_value_stands_for_a_list_of_one():
         (AttackRun, {"seed": True}, "seed must be a whole number"),
         (AttackRun, {"eps": [[0.1, 0.2]]}, "eps must be a number or text"),
         (AttackRun, {"attacks": attacks.PGD(eps=1)}, "attacks must be text, not a PGD"),
-        (AttackRun, {"model": torch.nn.Sequential()}, "model must be text"),
+        (AttackRun, {"model": torch.relu}, "model must be text, an nn.Module or a Checkpoint"),
         (AttackRun, {"task": TASK}, "task must be text"),
         (CertifyRun, {"time_limit_s": "1m"}, "time_limit_s must be a number"),
         (TrainingRun, {"defenses": "dp"}, "defenses must be a Defense object"),

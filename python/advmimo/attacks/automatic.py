@@ -59,6 +59,10 @@ class Auto(BudgetedAttack):
         check_count("steps", self.steps, most=100_000)
         check_count("samples", self.samples, least=0, most=100_000)
 
+    @property
+    def stops_when_broken(self) -> bool:
+        return True
+
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
         return super()._problem(model, x, objective)._replace(can_query=True)
 

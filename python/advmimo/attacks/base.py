@@ -100,12 +100,17 @@ class BudgetedAttack:
             runs = [self.under(own)._over(testbed, aim, label) for own, aim in pairs]
         threats = [replace(own, eps=eps) for own in threats]
         found = testbed.findings(runs, replace(threat, eps=eps), threats)
+        found = found._replace(ran_to_the_end=not self.stops_when_broken)
         for aside in testbed.asides:
             first = self.threat_model.select(testbed.x, slice(len(aside.x)))
             attack = self._to_the_end().under(first)
             more = attack.evaluate(aside, eps, f"{label}, second aim").candidates
             found = found._replace(asides=[*found.asides, *more])
         return found
+
+    @property
+    def stops_when_broken(self) -> bool:
+        return False
 
     def _to_the_end(self) -> Self:
         """The same attack for an objective that may have no threshold to stop at."""

@@ -65,6 +65,10 @@ class SPSA(BudgetedAttack):
         run, queries = self._counted_run(problem)
         return problem.result(SPSAResult, run, queries=queries)
 
+    @property
+    def stops_when_broken(self) -> bool:
+        return True
+
     def _run(self, problem: Problem) -> Run:
         return self._counted_run(problem)[0]
 

@@ -69,6 +69,10 @@ class _Iterative(BudgetedAttack):
         check_count("steps", self.steps, least=0)
         check_amount("step_size", self.step_size)
 
+    @property
+    def stops_when_broken(self) -> bool:
+        return self.early_stop
+
     def _search(self, problem: Problem, travel: float) -> Search:
         """By default the steps add up to `travel` times eps."""
         if self.early_stop and not problem.has_threshold:

@@ -72,6 +72,8 @@ class Findings(NamedTuple):
     """Each candidate's: `threat`, or its aim's own with the same budget."""
     asides: Sequence[Tensor] = ()
     """An `x_adv` for each aim that has `aside_on`, if the attack made them."""
+    ran_to_the_end: bool = False
+    """No row stopped once it was broken, so the harm past that point is the attack's best too."""
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":

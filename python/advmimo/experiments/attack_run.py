@@ -31,15 +31,21 @@ from advmimo.experiments.specification import (
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.io.state_dicts import made_by
+from advmimo.live import as_text
 from advmimo.results.rows import Row
 from advmimo.runtime.options import options_of
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import Task
+from advmimo.threats.relative import TimesRms
 
 
 def budgets_of(run: AttackRun | CertifyRun, task: Task) -> list[float]:
-    return [task.threat_model.parse(eps, run.norm) for eps in run.eps or [task.default_eps]]
+    budgets = [task.threat_model.parse(eps, run.norm) for eps in run.eps or [task.default_eps]]
+    # They could not be put in order, or on one axis.
+    if len({isinstance(eps, TimesRms) for eps in budgets if eps}) > 1:
+        raise InputError("give every --eps in dB of each sample's power, or none")
+    return budgets
 
 
 def described(
@@ -59,7 +65,7 @@ def described(
     settings = evaluation.settings | left_open | made | resolved
     for name in asdict(subject.task.settings).keys() - recorded_settings(subject):
         del settings[setting_key(name)]
-    return replace(evaluation, settings=settings, withholds=withholds)
+    return replace(evaluation, settings=as_text(settings), withholds=withholds)
 
 
 def run_attacks(

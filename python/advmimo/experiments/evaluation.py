@@ -15,6 +15,7 @@ from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
 from advmimo.experiments.withholding import WITHHELD, path_settings
 from advmimo.io.files import PathLike
+from advmimo.live import as_text
 from advmimo.models.isolation import evaluating
 from advmimo.models.origin import origin_of
 from advmimo.results.metrics import UNDEFENDED, plain
@@ -47,7 +48,7 @@ class Evaluation:
     ) -> Self:
         """`kept` is each run's `x_adv`, or empty. What the test set exports is kept with them."""
         drawn = {"samples": len(test_set.x), "seed": how.seed, "device": str(how.device)}
-        settings = {"task": task.name, **keyed(asdict(task.settings)), **drawn}
+        settings = {"task": task.name, **as_text(keyed(asdict(task.settings))), **drawn}
         if not kept:
             return cls(task, settings, runs, None)
         clean, *attacked = ({"x": x, **test_set.export(x)} for x in (test_set.x, *kept))

@@ -11,20 +11,31 @@ from advmimo import attacks
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, choose
 from advmimo.experiments.planning import own_factories
-from advmimo.experiments.specification import setting_key
+from advmimo.experiments.specification import StartingModel, setting_key
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import WITHHELD
+from advmimo.io.checkpoints import Checkpoint
 from advmimo.io.files import PathLike
-from advmimo.io.models import holds_weights_alone, read_model, recorded_in
+from advmimo.io.models import for_float32, holds_weights_alone, read_model, recorded_in
 from advmimo.io.state_dicts import Factories
-from advmimo.models.origin import was_trained_here
+from advmimo.live import Live, was_live
+from advmimo.models.origin import origin_of, was_trained_here
+from advmimo.models.state import copied
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress
-from advmimo.settings import as_paths, data_names, names_with, spelled_out, stored_names
+from advmimo.settings import (
+    as_paths,
+    data_names,
+    names_with,
+    spelled_out,
+    stored_names,
+    with_live_arrays,
+)
 from advmimo.tasks.protocol import ModelFiles, Task
 from advmimo.tasks.registry import check_task, task_class
 
+Models = PathLike | nn.Module | Checkpoint | Sequence[PathLike | nn.Module | Checkpoint]
 ATTACKS: dict[str, type[BudgetedAttack]] = {
     "random_sign": attacks.RandomSign,
     "fgsm": attacks.FGSM,
@@ -52,21 +63,22 @@ class TaskAndModel(NamedTuple):
 def open_subject(
     task: str,
     settings: Mapping[str, Any],
-    paths: PathLike | Sequence[PathLike],
+    paths: Models = (),
     model_class: Factories = None,
 ) -> TaskAndModel:
     """The task by its name, with the model that the files at `paths` make, if there are any.
 
     Settings that are not given are those that the files were trained under, or that the task finds
-    from the networks.
+    from the networks. A module or a `Checkpoint` may stand for a file, and is copied.
     """
     kind = task_class(task)
     for key in settings:
         check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
-    infos = {path: recorded_in(path) for path in as_paths(paths) or ()}
+    names, settings = _names(paths), with_live_arrays(kind.settings_type, settings)
+    infos = {name: _recorded(name) for name in names}
     made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), infos))
     check_task(made, task)
-    files = _read(made, as_paths(paths) or (), model_class)
+    files = _read(made, names, model_class)
     if not files:
         return TaskAndModel(made, None, {})
     model = made.model_source.assemble(files)
@@ -89,26 +101,43 @@ def recorded_settings(opened: TaskAndModel) -> Row:
 
 
 def named_model(
-    task: Task, role: str, sources: PathLike | Sequence[PathLike], model_class: Factories = None
+    task: Task, role: str, sources: Models, model_class: Factories = None
 ) -> nn.Module | None:
     """From files, or from the name of a shipped model."""
-    names, source = as_paths(sources), task.model_source
+    names, source = _names(sources), task.model_source
     if not names:
         return None
-    if len(names) == 1 and not Path(names[0]).suffix and not Path(names[0]).is_file():
+    is_file = isinstance(names[0], Live) or Path(names[0]).suffix or Path(names[0]).is_file()
+    if len(names) == 1 and not is_file:
         return source.shipped(choose(role, names[0], [*source.shipped_names, "a model file"]))
     return source.assemble(_read(task, names, model_class))
+
+
+def _names(models: Models) -> list[str]:
+    given: Any = models
+    return as_paths(StartingModel(model=given).model) or []
+
+
+def _recorded(name: str) -> Row:
+    return origin_of(name.value) if isinstance(name, Live) else recorded_in(name)
 
 
 def _read(task: Task, paths: Sequence[str], model_class: Factories) -> ModelFiles:
     """As many classes as there are files of weights are theirs in turn."""
     classes = list(model_class) if isinstance(model_class, list | tuple) else []
-    bare = [place for place, path in enumerate(paths) if holds_weights_alone(path)]
+    stored = (pair for pair in enumerate(paths) if not isinstance(pair[1], Live))
+    bare = [place for place, path in stored if holds_weights_alone(path)]
     own = dict(zip(bare, classes, strict=True)) if len(bare) == len(classes) else {}
     files = []
     for place, path in enumerate(paths):
-        known = own_factories(task, bool(recorded_in(path).get("privacy")))
-        files.append((Path(path), read_model(path, own.get(place, model_class), known)))
+        if isinstance(path, Live):
+            # A task moves, casts and wraps its model.
+            model = copied(path.value).cpu().eval()
+            read = for_float32(Checkpoint(model, dict(origin_of(model))))
+        else:
+            known = own_factories(task, bool(recorded_in(path).get("privacy")))
+            read = read_model(path, own.get(place, model_class), known)
+        files.append((Path(path), read))
     return files
 
 
@@ -132,7 +161,13 @@ def _agreed(kind: type[Task], given: Row, infos: Mapping[str, Row]) -> Row:
                     f"{path} is private, so it does not record where its data is; "
                     f"give {flag(setting_key(key))}"
                 )
-            if agreed.setdefault(key, value) != value and key in binding and value != WITHHELD:
+            if was_live(value) and key not in given:
+                raise InputError(
+                    f"{path} was trained on an array in memory, which it does not hold; "
+                    f"give {flag(setting_key(key))}"
+                )
+            is_known = value != WITHHELD and not was_live(value)
+            if agreed.setdefault(key, value) != value and key in binding and is_known:
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
     return agreed
 

@@ -15,6 +15,7 @@ import torch
 from advmimo import backends
 from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
+from advmimo.live import as_text
 from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.schema import Schema
@@ -49,7 +50,7 @@ def environment() -> Row:
 
 
 def as_results(settings: Row, rows: Sequence[Row], task: AnyTask | None = None, **more: Any) -> Row:
-    head = {"format_version": 1, "settings": settings, "environment": environment()}
+    head = {"format_version": 1, "settings": as_text(settings), "environment": environment()}
     results = head | {"rows": list(rows)} | more
     if task is None or (own := declared_by(task)) is _built_in(settings.get("task")):
         return results

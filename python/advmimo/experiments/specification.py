@@ -13,8 +13,10 @@ from typing import Any, ClassVar
 
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError, choose
+from advmimo.live import has_array
 from advmimo.runtime.options import Specification, flag, option, options_of
-from advmimo.tasks.registry import DEFAULT_TASK, task_names
+from advmimo.settings import with_live_arrays
+from advmimo.tasks.registry import DEFAULT_TASK, settings_class, task_names
 
 MAX_SAMPLES = 1_000_000
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
@@ -33,9 +35,21 @@ class OnTask(Specification):
         study_prefix=None,
     )
     task_settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those not given here are the checkpoint's, if the model is one."""
+    """Those not given here are the checkpoint's, if the model is one. Where one names a file of
+    data, an array will do."""
+    data: Any = field(default=None, repr=False)
+    """Short for the task's setting of that name, to which it moves."""
 
     def __post_init__(self) -> None:
+        own, data = self.task_settings, self.data
+        if isinstance(own, Mapping) and isinstance(self.task, str):
+            if data is not None and "data" in own:
+                raise InputError("data is among the task_settings too; give it in one place")
+            own = own if data is None else {**own, "data": data}
+            if any(map(has_array, own.values())):
+                own = with_live_arrays(settings_class(self.task), own)
+            object.__setattr__(self, "task_settings", own)
+            object.__setattr__(self, "data", None)
         super().__post_init__()
         if ":" not in self.task:
             object.__setattr__(self, "task", choose("task", self.task, _TASKS))
@@ -44,7 +58,10 @@ class OnTask(Specification):
 @dataclass(frozen=True, kw_only=True)
 class ModelFiles(Specification):
     model: Sequence[str | Path] = option(
-        (), "A checkpoint, or a file for each network in turn.", shown="built-in"
+        (),
+        "A checkpoint, or a file for each network in turn.",
+        shown="built-in",
+        takes_modules=True,
     )
     model_class: Sequence[str] = option(
         (),
@@ -80,6 +97,7 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
     """Which model to test, and on what. What is left empty takes the task's default.
 
     Where a field takes several values, one value will do: `eps="5m"`, `model="m.safetensors"`.
+    A model may be a module or a `Checkpoint`. The run works on a copy that it makes as it starts.
     """
 
     command: ClassVar[str]
@@ -122,10 +140,12 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
 class AttackRun(ModelRun):
     command: ClassVar[str] = "attack"
     surrogate: Sequence[str] = option(
-        (), "Black box: attack this built-in model or file, and score the model."
+        (),
+        "Black box: attack this built-in model or file, and score the model.",
+        takes_modules=True,
     )
     feasible_for: Sequence[str] = option(
-        (), "Test only inputs that this built-in model or file gets right too."
+        (), "Test only inputs that this built-in model or file gets right too.", takes_modules=True
     )
     attacks: Sequence[str] = option(
         (),
@@ -169,7 +189,10 @@ class CertifyRun(ModelRun):
 @dataclass(frozen=True, kw_only=True)
 class StartingModel(ModelFiles):
     model: Sequence[str | Path] = option(
-        (), "A trained model to add a defence to, or to fine-tune.", shown="built-in"
+        (),
+        "A trained model to add a defence to, or to fine-tune.",
+        shown="built-in",
+        takes_modules=True,
     )
     model_class: Sequence[str] = option(
         (),
@@ -212,7 +235,7 @@ _TAKEN = {
     *(name for part in _PARTS for each in options_of(part) for name in (each.field, each.name)),
     *("out", "save", "report", "fail_if", "overwrite", "json", "help"),  # of a command alone
     *("command", "defenses", "privacy", "training", "trained_against"),  # in a result's settings
-}
+} - {"data"}
 
 
 def setting_key(name: str) -> str:

@@ -8,6 +8,8 @@ from typing import Any
 from advmimo.io.checkpoints import read_info
 from advmimo.io.files import SUFFIX, PathLike, is_own_file
 from advmimo.io.sources import is_bare_name
+from advmimo.live import Live
+from advmimo.models.origin import origin_of
 from advmimo.results.rows import Row
 from advmimo.settings import as_paths, names_with, path_names
 from advmimo.tasks.protocol import Task
@@ -43,5 +45,10 @@ def private_info(task: Task, info: Mapping[str, Any]) -> Row:
 
 def any_private(model_files: Iterable[PathLike]) -> bool:
     """Whether one is a private checkpoint. Names of shipped models may be among them."""
-    files = (file for file in model_files if Path(file).suffix.lower() == SUFFIX)
-    return any(is_own_file(file) and read_info(file).get("privacy") for file in files)
+    return any(_info(file).get("privacy") for file in model_files)
+
+
+def _info(file: PathLike) -> Row:
+    if isinstance(file, Live):
+        return origin_of(file.value)
+    return read_info(file) if Path(file).suffix.lower() == SUFFIX and is_own_file(file) else {}

@@ -33,17 +33,19 @@ from advmimo.io.sources import (
 )
 from advmimo.io.stored import InMemory, Stored
 from advmimo.io.text_tables import TextTable
+from advmimo.live import value_of
 
 __all__ = ["Stored", "array_names", "beside", "files_of", "open_array", "open_arrays"]
 
 
 def open_array(source: object, name: str = "the array") -> Stored:
     """Reads no numbers of HDF5, MATLAB 7.3 or `.npy`. `name` is for an array in memory."""
-    return _open(source, name, ())
+    return _open(value_of(source), name, ())
 
 
 def open_arrays(sources: Sequence[object], names: Sequence[str] = ()) -> list[Stored]:
     """As `open_array`, but a whole table is without the columns that the other sources name."""
+    sources = list(map(value_of, sources))
     named = [parse_source(each) for each in sources if isinstance(each, str | os.PathLike)]
     opened = [
         _open(source, names[at] if at < len(names) else f"array {at + 1}", named)
@@ -68,7 +70,7 @@ def beside(name: object, sources: Sequence[object]) -> object:
     if not isinstance(name, str) or not is_bare_name(name):
         return name
     refusals = []
-    for source in sources:
+    for source in map(value_of, sources):
         if titles := [str(title) for title in getattr(source, "columns", ())]:
             frame: Any = source
             if len(places := places_of(name, titles)) == 1:

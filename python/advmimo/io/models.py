@@ -42,7 +42,11 @@ def read_model(
     path: PathLike, model_class: Factories = None, known: Sequence[Factory] = ()
 ) -> Checkpoint:
     """The model in a file, fit for a task's float32 rows, with what the file says about it."""
-    file = _read(path, model_class, known)
+    return for_float32(_read(path, model_class, known))
+
+
+def for_float32(file: Checkpoint) -> Checkpoint:
+    """Its weights are cast in place, unless the model casts its input to them."""
     is_float32 = all(each.dtype == torch.float32 for each in file.model.parameters())
     if not is_float32 and not _casts_its_input(file.model):
         file.model.float()

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from advmimo.errors import InputError
 from advmimo.io.files import check_readable
+from advmimo.live import value_of
 
 TEXT_SUFFIXES = (".csv", ".tsv", ".txt")
 HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
@@ -38,6 +39,7 @@ def parse_source(source: str | os.PathLike[str]) -> Source:
 
 def files_of(source: object) -> Path | None:
     """The file that a source names; None for an array in memory."""
+    source = value_of(source)
     return parse_source(source).path if isinstance(source, str | os.PathLike) else None
 
 

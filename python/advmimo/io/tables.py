@@ -18,6 +18,7 @@ from advmimo.io.matlab import read_mat
 from advmimo.io.numpy_files import read_npy
 from advmimo.io.sources import HDF5_SUFFIXES, check_data_file, parse_source
 from advmimo.io.spreadsheets import read_csv
+from advmimo.live import Live
 
 Numbers = NDArray[Any]
 _NUMERIC = "bfiuc"
@@ -37,6 +38,8 @@ def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Content
     Of `FILE:NAME` or `FILE:COLUMNS`, only that one.
     """
     file, part = parse_source(path)
+    if isinstance(path, Live):
+        file, part = Path(path), "array"
     if part:
         stored = open_array(path)
         contents = _numeric({part: stored.take(slice(None))}, file)

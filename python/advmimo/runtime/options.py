@@ -13,6 +13,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from advmimo.errors import InputError, choose
+from advmimo.live import Live
 
 T = TypeVar("T")
 WORDS = {bool: "True or False", int: "a whole number", float: "a number", str: "text"}
@@ -50,6 +51,8 @@ class Option:
     positive: bool = False
     of_attack: bool = False
     """It is handed to each attack that has a field of its name."""
+    takes_modules: bool = False
+    """In Python, a module or a checkpoint may stand for a file."""
     used_by: Sequence[str] = ()
     """The defences that it belongs to."""
 
@@ -79,6 +82,10 @@ class Option:
         return tuple(self._one(each, words) for each in _several(value))
 
     def _one(self, value: Any, words: Mapping[type, str]) -> Any:
+        if self.takes_modules and not isinstance(value, str | int | float | list):
+            return _live_model(self.field, value)
+        if isinstance(value, Live):
+            return value
         if int in self.kinds and isinstance(value, float) and value.is_integer():
             value = int(value)
         validator = _validator(self.kinds, self.least, self.most, self.positive)
@@ -158,6 +165,17 @@ def _several(value: Any) -> Iterable[Any]:
         return ()
     is_one = isinstance(value, str | bytes | Mapping | nn.Module) or not isinstance(value, Iterable)
     return [value] if is_one else map(_plain, value)
+
+
+def _live_model(name: str, given: object) -> Live:
+    from torch import nn
+
+    module = given if isinstance(given, nn.Module) else getattr(given, "model", None)
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"{name} must be text, an nn.Module or a Checkpoint, not a {type(given).__name__}"
+        )
+    return Live.of(module, type(module).__name__)
 
 
 def _plain(value: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 from advmimo.errors import InputError, check_positive
-from advmimo.settings import as_paths, setting, settle_choices
+from advmimo.settings import as_paths, setting, settle_choices, with_live_arrays
 
 DIGITAL = "digital"
 WAVEFORMS = ("synchronous", "unknown_phase", "asynchronous", "rayleigh")
@@ -95,6 +95,8 @@ class DataSettings:
 
     def __post_init__(self) -> None:
         settle_choices(self)
+        for name, value in with_live_arrays(self, vars(self)).items():
+            object.__setattr__(self, name, value)
         object.__setattr__(self, "data", as_paths(self.data))
         if self.offset is not None and not math.isfinite(self.offset):
             raise InputError(f"--offset must be a finite number, not {self.offset}")
