@@ -45,7 +45,8 @@ def open_array(source: object, name: str = "the array") -> Stored:
 
 def open_arrays(sources: Sequence[object], names: Sequence[str] = ()) -> list[Stored]:
     """As `open_array`, but a whole table is without the columns that the other sources name."""
-    sources = list(map(value_of, sources))
+    given = list(map(value_of, sources))
+    sources = [_without_columns(source, given) for source in given]
     named = [parse_source(each) for each in sources if isinstance(each, str | os.PathLike)]
     opened = [
         _open(source, names[at] if at < len(names) else f"array {at + 1}", named)
@@ -182,6 +183,16 @@ def _chosen(found: Stored | Columns, typed: str, name: str, taken: Sequence[str]
     gone = {at for each in taken for at in choose_columns(each, None, count)}
     rest = (at for at in range(count) if at not in gone)
     return found.of_columns(choose_columns(typed, None, count) if typed else list(rest))
+
+
+def _without_columns(source: Any, others: Sequence[Any]) -> Any:
+    """A DataFrame, less each column that is among `others` as a Series."""
+    if not (hasattr(source, "columns") and hasattr(source, "iloc")):
+        return source
+    columns = (column for _, column in source.items())
+    series = [each for each in others if hasattr(each, "iloc") and each.ndim == 1]
+    kept = [not any(one.name == s.name and one.equals(s) for s in series) for one in columns]
+    return source if all(kept) else source.loc[:, kept]
 
 
 def _in_memory(source: Any, name: str) -> Stored:
