@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 _UNSIGNED = r"(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?"
@@ -14,7 +15,10 @@ _LIST = re.compile(r"\[(.+)\]|\((.+,.*)\)")
 _MISSING = re.compile(r"n/?a|null|none|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
 _WITH_UNIT = rf"{_UNSIGNED} ?[a-z/µ°%]{{1,5}}"
 _IN_THOUSANDS = r"\d{1,3}(?:[ ,.'\xa0]\d{3})+(?:[.,]\d+)?"
-_NEARLY_NUMERIC = re.compile(rf"[-+]?(?:{_WITH_UNIT}|{_IN_THOUSANDS})|\[.*\d.*", re.IGNORECASE)
+_AS_ACCOUNTANTS_DO = rf"\({_UNSIGNED}\)|{_UNSIGNED}-"
+_NEARLY_NUMERIC = re.compile(
+    rf"[-+]?(?:{_WITH_UNIT}|{_IN_THOUSANDS})|{_AS_ACCOUNTANTS_DO}|\[.*\d.*", re.IGNORECASE
+)
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -50,6 +54,11 @@ def is_remark(cell: str) -> bool:
     return bool(cell) and not (
         numbers_in(cell) or is_missing(cell) or _NEARLY_NUMERIC.fullmatch(cell)
     )
+
+
+def spelling(name: str) -> str:
+    """What a name has in common with the same one as someone else typed it."""
+    return unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
 
 
 def decimal_mark(cell: str) -> str:

@@ -16,7 +16,11 @@ _NUMBERING = re.compile(
     r"|#|n|unnamed(:? \d+)?|level \d+|(user|ue|row|sample|drop|record|frame|scene|seq)(s| ?id)?"
     r"|(?!.*beam)(.* )?(id|uid|idx|index|no|nr|num|number)"
 )
-_TIMES = re.compile(r"time ?stamp.*|time( ?[(\[]?(s|ms|secs?|seconds|utc|unix|step)[)\]]?)?")
+_TIMES = re.compile(
+    r"date( ?time)?|time ?stamp.*|time( ?[(\[]?(s|ms|secs?|seconds|utc|unix|step)[)\]]?)?"
+)
+_REMARKS = re.compile(r"(remark|note|comment)s?")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,6})(\D*)")
 _LABELS = re.compile(r"(class|label|target|category)(s|es| (id|idx|index|no|nr|num|number))?")
 WIDE = 8
 """Among this many columns or more, one that looks unlike the rest is no coordinate."""
@@ -105,14 +109,30 @@ def choose_columns(typed: str, header: Sequence[str] | None, count: int) -> list
     places: list[int] = []
     for item in [typed] if places_of(typed, names) else typed.split(","):
         ends = [item] if places_of(item, names) else [end.strip() for end in item.split("..", 1)]
-        # No column has the number 0, so a range from 0 is one of names.
-        by_name = ends[0] == "0" and bool(places_of("0", names))
-        first, last = (_place("=" * by_name + ends[at], names, count) for at in (0, -1))
-        if last < first:
-            raise InputError(f"column {ends[-1]} comes before column {ends[0]}; turn {item} round")
-        places += range(first, last + 1)
+        places += _range(ends[0], ends[-1], names, count)
     if len(set(places)) < len(places):
         raise InputError(f"{typed} names a column twice")
+    return places
+
+
+def _range(start: str, end: str, names: Sequence[str], count: int) -> Sequence[int]:
+    """`p0..p63` is those 64 in the order of their numbers, wherever they stand."""
+    # No column has the number 0, so a range from 0 is one of names.
+    sign = "=" * (start == "0" and "0" in names)
+    first, last = (_place(sign + each, names, count) for each in (start, end))
+    low, high = (_NUMBERED.fullmatch(names[at] if names else "") for at in (first, last))
+    is_named = all(re.fullmatch(r"#?\d+", sign + each) is None for each in (start, end))
+    if is_named and low and high and low.group(1, 3) == high.group(1, 3):
+        numbered = [
+            (int(match[2]), at)
+            for at, match in enumerate(map(_NUMBERED.fullmatch, names))
+            if match and match.group(1, 3) == low.group(1, 3)
+        ]
+        places = [at for number, at in sorted(numbered) if int(low[2]) <= number <= int(high[2])]
+    else:
+        places = list(range(first, last + 1))
+    if not places:
+        raise InputError(f"column {end} comes before column {start}; turn {start}..{end} round")
     return places
 
 
@@ -141,7 +161,7 @@ def _whole(
     """The columns by their places, and the rows' ids if a column has them."""
     header = table.header
     places = [at for at in table.places if at not in taken]
-    places = [at for at in places if not (header and names_times(header[at]))] or places
+    places = [at for at in places if not (header and _names_an_aside(header[at]))] or places
     texts = [at for at in places if table.holds_text(at)]
     numeric = [at for at in places if at not in texts]
     columns = dict(zip(numeric, table.read(numeric), strict=True))
@@ -169,6 +189,10 @@ def _whole(
 def _numbers_rows(title: str, values: NDArray[Any]) -> bool:
     is_named = names_ids(title) and not _LABELS.fullmatch(_words(title))
     return is_named and values.ndim == 1 and is_whole(values)
+
+
+def _names_an_aside(title: str) -> bool:
+    return names_times(title) or bool(_REMARKS.fullmatch(_words(title)))
 
 
 def _title(table: Columns, place: int) -> str:

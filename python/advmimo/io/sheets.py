@@ -2,14 +2,15 @@
 
 import csv
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, islice, takewhile
+from itertools import chain, islice, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
-from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in
+from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in, spelling
 
 MAX_BYTES = 2**30
 # Not a spreadsheet's error value, such as #N/A or #DIV/0!.
@@ -17,6 +18,10 @@ _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
 # A comma separates only where nothing else does, because it is also a decimal mark.
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _LINES_SAMPLED = 50
+# A line that tells Excel the separator, and the fence round a table that was copied from a page.
+_NO_ROW = re.compile(r"sep=.$|```\w*$")
+_FRACTION = re.compile(r"[-+(]?\d+[.,]\d+[-)]?")
+_TWO_HALVES = re.compile(r"\d+[;\t|] ?[-+]?\d[\d.]*")
 
 
 class Row(NamedTuple):
@@ -45,7 +50,7 @@ class Sheet:
         self._lines = lines = path.read_text("utf-8-sig", errors="replace").split("\n")
         if "\0" in lines[0]:
             raise InputError("it is not UTF-8 text; save it as CSV UTF-8")
-        self.separator = max(_SEPARATORS, key=lambda each: _fit(lines, each))
+        self.separator = _separator_of_numbers(lines)
         is_sample: Callable[[Row], bool] = _is_data
         if any_columns and not _is_typical(_is_data, lines, self.separator):
             self.separator = _separator_of_names(lines, path.suffix.lower() == ".txt")
@@ -61,6 +66,8 @@ class Sheet:
             self._last_above = above[-1].line
         span = Counter(row.filled for row in self.sample).most_common(1)[0][0]
         self._spoilt = [row for row in above if _is_spoilt_data(row, self.sample, span)]
+        if above and above[-1] not in self._spoilt and _is_mistyped(above[-1], self.sample[0]):
+            self._spoilt.append(above[-1])
         header = _header([row for row in above if row not in self._spoilt], self.sample, span)
         if header:
             span = range(min(span.start, header.filled.start), max(span.stop, header.filled.stop))
@@ -102,8 +109,15 @@ def _rows(lines: list[str], separator: str, start: int = 0) -> Iterator[Row]:
         else:
             reader = csv.reader([line], delimiter=separator, skipinitialspace=True)
             cells = [cell.strip() for cell in next(reader, [])]
-        if any(cells):
+        if any(cells) and not _NO_ROW.match(line):
             yield Row(number, cells, bool(comment))
+
+
+def _separator_of_numbers(lines: list[str]) -> str:
+    # Split at its decimal commas, 1,5;2,5 would be two numbers with a remark between them.
+    is_split = _is_typical(lambda row: any(map(_TWO_HALVES.fullmatch, row.cells)), lines, ",")
+    marks = [each for each in _SEPARATORS if each != "," or not is_split]
+    return max(marks, key=lambda each: _fit(lines, each))
 
 
 def _fit(lines: list[str], separator: str) -> int:
@@ -144,15 +158,18 @@ def _sample_test(lines: list[str], separator: str) -> Callable[[Row], bool]:
     counts = Counter(at for row in typical for at, cell in enumerate(row.cells) if numbers_in(cell))
     if numeric := [at for at, count in counts.items() if 2 * count > len(typical)]:
         return lambda row: any(numbers_in(row.cell(at)) for at in numeric)
-    # Among names alone, a header is known by not coming again.
+    # Among names alone, a header is known by not coming again, and a title by a gap below it.
     rows = [row for row in _rows(lines, separator) if not row.is_comment]
-    uses = Counter(place for row in rows for place in enumerate(row.cells) if place[1])
-    recurs = [any(uses[place] > 1 for place in enumerate(row.cells)) for row in rows]
-    if True in recurs and all(recurs[recurs.index(True) :]):
-        return lambda row: any(uses[place] > 1 for place in enumerate(row.cells))
-    full = (at for at, row in enumerate(rows) if len(row.filled) >= len(typical[-1].filled))
-    first = next(full, None)
-    return lambda row: first is not None and row.line >= rows[first].line + (not recurs[first])
+    uses = Counter(place for row in rows for place in enumerate(map(spelling, row.cells)))
+
+    def recurs(row: Row) -> bool:
+        return any(uses[at, spelling(cell)] > 1 for at, cell in enumerate(row.cells) if cell)
+
+    full = [row for row in rows if len(row.filled) >= len(typical[-1].filled)]
+    top = list(takewhile(lambda row: not recurs(row), full[:_LINES_SAMPLED]))
+    below_gaps = [row for before, row in pairwise(top) if row.line > before.line + 1]
+    header_line = [*top[:1], *below_gaps[:1]][-1].line if top else 0
+    return lambda row: row.line > header_line and row.line >= full[0].line
 
 
 def _numbers_columns(sample: Sequence[Row]) -> bool:
@@ -179,6 +196,16 @@ def _is_spoilt_data(row: Row, sample: Sequence[Row], span: range) -> bool:
         return True
     has_fraction = any(numbers_in(cell) and decimal_mark(cell) for cell in cells)
     return (has_fraction or any(map(is_missing, cells))) and not any(map(is_remark, cells))
+
+
+def _is_mistyped(row: Row, first: Row) -> bool:
+    """Of the row just above the first sample: it has a fraction, as no header or unit does."""
+    if row.is_comment or row.line + 1 < first.line or len(row.cells) != len(first.cells):
+        return False
+    below = [cell for at, cell in enumerate(row.cells) if numbers_in(first.cell(at))]
+    # Among several columns, "f 2.4" is a name.
+    endings = [cell.rpartition(" ")[2] for cell in below] if len(below) == 1 else below
+    return any(_FRACTION.fullmatch(unicodedata.normalize("NFKC", cell)) for cell in endings)
 
 
 def _header(above: Sequence[Row], sample: Sequence[Row], span: range) -> Row | None:

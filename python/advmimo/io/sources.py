@@ -1,11 +1,13 @@
 """How users name their data: `FILE`, `FILE:NAME`, `FILE:COLUMNS` or `FILE:NAME:COLUMNS`."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
+from advmimo.io.cells import spelling
 from advmimo.io.files import check_readable
 from advmimo.live import value_of
 
@@ -58,10 +60,14 @@ def check_data_file(path: Path) -> Path:
 
 
 def places_of(typed: str, names: Sequence[str]) -> list[int]:
-    """Where `names` has what was typed: exactly, or else in any letter case."""
+    """Where `names` has what was typed: exactly, or else in any letter case and spacing."""
     exact = [at for at, name in enumerate(names) if name == typed]
-    wanted = typed.strip().casefold()
-    return exact or [at for at, name in enumerate(names) if name.strip().casefold() == wanted]
+    wanted = _letters(typed)
+    return exact or [at for at, name in enumerate(names) if _letters(name) == wanted]
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[_\s]+", " ", spelling(name.strip()))
 
 
 def choose_array(typed: str, names: Sequence[str], file: Path) -> str:

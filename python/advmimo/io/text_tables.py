@@ -1,6 +1,7 @@
 """A CSV file whose columns are read by choice, be they numbers, lists or names."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
-from advmimo.io.cells import is_missing, is_remark, numbers_in
+from advmimo.io.cells import is_missing, is_remark, numbers_in, spelling
 from advmimo.io.sheets import Sheet
 from advmimo.io.spreadsheets import read_numbers
 
@@ -38,7 +39,9 @@ class TextTable:
 
     def holds_text(self, place: int) -> bool:
         """Not a column of numbers with units, or of empty cells, which must not be passed over."""
-        return self._is_names(place) and any(map(is_remark, self._sampled(place)))
+        cells = self._sampled(place)
+        is_text = self._is_names(place) and any(map(is_remark, cells))
+        return is_text and not any(map(numbers_in, cells))
 
     def read(self, places: Sequence[int]) -> list[NDArray[Any]]:
         columns = {}
@@ -63,7 +66,10 @@ class TextTable:
                     raise InputError(f"row {row.line}, column {at + 1}: {problem}")
                 cells[at].append(_TRUTHS[cell.lower()] if at in truths else cell)
         self.lines = lines
-        return {at: np.array(column) for at, column in cells.items()}
+        return {
+            at: np.array(column if at in truths else _spelt_alike(column, lines))
+            for at, column in cells.items()
+        }
 
     def _sampled(self, place: int) -> list[str]:
         return [cell for row in self._sheet.sample if (cell := row.cell(place))]
@@ -76,7 +82,8 @@ class TextTable:
         """16QAM is a name, though it looks like a number with a unit."""
         cells = [cell for cell in self._sampled(place) if not _is_absent(cell)]
         numbers = sum(bool(numbers_in(cell)) or cell.startswith("[") for cell in cells)
-        return 2 * numbers < len(cells) and not self._is_truths(place)
+        is_numeric = 2 * numbers >= len(cells) or (numbers and not any(map(is_remark, cells)))
+        return not is_numeric and not self._is_truths(place)
 
 
 def _check_no_summary(sheet: Sheet) -> None:
@@ -95,6 +102,20 @@ def _may_be_decimals(sheet: Sheet) -> bool:
     return has_pairs and all(map(_MAY_BE_DECIMAL.fullmatch, lines))
 
 
+def _spelt_alike(names: Sequence[str], lines: Sequence[int]) -> list[str]:
+    """A slip of the keyboard would make a class of its own."""
+    names = [unicodedata.normalize("NFC", name) for name in names]
+    known: dict[str, str] = {}
+    for name in dict.fromkeys(names):
+        other = known.setdefault(spelling(name), name)
+        if other != name and len(name) > 1:
+            raise InputError(
+                f"row {lines[names.index(name)]} has {name!r}, and row "
+                f"{lines[names.index(other)]} has {other!r}; spell them alike"
+            )
+    return names
+
+
 def _is_absent(cell: str) -> bool:
     """`none` can be a class, as that of no jammer."""
     return cell.lower() == "nan" or (is_missing(cell) and cell.lower() != "none")
@@ -107,6 +128,8 @@ def _problem(cell: str, is_truth: bool) -> str | None:
         return f"{cell[:40]!r} is neither true nor false"
     if "\N{REPLACEMENT CHARACTER}" in cell:
         return "the name is not in UTF-8; save the file as CSV UTF-8"
+    if any(unicodedata.category(letter) == "Cc" for letter in cell):
+        return f"{cell[:40]!r} holds a control character"
     return f"{cell!r} stands for a missing value" if _is_absent(cell) else None
 
 
