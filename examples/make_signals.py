@@ -9,6 +9,7 @@ imaginary parts about 0.5, in flat rows. Both are simple models, not those datas
 """
 
 import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -89,7 +90,7 @@ def write_channels(path, count=1000, paths=12):
     by_angle = np.fft.fft(np.exp(1j * np.pi * sines * bins))
     channels = np.einsum("np,npd,npa->nad", gains, np.sinc(bins - delays), by_angle)
     parts = np.stack([channels.real, channels.imag], 1).reshape(count, -1)
-    with open(path, "xb") as file:
+    with Path(path).open("xb") as file:
         np.save(file, np.float32(0.5 + 0.5 * parts / np.abs(parts).max(1, keepdims=True)))
 
 

@@ -16,7 +16,7 @@ from advmimo.tasks.classify.settings import MOST_CLASSES, Settings
 from advmimo.tasks.supervised.dataset import Dataset, numbers
 from advmimo.tasks.supervised.layout import long_axes
 
-_ROWS_AT_ONCE = 2**20
+_ROWS_AT_ONCE = 2**18
 _MOST_NAMES_SHOWN = 6
 
 
@@ -66,23 +66,27 @@ class LabelledData(Dataset):
     def is_matched_by_name(self) -> bool:
         """Whole numbers are too, where the names are numbers, such as 2,4,16,64."""
         is_numeric = all(name.removeprefix("-").isdecimal() for name in self.class_names)
-        return self.labels.is_text or is_numeric
+        return self.labels.is_text or (is_numeric and self.settings.first_label is None)
 
     def targets(self, rows: Tensor) -> Tensor:
         if self.is_one_hot:
             return self._from_one_hot(rows)
+        values = self._values(rows.numpy()).tolist()
+        return torch.tensor([self._places[str(each)] for each in values], dtype=torch.int64)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """Each label's output. All of the labels must have one, whichever rows are drawn."""
         names, first = self.class_names, self.settings.first_label or 0
         keys = names if self.is_matched_by_name else map(str, range(first, first + len(names)))
         places = {key: place for place, key in enumerate(keys)}
-        values = self._values(rows.numpy()).tolist()
-        found = torch.tensor([places.get(str(each), -1) for each in values], dtype=torch.int64)
-        for at in (found < 0).nonzero()[:1, 0].tolist():
+        if strays := [each for each in self.distinct if str(each) not in places]:
             mend = "--classes" if self.labels.is_text else "--first-label or --classes"
             raise InputError(
-                f"{self._where(int(rows[at]))} has the label {values[at]!r}, but the "
-                f"{len(names)} classes are {listed(list(places))}; see {mend}"
+                f"the {len(names)} classes have the labels {listed(list(places))}, but "
+                f"{self.labels.name} also has {listed(strays)}; see {mend}"
             )
-        return found
+        return places
 
     def _values(self, rows: NDArray[np.int64]) -> NDArray[Any]:
         values = np.ravel(self.labels.take(rows))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from advmimo.results.metrics import CERTIFIED, Bound, Metric, percentage
+from advmimo.results.metrics import CERTIFIED, Bound, Metric, fact, percentage
 
 PROVEN = replace(CERTIFIED, name="Proven right")
 ACCURACY = replace(
@@ -11,6 +11,8 @@ ACCURACY = replace(
     shown_as="curve",
     bound=Bound(PROVEN.key),
 )
+COMMONEST = fact("commonest_class_share")
+"""The accuracy of always choosing one class."""
 
 
 def top(k: int) -> Metric:

@@ -6,6 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.graph.ops.activations import Sigmoid
+from advmimo.graph.ops.base import Unsupported
+from advmimo.graph.ops.layout import Reshape
+from advmimo.graph.reading import graph_for_any_batch
+from advmimo.graph.twin import twin
 from advmimo.models.joint import wrapped
 from advmimo.tasks.supervised.layout import long_axes
 from advmimo.tasks.supervised.test_set import outputs_of
@@ -29,11 +34,27 @@ def with_class_scores(model: nn.Module, x: Tensor) -> nn.Module:
     if outputs[0].numel() > 1:
         return model
     is_probability = bool(((outputs >= 0) & (outputs <= 1)).all())
+    if is_probability and (logit := _before_sigmoid(model, x)) is not None:
+        model, is_probability, outputs = logit, False, outputs_of(logit, x[:2])
     pair = nn.utils.skip_init(nn.Linear, 1, 2, device=x.device).requires_grad_(False)
     pair.weight.copy_(torch.tensor([[0.0], [1.0]]))
     pair.bias.copy_(torch.tensor([0.5 * is_probability, 0.0]))
     as_column = [] if outputs.ndim == 2 else [_Column()]
     return wrapped(model, after=nn.Sequential(*as_column, pair).train(model.training))
+
+
+def _before_sigmoid(model: nn.Module, x: Tensor) -> nn.Module | None:
+    """The sigmoid of a confident model rounds to 1, and leaves no gradient."""
+    try:
+        graph = graph_for_any_batch(model, tuple(x.shape[1:]), x.dtype)
+    except Unsupported:
+        return None
+    value = len(graph.nodes)
+    while value and isinstance(graph.nodes[value - 1].op, Reshape):
+        value = graph.nodes[value - 1].inputs[0]
+    if value < 2 or not isinstance(graph.nodes[value - 1].op, Sigmoid):
+        return None
+    return twin(graph.up_to(graph.nodes[value - 1].inputs[0])).to(x.device)
 
 
 class _Column(nn.Module):

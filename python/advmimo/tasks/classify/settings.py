@@ -7,6 +7,7 @@ from advmimo.settings import setting
 from advmimo.tasks.supervised.settings import DataSettings
 
 MOST_CLASSES = 2**16
+MOST_K = 20
 BY_CLASS = "class"
 
 
@@ -22,7 +23,7 @@ class Settings(DataSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_count("top_k", self.top_k, least=2, most=MOST_CLASSES)
+        check_count("top_k", self.top_k, least=2, most=MOST_K)
         if self.classes is not None and not isinstance(self.classes, str):
             listed = self.classes if isinstance(self.classes, list | tuple) else [self.classes]
             object.__setattr__(self, "classes", ",".join(map(str, listed)))

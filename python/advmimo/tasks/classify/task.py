@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Self
 from torch import nn
 
 from advmimo.errors import InputError
+from advmimo.results.metrics import CLEAN
 from advmimo.results.reporting import Reporting, Screen
 from advmimo.results.runs import Run
 from advmimo.tasks.classify import measures
 from advmimo.tasks.classify.fitting import label_settings
 from advmimo.tasks.classify.labels import LabelledData, listed
-from advmimo.tasks.classify.settings import Settings
+from advmimo.tasks.classify.settings import MOST_K, Settings
 from advmimo.tasks.classify.test_set import ClassifyTestSet
 from advmimo.tasks.classify.training import ClassifyTrainer
 from advmimo.tasks.protocol import Sampling
@@ -25,7 +26,14 @@ from advmimo.tasks.supervised.screen import screen_of
 def _screen(task: "ClassifyTask", runs: Sequence[Run]) -> Screen:
     names = task.dataset.class_names
     metrics = [measures.ACCURACY, measures.top(task.top_k), measures.PROVEN]
-    return screen_of(task.settings, runs, metrics, f" of {len(names)} classes: {listed(names)}")
+    screen = screen_of(task.settings, runs, metrics, f" of {len(names)} classes: {listed(names)}")
+    if runs[0][CLEAN.of(measures.ACCURACY)] > runs[0][measures.COMMONEST]:
+        return screen
+    doubt = (
+        "With no attack the model is no better than always choosing one class. Check the order "
+        "of the classes (--classes), and the inputs' layout (--iq, --shape) and scale."
+    )
+    return screen._replace(above=[*screen.above, doubt])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +47,13 @@ class ClassifyTask(SupervisedTask, Settings):
     settings_type: ClassVar[type[Any]] = Settings
     trainer: ClassVar[type[ClassifyTrainer]] = ClassifyTrainer
     reporting: ClassVar[Reporting] = reporting_for(
-        [measures.ACCURACY, *map(measures.top, range(2, 11)), measures.PROVEN], _screen
+        [
+            measures.ACCURACY,
+            *map(measures.top, range(2, MOST_K + 1)),
+            measures.PROVEN,
+            measures.COMMONEST,
+        ],
+        _screen,
     )
 
     @cached_property

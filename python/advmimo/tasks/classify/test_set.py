@@ -5,11 +5,11 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.testbed import Aim
+from advmimo.attacks.testbed import Aim, Findings
 from advmimo.backends.logits import OnLogits
 from advmimo.errors import InputError
 from advmimo.objectives import Margin
-from advmimo.results.metrics import Measurements, Metric
+from advmimo.results.metrics import Measurements, Metric, plain
 from advmimo.tasks.classify import measures
 from advmimo.tasks.classify.labels import LabelledData
 from advmimo.tasks.classify.outputs import class_count, with_class_scores
@@ -33,6 +33,14 @@ class ClassifyTestSet(ArrayTestSet):
         rank, k = ahead.sum(1), self.data.settings.top_k
         found = {measures.ACCURACY: RowValues(rank == 0)}
         return found | ({measures.top(k): RowValues(rank < k)} if k < len(classes) else {})
+
+    def measure(self, findings: Findings) -> tuple[Measurements, Tensor]:
+        found, x_adv = super().measure(findings)
+        if not findings.ran_to_the_end:
+            # A row that stops once it is wrong has its label second, however far it could fall.
+            found.pop(measures.top(self.data.settings.top_k), None)
+        share = int(self.targets.bincount().max()) / len(self.targets)
+        return found | plain({measures.COMMONEST: share}), x_adv
 
     def certified(self, evidence: Tensor) -> Measurements:
         is_right = self.scores(self.model, self.x)[measures.ACCURACY].values
