@@ -156,7 +156,7 @@ def test_the_model_tells_where_labels_start_if_their_range_does_not(attack, firs
         (X[..., 1:], LABELS, "", r"\[2, 6\], but .* \[2, 5\].*FILE:NAME"),
         (X, LABELS, "--shape 3,5", "15 numbers, but an input has 12"),
         (np.where(SNR[:, None, None], X, np.nan), LABELS, "", "holds NaN"),
-        (X + 1000, LABELS, "--eps -20dB", "lie about 1e\\+03.*--offset"),
+        (X + 1000, LABELS, "--eps -20dB", "lie about 1000.*--offset"),
         (X, LABELS, "--eps -20dB --eps 0.1", "dB"),
         (X, LABELS, "--eps 1m", "unit"),
         (X, LABELS, "--by snr", "snr"),
@@ -164,7 +164,7 @@ def test_the_model_tells_where_labels_start_if_their_range_does_not(attack, firs
 )
 def test_a_misfit_is_named_with_its_remedy(attack, x, labels, options, message):
     np.savez("odd.npz", X=x, y=labels)
-    error = attack(options, "odd.npz:y", "odd.npz:X", status=2)
+    error = attack(options, "odd.npz:y", "odd.npz:X", status=1)
     assert re.search(message, " ".join(error.split()))
 
 

@@ -28,7 +28,8 @@ def shrinking(width, offset=0.0):
 @pytest.fixture
 def autoencoder(run):
     np.save("csi.npy", SIGNALS.reshape(60, -1) + 0.5)
-    save_checkpoint("net.safetensors", shrinking(8, 0.5), {}, input_shape=(2, 8))
+    model = nn.Sequential(nn.Flatten(), shrinking(16, 0.5))
+    save_checkpoint("net.safetensors", model, {}, input_shape=(2, 8))
     line = "--task regress --model net.safetensors --data csi.npy --shape 2,8"
     return lambda more, verb="attack", status=0: run(f"{verb} {line} {more}", status)
 
@@ -50,7 +51,7 @@ def test_db_and_nmse_are_of_each_signal_without_its_offset(autoencoder):
 
 
 def test_an_offset_never_counts_as_power_unasked(autoencoder):
-    assert "--offset 0.5" in " ".join(autoencoder("--eps -20dB", status=2).split())
+    assert "--offset 0.5" in " ".join(autoencoder("--eps -20dB", status=1).split())
     assert "nmse_db" not in autoencoder("--eps 0.01 --attack fgsm --json")["rows"][0]
     assert "give their zero as --offset" in autoencoder("--eps 0.01 --attack fgsm")
 

@@ -42,7 +42,11 @@ class RegressionData(Dataset):
         if not is_open or (settings.iq and _is_like(self.targets(rows), outputs)):
             shaped_like(self.targets(rows), outputs)
             return settings.target_iq
-        ways = [iq for iq in IQ_LAYOUTS if _is_like(with_iq(stored, iq), outputs)]
+        laid = {iq: with_iq(stored, iq) for iq in IQ_LAYOUTS}
+        ways = [iq for iq, each in laid.items() if _is_like(each, outputs)]
+        ways = [iq for iq in ways if _axes(laid[iq]) == _axes(outputs)] or ways
+        # A single complex number is the same in each.
+        ways = ways[:1] if stored[0].numel() == 1 else ways
         if len(ways) > 1:
             listed = " or ".join(f"--target-iq {iq}" for iq in ways)
             raise InputError(
@@ -56,9 +60,7 @@ def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
     """`[n, ...]` with the shape of a row of `outputs`."""
     if not _is_like(targets, outputs):
         mend = "name the targets, as in --data INPUTS --data FILE:NAME"
-        if targets[0].numel() * (1 + targets.is_complex()) == outputs[0].numel() * (
-            1 + outputs.is_complex()
-        ):
+        if len({row[0].numel() * (1 + row.is_complex()) for row in (targets, outputs)}) == 1:
             mend = "see --target-iq" if has_iq(targets) else "store them in the outputs' order"
         raise InputError(
             f"the model gives {_kind(outputs)}, but a target is {_kind(targets)}; {mend}"
@@ -68,9 +70,13 @@ def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
 
 def _is_like(targets: Tensor, outputs: Tensor) -> bool:
     """A flat row is taken to hold the other's numbers in their order."""
-    one, other = (long_axes(each.shape[1:]) for each in (targets, outputs))
+    one, other = _axes(targets), _axes(outputs)
     is_flat = min(len(one), len(other)) <= 1 and math.prod(one) == math.prod(other)
     return (one == other or is_flat) and targets.is_complex() == outputs.is_complex()
+
+
+def _axes(rows: Tensor) -> list[int]:
+    return long_axes(rows.shape[1:])
 
 
 def _kind(rows: Tensor) -> str:

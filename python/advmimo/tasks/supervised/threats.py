@@ -23,8 +23,9 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
         x = dataset().inputs(dataset().probe)
         if settings.offset is None and (level := resting_level(x)) is not None:
             raise InputError(
-                f"the inputs lie about {level:.2g}, which would count as their power in dB; give "
-                f"the value that means no signal, such as --offset {level:.2g}, or --offset 0"
+                f"the inputs lie about {level:g}, which would count as their power in dB; give "
+                f"the value that means no signal, such as --offset {level:g}, or --offset 0; "
+                "or give --eps as a bare number"
             )
         return real_numbers(x).shape[1]
 
@@ -41,11 +42,11 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
 
 
 def resting_level(rows: Tensor) -> float | None:
-    """The mean of real `rows`, if that constant holds most of their power."""
+    """The mean of real `rows`, rounded, if that constant holds most of their power."""
     if rows.is_complex():
         return None
     variance, mean = map(float, torch.var_mean(rows.double(), correction=0))
-    return mean if mean**2 > variance else None
+    return float(f"{mean:.3g}") if mean**2 > variance else None
 
 
 def with_noise(x: Tensor, threat: Threat, generator: torch.Generator) -> Tensor:
