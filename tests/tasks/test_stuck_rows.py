@@ -10,7 +10,7 @@ from advmimo import Joint, attacks
 from advmimo.experiments import evaluate
 from advmimo.objectives import ChoiceCost
 from advmimo.report import print_evaluation, print_sweep
-from advmimo.report.tables import results_table
+from advmimo.results.layouts import results_table
 from advmimo.results.metrics import STUCK
 from advmimo.tasks import SimpleTask, power
 from advmimo.training import Records

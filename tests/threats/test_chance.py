@@ -11,8 +11,8 @@ from advmimo.attacks import testbed
 from advmimo.attacks.testbed import Aim, Rehearsal
 from advmimo.experiments import AttackRun, CertifyRun, run_attacks, run_certify
 from advmimo.objectives import SquaredError, SumAbove
-from advmimo.report.words import budget_note
 from advmimo.results.stored import Kind, Setup
+from advmimo.results.words import budget_note
 from advmimo.tasks.simple import SimpleTask
 from advmimo.threats import Threat, Through, chance
 from advmimo.training import Records

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar, Unpack, cast
+from typing import TYPE_CHECKING, ClassVar, Unpack, cast
 
 import torch
 from torch import Tensor
@@ -22,8 +22,12 @@ from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
+from advmimo.results.notebook import success_figure
 from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SHRINKING_STEPS = 20
 # The climb's first step, as a share of the budget: a longer one would leave its start behind.
@@ -132,7 +136,7 @@ class Auto(BudgetedAttack):
         return (index.square() * (math.sqrt(5) - 1) / 2).frac().float().view(shape)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class MinEpsResult(Result[Array]):
     """`x_adv` is each row's smallest perturbation that breaks it."""
 
@@ -145,6 +149,16 @@ class MinEpsResult(Result[Array]):
         smallest = as_tensor(self.eps, "eps")
         limits = as_tensor(budgets, "budgets").to(smallest).reshape(-1, 1)
         return (smallest[..., None, :] <= limits).double().mean(-1)
+
+    def plot(self) -> "Figure":
+        """The share of broken rows against the budget, up to the largest that a row needed."""
+        smallest = self._by_row()["eps"]
+        budgets = torch.cat([smallest.new_zeros(1), smallest[smallest.isfinite()]]).unique()
+        places = torch.searchsorted(
+            smallest.sort().values, budgets.repeat(len(smallest), 1), right=True
+        )
+        rates = places / max(smallest.shape[1], 1)
+        return success_figure(budgets.tolist(), rates.tolist(), in_steps=True)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

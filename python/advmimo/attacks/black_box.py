@@ -28,7 +28,7 @@ _DECAY = 0.7
 _PROBE_SHARE = 0.25
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class SPSAResult(Result[Array]):
     queries: Array
     """`[n]`: how many inputs the model was given for each row."""

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import torch
 from torch import Tensor
@@ -17,12 +17,19 @@ from advmimo.attacks.schedules import climb
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Outcome
 from advmimo.errors import InputError
+from advmimo.results.notebook import data_frame, success_figure
+from advmimo.results.tables import Table
 from advmimo.threats.threat import Amount, check_amount
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from advmimo.results.sheet import Sheet
 
 _PROBE_STEPS = 6
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class CurveResult(Result[Array]):
     """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget.
 
@@ -33,6 +40,44 @@ class CurveResult(Result[Array]):
     """`[n]` float64: the smallest of the budgets that broke the row, or infinity."""
     rates: Array
     """`[budgets]` float64, in the order given: the share of rows that each breaks."""
+    budgets: Array
+    """Shaped as `rates`."""
+
+    def to_pandas(self, by_row: bool = False) -> Any:
+        """A DataFrame with a line for each budget, or else for each row; and for each model."""
+        if by_row:
+            return super().to_pandas()
+        budgets, rates = self._curves()
+        models = {"model": torch.arange(len(rates)).repeat_interleave(rates.shape[1])}
+        columns = (models if self.rates.ndim > 1 else {}) | {"budget": budgets, "rate": rates}
+        return data_frame({name: each.flatten().numpy() for name, each in columns.items()})
+
+    def plot(self) -> "Figure":
+        """The share of broken rows against the budget."""
+        budgets, rates = self._curves()
+        return success_figure(budgets[0].tolist(), rates.tolist())
+
+    def sheet(self) -> "Sheet":
+        budgets, rates = self._curves()
+        names = [f"model {at}" for at in range(len(rates))] if self.rates.ndim > 1 else ["broken"]
+        lines = [
+            [f"{budget:.4g}", *(f"{rate:.1%}" for rate in own)]
+            for budget, own in zip(budgets[0], rates.T, strict=True)
+        ]
+        stuck = int(self._by_row()["stuck"].sum())
+        return (
+            super()
+            .sheet()
+            ._replace(
+                tables=[("", Table(["budget", *names], [lines], 0))],
+                warning=f"{stuck:,} stuck, which is no evidence of robustness." * bool(stuck),
+            )
+        )
+
+    def _curves(self) -> list[Tensor]:
+        """The budgets and the rates, `[models, budgets]` each."""
+        given = (as_tensor(each, "the curve").cpu() for each in (self.budgets, self.rates))
+        return list(map(torch.atleast_2d, given))
 
 
 def success_curve(
@@ -75,7 +120,9 @@ def success_curve(
     rates = (smallest[:, None] <= given[:, None]).double().mean(-1)
     slowest = next((run for run in runs if run.kernel != "loop"), runs[0])
     run = slowest._replace(outcome=outcome)
-    return problem.result(CurveResult, run, eps=smallest, rates=rates)
+    return problem.result(
+        CurveResult, run, eps=smallest, rates=rates, budgets=given.expand_as(rates)
+    )
 
 
 def _under_chance(problem: Problem, given: Tensor, pgd: PGD) -> CurveResult[Any]:
@@ -93,7 +140,9 @@ def _under_chance(problem: Problem, given: Tensor, pgd: PGD) -> CurveResult[Any]
     unbroken_rungs = len(rungs) - broken.flip(1).cumprod(1).sum(1)
     smallest = torch.cat([rungs, rungs.new_full((1,), math.inf)])[unbroken_rungs]
     rates = broken.double().mean(-1)[:, places]
-    return drawn.result(CurveResult, runs[-1], eps=smallest, rates=rates)
+    return drawn.result(
+        CurveResult, runs[-1], eps=smallest, rates=rates, budgets=given.expand_as(rates)
+    )
 
 
 class _Ladder:

@@ -25,7 +25,7 @@ from advmimo.threats.threat import Amount, Threat
 FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class UniversalResult(Result[Array]):
     delta: Array
     """Shaped as one row of the attacker's variable, to which it is added within the bounds. Where

@@ -2,20 +2,29 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from advmimo.arrays import as_tensor
 from advmimo.backends.dispatch import Kernel
+from advmimo.results.notebook import Shown, data_frame
 from advmimo.results.runs import Execution
+from advmimo.results.tables import Table
+from advmimo.results.words import path_text
+
+if TYPE_CHECKING:
+    from advmimo.results.sheet import Sheet
 
 Array = TypeVar("Array", Tensor, NDArray[Any])
+_BY_ROW = ("value", "success", "stuck", "eps", "queries")
 
 
-@dataclass(frozen=True, eq=False)
-class Result(Generic[Array]):
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Shown, Generic[Array]):
     """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
 
     x_adv: Array
@@ -40,6 +49,41 @@ class Result(Generic[Array]):
     def __post_init__(self) -> None:
         if self.variable is None:
             object.__setattr__(self, "variable", self.x_adv)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a line for each row, and for each model of a list."""
+        columns = {name: values.flatten().numpy() for name, values in self._by_row().items()}
+        models, rows = self._by_row()["value"].shape
+        places = {"model": np.arange(models).repeat(rows)} if self.value.ndim > 1 else {}
+        return data_frame(places | {"row": np.tile(np.arange(rows), models)} | columns)
+
+    def sheet(self) -> "Sheet":
+        from advmimo.results.sheet import Sheet  # rich is slow to import
+
+        found, cells = self._by_row(), {}
+        models, rows = found["value"].shape
+        if self.value.ndim > 1:
+            cells["model"] = list(map(str, range(models)))
+        for name, heading in (("success", "broken"), ("stuck", "stuck")):
+            if name in found:
+                cells[heading] = [
+                    f"{int(n):,} ({n / max(rows, 1):.1%})" for n in found[name].sum(1)
+                ]
+        cells["mean value"] = [f"{mean:.4g}" for mean in found["value"].double().mean(1)]
+        if "queries" in found:
+            cells["mean queries"] = [f"{mean:,.0f}" for mean in found["queries"].double().mean(1)]
+        table = Table(list(cells), [list(zip(*cells.values(), strict=True))], 0)
+        title = f"{type(self).__name__} of {rows:,} rows, with x_adv {list(self.x_adv.shape)}"
+        path = path_text(self.backend, self.kernel, self.reason)
+        return Sheet(title, [], [("", table)], notes=[f"Ran on {path}."])
+
+    def _by_row(self) -> dict[str, Tensor]:
+        """Each field that has a number for each row, as `[models, n]` on the CPU."""
+        fields = {name: getattr(self, name, None) for name in _BY_ROW}
+        found = {name: as_tensor(each, name) for name, each in fields.items() if each is not None}
+        value = found["value"]
+        found["value"] = value.float() if value.dtype == torch.bfloat16 else value
+        return {name: torch.atleast_2d(each).cpu() for name, each in found.items()}
 
     @staticmethod
     def execution(runs: Sequence[Sequence[Any]]) -> Execution:

@@ -3,14 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Testbed
 from advmimo.errors import InputError, check_count
-from advmimo.experiments.results import INPUTS_FORMAT, as_results
+from advmimo.experiments.results import INPUTS_FORMAT, as_results, figure_of
 from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
 from advmimo.experiments.withholding import WITHHELD, path_settings
@@ -18,9 +18,13 @@ from advmimo.io.files import PathLike
 from advmimo.live import as_text
 from advmimo.models.isolation import evaluating
 from advmimo.models.origin import origin_of
+from advmimo.results.layouts import evaluation_sheet
 from advmimo.results.metrics import UNDEFENDED, plain
+from advmimo.results.notebook import Shown, runs_frame
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run
+from advmimo.results.sheet import Sheet
+from advmimo.results.stored import Kind
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
@@ -28,9 +32,14 @@ from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
 from advmimo.threats.threat import Threat
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
-@dataclass(frozen=True)
-class Evaluation:
+
+@dataclass(frozen=True, repr=False)
+class Evaluation(Shown):
+    """It prints as the command's table, and shows as one in Jupyter."""
+
     task: Task
     settings: Row
     runs: list[Run]
@@ -69,6 +78,17 @@ class Evaluation:
         drawn = self.map_of(last)
         maps = {"maps": [{"row": last} | drawn]} if drawn else {}
         return as_results(self.settings, self.rows, self.task, **maps)
+
+    def sheet(self) -> Sheet:
+        return evaluation_sheet(self.task, self.settings, self.runs)
+
+    def plot(self, name: str | None = None) -> "Figure":
+        """The first figure of its report, the main metric against eps; or that of this name."""
+        return figure_of(self.as_json(), self.task.reporting, name, Kind.of(self.runs))
+
+    def to_pandas(self, by: str | None = None) -> Any:
+        """A DataFrame with a line for each run; with `by`, such as "cell", for each group too."""
+        return runs_frame(self.rows, ["attack"], by)
 
     def map_of(self, index: int) -> Row | None:
         """What a report draws of that run, if the inputs were kept."""

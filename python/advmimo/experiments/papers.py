@@ -1,7 +1,7 @@
 """Redoing the paper that a task comes from, as an ordinary sweep."""
 
 from advmimo.errors import InputError, choose
-from advmimo.experiments.results import reporting_of
+from advmimo.experiments.results import StoredResults, reporting_of
 from advmimo.experiments.specification import command_line
 from advmimo.experiments.sweeps import Study, parse_study, run_sweep
 from advmimo.experiments.sweeps.scheduling import OnFailure
@@ -48,7 +48,7 @@ def reproduce(
     device: str = "cpu",
     progress: Progress = silent,
     on_failure: OnFailure | None = None,
-) -> Row:
+) -> StoredResults:
     """`run_sweep` on the paper's study. The results gain `claims`, with a verdict on each."""
     paper = choose("paper", paper, _papers())
     options = {"out": out, "quick": quick, "deepmimo": deepmimo}
@@ -63,4 +63,4 @@ def reproduce(
         progress=progress,
         on_failure=on_failure,
     )
-    return results | {"claims": claims_of(results)}
+    return StoredResults(results, claims=claims_of(results))

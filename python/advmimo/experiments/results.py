@@ -8,7 +8,7 @@ import json
 import platform
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,12 +16,19 @@ from advmimo import backends
 from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
 from advmimo.live import as_text
+from advmimo.results.layouts import stored_sheet
+from advmimo.results.notebook import Shown, plotted, runs_frame
 from advmimo.results.reporting import DEFAULT_REPORTING, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.schema import Schema
+from advmimo.results.sheet import Sheet
+from advmimo.results.stored import Kind, Results
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_class, task_names
 from advmimo.version import __version__
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 RESULTS_VERSION = 2
 RESULTS_NAME = "results.json"
@@ -32,6 +39,33 @@ INPUTS_FORMAT = Format("set of adversarial inputs", 1)
 MAX_RESULTS_BYTES = 2**30
 AnyTask = Task | type[Task] | str
 """A task, its class, or what `--task` takes."""
+
+
+class StoredResults(Shown, dict[str, Any]):
+    """Results as their JSON has them. In Jupyter they show as a table."""
+
+    __repr__ = dict.__repr__
+
+    def sheet(self) -> Sheet:
+        reporting = reporting_of(self)
+        return stored_sheet(Results.read(self, reporting), reporting)
+
+    def plot(self, name: str | None = None, *, task: AnyTask | None = None) -> "Figure":
+        """The report's first figure, or that of this name. `task` is as for `write_report`."""
+        return figure_of(self, reporting_of(self, task), name)
+
+    def to_pandas(self, by: str | None = None) -> Any:
+        """A DataFrame with a line for each run; with `by`, such as "cell", for each group too."""
+        return runs_frame(self["rows"], ["attack", *self["settings"].get("keys", ())], by)
+
+
+def figure_of(
+    results: Row, reporting: Reporting, name: str | None, kind: Kind | None = None
+) -> "Figure":
+    from advmimo.results.curves import pictures  # matplotlib is slow to import
+
+    found = pictures(Results.read(results, reporting, kind), reporting)
+    return plotted(((each.name, each.figure) for each in found), name)
 
 
 def environment() -> Row:
@@ -99,7 +133,7 @@ def save_results(path: PathLike, results: Row) -> None:
     write_atomically(path, json.dumps(results, allow_nan=False).encode())
 
 
-def load_results(path: PathLike) -> Row:
+def load_results(path: PathLike) -> StoredResults:
     """From what `--json` printed, a folder that has `results.json`, or what `--save` wrote."""
     path = check_readable(Path(path) / RESULTS_NAME if Path(path).is_dir() else path)
     if path.suffix.lower() == SUFFIX:
@@ -111,10 +145,10 @@ def load_results(path: PathLike) -> Row:
         return _checked(json.loads(path.read_bytes()))
 
 
-def _checked(results: Row) -> Row:
+def _checked(results: Row) -> StoredResults:
     if results["format_version"] > RESULTS_VERSION:
         raise InputError(f"has format version {results['format_version']}; upgrade advmimo")
     tables = [results["settings"], results["environment"], *results["rows"]]
     if not all(isinstance(table, dict) for table in tables):
         raise InputError("its settings, its environment and each row must be an object")
-    return results
+    return StoredResults(results)

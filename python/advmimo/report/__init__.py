@@ -1,8 +1,8 @@
 """Results for people: in the terminal, and as a page with figures and tables."""
 
 from advmimo.report.page import check_report, report_file, write_report
-from advmimo.report.terminal import print_audit, print_evaluation, print_sweep
-from advmimo.report.words import failure_text, privacy_text
+from advmimo.report.terminal import failure_text, print_audit, print_evaluation, print_sweep
+from advmimo.results.words import privacy_text
 
 __all__ = [
     "check_report",

@@ -4,7 +4,6 @@ import base64
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,11 +21,12 @@ from advmimo.experiments.results import (
 from advmimo.io.destinations import sole_writer
 from advmimo.io.files import PathLike, check_destination, write_atomically
 from advmimo.report import tables
-from advmimo.report.words import budget_note, budget_text, defense_lines, failure_line, title_of
+from advmimo.results.layouts import results_table
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
 from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.stored import Kind, PrivacyBudget, Results
+from advmimo.results.words import budget_note, budget_text, defense_lines, failure_line, title_of
 from advmimo.runtime.interrupts import interruptible, uninterrupted
 
 _LIST_NAME = ".advmimo-report"
@@ -119,9 +119,11 @@ def _rendered(stored: Row, reporting: Reporting, kind: Kind | None) -> tuple[str
     """The page, and the other files by name."""
     import jinja2
 
+    from advmimo.results import curves  # matplotlib is slow to import
+
     results = Results.read(stored, reporting, kind)
     setup, verdicts = results.setup, reporting.verdicts(results)
-    table, claims = tables.results_table(results), tables.claims_table(verdicts)
+    table, claims = results_table(results), tables.claims_table(verdicts)
     texts = {
         "results.csv": tables.as_csv(tables.full_table(stored["rows"])),
         "results.tex": tables.as_latex(table),
@@ -132,7 +134,7 @@ def _rendered(stored: Row, reporting: Reporting, kind: Kind | None) -> tuple[str
     if sequel := reporting.sequel(results):
         texts["sequel.csv"] = tables.as_csv(sequel.table)
         texts["sequel.tex"] = tables.as_latex(sequel.table)
-    pictures = _drawn(lambda: _figures(results, reporting))
+    pictures = _drawn(lambda: curves.pictures(results, reporting))
     sequel_pictures = _drawn(sequel.figures) if sequel else []
     files = {name: text.encode() for name, text in texts.items()}
     for name, _, png, pdf in (*pictures, *sequel_pictures):
@@ -187,14 +189,6 @@ def _notes(results: Results) -> list[str]:
             "add their budgets, and this page, which reads the data, is not private."
         )
     return notes
-
-
-def _figures(results: Results, reporting: Reporting) -> Iterator[Picture]:
-    from advmimo.results import curves
-
-    common = replace(results, runs=[r for r in results.runs if not reporting.has_own_curves(r)])
-    yield from () if results.setup.is_paper else curves.curves(common)
-    yield from reporting.figures(results) if reporting.figures else ()
 
 
 def _drawn(pictures: Callable[[], Iterable[Picture]]) -> list[_Drawn]:

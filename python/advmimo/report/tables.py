@@ -3,15 +3,11 @@
 import csv
 import io
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from advmimo.results.claims import Verdict
-from advmimo.results.metrics import CERTIFIED, STUCK, Metric
 from advmimo.results.rows import Row
-from advmimo.results.runs import Run
-from advmimo.results.stored import Results
-from advmimo.results.tables import Column, Table, column, tabulate
+from advmimo.results.tables import Table
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _ROWS_ON_A_PAGE = 40
@@ -31,26 +27,6 @@ _LATEX = str.maketrans(
         "³": "$^{3}$",
     }
 )
-
-
-def results_table(results: Results, brief: Sequence[Metric] | None = None) -> Table:
-    """With `brief`, only those metrics, the budget, and the shares proven safe and stuck."""
-    schema, keys = results.schema, results.axes
-    metrics = [metric for metric in schema.columns(results.runs) if metric.key not in keys]
-    if brief is not None:
-        wanted = (*brief, CERTIFIED, STUCK)
-        metrics = [each for each in metrics if each.shown_as == "budget" or each in wanted]
-
-    def coordinate(key: str, run: Run) -> str:
-        return schema.value_text(key, run.coordinates.get(key))
-
-    columns = [Column(schema.heading(key), partial(coordinate, key)) for key in keys]
-    if len(brief or ()) > 1:
-        # A terminal has no room for their intervals too.
-        columns += map(column, metrics)
-    else:
-        columns += [column(each, each.heading, partial(_with_interval, each)) for each in metrics]
-    return tabulate(columns, [results.runs], len(keys) - ("eps" in keys))
 
 
 def claims_table(verdicts: Sequence[Verdict]) -> Table:
@@ -106,12 +82,6 @@ def _stacked(header: str) -> str:
     """With the unit on a line of its own, a column is little wider than its numbers."""
     name, bracket, unit = _escaped(header).partition(" (")
     return rf"\shortstack{{{name}\\({unit}}}" if bracket else name
-
-
-def _with_interval(metric: Metric, run: Run) -> str:
-    value, low, high = map(metric.text, run.estimate(metric))
-    is_shown = metric.shown_as == "curve" and run.measurements[metric].interval
-    return f"{value} ({low} to {high})" if is_shown else value
 
 
 def _flattened(row: Row) -> Row:

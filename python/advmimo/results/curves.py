@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 
 from advmimo.results import drawing
 from advmimo.results.metrics import CLEAN, Metric, plain
-from advmimo.results.reporting import Picture
+from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped
 from advmimo.results.schema import EpsAxis
@@ -22,6 +22,13 @@ _CONTROL: Row = {"color": "black", "marker": ".", "ls": ":"}
 _PANELS_A_FIGURE = 9
 _MOST_PANELS = 36
 _Series = tuple[Sequence[Run], str, Row]
+
+
+def pictures(results: Results, reporting: Reporting) -> Iterator[Picture]:
+    """The curves, and then the task's own figures."""
+    common = replace(results, runs=[r for r in results.runs if not reporting.has_own_curves(r)])
+    yield from () if results.setup.is_paper else curves(common)
+    yield from reporting.figures(results) if reporting.figures else ()
 
 
 def curves(results: Results) -> Iterator[Picture]:

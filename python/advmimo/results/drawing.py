@@ -70,6 +70,25 @@ def rendered(figure: Figure, kind: str) -> bytes:
     return content.getvalue()
 
 
+class _InStyle(Figure):
+    def savefig(self, *args: Any, **kwargs: Any) -> None:
+        with styled():
+            super().savefig(*args, **kwargs)
+
+    def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
+        """At twice the screen's resolution."""
+        content = io.BytesIO()
+        self.savefig(content, format="png", dpi=240)
+        return content.getvalue(), {"width": round(120 * self.get_figwidth())}
+
+
+def kept_in_style(figure: Figure) -> Figure:
+    """For a user: it saves as a report's does, and Jupyter shows it with no help from pyplot."""
+    if type(figure) is Figure:
+        figure.__class__ = _InStyle
+    return figure
+
+
 def panels(
     count: int, columns: int, height_in: float = 2.1, **shared: Any
 ) -> tuple[Figure, list[Axes]]:

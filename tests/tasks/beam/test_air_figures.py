@@ -7,7 +7,7 @@ import torch
 
 from advmimo import attacks
 from advmimo.experiments import TrainingRun, evaluate, train_model
-from advmimo.report.page import _figures
+from advmimo.results import curves
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import beam
 from advmimo.tasks.beam import survey
@@ -20,7 +20,7 @@ SMALL = {"rows": "40-50", "antennas_y": 4, "antennas_z": 2, "used_subcarriers": 
 
 
 def pictures(results):
-    return {each.name: each for each in _figures(results, REPORTING)}
+    return {each.name: each for each in curves.pictures(results, REPORTING)}
 
 
 def lines(picture):

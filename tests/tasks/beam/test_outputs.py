@@ -10,7 +10,7 @@ from advmimo.attacks.testbed import Findings
 from advmimo.experiments import TrainingRun, evaluate, train_model
 from advmimo.objectives import ChoiceCost, SquaredError
 from advmimo.report import print_evaluation, write_report
-from advmimo.report.tables import results_table
+from advmimo.results.layouts import results_table
 from advmimo.tasks import beam
 from advmimo.tasks.beam.measures import GAIN_RATIO
 from advmimo.tasks.protocol import Sampling

@@ -4,7 +4,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from advmimo.experiments.results import RESULTS_NAME, save_results
+from advmimo.experiments.results import RESULTS_NAME, StoredResults, save_results
 from advmimo.experiments.specification import ModelRun, command_line
 from advmimo.experiments.sweeps.folder import STUDY_NAME, holding
 from advmimo.experiments.sweeps.jobs import unpack_task
@@ -31,7 +31,7 @@ def run_sweep(
     settings: Row | None = None,
     progress: Progress = silent,
     on_failure: OnFailure | None = None,
-) -> Row:
+) -> StoredResults:
     """The results, which are also in `out`. Runs that an earlier call finished there are kept.
 
     A run that fails is listed under `failures`, and is tried again by the next call. `settings`
@@ -64,4 +64,4 @@ def run_sweep(
         with uninterrupted():
             write_atomically(out / STUDY_NAME, text.encode())
             save_results(out / RESULTS_NAME, results)
-        return results
+        return StoredResults(results)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import with_batch_axis
 from advmimo.attacks.testbed import Aim, Findings
+from advmimo.live import value_of
 from advmimo.models.widths import outputs_on
 from advmimo.results.metrics import CLEAN, SAMPLES, Measurement, Measurements, Metric
 from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
@@ -103,7 +104,9 @@ class ArrayTestSet:
         if self._groups is None:
             return found
         counts = {measures.GROUP: list(map(len, self._groups.split(self.rows)))}
-        name = str(self.data.settings.by).rpartition(":")[2].rpartition("/")[2]
+        by = value_of(self.data.settings.by)
+        name = by if isinstance(by, str) else str(getattr(by, "name", None) or measures.GROUP)
+        name = name.rpartition(":")[2].rpartition("/")[2]
         return found | {
             SAMPLES: Measurement(len(self.x), by_group=counts),
             measures.GROUPED_BY: Measurement(name, by_group={measures.GROUP: self._groups.values}),

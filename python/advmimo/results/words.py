@@ -1,8 +1,7 @@
-"""Sentences that the terminal and the page share."""
+"""Sentences that the terminal, the page and notebooks share."""
 
 import decimal
 
-from advmimo.experiments.results import AnyTask, declared_by
 from advmimo.results.rows import Row
 from advmimo.results.schema import Schema
 from advmimo.results.stored import Failure, Kind, PrivacyBudget, Setup
@@ -42,9 +41,11 @@ def failure_line(failure: Failure, schema: Schema) -> str:
     return f"{schema.point_text(failure.point)}: {' '.join(failure.error.split())}"
 
 
-def failure_text(failure: Row, task: AnyTask | None = None) -> str:
-    """One of a sweep's `failures`, in the words of its `task` if that is given."""
-    return failure_line(Failure.read(failure), Schema() if task is None else declared_by(task))
+def path_text(backend: str | None, kernel: str | None, reason: str | None) -> str:
+    why = f" ({reason})" if reason else ""
+    if backend is None or kernel is None:
+        return f"plain torch{why}"
+    return f"the {backend.upper()} {'whole-loop' if kernel == 'loop' else kernel} kernel{why}"
 
 
 def budget_note(setup: Setup) -> str:
