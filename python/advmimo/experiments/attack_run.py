@@ -44,7 +44,7 @@ def budgets_of(run: AttackRun | CertifyRun, task: Task) -> list[float]:
     budgets = [task.threat_model.parse(eps, run.norm) for eps in run.eps or [task.default_eps]]
     # They could not be put in order, or on one axis.
     if len({isinstance(eps, TimesRms) for eps in budgets if eps}) > 1:
-        raise InputError("give every --eps in dB of each sample's power, or none")
+        raise InputError("give every --eps in dB, or none of them")
     return budgets
 
 
