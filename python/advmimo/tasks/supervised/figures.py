@@ -16,6 +16,7 @@ from advmimo.tasks.supervised.measures import GROUP, GROUPED_BY, NOISE
 from advmimo.tasks.supervised.screen import budget_text
 
 _MOST_PANELS = 12
+_UNJOINED: Row = {"ls": "", "ms": 4.5}
 
 
 def by_group(results: Results) -> Iterator[Picture]:
@@ -57,6 +58,6 @@ def _line(axes: Axes, seeds: Sequence[Run], metric: Metric, name: str, style: Ro
     is_named = isinstance(next(iter(found)), str)
     places = list(found) if is_named else sorted(found)
     heights = [metric.scale * fmean(found[place]) for place in places]
-    axes.plot(places, heights, gid=name, **style | ({"ls": "", "ms": 4.5} if is_named else {}))
+    axes.plot(places, heights, gid=name, **(style | _UNJOINED if is_named else style))
     if is_named:
         axes.tick_params("x", labelrotation=90, labelsize=6.5)

@@ -42,11 +42,13 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
 
 
 def resting_level(rows: Tensor) -> float | None:
-    """The mean of real `rows`, rounded, if that constant holds most of their power."""
+    """The mean of real `rows`, as round as their spread, if that constant holds most of their power."""
     if rows.is_complex():
         return None
     variance, mean = map(float, torch.var_mean(rows.double(), correction=0))
-    return float(f"{mean:.3g}") if mean**2 > variance else None
+    if mean**2 <= variance:
+        return None
+    return round(mean, -math.floor(math.log10(variance or 1e-12) / 2))
 
 
 def with_noise(x: Tensor, threat: Threat, generator: torch.Generator) -> Tensor:
