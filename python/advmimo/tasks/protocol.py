@@ -163,8 +163,8 @@ class Task(Protocol):
         """A `settings_type`."""
 
     @property
-    def default_eps(self) -> float:
-        """A number on the class, unless it depends on the settings."""
+    def default_eps(self) -> float | str:
+        """A number or text with a unit. It is on the class, unless it depends on the settings."""
 
     @property
     def training_setup(self) -> Training: ...

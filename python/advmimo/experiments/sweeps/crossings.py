@@ -1,12 +1,14 @@
 """Leaving out the points where an axis of attackers crosses a budget or norm of another's."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
-from advmimo.errors import AdvmimoError
-from advmimo.experiments.attack_run import check_run
+from advmimo.errors import AdvmimoError, InputError
+from advmimo.experiments.attack_run import budgets_of, check_run
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.sources import Sources
+from advmimo.threats.relative import TimesRms
 
 
 def without_misfits(
@@ -24,6 +26,17 @@ def without_misfits(
 
     kept = _kept(points, attacked, lambda point: check_run(point.run, sources.subject(point).task))
     return _kept(kept, trained, sources.check_training_budget)
+
+
+def check_comparable(points: Sequence[Point], sources: Sources) -> None:
+    """Budgets that are relative to each row share no order, and no axis, with fixed ones."""
+    kinds: dict[str, set[bool]] = {}
+    for point in {repr((each.settings, each.eps)): each for each in points}.values():
+        with suppress(AdvmimoError, OSError):  # Its own run reports that.
+            if eps := budgets_of(point.run, sources.subject(point).task)[0]:
+                kinds.setdefault(repr(point.settings), set()).add(isinstance(eps, TimesRms))
+    if any(len(each) > 1 for each in kinds.values()):
+        raise InputError("give every eps of the study in dB of each sample's power, or none")
 
 
 def _kept(

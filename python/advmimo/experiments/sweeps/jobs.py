@@ -144,7 +144,9 @@ class AttackJob:
             return results
 
     def _evaluate(self, task: Task, budgets: list[float]) -> Evaluation:
-        run = replace(self.points[0].run, eps=budgets, **self.where.changes())
+        # As typed, since a number alone does not say that it is relative to each row.
+        typed = dict(zip(budgets, (point.run.eps[0] for point in self.points), strict=True))
+        run = replace(self.points[0].run, eps=list(typed.values()), **self.where.changes())
         mapped = {eps for eps, point in zip(budgets, self.points, strict=True) if point.map}
         if isinstance(run, CertifyRun):
             return certify_model(run, task, self.model, bool(mapped))

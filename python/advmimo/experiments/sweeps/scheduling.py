@@ -11,7 +11,7 @@ from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.planning import own_factories
 from advmimo.experiments.results import save_results
 from advmimo.experiments.specification import ModelRun
-from advmimo.experiments.sweeps.crossings import without_misfits
+from advmimo.experiments.sweeps.crossings import check_comparable, without_misfits
 from advmimo.experiments.sweeps.folder import needs_training, set_aside, stored_result
 from advmimo.experiments.sweeps.jobs import AttackJob, TrainingJob, WithSameCode
 from advmimo.experiments.sweeps.point import Point
@@ -62,6 +62,7 @@ class Schedule:
         self.is_private = any(map(self.sources.is_private, study.points))
         of_attacker = attacker_names(task_class(study.task).settings_type)
         points = without_misfits(study.points, self.sources, of_attacker)
+        check_comparable(points, self.sources)
         # A map shows where users are.
         points = points if self.is_private else _with_a_map(points)
         self.runs = [SweptRun(point) for point in points]

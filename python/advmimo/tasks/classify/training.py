@@ -43,9 +43,10 @@ class ClassifyTrainer(Trainer):
     def suited_to(self, network: nn.Module, training: Training) -> Training:
         outputs = self.trial_outputs(network)
         if (count := class_count(outputs)) != self._classes:
+            mend = f"if they leave some out, give --classes {count}"
             raise InputError(
-                f"the model has {count} classes, but the labels have {self._classes}; if they "
-                f"leave some out, give --classes {count}"
+                f"the model has {count} classes, but the labels have {self._classes}; "
+                + (mend if count > self._classes else "it needs an output for each")
             )
         is_single = outputs[0].numel() == 1
         is_probability = _ends_in_sigmoid(outputs) or (not is_single and _sums_to_one(outputs))

@@ -38,9 +38,9 @@ class SupervisedTask(DataSettings):
         raise NotImplementedError
 
     @property
-    def default_eps(self) -> float:
+    def default_eps(self) -> str:
         """-30 dB on the input itself, and -10 dB for a transmitter."""
-        return self.threat_model.parse("-30dB" if self.threat == DIGITAL else "-10dB")
+        return "-30dB" if self.threat == DIGITAL else "-10dB"
 
     @property
     def training_setup(self) -> Training:

@@ -64,7 +64,7 @@ class Sides:
         order = self.order
         if private:
             # By the rows' numbers, one record more in the file would change all that are drawn.
-            order = self.keys(torch.arange(len(self.data))).argsort(stable=True)
+            order = self.keys(torch.arange(len(self.data))).argsort(descending=True, stable=True)
         if self.data.settings.split == "all":
             return order[:count]
         if not len(rows := self.first(count, order, lambda part: ~self.is_held_out(part))):

@@ -97,10 +97,12 @@ class Trainer:
         if scale is None and not self.private:
             return Scaling.of(rows)
         size = float((rows - (offset or 0)).double().square().mean().sqrt())
-        if scale is None and not _LEARNABLE_SIZES[0] < size < _LEARNABLE_SIZES[1]:
+        if self.private and not _LEARNABLE_SIZES[0] < size / (scale or 1) < _LEARNABLE_SIZES[1]:
             raise InputError(
-                f"the {of}s are far from 1 in size, and a private model may not take its scale "
-                f"from the records; give their typical size, from public knowledge, as --{of}-scale"
+                f"the {of}s are far from {scale or 1:g} in size, and a private model may not take "
+                f"its scale from the records; from public knowledge, give their spread as "
+                f"--{of}-scale, and any level that they lie about as "
+                + ("--offset" if of == "input" else "--target-offset")
             )
         return Scaling.fixed(offset or 0.0, scale or 1.0)
 
