@@ -137,12 +137,12 @@ def as_paths(files: Any) -> list[str] | None:
 
 def with_live_arrays(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings` for the dataclass `kind`, with `Live` for each array in place of a file."""
-    paths, several = path_names(kind), data_names(kind)
+    paths, columns = path_names(kind), names_with(kind, "column")
 
     def settled(name: str, value: Any) -> Any:
-        if name in several and isinstance(value, list | tuple):
-            return list(map(as_source, value))
-        is_source = name in names_with(kind, "column") or (name in paths and has_array(value))
-        return as_source(value) if is_source else value
+        if name not in paths:
+            return value
+        is_several = isinstance(value, list | tuple) and name not in columns
+        return list(map(as_source, value)) if is_several else as_source(value)
 
     return {name: settled(name, value) for name, value in settings.items()}

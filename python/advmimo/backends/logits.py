@@ -82,8 +82,8 @@ class OnLogits(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, x: Tensor) -> Tensor:
-        return Logits(self.network)(x)
+    def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        return Logits(self.network)(x, *args, **kwargs)
 
 
 class _History:

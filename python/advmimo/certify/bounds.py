@@ -91,6 +91,8 @@ def check_can_bound(threat: Threat) -> None:
             f"there is no bound for the threat {kind}: a certificate covers only changes to the "
             "model's input itself, and none made over the air or by another map"
         )
+    if threat.fixed_inputs:
+        raise InputError("there is no bound for a model with further inputs")
     if threat.norm != "linf":
         raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
 
@@ -98,11 +100,6 @@ def check_can_bound(threat: Threat) -> None:
 def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
     check_can_bound(threat)
     problem = make_problem(model, x, objective, threat)
-    if problem.region.fixed_inputs:
-        raise InputError(
-            "there is no bound for a model with further inputs; certify a network that takes "
-            "them as features of x, and give those an eps of 0"
-        )
     if problem.region.is_complex:
         raise InputError(
             "there is no bound for complex inputs; certify a network that takes their real and "

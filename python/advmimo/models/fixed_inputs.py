@@ -133,6 +133,17 @@ def _filled(value: Any, arrays: Sequence[Tensor]) -> Any:
     return tuple([_filled(each, arrays) for each in value]) if type(value) is tuple else value
 
 
+class Followed(nn.Module):
+    """`network` and then `after`. A `Sequential` would not pass on the further inputs."""
+
+    def __init__(self, network: nn.Module, after: nn.Module) -> None:
+        super().__init__()
+        self.network, self.after, self.training = network, after, network.training
+
+    def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return self.after(self.network(x, *args, **kwargs))
+
+
 class Unpacking(nn.Module):
     """`network` on what `FixedInputs.packed` gives: a module of one input, as a graph has."""
 

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.isolation import evaluating
 
 
@@ -31,14 +32,15 @@ def output_width(network: nn.Module, inputs: int, source: str) -> int:
 
 
 @torch.no_grad()
-def outputs_on(model: nn.Module, rows: Tensor) -> Tensor:
+def outputs_on(model: nn.Module, rows: Tensor, fixed: FixedInputs | None = None) -> Tensor:
     """In eval mode, on some of a task's rows; or an error that says it takes no such."""
     try:
         with evaluating(model):
             rows = rows.to(next(model.parameters(), rows).device, copy=True)
-            return check_outputs(model(rows)).cpu()
+            outputs = fixed.beside(rows).call(model, rows) if fixed else model(rows)
+            return check_outputs(outputs).cpu()
     except InputError:
         raise
-    except (IndexError, RuntimeError, ValueError) as error:
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
         shape = list(rows.shape[1:])
         raise InputError(f"the model fails on the task's rows of shape {shape}: {error}") from error

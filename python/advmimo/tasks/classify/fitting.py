@@ -19,8 +19,8 @@ _MOST_NAMES = 1024
 
 def label_settings(data: LabelledData, model: nn.Module) -> dict[str, Any]:
     """The settings `classes` and `first_label`."""
-    settings, x = data.settings, data.inputs(data.probe)
-    count = class_count(outputs_of(model, x[:2]))
+    settings, x, fixed = data.settings, data.inputs(data.probe), data.fixed_inputs(data.probe)
+    count = class_count(outputs_of(model, x[:2], fixed))
     if settings.class_count not in (None, count):
         raise InputError(f"the model has {count} classes, but --classes has {settings.class_count}")
     trained_on = origin_of(model).get("data", {}).get("classes")
@@ -30,7 +30,7 @@ def label_settings(data: LabelledData, model: nn.Module) -> dict[str, Any]:
         return found
 
     def choices() -> Tensor:
-        return outputs_of(with_class_scores(model, x), x).flatten(1).argmax(1)
+        return outputs_of(with_class_scores(model, x, fixed), x, fixed).flatten(1).argmax(1)
 
     if own.settings.class_list is None and own.labels.is_text:
         if not was_trained_here(origin_of(model)):  # A private one keeps no names.

@@ -11,6 +11,7 @@ from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.reading import graph_for_any_batch
 from advmimo.graph.twin import twin
+from advmimo.models.fixed_inputs import FixedInputs, Followed
 from advmimo.models.joint import wrapped
 from advmimo.tasks.supervised.layout import long_axes
 from advmimo.tasks.supervised.test_set import outputs_of
@@ -28,19 +29,20 @@ def class_count(outputs: Tensor) -> int:
     return max(math.prod(shape), 2)
 
 
-def with_class_scores(model: nn.Module, x: Tensor) -> nn.Module:
+def with_class_scores(model: nn.Module, x: Tensor, fixed: FixedInputs | None = None) -> nn.Module:
     """A single output is the second class's logit; or its probability, if on `x` it is 0 to 1."""
-    outputs = outputs_of(model, x)
+    outputs = outputs_of(model, x, fixed)
     if outputs[0].numel() > 1:
         return model
     is_probability = bool(((outputs >= 0) & (outputs <= 1)).all())
-    if is_probability and (logit := _before_sigmoid(model, x)) is not None:
+    if is_probability and not fixed and (logit := _before_sigmoid(model, x)) is not None:
         model, is_probability, outputs = logit, False, outputs_of(logit, x[:2])
     pair = nn.utils.skip_init(nn.Linear, 1, 2, device=x.device).requires_grad_(False)
     pair.weight.copy_(torch.tensor([[0.0], [1.0]]))
     pair.bias.copy_(torch.tensor([0.5 * is_probability, 0.0]))
     as_column = [] if outputs.ndim == 2 else [_Column()]
-    return wrapped(model, after=nn.Sequential(*as_column, pair).train(model.training))
+    after = nn.Sequential(*as_column, pair).train(model.training)
+    return Followed(model, after) if fixed else wrapped(model, after=after)
 
 
 def _before_sigmoid(model: nn.Module, x: Tensor) -> nn.Module | None:

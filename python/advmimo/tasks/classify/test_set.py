@@ -26,7 +26,7 @@ class ClassifyTestSet(ArrayTestSet):
 
     def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
         # Behind a softmax, the classes that are far behind all have a probability of 0.
-        logits = outputs_of(OnLogits(self._scoring(model)), x).flatten(1)
+        logits = outputs_of(OnLogits(self._scoring(model)), x, self.fixed).flatten(1)
         own, classes = logits.gather(1, self.targets[:, None]), torch.arange(logits.shape[1])
         # Of equal scores the first is chosen, and a NaN is never right.
         ahead = ~(logits <= own) | ((logits == own) & (classes < self.targets[:, None]))
@@ -54,11 +54,13 @@ class ClassifyTestSet(ArrayTestSet):
 
     def _scoring(self, model: nn.Module) -> nn.Module:
         if model not in self._scorings:
-            count, wanted = class_count(outputs_of(model, self.x[:2])), len(self.data.class_names)
+            count = class_count(outputs_of(model, self.x[:2], self.fixed))
+            wanted = len(self.data.class_names)
             if count != wanted:
                 raise InputError(f"one of the models has {count} classes, and the data {wanted}")
             x = self.data.inputs(self.data.probe).to(self.x.device)
-            self._scorings[model] = with_class_scores(model, x)
+            fixed = self.data.fixed_inputs(self.data.probe)
+            self._scorings[model] = with_class_scores(model, x, fixed)
         return self._scorings[model]
 
     @cached_property

@@ -61,7 +61,7 @@ class RegressTask(SupervisedTask, Settings):
         """With the layouts in which `model` takes the inputs and gives the targets."""
         task = super().fitted_to(model, given)
         data = task.dataset
-        outputs = outputs_of(model, data.inputs(data.probe[:3]))
+        outputs = outputs_of(model, data.inputs(data.probe[:3]), data.fixed_inputs(data.probe[:3]))
         return task._changed(target_iq=data.target_layout(outputs))
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> RegressTestSet:

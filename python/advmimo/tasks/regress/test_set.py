@@ -18,10 +18,11 @@ class RegressTestSet(ArrayTestSet):
     data: RegressionData
 
     def aims(self, model: nn.Module) -> list[Aim]:
-        return [Aim(model, SquaredError(shaped_like(self.targets, outputs_of(model, self.x[:2]))))]
+        outputs = outputs_of(model, self.x[:2], self.fixed)
+        return [Aim(model, SquaredError(shaped_like(self.targets, outputs)))]
 
     def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
-        outputs = outputs_of(model, x)
+        outputs = outputs_of(model, x, self.fixed)
         if not outputs.isfinite().all():
             raise InputError("the model's outputs hold NaN or infinity")
         targets = shaped_like(self.targets, outputs)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored, beside, open_array, open_arrays
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.tasks.supervised.layout import reshaped, with_iq
 from advmimo.tasks.supervised.settings import DataSettings
 
@@ -42,6 +43,29 @@ class Dataset:
     def targets(self, rows: Tensor) -> Tensor:
         """Int64 `[n]` class numbers, or a regression's `[n, ...]`."""
         raise NotImplementedError
+
+    def fixed_inputs(self, rows: Tensor) -> FixedInputs | None:
+        """The model's further inputs, each in its stored shape. Whole numbers stay int64."""
+        if not self._fixed:
+            return None
+        arrays = [_as_stored(each, rows) for each in self._fixed]
+        keywords = self.settings.fixed_keyword or []
+        count = len(arrays) - len(keywords)
+        return FixedInputs(*arrays[:count], **dict(zip(keywords, arrays[count:], strict=True)))
+
+    @cached_property
+    def _fixed(self) -> list[Stored]:
+        sources = (
+            beside(each, self.settings.data or ()) for each in self.settings.fixed_input or ()
+        )
+        found = [_with_samples(open_array(each, "a fixed input"), len(self)) for each in sources]
+        for each in found:
+            if len(each) != len(self):
+                raise InputError(
+                    f"{each.name} must have a row for each of the {len(self):,} samples, but has "
+                    f"shape {list(each.shape)}; what all samples share belongs in the model"
+                )
+        return found
 
     def column(self, source: str) -> Stored:
         """A value for each row: from a source, or by its name in one of the data's files."""
@@ -76,6 +100,12 @@ def numbers(stored: Stored, rows: Tensor) -> Tensor:
             "number too large for float32"
         )
     return torch.from_numpy(values)
+
+
+def _as_stored(stored: Stored, rows: Tensor) -> Tensor:
+    if stored.dtype.kind in "iu":
+        return torch.from_numpy(stored.take(rows.numpy()).astype(np.int64))
+    return numbers(stored, rows).reshape(len(rows), *stored.shape[1:])
 
 
 def open_sources(settings: DataSettings) -> list[Stored]:

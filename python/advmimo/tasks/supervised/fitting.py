@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.graph.twin import twin_input_shape
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.models.widths import input_width, outputs_on
 from advmimo.tasks.supervised.dataset import Dataset, numbers
@@ -30,7 +31,7 @@ def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
                 raise
             continue
         try:
-            shape = _taken_shape(model, x)
+            shape = _taken_shape(model, x, data.fixed_inputs(data.probe[:_TRIAL_ROWS]))
         except InputError as error:
             failures.append((x, error))
             continue
@@ -44,12 +45,12 @@ def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
     return fitting[0]
 
 
-def _taken_shape(model: nn.Module, x: Tensor) -> Sequence[int]:
+def _taken_shape(model: nn.Module, x: Tensor, fixed: FixedInputs | None) -> Sequence[int]:
     """That of a row of `x`, with any axes of length 1 that the model's file states."""
     shape = twin_input_shape(model) or x.shape[1:]
     if long_axes(shape) != long_axes(x.shape[1:]):
         raise InputError("its file states another shape")
-    outputs = outputs_on(model, reshaped(x, shape))
+    outputs = outputs_on(model, reshaped(x, shape), fixed)
     if outputs.shape[:1] != x.shape[:1] and len(x) > 1:
         raise InputError(f"for {len(x)} inputs it gives shape {list(outputs.shape)}")
     return shape
@@ -57,6 +58,11 @@ def _taken_shape(model: nn.Module, x: Tensor) -> Sequence[int]:
 
 def _misfit(model: nn.Module, name: str, x: Tensor, error: Exception, is_open: bool) -> InputError:
     own = list(x.shape[1:])
+    if isinstance(error.__cause__, TypeError) and "argument" in str(error.__cause__):
+        return InputError(
+            f"the model takes other arguments ({error.__cause__}); give a --fixed-input for each "
+            "one after the first"
+        )
     first = next((each for each in model.modules() if not list(each.children())), model)
     wanted = twin_input_shape(model)
     if wanted is None and isinstance(first, nn.Linear) and own != [input_width(model)]:

@@ -32,6 +32,15 @@ class DataSettings:
         choices=IQ_LAYOUTS,
     )
     shape: str | None = setting(None, "Reshapes each input, such as 2,32,32.")
+    fixed_input: list[str] | None = setting(
+        None,
+        "A further input of the model, which no attack moves: a row a sample. Repeatable.",
+        stored=False,
+        path=True,
+    )
+    fixed_keyword: list[str] | None = setting(
+        None, "The model's keyword for each of the last fixed inputs. Repeatable.", stored=False
+    )
     offset: float | None = setting(
         None, "The input value that means no signal, for dB: 0.5 for CsiNet.", binding=False
     )
@@ -97,7 +106,11 @@ class DataSettings:
         settle_choices(self)
         for name, value in with_live_arrays(self, vars(self)).items():
             object.__setattr__(self, name, value)
-        object.__setattr__(self, "data", as_paths(self.data))
+        for name in ("data", "fixed_input", "fixed_keyword"):
+            object.__setattr__(self, name, as_paths(getattr(self, name)))
+        keywords = self.fixed_keyword or ()
+        if not len(set(keywords)) == len(keywords) <= len(self.fixed_input or ()):
+            raise InputError("each --fixed-keyword needs a name and a --fixed-input of its own")
         if self.offset is not None and not math.isfinite(self.offset):
             raise InputError(f"--offset must be a finite number, not {self.offset}")
         if self.input_scale is not None:
@@ -113,7 +126,8 @@ class DataSettings:
 
     @property
     def further_columns(self) -> list[str]:
-        return [each for each in (self.by, self.split_by) if each is not None]
+        named = (self.by, self.split_by, *(self.fixed_input or ()))
+        return [each for each in named if each is not None]
 
     @property
     def row_shape(self) -> tuple[int, ...] | None:

@@ -1,6 +1,7 @@
 """The test rows of a user's data, and a model's scores on them beside noise and no attack."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from advmimo.arrays import with_batch_axis
 from advmimo.attacks.testbed import Aim, Findings
 from advmimo.live import value_of
+from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.widths import outputs_on
 from advmimo.results.metrics import CLEAN, SAMPLES, Measurement, Measurements, Metric
 from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
@@ -33,19 +35,25 @@ class RowValues(NamedTuple):
     shown: Callable[[float], float | None] | None = None
 
 
-def outputs_of(model: nn.Module, x: Tensor) -> Tensor:
-    """On the CPU. A few rows at a time, since a convolution's values far outweigh its input."""
-    parts = x.split(max(_NUMBERS_AT_ONCE // x[0].numel(), 2))
-    return torch.cat([with_batch_axis(outputs_on(model, part), part) for part in parts])
+def outputs_of(model: nn.Module, x: Tensor, fixed: FixedInputs | None = None) -> Tensor:
+    """On the CPU. A few rows at a time, since a convolution's values far outweigh its input.
+
+    `fixed` is of the rows of x, and may go on to further rows.
+    """
+    parts = torch.arange(len(x)).split(max(_NUMBERS_AT_ONCE // x[0].numel(), 2))
+    found = ((outputs_on(model, x[at], fixed and fixed.select(at)), at) for at in parts)
+    return torch.cat([with_batch_axis(outputs, at) for outputs, at in found])
 
 
 class ArrayTestSet:
     """A subclass gives the one aim, and each row's scores."""
 
     def __init__(self, data: Dataset, model: nn.Module, threat: Threat, how: Sampling) -> None:
-        self.data, self.model, self.threat, self._seed = data, model, threat, how.seed
+        self.data, self.model, self._seed = data, model, how.seed
         self.rows = rows_to_test(data, model, how.samples, how.seed, data.settings.take == "first")
         self.x, self.targets = data.inputs(self.rows).to(how.device), data.targets(self.rows)
+        self.fixed = data.fixed_inputs(self.rows)
+        self.threat = replace(threat, fixed_inputs=self.fixed)
         by = data.settings.by
         self._groups = None if by is None else self.groups(by)
 
@@ -76,7 +84,7 @@ class ArrayTestSet:
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         own = {"row": self.rows, "target": self.targets} if x_adv is self.x else {}
-        return {"output": outputs_of(self.model, x_adv)} | own
+        return {"output": outputs_of(self.model, x_adv, self.fixed)} | own
 
     def summary(self, of_rows: RowValues) -> Measurement:
         values, shown = of_rows.values.cpu(), of_rows.shown

@@ -72,7 +72,10 @@ class Trainer:
 
     @cached_property
     def data(self) -> Dataset:
-        return self.open()
+        data = self.open()
+        if data.settings.fixed_input:
+            raise InputError("a model with a --fixed-input can be attacked, but not trained here")
+        return data
 
     @cached_property
     def sample_shape(self) -> Shape:
