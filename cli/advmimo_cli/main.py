@@ -3,6 +3,7 @@
 import io
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -42,6 +43,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A console that cannot show ε must not cost the user the result.
         sys.stdout.reconfigure(errors="replace")
+    # Many Keras files have such layers, and the user can do nothing about the copy.
+    warnings.filterwarnings("ignore", "Using padding='same' with even kernel")
     try:
         with interruptible():
             app = build_app(_chosen_task(arguments))
