@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import cycle
 
 from matplotlib.axes import Axes
 
@@ -18,7 +19,8 @@ from advmimo.results.stored import ATTACK_OPTIONS, Results
 _NOT_COMPARABLE = ("norm", "samples", "feasible_for")
 _PROVEN: Row = {"color": drawing.VERMILION, "marker": "v", "ls": "--"}
 _BEST_ATTACK: Row = {"color": "black", "marker": "o"}
-_CONTROL: Row = {"color": "black", "marker": ".", "ls": ":"}
+_CONTROL: Row = {"color": "black", "marker": "."}
+_BASELINE_DASHES = (":", "-.", (0, (1, 4)))
 _PANELS_A_FIGURE = 9
 _MOST_PANELS = 36
 _Series = tuple[Sequence[Run], str, Row]
@@ -88,12 +90,17 @@ def draw_panel(
     axes.set_xlabel(f"eps ({unit})" if len(budgets) > 1 else f"eps = {budgets[0]:.3g} ({unit})")
     if series[0] == "attack":
         drawing.level(axes, runs, metric, CLEAN, "--")
-    for baseline in results.schema.baselines:
+    measured = (
+        each for each in results.schema.baselines if any(each.of(metric) in r for r in runs)
+    )
+    for baseline, dashes in zip(measured, cycle(_BASELINE_DASHES)):
         if baseline.follows_budget and len(budgets) > 1:
             known = [run for run in runs if baseline.of(metric) in run]
-            drawing.line(axes, known, x, baseline.of(metric), gid=baseline.name, **_CONTROL)
+            drawing.line(
+                axes, known, x, baseline.of(metric), gid=baseline.name, ls=dashes, **_CONTROL
+            )
         else:
-            drawing.level(axes, runs, metric, baseline)
+            drawing.level(axes, runs, metric, baseline, dashes)
     if budgets[0] > 0 and budgets[-1] >= 20 * budgets[0]:
         drawing.logarithmic(axes, "x")
     if metric.scale == 100 and all(0 <= run[metric] <= 1.03 for run in results.runs):

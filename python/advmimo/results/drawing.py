@@ -161,7 +161,7 @@ def line(
 
 
 def level(
-    axes: Axes, runs: Sequence[Run], metric: Metric, baseline: Baseline, dashes: str = ":"
+    axes: Axes, runs: Sequence[Run], metric: Metric, baseline: Baseline, dashes: Any = ":"
 ) -> None:
     """The baseline's score, where the runs have it."""
     metric = baseline.of(metric)

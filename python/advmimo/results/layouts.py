@@ -99,7 +99,7 @@ def _screen_table(screen: Screen, runs: Sequence[Run]) -> Table:
         [*same, *(run for run in baselines if run.eps == eps)]
         for eps, same in groupby(runs, lambda run: run.eps)
     ]
+    if runs[0].is_certificate and all(len(same) == 1 for same in sections):
+        sections = [list(runs)]
     baselines = [run for run in baselines if math.isnan(run.eps)]
-    return tabulate(
-        [_ATTACK, _EPS, *columns], [*([runs] if runs[0].is_certificate else sections), baselines]
-    )
+    return tabulate([_ATTACK, _EPS, *columns], [*sections, baselines])

@@ -32,7 +32,7 @@ def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
             continue
         try:
             shape = _taken_shape(model, x, data.fixed_inputs(data.probe[:_TRIAL_ROWS]))
-        except InputError as error:
+        except (InputError, AssertionError) as error:
             failures.append((x, error))
             continue
         is_same = shape == x.shape[1:]

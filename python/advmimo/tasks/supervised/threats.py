@@ -42,7 +42,7 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
 
 
 def resting_level(rows: Tensor) -> float | None:
-    """The mean of real `rows`, as round as their spread, if that constant holds most of their power."""
+    """The mean of real `rows`, as round as their spread, if it holds most of their power."""
     if rows.is_complex():
         return None
     variance, mean = map(float, torch.var_mean(rows.double(), correction=0))
