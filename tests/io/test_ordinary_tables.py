@@ -99,7 +99,8 @@ def test_named_id_column_is_left_out(name):
     table, header = np.insert(INPUTS, 2, ids, 1), [*FEATURES[:2], name, *FEATURES[2:]]
     task = beam_task(table, header, np.c_[ids, TARGETS], [name, *"abcdefgh"])
     assert torch.equal(task.users.inputs, torch.from_numpy(INPUTS).float())
-    assert torch.equal(task.users.all_targets[:, 0], torch.from_numpy(TARGETS).float())
+    shares = TARGETS / TARGETS.max(1, keepdims=True)
+    assert torch.equal(task.users.all_targets[:, 0], torch.from_numpy(shares).float())
     assert task.threat_model.parse("-20dB") == pytest.approx(0.01, rel=0.05)
 
 
@@ -168,7 +169,7 @@ def test_targets_out_of_range_or_order_are_named():
     with pytest.raises(InputError, match=r"y\.csv: .* row 5, column 2 is -9999"):
         beam_task(INPUTS, (), changed(TARGETS, (4, 1), -9999)).users  # noqa: B018
     ids = np.arange(60)
-    with pytest.raises(InputError, match="sort both files the same way"):
+    with pytest.raises(InputError, match="sort both"):
         beam_task(np.c_[ids, INPUTS], (), np.c_[ids[::-1], TARGETS]).users  # noqa: B018
 
 

@@ -43,7 +43,7 @@ def test_shortcuts_match_the_full_channels(radio):
     for kind, merit in (("gain", power.mean(2)), ("rate", (1 + radio.snr * power).log2().mean(2))):
         expected = (merit / merit.amax(-1, keepdim=True)).nan_to_num(0)
         assert torch.allclose(beam.targets(paths, radio, kind).double(), expected, atol=1e-4)
-    beams = torch.randint(radio.beams, (30, 2))
+    beams = torch.randint(radio.codebook_size, (30, 2))
     chosen = power.gather(-1, beams[:, :, None, None].expand(-1, -1, power.shape[2], 1))[..., 0]
     expected = (1 + radio.snr * chosen.sum(1)).log2().mean(-1)
     assert torch.allclose(beam.coordinated_rate(paths, radio, beams).double(), expected, atol=1e-4)
@@ -106,7 +106,7 @@ def test_memory_follows_the_result_and_not_the_channels(kind):
 def test_a_task_serves_as_its_radio():
     task = replace(beam.BeamTask(antennas_y=3), antennas_z=5)
     paths, radio = random_paths(), beam.Radio(antennas_y=3, antennas_z=5)
-    beams = torch.randint(radio.beams, (30, 2))
+    beams = torch.randint(radio.codebook_size, (30, 2))
     for function, more in (
         (beam.coordinated_rate, [beams]),
         (beam.pilots, [1e-6, None]),

@@ -3,7 +3,8 @@
 from typing import TYPE_CHECKING
 
 from advmimo._lazy import lazy_attributes
-from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio
+from advmimo.tasks.beam.radio import Radio
+from advmimo.tasks.beam.settings import PRESETS, SHIPPED
 
 if TYPE_CHECKING:
     from advmimo.tasks.beam.features import coordinated_rate, pilots, targets

@@ -18,7 +18,8 @@ from advmimo.results.metrics import Measurements, plain
 from advmimo.results.rows import Row
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import measures, survey
-from advmimo.tasks.beam.test_set import BeamTestSet, Scores, worst_scores
+from advmimo.tasks.beam.scores import Scores, worst_scores
+from advmimo.tasks.beam.test_set import BeamTestSet
 from advmimo.tasks.beam.threats import over_the_air
 from advmimo.tasks.beam.transmitter import Transmitter, waveform
 from advmimo.tasks.beam.users import Users

@@ -2,116 +2,139 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
+from advmimo.io.datasets import Stored, array_names, beside, files_of, open_array, open_arrays
 from advmimo.io.files import parsing
-from advmimo.io.tables import Numbers, read_arrays
+from advmimo.io.sources import parse_source
+from advmimo.tasks.beam.array_targets import Targets
+from advmimo.tasks.beam.input_checks import check_features, check_positions
 from advmimo.tasks.beam.settings import Settings
-from advmimo.tasks.samples import WIDE, Samples, is_whole
+from advmimo.tasks.samples import Samples
+from advmimo.tasks.splits import group_keys
 
 _INPUTS, _TARGETS = ("inputs", "DL_input"), ("targets", "DL_output")
-_CENTRE = "subtract a fixed origin in float64, and scale the inputs to about 0.1"
-# Of float32, within a column's standard deviation.
-_LEAST_STEPS = 1000
-_MOST_OFFSET = 100
-_MISSING_MARKS = [10**digits - 1 for digits in range(2, 9)]
 
 
-def read_pairs(paths: Sequence[str], settings: Settings) -> tuple[Tensor, Tensor]:
-    """Inputs `[n, d]` and targets `[n, bs, beam]`, from one file with both or from one for each.
+class Arrays(NamedTuple):
+    inputs: Tensor
+    """`[n, d]`: features in float32, or positions in float64."""
+    row_shape: tuple[int, ...]
+    """Of the d numbers. Complex inputs gain a first axis: all real parts, then all imaginary."""
+    targets: Targets
+    groups: Tensor | None
+    """A key for each row, from `split_by`."""
+    columns: dict[str, list[str]]
+    """The names of the inputs' and the targets' columns, where they have some."""
 
-    Complex inputs become all real parts, then all imaginary parts.
-    """
-    (inputs_file, inputs), (targets_file, targets) = _pair(paths)
-    inputs, targets = _oriented(inputs.without_numbering(), targets.without_numbering(), settings)
-    with parsing(targets_file, "file of targets"):
-        _check_targets(targets)
+
+def read_pairs(sources: Sequence[str], settings: Settings) -> Arrays:
+    """From one file with both inputs and targets, or from a source for each."""
+    pair = _pair(sources)
+    by = [beside(settings.split_by, pair)] if settings.splits_by_group else []
+    stored = open_arrays([*pair, *by], ("the inputs", "the targets", "the groups"))
+    inputs, targets = map(_table, stored[:2])
+    way = _orientation(inputs, targets, settings)
+    inputs, row_shape = _as_rows(inputs, "the input", way)
+    targets, target_shape = _as_rows(targets, "the target", way)
+    with parsing(stored[1].name, "file of targets"):
+        last_axis = target_shape[-1] if len(target_shape) > 1 else None
+        read = Targets.of(targets, settings.targets_are, last_axis)
         _check_same_rows(inputs, targets)
     values = inputs.values
-    with parsing(inputs_file, "file of inputs"):
-        if values.dtype.kind == "c":
-            values = np.concatenate([values.real, values.imag], 1)
-            inputs = Samples(values, lines=inputs.lines)
-        _check_inputs(replace(inputs, values=values.astype(np.float64, copy=False)))
-    x, y = (
-        torch.from_numpy(np.ascontiguousarray(array, np.float32))
-        for array in (values, targets.values)
-    )
-    return x, y.unflatten(1, (-1, settings.beams))
+    with parsing(stored[0].name, "file of inputs"):
+        if settings.takes_positions:
+            check_positions(inputs, settings.inputs)
+        else:
+            if values.dtype.kind == "c":
+                values, row_shape = np.concatenate([values.real, values.imag], 1), (2, *row_shape)
+                inputs = Samples(values, lines=inputs.lines)
+            check_features(replace(inputs, values=values.astype(np.float64, copy=False)))
+    precision = np.float64 if settings.takes_positions else np.float32
+    x = torch.from_numpy(np.array(values, precision, order="C"))
+    headers = {"inputs": inputs.header, "targets": targets.header}
+    columns = {side: list(header) for side, header in headers.items() if header}
+    return Arrays(x, row_shape, read, _groups(stored[2], len(x)) if by else None, columns)
 
 
-def check_learnable(inputs: Tensor) -> None:
-    """A new network learns nothing from a small variation on a large offset, so nothing breaks."""
-    spread, offset = float(inputs.var(0).sum().sqrt()), float(inputs.mean(0).norm())
-    if offset > _MOST_OFFSET * spread:
-        raise InputError(
-            f"the inputs vary by only {spread:.2g} about a mean of size {offset:.3g}, so a network "
-            f"would learn nothing; {_CENTRE}"
-        )
+def read_coordinates(source: str, settings: Settings) -> Tensor:
+    """Float64 `[n, axis]`: positions that lie as the inputs do."""
+    way = "columns" if settings.samples_in == "columns" else "rows"
+    table, _ = _as_rows(_table(open_array(source)), "the position", way)
+    with parsing(source, "file of positions"):
+        check_positions(table, settings.inputs)
+    return torch.from_numpy(np.array(table.values, np.float64))
 
 
-def _pair(paths: Sequence[str]) -> list[tuple[str, Samples]]:
-    found = []
-    for path in paths:
-        arrays, header, lines = read_arrays(path, (*_INPUTS, *_TARGETS))
-        tables = {name: Samples(_as_table(each), header, lines) for name, each in arrays.items()}
-        found.append({name: (path, table) for name, table in tables.items()})
-    named = {name: table for each in found for name, table in each.items()}
+def _pair(sources: Sequence[str]) -> list[str]:
+    """The source of the inputs, and that of the targets. Arrays' names come before their order."""
+    named = {
+        name: f"{source}:{name}"
+        for source in sources
+        if files_of(source) and not parse_source(source).part
+        for name in array_names(source)
+    }
     inputs, targets = (named.get(ours) or named.get(other) for ours, other in (_INPUTS, _TARGETS))
     if inputs and targets:
         return [inputs, targets]
-    if list(map(len, found)) == [1, 1]:
-        return [table for each in found for table in each.values()]
+    if len(sources) == 2:
+        return [each or source for each, source in zip((inputs, targets), sources, strict=True)]
     raise InputError(
-        "give --data twice, inputs then targets, or one file with `inputs` and `targets`; "
-        'in a study, a pair is [["x.npy", "y.npy"]]'
+        "give --data twice, inputs then targets, each as FILE or FILE:NAME; or one file with "
+        '`inputs` and `targets`. In a study, a pair is [["x.npy", "y.npy"]]'
     )
 
 
-def _as_table(array: Numbers) -> Numbers:
-    return array.reshape(len(array), -1) if array.ndim == 3 else np.atleast_2d(array)
+def _table(stored: Stored) -> Samples:
+    if stored.is_text:
+        raise InputError(f"{stored.name} holds text, but inputs and beams must be numbers")
+    return Samples(stored.take(slice(None)), stored.header, stored.lines).without_numbering()
 
 
-def _oriented(inputs: Samples, targets: Samples, settings: Settings) -> tuple[Samples, Samples]:
-    tables = inputs.values, targets.values
-    fitting = {
-        way: (x.shape[1], y.shape[1])
-        for way, (x, y) in (("rows", tables), ("columns", [table.T for table in tables]))
-        if len(x) == len(y)
-        and y.shape[1] % settings.beams == 0
-        and settings.samples_in in ("auto", way)
-    }
-    if len(fitting) != 1:
-        if fitting:
-            remedy = "say --samples-in rows or columns"
-        elif np.not_equal(tables[0].shape[:2], tables[1].shape[:2]).all():
-            remedy = "they must hold the same samples, with no totals or other extra rows"
-        else:
-            remedy = f"each sample needs {settings.beams} targets a base station"
+def _is_vector(table: Samples) -> bool:
+    return table.values.size == max(table.values.shape, default=1)
+
+
+def _orientation(inputs: Samples, targets: Samples, settings: Settings) -> str:
+    """Whether the samples are in rows, along the first axis, or in columns, along the last."""
+    x, y = (np.atleast_1d(each.values).shape for each in (inputs, targets))
+    ends = (max(y), max(y)) if _is_vector(targets) else (y[0], y[-1])
+    counts = {"rows": (x[0], ends[0]), "columns": (x[-1], ends[1])}
+    same = {way: one for way, (one, other) in counts.items() if one == other}
+    fitting = [way for way in same if settings.samples_in in ("auto", way)]
+    if len(fitting) > 1 and len(x) > 1:
+        size = targets.values.size
+        fitting = [way for way in fitting if size // same[way] % settings.codebook_size == 0]
+        if len(fitting) != 1:
+            raise InputError(
+                f"the inputs are {list(x)} and the targets {list(y)}; say --samples-in rows or "
+                "columns"
+            )
+    if not fitting:
+        where = "" if settings.samples_in == "auto" else f" in {settings.samples_in}"
         raise InputError(
-            f"the inputs are {list(tables[0].shape)} and the targets {list(tables[1].shape)}; "
-            f"{remedy}"
+            f"the inputs are {list(x)} and the targets {list(y)}; they must hold the same "
+            f"samples{where}, with no totals or other extra rows"
         )
-    ((way, (features, beams)),) = fitting.items()
-    return inputs.as_rows("the input", features, way), targets.as_rows("the target", beams, way)
+    return fitting[0]
 
 
-def _check_targets(targets: Samples) -> None:
-    rule = "the targets must be each beam's gain or rate over the best's, from 0 to 1"
-    values = targets.values
-    if values.dtype.kind == "c" or values.max() <= 0.5:
-        raise InputError(rule)
-    wrong = np.argwhere((values < 0) | (values > 1.001))
-    if len(wrong):
-        row, column = wrong[0]
-        raise InputError(
-            f"{rule}, but {targets.row_name(row)}, {targets.column_name(column)} is "
-            f"{values[row, column]:g}"
-        )
+def _as_rows(table: Samples, name: str, way: str) -> tuple[Samples, tuple[int, ...]]:
+    """Flat and finite rows, with the shape that one had."""
+    values = table.values
+    if _is_vector(table) and values.shape[1:] != (1,):
+        lines = table.lines if values.ndim == 1 else None
+        table = Samples(values.reshape(-1, 1), table.header if lines else None, lines)
+    elif way == "columns" and not _is_vector(table):
+        table = Samples(np.moveaxis(values, -1, 0))
+    count, *shape = table.values.shape
+    flat = replace(table, values=table.values.reshape(count, -1))
+    return flat.as_rows(name, flat.values.shape[1], "rows"), tuple(shape)
 
 
 def _check_same_rows(inputs: Samples, targets: Samples) -> None:
@@ -127,60 +150,14 @@ def _check_same_rows(inputs: Samples, targets: Samples) -> None:
         )
 
 
-def _check_inputs(inputs: Samples) -> None:
-    values = inputs.values
-    inputs.check_no_summary()
-    _check_no_marker(inputs)
-    _check_no_ids(inputs)
-    steps = np.spacing(np.abs(values).max(0).astype(np.float32))
-    spreads = values.std(0)
-    # A column that varies by a step or so is a constant, with rounding errors.
-    merged = (spreads < _LEAST_STEPS * steps) & (np.ptp(values, axis=0) > 4 * steps)
-    if merged.any():
-        column = int(merged.argmax())
+def _groups(stored: Stored, count: int) -> Tensor:
+    if sorted(stored.shape) not in ([count], [1, count]):
         raise InputError(
-            f"{inputs.column_name(column)} varies by only {spreads[column]:.2g} about "
-            f"{values[:, column].mean():.8g}, as raw GPS or UTM coordinates do, and float32 would "
-            f"merge its values; {_CENTRE}"
+            f"--split-by {stored.name} has shape {list(stored.shape)}, not one value for each of "
+            f"the {count:,} samples; choose its column, as in FILE:drive"
         )
-    rms = float(np.sqrt(np.square(values).mean()))
-    if not 1e-4 < rms < 100:
-        raise InputError(f"the inputs' RMS is {rms:.2g}; divide them by one scale, to about 0.1")
-
-
-def _check_no_marker(inputs: Samples) -> None:
-    """One such value would set the inputs' mean power, and with it every budget in dB."""
-    peaks = np.abs(inputs.values).max(1)
-    marked = np.isin(peaks, _MISSING_MARKS)
-    usual = np.quantile(peaks[~marked], 0.9) if not marked.all() else np.inf
-    far = peaks > np.where(marked, 2, 1000) * usual
-    if usual > 0 and far.any():
-        row = int(far.argmax())
-        column = int(np.abs(inputs.values[row]).argmax())
-        raise InputError(
-            f"{inputs.row_name(row)}, {inputs.column_name(column)} is "
-            f"{inputs.values[row, column]:g}, where most rows stay within {usual:.2g}; if it marks "
-            "a missing value, remove that row from the inputs and the targets"
-        )
-
-
-def _check_no_ids(inputs: Samples) -> None:
-    """A column that dwarfs the rest, and that counts or rises as no measurement does."""
-    sizes = np.sqrt(np.square(inputs.values).mean(0))
-    for column in np.argsort(-sizes)[: min(3, len(sizes) - 1)]:
-        values, others = inputs.values[:, column], np.delete(sizes, column)
-        if len(sizes) >= WIDE:
-            rises = bool((np.diff(values) >= 0).all())
-            is_id = (rises or is_whole(values)) and np.ptp(values) > 0
-            is_id = is_id and sizes[column] > 10 * np.quantile(others, 0.75)
-        else:
-            is_id = is_whole(values) and 2 * len(np.unique(values)) > len(values)
-            spreads = np.delete(inputs.values, column, 1).std(0)
-            is_id = is_id and not is_whole(inputs.values) and values.std() > 5 * spreads.max()
-        is_flag = np.isin(values, (-1, 0, 1)).all()
-        if is_id and not is_flag:
-            raise InputError(
-                f"{inputs.column_name(column)} runs from {values.min():g} to {values.max():g}, "
-                "like an id or a time and unlike the other inputs; remove it or, if it is an "
-                "input, scale it like them"
-            )
+    groups = stored.take(slice(None)).reshape(count)
+    if not stored.is_text and not np.isfinite(groups).all():
+        row = stored.row_name(int(np.isfinite(groups).argmin()))
+        raise InputError(f"--split-by {stored.name} has no value in {row}")
+    return group_keys(groups)

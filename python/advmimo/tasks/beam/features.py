@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from advmimo.io.rays import Paths
+from advmimo.tasks.beam.radio import Radio
 from advmimo.tasks.beam.responses import beam_gains, path_gains, received_power
-from advmimo.tasks.beam.settings import Radio
 
 # Elements in a chunk's largest temporary.
 _CHUNK_ELEMENTS = 2**20
@@ -127,13 +127,13 @@ def targets(paths: Paths, radio: Radio, kind: str = "gain") -> Tensor:
         return (merit / torch.where(best > 0, best, 1)).transpose(0, 1)
 
     pairs = paths.amplitude.shape[-1] ** 2
-    size = pairs * 2 * radio.antennas_y if kind == "gain" else radio.beams * radio.used_subcarriers
+    size = pairs * radio.beams_y if kind == "gain" else radio.codebook_size * radio.used_subcarriers
     return _in_chunks(chunk, paths, size)
 
 
 def gains(paths: Paths, radio: Radio) -> Tensor:
     """`[user, bs, beam]` in W, averaged over the subcarriers."""
-    size = paths.amplitude.shape[-1] ** 2 * 2 * radio.antennas_y
+    size = paths.amplitude.shape[-1] ** 2 * radio.beams_y
     return _in_chunks(lambda part, _: beam_gains(part, radio).transpose(0, 1), paths, size)
 
 
@@ -160,7 +160,7 @@ def rate_floor(paths: Paths, radio: Radio, possible: Tensor) -> Tensor:
         total = power[0] + power[1:].amin(-2, keepdim=True).sum(0)
         return (radio.snr * total).log1p().mean(-1).amin(-1) / math.log(2)
 
-    return _in_chunks(chunk, paths, radio.beams * radio.used_subcarriers)
+    return _in_chunks(chunk, paths, radio.codebook_size * radio.used_subcarriers)
 
 
 def _in_chunks(compute: Callable[[Paths, slice], Tensor], paths: Paths, link_size: int) -> Tensor:

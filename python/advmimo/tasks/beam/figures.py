@@ -19,7 +19,7 @@ from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.schema import Schema
 from advmimo.results.stored import Results
-from advmimo.tasks.beam import air_figures, air_runs, measures
+from advmimo.tasks.beam import air_figures, air_runs, measures, position_figure
 from advmimo.tasks.beam.claims import ATTACKS, EPS, PRIVACIES, PRIVACY_EPS, full_size
 from advmimo.tasks.beam.maps import UserMap
 from advmimo.tasks.beam.measures import CONSTANT, EFFECTIVE_RATE, MSE, RATE, RATE_RATIO
@@ -41,6 +41,7 @@ def figures(results: Results) -> Iterator[Picture]:
         yield from _of_the_paper(air_runs.digital(results.runs))
     elif (air := air_runs.over_the_air(results)).runs:
         yield from air_figures.figures(air)
+    yield from position_figure.figures(results)
     # The paper's own section has those of a transmitter.
     maps = [
         (run, each)

@@ -13,10 +13,13 @@ from advmimo.results.stored import Kind, Results
 from advmimo.tasks.beam import air_runs, claims
 from advmimo.tasks.beam.air_runs import decibel_words, place_words, signed
 from advmimo.tasks.beam.measures import (
+    ACCURACY,
     EPS_DB,
     EPS_DBM,
+    EPS_METRES,
     GAIN_RATIO,
     JAMMER,
+    POWER_LOST,
     RATE,
     RATE_RATIO,
     REPLAY,
@@ -52,20 +55,28 @@ def harm_words(run: Run) -> str:
     """What an attack does, as the predicate of a sentence."""
     share = _share(run)
     shares = f"from {share.text(run[CLEAN.of(share)])} to {quantity(share, run[share])}"
+    if share == ACCURACY:
+        return f"takes the share of users who get the best beam {shares}"
     if share == GAIN_RATIO:
-        return f"takes the chosen beams' gain {shares} of the best beams'"
+        words = f"takes the chosen beams' gain {shares} of the best beams'"
+        if POWER_LOST not in run:
+            return words
+        clean, lost = run[CLEAN.of(POWER_LOST)], quantity(POWER_LOST, run[POWER_LOST])
+        return f"{words}, and the power lost from {POWER_LOST.text(clean)} to {lost}"
     rates = f"from {RATE.text(run[CLEAN.of(RATE)])} to {quantity(RATE, run[RATE])}"
     return f"takes the data rate {rates} ({shares} of what the best beams give)"
 
 
 def change_words(run: Run) -> str:
     """A digital budget, as in "a change to the pilots 25.3 dB weaker than they are (eps 0.01)"."""
+    if EPS_METRES in run:
+        return f"a position error of eps {quantity(EPS_METRES, run[EPS_METRES])}"
     size = f" that is {decibel_words(run[EPS_DB], 'they are')}" if EPS_DB in run else ""
     return f"a change to the networks' inputs{size} (eps {run.eps:.3g})"
 
 
 def _share(run: Run) -> Metric:
-    return replace(RATE_RATIO if RATE_RATIO in run else GAIN_RATIO, unit="%")
+    return replace(next(m for m in (RATE_RATIO, ACCURACY, GAIN_RATIO) if m in run), unit="%")
 
 
 def _digital_harm(results: Results, run: Run) -> str:

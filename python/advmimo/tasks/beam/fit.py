@@ -1,11 +1,15 @@
 """Whether someone else's networks suit the data: their order, and how they take their input."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.tasks.beam.models import scaling_statistics
 from advmimo.tasks.beam.outputs import outputs_of
+from advmimo.tasks.beam.positions import Positions, scaled_frame
+from advmimo.tasks.beam.settings import SCALINGS, Settings
 from advmimo.tasks.beam.users import SplitUsers, Users
 from advmimo.tasks.evidence import is_clearly_above
 
@@ -21,6 +25,24 @@ def beats_constant_beam(users: SplitUsers, model: nn.Module, rows: Tensor) -> bo
     targets = users.targets(rows)
     gains = _gains(outputs_of(model, users.inputs[rows]), targets)
     return is_clearly_above((gains - _gains(targets.mean(0), targets)).mean(1))
+
+
+def check_first_beam(users: SplitUsers, model: nn.Module) -> None:
+    """Labels that never reach 0 may count from 1, and a neighbouring beam is often right too."""
+    if not users.has_labels or users.settings.first_beam is not None:
+        return
+    rows = users.on_either_side
+    targets = users.targets(rows)
+    if targets[..., 0].any():
+        return
+    every = math.ceil(len(rows) / (4 * _USERS_PROBED))
+    outputs, targets = outputs_of(model, users.inputs[rows[::every]]), targets[::every]
+    from_0, from_1 = (_gains(outputs, each).mean(1) for each in (targets, targets.roll(-1, -1)))
+    if not is_clearly_above(from_0 - from_1):
+        raise InputError(
+            f"no label is 0, and the model is right for {from_0.mean():.0%} of users if they count "
+            f"from 0 and {from_1.mean():.0%} if from 1; give --first-beam 0 or 1"
+        )
 
 
 def check_fit(users: SplitUsers, model: nn.Module, names: Sequence[str]) -> None:
@@ -80,13 +102,18 @@ def _other_readings(
                 f"for base station {other + 1} of {users.stations}, so check the networks' order"
             )
             yield cause, _gains(outputs, theirs) - easier
-    by_axes = outputs.unflatten(1, (-1, users.settings.antennas_z)).transpose(1, 2).flatten(1)
-    yield "with the beams counted along z first; here they run along y first", _gains(by_axes, own)
+    if users.beams % users.settings.antennas_z == 0:
+        by_axes = outputs.unflatten(1, (-1, users.settings.antennas_z)).transpose(1, 2).flatten(1)
+        cause = "with the beams counted along z first; here they run along y first"
+        yield cause, _gains(by_axes, own)
     for cause, changed in _other_inputs(users, inputs):
         yield cause, _gains(outputs_of(model, changed, finite=False)[:, station], own)
 
 
 def _other_inputs(users: SplitUsers, inputs: Tensor) -> Iterator[tuple[str, Tensor]]:
+    if users.positions is not None:
+        yield from _other_scalings(users.positions, users.settings, inputs)
+        return
     for factor in _FACTORS:
         remedy = "check their scale"
         if isinstance(users, Users):
@@ -98,6 +125,22 @@ def _other_inputs(users: SplitUsers, inputs: Tensor) -> Iterator[tuple[str, Tens
         here = "here the real ones come first"
         yield f"with real and imaginary parts in turn; {here}", parts.transpose(2, 3).flatten(1)
         yield f"with the imaginary parts first; {here}", parts.flip(2).flatten(1)
+
+
+def _other_scalings(
+    positions: Positions, settings: Settings, inputs: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """The metres that reach a user's network as `inputs` would under another scaling or order."""
+    metres, statistics = positions.area.metres, positions.coordinates
+    if settings.scaling is not None:
+        statistics = scaling_statistics(positions, settings)
+    given = scaled_frame(settings.scaling or "none", statistics)
+    for scaling in SCALINGS:
+        taken = scaled_frame(scaling, statistics).inputs(metres.coordinates(inputs))
+        yield f"with --scaling {scaling}", metres.inputs(given.coordinates(taken))
+        swapped = taken[:, [1, 0, *range(2, taken.shape[1])]]
+        cause = f"with --scaling {scaling} and the first two coordinates in the other order"
+        yield cause, metres.inputs(given.coordinates(swapped))
 
 
 def _gains(scores: Tensor, targets: Tensor) -> Tensor:

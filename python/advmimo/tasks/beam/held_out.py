@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
+from advmimo.io.datasets import files_of
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row
 from advmimo.results.stored import defense_names
-from advmimo.tasks.beam.fit import beats_constant_beam, check_fit
+from advmimo.tasks.beam.fit import beats_constant_beam, check_first_beam, check_fit
+from advmimo.tasks.beam.input_checks import check_column_order
 from advmimo.tasks.beam.outputs import outputs_of
 from advmimo.tasks.beam.settings import SHIPPED, Settings
-from advmimo.tasks.beam.splits import in_test_share, numbered_split, numbered_test_size
+from advmimo.tasks.beam.splits import numbered_split, numbered_test_size
 from advmimo.tasks.beam.users import ArrayUsers, SplitUsers
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
+from advmimo.tasks.splits import in_test_share
 
 _IF_NEW = "if no row of this data was trained on, give --split all"
 _NOTHING = torch.zeros(0, dtype=torch.int64)
@@ -32,13 +34,18 @@ def record_of(users: SplitUsers) -> Row:
     seen = SeenRows(users.keys[users.train], alike, users.keys[users.test])
     counts = {"users": len(users.train) + len(users.test), "training": len(users.train)}
     some = _whatever_the_order(users.inputs[users.train[:_ROWS_OF_ANY_ORDER]]).tolist()
-    stored = seen.stored() | {"of_any_order": some}
-    return {"split": counts, "fingerprints": stored, "input_rms": users.input_rms}
+    stored: Row = seen.stored() | {"of_any_order": some}
+    if users.groups is not None:
+        stored["groups"] = users.groups[users.train].unique().tolist()
+    named = {"columns": users.columns} if isinstance(users, ArrayUsers) and users.columns else {}
+    return {"split": counts, "fingerprints": stored, "input_rms": users.input_rms} | named
 
 
 def users_to_test(users: SplitUsers, model: nn.Module) -> SplitUsers:
     """`users`, with a test set that is clear of every training that went into `model`."""
     info, settings = origin_of(model), users.settings
+    if isinstance(users, ArrayUsers) and was_trained_here(info):
+        check_column_order(users.columns, info["data"].get("columns", {}))
     if "split" in info.get("data", ()) and not _both_shipped(settings, info):
         users = _unseen(users, info["data"])
     for base in info.get("earlier", ()):
@@ -46,6 +53,8 @@ def users_to_test(users: SplitUsers, model: nn.Module) -> SplitUsers:
             users = _unseen_by_base(users, base)
     # A weak model is an honest result on its own data; on other data, it is a mistake.
     if "files" in info and not (was_trained_here(info) and _may_be_own_data(users, info)):
+        if not was_trained_here(info):
+            check_first_beam(users, model)
         check_fit(users, model, info["files"])
     return users
 
@@ -56,6 +65,11 @@ def check_split(settings: Settings, info: Row) -> None:
     if split != "all" and (split == "area") != (trained == "area"):
         raise InputError(f"the model was trained with split {trained}, not {split}")
     trainings = [info, *info.get("earlier", ())]
+    if split != "all" and settings.splits_by_group != bool(info["settings"].get("split_by")):
+        raise InputError(
+            "the model was trained on rows of every group, so none is held out; train it with "
+            f"--split-by or, {_IF_NEW}"
+        )
     if split == "all" and any(_is_own_shipped(settings, each) for each in trainings):
         raise InputError("the model was trained on this scenario; leave out --split all")
 
@@ -89,7 +103,8 @@ def _unseen(users: SplitUsers, record: Row) -> SplitUsers:
         _check_counts(users, record["split"])
         return users
     clear = _without_fingerprinted(users, record)
-    if isinstance(users, ArrayUsers) and not _may_share_rows(users, record):
+    has_features = isinstance(users, ArrayUsers) and users.positions is None
+    if has_features and not _may_share_rows(users, record):
         _check_new_inputs(users, record)
     return clear
 
@@ -124,7 +139,19 @@ def _without_fingerprinted(users: SplitUsers, record: Row) -> SplitUsers:
             "rounding or scaling, so the rows that were held out cannot be told; give the data as "
             f"it was or, {_IF_NEW}"
         )
+    if users.groups is not None:
+        suspect = suspect | _in_training_groups(users.groups, users.keys, record)[users.test]
     return _without(users, suspect)
+
+
+def _in_training_groups(groups: Tensor, keys: Tensor, record: Row) -> Tensor:
+    """Bool `[n]`. A group is known by its name or, if that has changed, by most of its rows."""
+    stored = record["fingerprints"]
+    _, places, sizes = groups.unique(return_inverse=True, return_counts=True)
+    is_known = torch.isin(keys, SeenRows.restore(stored).training)
+    mostly_known = 2 * places.bincount(is_known.double()) > sizes
+    named = torch.tensor(stored.get("groups", []), dtype=torch.int64)
+    return mostly_known[places] | torch.isin(groups, named)
 
 
 def _without(users: SplitUsers, suspect: Tensor) -> SplitUsers:
@@ -226,7 +253,7 @@ def _records_of(training: int, info: Row) -> int:
 
 
 def _last_change(users: SplitUsers) -> float:
-    places = [Path(name) for name in users.settings.data or [users.settings.scenario]]
+    places = filter(None, map(files_of, users.settings.data or [users.settings.scenario]))
     files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
     return max((file.stat().st_mtime for file in files), default=-math.inf)
 

@@ -9,7 +9,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import PathLike
 from advmimo.results.metrics import CERTIFIED, CLEAN, Metric
 from advmimo.results.reporting import Paper, Picture, Reporting
-from advmimo.results.schema import Label
+from advmimo.results.schema import EpsAxis, Label
 from advmimo.results.stored import Results
 from advmimo.tasks.beam import air_runs, claims, measures
 from advmimo.tasks.beam.findings import finding
@@ -18,7 +18,8 @@ from advmimo.tasks.beam.screen import screen
 from advmimo.tasks.beam.sequel import sequel
 from advmimo.tasks.beam.settings import OVER_THE_AIR, STANDS_IN_FOR
 
-_RATIOS = (measures.RATE_RATIO, measures.GAIN_RATIO)
+_RATIOS = (measures.RATE_RATIO, measures.GAIN_RATIO, measures.ACCURACY)
+_LOST = measures.POWER_LOST
 
 
 def _study(quick: bool = False, deepmimo: PathLike | None = None) -> str:
@@ -56,8 +57,9 @@ def _figures(results: Results) -> Iterator[Picture]:
 
 REPORTING = Reporting(
     metrics=(
-        *(measures.EPS_DB, measures.EPS_NOISE_DB, measures.EPS_DBM, CERTIFIED, *_RATIOS),
-        *(measures.RATE_FLOOR_RATIO, measures.GAIN_FLOOR_RATIO),
+        *(measures.EPS_DB, measures.EPS_NOISE_DB, measures.EPS_DBM, measures.EPS_METRES),
+        *(CERTIFIED, *_RATIOS),
+        *(measures.RATE_FLOOR_RATIO, measures.GAIN_FLOOR_RATIO, measures.ACCURACY_FLOOR),
         *(replace(CLEAN.of(each), unit="%") for each in _RATIOS),
         *(replace(measures.CONSTANT.of(each), name="Constant beam", unit="%") for each in _RATIOS),
         *(
@@ -69,13 +71,21 @@ REPORTING = Reporting(
             for each in measures.CONTROLS
             for metric in measures.BESIDE_THE_RATIO
         ),
+        *(_LOST, measures.POWER_LOST_BOUND, CLEAN.of(_LOST)),
+        replace(measures.MISLED_LOOKUP.of(_LOST), name="Attacked lookup"),
+        *(
+            replace(measures.MISLED_LOOKUP.of(each), shown_as="hidden")
+            for each in (*_RATIOS, measures.TOP1, measures.RATE)
+        ),
         *(measures.TOP1, measures.MSE, *measures.HIDDEN),
     ),
-    baselines=(measures.CONSTANT, measures.GENIE, measures.EXHAUSTIVE),
+    baselines=(measures.CONSTANT, measures.LOOKUP, measures.GENIE, measures.EXHAUSTIVE),
+    eps_axis=EpsAxis(measures.EPS_METRES.key, "m along each axis", "m"),
     labels=(
         Label("scenario", stands_alone=True),
         Label("threat", words={OVER_THE_AIR: "over the air"}, stands_alone=True),
         Label("knowledge", "attacker", words=air_runs.KNOWS, stands_alone=True),
+        Label("relative_to", "budget against", words={"user": "each user", "all": "all users"}),
         Label("attacker_at", "attacker at"),
     ),
     finding=finding,

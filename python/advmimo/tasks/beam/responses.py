@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from advmimo.io.rays import Paths
-from advmimo.tasks.beam.settings import Radio
+from advmimo.tasks.beam.radio import Radio
 
 
 def path_gains(paths: Paths, radio: Radio, subcarriers: Tensor | None = None) -> Tensor:
@@ -49,7 +49,7 @@ def channels(paths: Paths, radio: Radio, subcarriers: Tensor | None = None) -> T
 
 
 def codebook(radio: Radio) -> Tensor:
-    """Complex `[antenna, beam]`: F = F_z ⊗ F_y, so that beam q is q_y + 2 M_y q_z."""
+    """Complex `[antenna, beam]`: F = F_z ⊗ F_y, so that beam q is q_y + Q_y q_z."""
     along_y, along_z = _axis_codebooks(radio)
     return torch.kron(along_z, along_y)
 
@@ -89,7 +89,7 @@ def _axis_codebooks(radio: Radio) -> tuple[Tensor, Tensor]:
         phases = -math.pi * torch.arange(antennas, dtype=torch.float64)[:, None] * cosines
         return (_phasor(phases) / math.sqrt(antennas)).to(torch.complex64)
 
-    return axis(radio.antennas_y, 2 * radio.antennas_y), axis(radio.antennas_z, radio.antennas_z)
+    return axis(radio.antennas_y, radio.beams_y), axis(radio.antennas_z, radio.antennas_z)
 
 
 def _beam_responses(paths: Paths, radio: Radio) -> tuple[Tensor, Tensor]:

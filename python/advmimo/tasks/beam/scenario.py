@@ -15,8 +15,9 @@ from advmimo.errors import InputError, check_count, choose
 from advmimo.io.deepmimo import read_deepmimo
 from advmimo.io.files import PathLike
 from advmimo.io.rays import MAX_PATHS, SPEED_OF_LIGHT, Paths, Rays, Selection, load_rays
+from advmimo.tasks.beam.radio import Radio
 from advmimo.tasks.beam.responses import channels
-from advmimo.tasks.beam.settings import PRESETS, SHIPPED, Radio, shipped_name
+from advmimo.tasks.beam.settings import PRESETS, SHIPPED, shipped_name
 
 FOLDER = Path(__file__).parent / "data"
 MAX_CHANNEL_BYTES = 2**33

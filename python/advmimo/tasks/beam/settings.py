@@ -1,19 +1,15 @@
-"""The radio's settings and the task's. Free of torch, so that `--help` is quick."""
+"""The task's settings. Free of torch, so that `--help` is quick."""
 
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from advmimo.errors import InputError, check_count, check_positive, choose, match_choice
+from advmimo.errors import InputError, check_positive, choose, match_choice
 from advmimo.settings import as_paths, setting, settle_choices
-
-PILOT_S = 10e-6
-# The beam's coherence time at 50 mph; it falls in proportion to the speed.
-COHERENCE_S_MPH = 14.45e-3 * 50
-NOISE_DENSITY_DBW_HZ = -204.0
-USER_POWER_DBM = 30.0
+from advmimo.tasks.beam.radio import Radio
 
 # The paper's scenario that each shipped one stands in for: its names in DeepMIMO, the preferred one
 # first; then the paper's base stations, and its rows of users.
@@ -29,6 +25,8 @@ SHIPPED = tuple(STANDS_IN_FOR)
 PRESETS = {name: (bs, rows) for names, bs, rows in STANDS_IN_FOR.values() for name in names}
 OVER_THE_AIR = "over_the_air"
 KNOWLEDGE = ("full", "no_phase", "no_user")
+LAT_LON, LON_LAT = "lat_lon", "lon_lat"
+SCALINGS = ("none", "min_max", "z_score")
 
 
 def _place(typed: object) -> tuple[float, float]:
@@ -40,66 +38,20 @@ def _place(typed: object) -> tuple[float, float]:
     raise InputError(f"write the attacker's place in metres like -4,10.5, not {typed!r}")
 
 
+def corners(typed: object) -> list[float]:
+    """The coordinates of two corners, from text with commas or from numbers."""
+    with suppress(ValueError, TypeError):
+        parts = typed if isinstance(typed, tuple | list) else str(typed).split(",")
+        values = list(map(float, parts))
+        if len(values) in (4, 6) and math.isfinite(sum(values)):
+            return values
+    raise InputError(f"write the area as two corners, like 0,0,80,25.5, not {typed!r}")
+
+
 def shipped_name(scenario: object) -> str | None:
     """The shipped scenario that is meant. Spelled another way, it yields to a file of that name."""
     name = match_choice(scenario, SHIPPED)
     return name if name and (name == scenario or not Path(str(scenario)).exists()) else None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Radio:
-    """A planar array at half a wavelength at each base station, one antenna at the user, OFDM."""
-
-    antennas_y: int = setting(32, "Antennas along y; the codebook has twice as many beams.")
-    antennas_z: int = setting(8, "Antennas along z; the codebook has as many beams.")
-    rotation_deg: float = setting(0.0, "Turns the arrays about z; at 0 they face along x.")
-    tilt_deg: float = setting(0.0, "Tilts the arrays down, after the rotation.")
-    bandwidth_hz: float = setting(0.5e9, "The bandwidth (B).")
-    subcarriers: int = setting(1024, "Subcarriers in all (K).")
-    used_subcarriers: int = setting(64, "How many are used, from subcarrier 0 on.")
-    paths: int = setting(5, "The strongest paths that make a channel.")
-    speed_mph: float = setting(
-        50.0, "The users' speed, for the effective rate.", binding=False, scoring=True
-    )
-
-    def __post_init__(self) -> None:
-        check_count("antennas_y", self.antennas_y, most=256)
-        check_count("antennas_z", self.antennas_z, most=256)
-        check_count("the number of beams", self.beams, most=8192)
-        check_count("subcarriers", self.subcarriers, most=2**16)
-        check_count("used_subcarriers", self.used_subcarriers, most=min(self.subcarriers, 4096))
-        check_count("paths", self.paths, most=25)
-        check_positive("speed_mph", self.speed_mph)
-        check_positive("bandwidth_hz", self.bandwidth_hz)
-        if self.bandwidth_hz < 1e3:
-            raise InputError(f"bandwidth_hz is {self.bandwidth_hz}; write 0.5 GHz as 0.5e9")
-        if not math.isfinite(self.rotation_deg + self.tilt_deg):
-            raise InputError("rotation_deg and tilt_deg must be finite")
-
-    @property
-    def beams(self) -> int:
-        return 2 * self.antennas_y * self.antennas_z
-
-    @property
-    def snr(self) -> float:
-        """1 W over the noise in the whole band, as a ratio: 117 dB by default."""
-        return float(10 ** (-NOISE_DENSITY_DBW_HZ / 10) / self.bandwidth_hz)
-
-    @property
-    def pilot_noise(self) -> float:
-        """The standard deviation of a pilot's real part, in √W: -152.1 dBW by default."""
-        return math.sqrt(
-            10 ** ((NOISE_DENSITY_DBW_HZ - 5) / 10) * self.bandwidth_hz / self.subcarriers
-        )
-
-    @property
-    def pilot_dbm(self) -> float:
-        """What a user sends on the used subcarriers, of its 1 W on all: 18 dBm by default."""
-        return USER_POWER_DBM + 10 * math.log10(self.used_subcarriers / self.subcarriers)
-
-    def time_left(self, pilots: int) -> float:
-        """The share of a beam's life that is left for data after that many pilots."""
-        return max(1 - pilots * PILOT_S * self.speed_mph / COHERENCE_S_MPH, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +72,30 @@ class Settings(Radio):
         binding=False,
         choices=("auto", "rows", "columns"),
     )
+    inputs: str = setting(
+        "features",
+        "What networks take: features (pilots), positions in metres, lat_lon or lon_lat.",
+        choices=("features", "positions", LAT_LON, LON_LAT),
+    )
+    area: str | None = setting(
+        None, "Positions: two corners of the site; by default the data's.", binding=False
+    )
+    scaling: str | None = setting(
+        None,
+        "How your own networks take positions: none, min_max or z_score.",
+        stored=False,
+        choices=SCALINGS,
+    )
+    statistics: str | None = setting(
+        None, "The positions that scaling came from; by default the data.", stored=False, path=True
+    )
+    targets_are: str = setting(
+        "auto",
+        "Arrays' targets: auto, labels, linear (powers) or db.",
+        binding=False,
+        choices=("auto", "labels", "linear", "db"),
+    )
+    first_beam: int | None = setting(None, "The label of the first beam: 0 (the default) or 1.")
     preset: str = setting("", "The paper's choice for this DeepMIMO name; by default the folder's.")
     base_stations: str = setting("", "Which, counted from 1, such as 1,2; by default all.")
     rows: str = setting("", "The first and last row of users, from 1, such as 100-300.")
@@ -133,6 +109,12 @@ class Settings(Radio):
         choices=("random", "area", "all", "numbered"),
         fitted=True,
     )
+    split_by: str | None = setting(
+        None,
+        "Each row's group, such as its drive; whole ones are held out.",
+        binding=False,
+        column=True,
+    )
     recipe: str = setting(
         "default", "How to train: default, or paper for its Table II.", choices=("default", "paper")
     )
@@ -141,6 +123,13 @@ class Settings(Radio):
         "joint: one meets all base stations; separate: one each.",
         threat=True,
         choices=("joint", "separate"),
+        needs=("threat", ["digital"]),
+    )
+    relative_to: str = setting(
+        "all",
+        "What a budget is set against: all users' mean power, or each user's own.",
+        threat=True,
+        choices=("all", "user"),
         needs=("threat", ["digital"]),
     )
     threat: str = setting(
@@ -177,12 +166,42 @@ class Settings(Radio):
         if not re.fullmatch(r"(\d+\s*-\s*\d+)?", self.rows.strip()):
             raise InputError(f"write rows like 100-300, not {self.rows!r}")
         self._settle_attacker()
+        self._settle_positions()
+        self._check_arrays()
+
+    def _settle_positions(self) -> None:
+        if not self.takes_positions:
+            self._refuse(("area", "scaling", "statistics"), f"--inputs positions or {LAT_LON}")
+            return
+        if self.area is not None:
+            object.__setattr__(self, "area", ",".join(map(repr, corners(self.area))))
+        if self.statistics is not None and self.scaling in (None, "none"):
+            raise InputError("--statistics needs --scaling min_max or z_score")
+        if self.inputs != "positions" and not self.data:
+            raise InputError("a scenario's positions are metres; give --inputs positions")
+        if self.is_over_the_air or self.relative_to == "user":
+            option = f"--threat {OVER_THE_AIR}" if self.is_over_the_air else "--relative-to user"
+            raise InputError(f"a position's error is in metres, and has no power; drop {option}")
+
+    def _check_arrays(self) -> None:
+        if self.first_beam not in (None, 0, 1):
+            raise InputError(f"first_beam must be 0 or 1, not {self.first_beam!r}")
+        if not self.data:
+            self._refuse(("split_by", "first_beam"), "--data")
+        elif self.split == "area":
+            raise InputError(
+                "arrays hold no positions to cut strips from, so their split must be random or "
+                "all; to hold out groups, give --split-by"
+            )
+
+    def _refuse(self, names: Sequence[str], needed: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise InputError(f"--{name.replace('_', '-')} needs {needed}")
 
     def _settle_attacker(self) -> None:
         if not self.is_over_the_air:
-            for name in ("attacker_at", "knowledge"):
-                if getattr(self, name) is not None:
-                    raise InputError(f"--{name.replace('_', '-')} needs --threat {OVER_THE_AIR}")
+            self._refuse(("attacker_at", "knowledge"), f"--threat {OVER_THE_AIR}")
             return
         object.__setattr__(self, "knowledge", self.knowledge or KNOWLEDGE[0])
         if self.attacker_at is not None:
@@ -197,8 +216,20 @@ class Settings(Radio):
             raise InputError(
                 "over the air one waveform meets every base station; drop --perturbation separate"
             )
+        if self.relative_to == "user":
+            raise InputError(
+                "over the air a budget is set against the user's pilot as sent; drop --relative-to"
+            )
         if self.knowledge == "no_user" and self.split == "all":
             raise InputError("--split all leaves no training users to fit no_user's waveform on")
+
+    @property
+    def takes_positions(self) -> bool:
+        return self.inputs != "features"
+
+    @property
+    def splits_by_group(self) -> bool:
+        return self.split_by is not None and self.split != "all"
 
     @property
     def is_over_the_air(self) -> bool:

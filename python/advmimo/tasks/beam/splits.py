@@ -8,9 +8,8 @@ from torch import Tensor
 
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import stream
-from advmimo.tasks.fingerprints import FINGERPRINTS
+from advmimo.tasks.splits import TEST_SHARE, in_test_groups, in_test_share
 
-TEST_SHARE = 0.2
 # Held-out strips, as shares of the users' extent along its longer side.
 _STRIPS = ((0.25, 0.35), (0.65, 0.75))
 
@@ -45,8 +44,11 @@ def split_users(kind: str, keys: Tensor, positions_m: Tensor | None, numbered: b
     return Split(order[~held_out], order[held_out])
 
 
-def in_test_share(keys: Tensor) -> Tensor:
-    return keys < int(TEST_SHARE * FINGERPRINTS)
+def split_groups(keys: Tensor, groups: Tensor, source: str) -> Split:
+    """Holds out whole groups. `groups` has a key for each user's, read from `source`."""
+    order = keys.argsort(stable=True)
+    held_out = in_test_groups(groups[order], source)
+    return Split(order[~held_out], order[held_out])
 
 
 def numbered_split(count: int) -> Split:

@@ -1,23 +1,27 @@
 """Beam prediction as a `Task`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
-from torch import Tensor, nn
+from torch import nn
 
+from advmimo.errors import InputError
+from advmimo.models.joint import Joint
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
 from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.air_test_set import AirTestSet
-from advmimo.tasks.beam.models import assemble
+from advmimo.tasks.beam.array_data import Arrays
+from advmimo.tasks.beam.models import area_of, assemble, on_flat_rows
 from advmimo.tasks.beam.reporting import REPORTING
 from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.test_set import BeamTestSet
-from advmimo.tasks.beam.threats import added_to_pilots, over_the_air
+from advmimo.tasks.beam.threats import added_to_inputs, over_the_air
 from advmimo.tasks.beam.training import beam_training, check_trainable
 from advmimo.tasks.beam.transmitter import Transmitter
 from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source, scenario_users
@@ -27,7 +31,7 @@ from advmimo.threats.threat import Threat
 
 @dataclass(frozen=True, kw_only=True)
 class BeamTask(Settings):
-    """A network for each base station scores its beams, from the pilots that all of them hear.
+    """A network for each base station scores its beams, from pilots, other features or a position.
 
     It takes the fields of `Settings`, as in `BeamTask(scenario="room", split="area")`.
     """
@@ -49,7 +53,7 @@ class BeamTask(Settings):
     def users(self) -> Users | ArrayUsers:
         if isinstance(self._source, Scenario):
             return scenario_users(self.settings, self._source)
-        return array_users(self.settings, *self._source)
+        return array_users(self.settings, self._source)
 
     @cached_property
     def transmitter(self) -> Transmitter:
@@ -59,7 +63,9 @@ class BeamTask(Settings):
 
     @property
     def default_eps(self) -> float:
-        """Over the air, a tenth of the power of the user's pilot."""
+        """Over the air, a tenth of the power of the user's pilot; for positions, a metre."""
+        if self.takes_positions:
+            return 1.0
         return 10 ** (-10 / 20) if self.is_over_the_air else 0.01
 
     @property
@@ -69,7 +75,9 @@ class BeamTask(Settings):
     @property
     def model_source(self) -> ModelSource:
         return ModelSource(
-            assemble=lambda files: assemble(self.users, files),
+            assemble=lambda files: assemble(
+                self._with_codebook_of(file.model for _, file in files).users, files
+            ),
             shipped=lambda name: check_trainable(self.settings),
         )
 
@@ -78,18 +86,20 @@ class BeamTask(Settings):
         """Over the air it has no rows: a test set's has the phases that its attacker knows."""
         if self.is_over_the_air:
             return over_the_air(self.settings, self.transmitter)
-        return added_to_pilots(self.settings, lambda: self.users)
+        return added_to_inputs(self.settings, lambda: self.users)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the split that `model` was trained under, if that can be known."""
-        info, task = origin_of(model), self
+        """With `model`'s codebook, and the area and split that it was trained under, if known."""
+        info, task = origin_of(model), self._with_codebook_of([model])
         if not was_trained_here(info):
-            return self
+            return task
+        positions, area = task.takes_positions and task.users.positions, area_of(info)
+        if positions and area not in (None, positions.area.text):
+            task = task._changed(area=area)
         held_out.check_split(self.settings, info)
         if held_out.is_split_in_doubt(self.settings, info):
             if self.settings.split == "random":
-                task = replace(self, split="numbered")
-                vars(task)["_source"] = self._source
+                task = task._changed(split="numbered")
             held_out.check_numbered_split(task.users, model, info)
         return task
 
@@ -100,6 +110,23 @@ class BeamTask(Settings):
             return AirTestSet(users, model, self.transmitter, self.knowledge, sampling)
         return BeamTestSet(users, model, self.threat_model, sampling)
 
+    def _with_codebook_of(self, models: Iterable[nn.Module]) -> Self:
+        """Labels need not reach the last beam, and a row of powers does not show whose they are."""
+        if self.beams or not self.data or not isinstance(arrays := self._source, Arrays):
+            return self
+        networks = [part for each in models for part in (each if type(each) is Joint else [each])]
+        with suppress(InputError):  # `assemble` says what is wrong, and with which file.
+            _, beams = on_flat_rows(networks[0].float(), arrays.row_shape)
+            if arrays.targets.are_labels or arrays.targets.values.shape[1] == beams * len(networks):
+                return self._changed(beams=beams)
+        return self
+
+    def _changed(self, **settings: Any) -> Self:
+        """Without reading the files again."""
+        task = replace(self, **settings)
+        vars(task)["_source"] = self._source
+        return task
+
     @cached_property
-    def _source(self) -> Scenario | tuple[Tensor, Tensor]:
+    def _source(self) -> Scenario | Arrays:
         return read_source(self.settings)

@@ -11,23 +11,31 @@ from advmimo.tasks.beam.measures import EPS_DB, EPS_DBM
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.transmitter import Transmitter
 from advmimo.tasks.beam.users import SplitUsers, Users
+from advmimo.threats.relative import Digital
 from advmimo.threats.threat import Threat
 from advmimo.threats.through import Through
-from advmimo.threats.units import Decibels, Levels
+from advmimo.threats.units import Decibels, Levels, Metres
 
 SEARCH_DRAWS = 4
 """Of the unknown phases, for each user and step. With half as many, attacks are a little weaker."""
 
 
-def added_to_pilots(settings: Settings, users: Callable[[], SplitUsers]) -> Threat:
-    """A change to the pilots as the networks get them. `users` reads the data, for dB."""
+def added_to_inputs(settings: Settings, users: Callable[[], SplitUsers]) -> Threat:
+    """A change to the inputs as the networks get them. `users` reads the data, for dB."""
+    per_network = settings.perturbation == "separate"
+    if settings.takes_positions:
+        return Threat(per_network=per_network, unit=Metres(1.0))
+    if settings.relative_to == "user":
+        return Digital(
+            per_network=per_network, relative=True, features=lambda: users().inputs.shape[1]
+        )
 
     def levels() -> Levels:
         own = users()
         noise_rms = settings.pilot_noise / own.scale if isinstance(own, Users) else 0
         return Levels(own.input_rms, noise_rms, own.inputs.shape[1])
 
-    return Threat(per_network=settings.perturbation == "separate", unit=Decibels(levels))
+    return Threat(per_network=per_network, unit=Decibels(levels))
 
 
 def over_the_air(

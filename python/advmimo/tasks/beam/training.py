@@ -12,9 +12,9 @@ from advmimo.models.joint import Joint, one_for_each
 from advmimo.objectives import SquaredError
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress
-from advmimo.tasks.beam.array_data import check_learnable
 from advmimo.tasks.beam.held_out import record_of
-from advmimo.tasks.beam.models import fitting
+from advmimo.tasks.beam.input_checks import check_learnable
+from advmimo.tasks.beam.models import behind, fitting
 from advmimo.tasks.beam.networks import new_networks
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.beam.threats import over_the_air
@@ -33,14 +33,20 @@ def beam_training(
 ) -> Training:
     """All base stations' networks are trained together. `users` reads the data."""
 
+    def scaled(network: nn.Module) -> nn.Module:
+        positions = users().positions
+        return network if positions is None else behind(positions.area.to_unit_width(), network)
+
     def new_network(generator: torch.Generator, private: bool) -> nn.Module:
         stations, width = users().stations, users().inputs.shape[1]
         batch_norm = settings.recipe == "paper" and not private
-        return new_networks(stations, width, settings.beams, batch_norm, generator)
+        return Joint(
+            map(scaled, new_networks(stations, width, users().beams, batch_norm, generator))
+        )
 
     def from_classes(makers: Sequence[Maker]) -> nn.Module:
         networks = one_for_each(makers, users().stations, "base stations")
-        return Joint(fitting(users(), network) for network in networks)
+        return Joint(scaled(fitting(users(), network)) for network in networks)
 
     def attacker(records: Records, device: torch.device, progress: Progress) -> Attacker:
         own, phases = users(), None
@@ -53,14 +59,16 @@ def beam_training(
 
     return Training(
         records=lambda count, device, progress: _records(users(), count),
-        recipe=partial(_recipe, settings),
+        recipe=partial(_recipe, settings, users),
         new_network=new_network,
         from_classes=from_classes,
         objective=SquaredError,
         attack_steps=10 if settings.knowledge == "no_user" else 3,
         attacker=attacker if settings.is_over_the_air else None,
-        public_facts=("source", "split"),
-        units_depend_on_data=not settings.is_over_the_air,
+        public_facts=("source", "split", "area"),
+        units_depend_on_data=not (
+            settings.is_over_the_air or settings.takes_positions or settings.relative_to == "user"
+        ),
     )
 
 
@@ -78,22 +86,42 @@ def _records(users: SplitUsers, count: int | None) -> tuple[Records, Row]:
     source: Row = {"source": "arrays"}
     if isinstance(users, Users):
         source = {"source": users.scenario.name, "input_scale": users.scale}
-    else:
+    elif users.positions is None:
         check_learnable(records.inputs)
+    if users.positions is not None:
+        source["area"] = users.positions.area.text
     return records, source | record_of(users)
 
 
-def _recipe(settings: Settings, records: int, private: bool) -> Recipe:
-    if private and settings.split in ("numbered", "area") and not settings.is_shipped:
+def _check_private(settings: Settings, users: Callable[[], SplitUsers]) -> None:
+    if settings.splits_by_group:
+        raise InputError(
+            "with --split-by one record can move a group in or out of the training, which voids "
+            "privacy; train on a file of the training groups, and test on another"
+        )
+    if settings.takes_positions and not (settings.area or settings.is_shipped):
+        raise InputError(
+            "the data's own corners would give away its outermost users; give public ones as --area"
+        )
+    if settings.data and settings.beams is None and users().has_labels:
+        raise InputError("the highest label would give away a record; give --beams")
+    if settings.split in ("numbered", "area") and not settings.is_shipped:
         raise InputError(
             f"with --split {settings.split} one user can move others in or out of the "
             "training, which voids privacy; leave it out"
         )
-    if private and settings.is_over_the_air and not settings.is_shipped:
+    if settings.is_over_the_air and not settings.is_shipped:
         raise InputError(
             "a transmitter's channel is that of one of the scenario's users, and would reach every "
             "record's gradient, which voids privacy; train against the digital threat"
         )
+
+
+def _recipe(
+    settings: Settings, users: Callable[[], SplitUsers], records: int, private: bool
+) -> Recipe:
+    if private:
+        _check_private(settings, users)
     if settings.recipe == "default":
         return _PRIVATE_RECIPE if private else _RECIPE
     return Recipe(
