@@ -80,6 +80,8 @@ class Sources:
         """Without what only describes the test, such as its files and its attacker."""
         task = self.subject(point).task
         kept, own = stored_names(task.settings), {**point.model.own_records, **point.model.against}
+        # A table's inputs leave out the columns that these name.
+        kept += names_with(task.settings, "column")
         defaults = {f.name: f.default for f in fields(task.settings) if f.name not in kept}
         return with_settings(task, **defaults | {key: self._placed(key, own[key]) for key in own})
 

@@ -1,5 +1,7 @@
 """Which rows a model is tested on: never one that it is known to have been trained on."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -52,6 +54,7 @@ def split_for(data: Dataset, model: nn.Module) -> str:
     if not trainings:
         is_whole = settings.split == "all" or (settings.split == "auto" and not settings.split_by)
         return "all" if is_whole else "random"
+    _check_columns(data, trainings[0].get("columns", ()))
     sides = Sides(data)
     own = [
         _is_its_data(sides, each, is_last=each is trainings[0])
@@ -67,6 +70,16 @@ def _trainings(model: nn.Module) -> list[Row]:
     info = origin_of(model)
     every = (info, *info.get("earlier", ())) if was_trained_here(info) else ()
     return [each["data"] for each in every if each["data"].keys() & {"seen", "split"}]
+
+
+def _check_columns(data: Dataset, headers: Sequence[Sequence[str] | None]) -> None:
+    for stored, trained in zip(data.stored, headers, strict=False):
+        then, now = ([name.lower() for name in each or ()] for each in (trained, stored.header))
+        if any(name in then and then.index(name) != now.index(name) for name in now):
+            raise InputError(
+                f"{stored.name} has its columns in another order than the model was trained on; "
+                f"name them, as --data FILE:{','.join(trained or ())}"
+            )
 
 
 def _is_its_data(sides: Sides, record: Row, is_last: bool) -> bool:

@@ -148,9 +148,10 @@ class Trainer:
                 f"the data has {len(rows):,} training rows, not {count:,}; lower --samples"
             )
         records = self._read(rows, progress)
-        source = {"source": "arrays"} | self.facts(records)
+        source: Row = {"source": "arrays"} | self.facts(records)
         if self.private:
             return records, source | {"split": sides.counts(len(self.data))}
+        source["columns"] = [each.header and list(each.header) for each in self.data.stored]
         return records, source | {"seen": Seen.of(records.inputs, sides.training_groups()).stored()}
 
     def _read(self, rows: Tensor, progress: Progress | None = None) -> Records:
