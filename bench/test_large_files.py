@@ -1,0 +1,63 @@
+"""Memory for a file as large as RadioML 2018's are, and in its layout."""
+
+import json
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+
+FILE_BYTES, MOST_BYTES = 5 * 10**9, 10**9
+# The peak that getrusage gives would start from that of the process which forked this one.
+COMMAND = """
+import atexit, pathlib, re, runpy, sys
+peak = lambda: re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+atexit.register(lambda: print(peak(), file=sys.stderr))
+runpy.run_module("advmimo_cli", run_name="__main__")
+"""
+
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+    pytest.mark.skipif(
+        not os.environ.get("ADVMIMO_REFERENCE_DATA"), reason="ADVMIMO_REFERENCE_DATA is not set"
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """The example's signals, each repeated in its place, so still sorted by class and SNR."""
+    small, large = (tmp_path_factory.mktemp("radioml") / name for name in ("small.h5", "large.h5"))
+    example = runpy.run_path(Path(__file__).parents[1] / "examples/make_signals.py")
+    example["write_modulations"](small)
+    try:
+        with h5py.File(small) as source, h5py.File(large, "w") as file:
+            copies = -(-FILE_BYTES // source["X"].nbytes)
+            for name, rows in source.items():
+                dataset = file.create_dataset(
+                    name, (len(rows) * copies, *rows.shape[1:]), rows.dtype
+                )
+                for at, row in enumerate(rows):
+                    dataset[at * copies : (at + 1) * copies] = np.repeat(row[None], copies, 0)
+        yield large
+    finally:
+        large.unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("options", ["", " --by Z"])
+def test_a_thousand_rows(large, record, options):
+    model = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks/modulation/resnet.h5")
+    line = f"attack --task classify --attack pgd --eps -30dB --samples 1000 --json{options}"
+    files = ["--model", model, "--data", f"{large}:X", "--data", f"{large}:Y"]
+    done = subprocess.run(
+        [sys.executable, "-c", COMMAND, *line.split(), *files], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["settings"]["samples"] == 1000
+    peak = 1024 * int(done.stderr.split()[-1])
+    record(f"1,000 rows of a 5 GB file{options}", f"{peak / 1e6:.0f} MB", "aim: under 1000 MB")
+    assert peak < MOST_BYTES
