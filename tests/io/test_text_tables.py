@@ -90,6 +90,7 @@ def test_columns_are_read_as_meant(read, text, columns, expected):
         ("a,b\nabout 1.5,2.5\n3.5,4.5\n5.5,6.5\n", "", "row 2, column 1"),
         ("a,b,c\n1.5,2,(3.5)\n3.5,4,(1.5)\n", "", "column c holds text"),
         ("a;b\n1,5;2,5\n1.003,5;4,5\n2.003,5;4,5\n", "", "column a holds text|row 3"),
+        ("p0,p2,p1\n1.5,2,3\n", "", r"csv:p0\.\.p2 for that order, or .*csv:1\.\.3 for"),
         ("", "", "no row of samples"),
     ],
 )

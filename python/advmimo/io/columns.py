@@ -1,7 +1,7 @@
 """A table's columns: those that the user named, or those that a whole table stands for."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -183,7 +183,23 @@ def _whole(
         titles = [_title(table, at) for at in table.places]
         example = _title(table, (labels or texts or table.places)[-1])
         raise InputError(f"say which of its columns {listed(titles)}, as in {name}:{example}")
+    if header and table.lines is not None:
+        _check_in_order({at: header[at] for at in columns}, name)
     return columns, numbers
+
+
+def _check_in_order(titles: Mapping[int, str], name: str) -> None:
+    """Sorted as text, p10 comes before p2, and a model may have been trained on either order."""
+    matches = [match for title in titles.values() if (match := _NUMBERED.fullmatch(title))]
+    if len(matches) < len(titles) or len({match.group(1, 3) for match in matches}) > 1:
+        return
+    numbers = [int(match[2]) for match in matches]
+    if numbers != sorted(numbers) and max(numbers) - min(numbers) == len(numbers) - 1:
+        first, last = (matches[numbers.index(end(numbers))][0] for end in (min, max))
+        raise InputError(
+            f"its columns are not in the order of their numbers; write {name}:{first}..{last} for "
+            f"that order, or {name}:{min(titles) + 1}..{max(titles) + 1} for the file's"
+        )
 
 
 def _numbers_rows(title: str, values: NDArray[Any]) -> bool:

@@ -17,7 +17,7 @@ import torch
 
 from advmimo.errors import InputError
 from advmimo.io.columns import Columns, NamedArrays, choose_columns, plain, stored_columns
-from advmimo.io.files import parsing
+from advmimo.io.files import PathLike, parsing
 from advmimo.io.matlab_arrays import matlab_names, open_matlab
 from advmimo.io.numpy_files import npz_names, open_npy, open_npz
 from advmimo.io.sources import (
@@ -76,25 +76,29 @@ def beside(name: object, sources: Sequence[object]) -> object:
             frame: Any = source
             if len(places := places_of(name, titles)) == 1:
                 return frame.iloc[:, places[0]]
-        for candidate in _candidates(name, source):
+        if isinstance(source, str | os.PathLike):
+            candidate = _within(name, source)
             try:
                 open_array(candidate)
             except InputError as refusal:
-                refusals.append(refusal)
+                refusals.append(str(refusal))
             else:
                 return candidate
-    raise refusals[0] if refusals else InputError(f"the data has no column {name!r}; give an array")
+    causes = ". ".join(dict.fromkeys(refusals))
+    raise InputError(causes or f"the data has no column {name!r}; give an array")
 
 
-def _candidates(name: str, source: object) -> list[str]:
-    if not isinstance(source, str | os.PathLike):
-        return []
+def _within(name: str, source: PathLike) -> str:
+    """The source for `name` in the same group or file, or else in the same array."""
     path, part = parse_source(source)
-    if not array_names(source):
-        return [f"{path}:{name}"]
+    if not (names := array_names(source)):
+        return f"{path}:{name}"
     array = part.partition(":")[0]
-    in_group = [f"{path}:{array.rpartition('/')[0]}/{name}"] if "/" in array.strip("/") else []
-    return [*in_group, f"{path}:{name}", *([f"{path}:{array}:{name}"] if ":" in part else [])]
+    in_group = f"{array.rpartition('/')[0]}/{name}".strip("/")
+    for variable in (in_group, name):
+        if places_of(variable, names):
+            return f"{path}:{variable}"
+    return f"{path}:{array}:{name}" if ":" in part else f"{path}:{name}"
 
 
 def _open(source: object, name: str, others: Sequence[Source]) -> Stored:
