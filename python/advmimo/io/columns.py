@@ -212,7 +212,7 @@ def _names_an_aside(title: str) -> bool:
 
 
 def _title(table: Columns, place: int) -> str:
-    return (table.header and table.header[place]) or str(place + 1)
+    return (table.header[place] if table.header else "") or str(place + 1)
 
 
 def names_ids(title: str) -> bool:

@@ -23,7 +23,7 @@ def matlab_names(path: Path) -> list[str]:
         from advmimo.io.hdf5_arrays import dataset_names
 
         return dataset_names(path)
-    names = []
+    names: list[str] = []
     for name, shape, kind in list_variables(path):
         if kind == "struct" and shape == (1, 1):
             names += _fields(name, read_mat(path, [name])[name])
