@@ -1,14 +1,19 @@
 """A user's regression or autoencoder, against closed forms."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from advmimo import attacks
+from advmimo.attacks.testbed import Findings
 from advmimo.errors import InputError
 from advmimo.experiments import evaluate
 from advmimo.io import save_checkpoint
+from advmimo.results.metrics import flattened
+from advmimo.tasks.protocol import Sampling
 from advmimo.tasks.regress import RegressTask
 from advmimo.tasks.supervised.groups import Groups
 
@@ -91,3 +96,20 @@ def test_many_numbers_are_grouped_in_round_ranges():
     assert groups.values[:3] == ["-10 to -5", "-5 to 0", "0 to 5"]
     assert [len(each) for each in groups.split(torch.arange(200))] == [25] * 8
     assert Groups.of(np.float32([0.2, 0.1, 0.2]), "speed").values == [0.1, 0.2]
+
+
+def test_a_private_models_results_single_out_no_record(run):
+    np.savez("set.npz", x=SIGNALS, many=np.arange(60) % 2, few=np.arange(60) == 0)
+    np.save("secret_site.npy", np.arange(60) % 2)
+
+    def measured(by, withholds):
+        task, model = RegressTask(data=["set.npz:x"], by=by), shrinking(8)
+        test_set = task.test_set(model, Sampling(withholds=withholds))
+        found = Findings.of([test_set.x], replace(test_set.threat, eps=0.1))
+        return flattened(test_set.measure(found)[0])
+
+    assert measured("few", False)["samples_by_group"] == [59, 1]
+    with pytest.raises(InputError, match=r"only 1 test samples.*--disclose"):
+        measured("few", True)
+    assert measured("secret_site.npy", False)["grouping"] == "secret_site"
+    assert "secret" not in str(measured("secret_site.npy", True))

@@ -94,13 +94,16 @@ def draw_panel(
         each for each in results.schema.baselines if any(each.of(metric) in r for r in runs)
     )
     for baseline, dashes in zip(measured, cycle(_BASELINE_DASHES)):
-        if baseline.follows_budget and len(budgets) > 1:
-            known = [run for run in runs if baseline.of(metric) in run]
-            drawing.line(
-                axes, known, x, baseline.of(metric), gid=baseline.name, ls=dashes, **_CONTROL
-            )
-        else:
+        if not baseline.follows_budget or len(budgets) == 1:
             drawing.level(axes, runs, metric, baseline, dashes)
+            continue
+        # Each model has its own, where the lines are of several.
+        lines = [(runs, "", _CONTROL)] if series[0] == "attack" else drawn
+        for own, name, style in lines:
+            known = [run for run in own if baseline.of(metric) in run]
+            look: Row = style | {"ls": dashes, "mfc": "none"}
+            label = ", ".join(filter(None, [name, baseline.name]))
+            drawing.line(axes, known, x, baseline.of(metric), gid=label, **look)
     if budgets[0] > 0 and budgets[-1] >= 20 * budgets[0]:
         drawing.logarithmic(axes, "x")
     if metric.scale == 100 and all(0 <= run[metric] <= 1.03 for run in results.runs):

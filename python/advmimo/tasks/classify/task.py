@@ -27,7 +27,7 @@ def _screen(task: "ClassifyTask", runs: Sequence[Run]) -> Screen:
     names = task.dataset.class_names
     metrics = [measures.ACCURACY, measures.top(task.top_k), measures.PROVEN]
     screen = screen_of(task.settings, runs, metrics, f" of {len(names)} classes: {listed(names)}")
-    if runs[0][CLEAN.of(measures.ACCURACY)] > runs[0][measures.COMMONEST]:
+    if runs[0][CLEAN.of(measures.ACCURACY)] > (runs[0].get(measures.COMMONEST) or 1 / len(names)):
         return screen
     doubt = (
         "With no attack the model is no better than always choosing one class. Check the order "

@@ -39,6 +39,8 @@ class ClassifyTestSet(ArrayTestSet):
         if not findings.ran_to_the_end:
             # A row that stops once it is wrong has its label second, however far it could fall.
             found.pop(measures.top(self.data.settings.top_k), None)
+        if self.withholds:
+            return found, x_adv
         share = int(self.targets.bincount().max()) / len(self.targets)
         return found | plain({measures.COMMONEST: share}), x_adv
 

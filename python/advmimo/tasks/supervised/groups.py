@@ -1,6 +1,7 @@
 """The test rows in groups, by a column such as the SNR."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,6 +14,8 @@ from advmimo.errors import InputError
 
 MOST_GROUPS = 64
 _MOST_RANGES = 12
+_LEAST_PRIVATE_GROUP = 10
+_RANGE = re.compile(r"(-?\d[\d.]*(?:e[-+]\d+)?) to (-?\d[\d.]*(?:e[-+]\d+)?)")
 
 
 class Groups(NamedTuple):
@@ -40,8 +43,22 @@ class Groups(NamedTuple):
         names = [f"{start:.7g} to {start + step:.7g}" for start in starts]
         return cls(names, torch.from_numpy(of_row))
 
+    def check_none_stands_out(self) -> None:
+        """For a private model, whose results may be of no single record."""
+        if (fewest := int(self.of_row.bincount().min())) < _LEAST_PRIVATE_GROUP:
+            raise InputError(
+                f"the model is private, and a group of --by has only {fewest} test samples, of "
+                f"the {_LEAST_PRIVATE_GROUP} needed; raise --samples, or give --disclose"
+            )
+
     def split(self, values: Tensor) -> list[Tensor]:
         return [values[self.of_row == group] for group in range(len(self.values))]
+
+
+def place_of(value: str | float) -> str | float:
+    """Where a group lies on a figure's axis: a range, at its middle."""
+    ends = _RANGE.fullmatch(value) if isinstance(value, str) else None
+    return (float(ends[1]) + float(ends[2])) / 2 if ends else value
 
 
 def _round_step(least: float) -> float:

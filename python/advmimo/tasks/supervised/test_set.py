@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from advmimo.arrays import with_batch_axis
 from advmimo.attacks.testbed import Aim, Findings
+from advmimo.io.sources import is_bare_name, parse_source
 from advmimo.live import value_of
 from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.widths import outputs_on
@@ -56,6 +57,9 @@ class ArrayTestSet:
         self.threat = replace(threat, fixed_inputs=self.fixed)
         by = data.settings.by
         self._groups = None if by is None else self.groups(by)
+        self.withholds = how.withholds
+        if how.withholds and self._groups is not None:
+            self._groups.check_none_stands_out()
 
     def aims(self, model: nn.Module) -> list[Aim]:
         raise NotImplementedError
@@ -112,10 +116,18 @@ class ArrayTestSet:
         if self._groups is None:
             return found
         counts = {measures.GROUP: list(map(len, self._groups.split(self.rows)))}
-        by = value_of(self.data.settings.by)
-        name = by if isinstance(by, str) else str(getattr(by, "name", None) or measures.GROUP)
-        name = name.rpartition(":")[2].rpartition("/")[2]
+        name = self._group_heading()
         return found | {
             SAMPLES: Measurement(len(self.x), by_group=counts),
             measures.GROUPED_BY: Measurement(name, by_group={measures.GROUP: self._groups.values}),
         }
+
+    def _group_heading(self) -> str:
+        """The column's own name; a file's only where the data's paths may be told."""
+        by = value_of(self.data.settings.by)
+        if not isinstance(by, str):
+            return str(getattr(by, "name", None) or measures.GROUP)
+        if is_bare_name(by):
+            return by
+        path, part = parse_source(by)
+        return part or (measures.GROUP if self.withholds else path.stem)
