@@ -10,8 +10,6 @@ from advmimo.errors import InputError
 from advmimo.io.columns import WIDE, is_counting, is_whole, names_ids, names_times
 from advmimo.io.tables import Numbers, as_rows
 
-__all__ = ["WIDE", "Samples", "is_counting", "is_whole"]
-
 _SUMMARIES: dict[str, Callable[..., Any]] = {
     "sum": np.sum,
     "mean": np.mean,
