@@ -13,7 +13,6 @@ from advmimo.tasks import power
 from advmimo.tasks.power.aims import objective_of
 from advmimo.tasks.power.misled_solver import misled_powers
 from advmimo.tasks.power.networks import divergence, for_every_cell, new_network
-from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.training_attacker import WholeDrops
 from advmimo.tasks.protocol import Sampling
 from advmimo.training import Records
@@ -174,7 +173,7 @@ def test_each_cells_solver_hears_its_own_lie_even_at_a_base_station():
     lies = torch.stack([x + 0.1, x * torch.tensor([0, 1, 1, 1] * 2)])
     told = power.to_positions(lies, task)
     told[1, :, 0, 0, 0] += 20
-    powers = misled_powers(x, lies, task, lambda *_: None)
+    powers = misled_powers(power.to_positions(x, task), lies, task, lambda *_: None)
     for cell in range(2):
         assert torch.allclose(
             powers[:, cell], power.optimal_powers(told[cell], antennas=8)[:, cell], rtol=1e-6
@@ -186,7 +185,7 @@ def test_each_cells_solver_hears_its_own_lie_even_at_a_base_station():
 def test_training_meets_the_drop_that_it_learns_from(aim, threat, is_separate):
     task, drops = power.PowerTask(aim=aim, threat=threat), power.load_test_drops().select(slice(9))
     gains, optimum = drops.gains("mr"), drops.powers_mw("mr").float()
-    attacker = WholeDrops(task, Symmetries(task), is_separate).attacker(gains)
+    attacker = WholeDrops(task, is_separate).attacker(gains)
     records = Records(power.to_inputs(drops.positions_m, task), optimum)
     batch, data = attacker.augment(records, attacker.data, seeded())
     _, cells, *moved = data

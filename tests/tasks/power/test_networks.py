@@ -107,7 +107,7 @@ def with_hook(network):
 )
 @pytest.mark.parametrize("cells", [4, 6, 9])
 def test_each_cells_network_is_the_trained_one_on_the_shifted_drop(cells, written):
-    system = power.System(cells=cells, users=2)
+    system = power.PowerTask(cells=cells, users=2)
     trained = networks.new_network(system, "model1", seeded())
     trained[8].weight.data.normal_()
     trained = written(trained)

@@ -7,6 +7,7 @@ from advmimo.tasks.power.settings import INPUT_UNIT_M, MAX_POWER_MW, System
 
 if TYPE_CHECKING:
     from advmimo.tasks.power.dataset import Dataset, load_dataset
+    from advmimo.tasks.power.fading import fading_db, fading_to_inputs
     from advmimo.tasks.power.gains import Gains
     from advmimo.tasks.power.generation import simulate
     from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
@@ -26,6 +27,8 @@ __all__ = [
     "System",
     "channel_gains",
     "draw_positions",
+    "fading_db",
+    "fading_to_inputs",
     "load_dataset",
     "load_networks",
     "load_test_drops",

@@ -1,4 +1,4 @@
-"""What the power task's attacker maximises, of a `Joint`'s outputs `[n, cell, ue or more]`."""
+"""What the power task's attacker maximises, of the outputs `[n, cell, ue or more]`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from advmimo.tasks.power import metrics
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
 from advmimo.tasks.power.solver import spectral_efficiency
-from advmimo.tasks.power.threats import false_positions, hearing
+from advmimo.tasks.power.threats import false_reports, hearing
 
 _STEP_WIDTH_MW = 1.0
 
@@ -70,7 +70,7 @@ def _own(liars: list[int], se: Tensor) -> Tensor:
 def objective_of(aim: str, settings: Settings, gains: Gains | None) -> Objective:
     """For one of `AIMS`. Any but the budget needs the `gains` of the drops."""
     if aim == "budget":
-        is_alone = false_positions(settings, aim).per_network
+        is_alone = false_reports(settings, aim).per_network
         return metrics.over_budget(settings.users) if is_alone else CellsOverBudget(settings.users)
     assert gains is not None
     own = partial(_own, settings.spoofed)
@@ -78,7 +78,7 @@ def objective_of(aim: str, settings: Settings, gains: Gains | None) -> Objective
     return OfSpectralEfficiency(gains, scores.get(aim, own))
 
 
-def aim_at(aim: str, settings: Settings, model: nn.Module, gains: Gains) -> Aim:
-    threat = false_positions(settings, aim)
-    heard = hearing(model, threat, settings.input_width)
+def aim_at(aim: str, settings: Settings, model: nn.Module, gains: Gains | None) -> Aim:
+    threat = false_reports(settings, aim)
+    heard = hearing(model, threat, settings)
     return Aim(heard, objective_of(aim, settings, gains), threat)

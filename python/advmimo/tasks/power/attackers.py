@@ -33,7 +33,7 @@ _SECOND_ATTACK = {measures.WORST_SUM_SE: SUM_SE, measures.WORST_USER_SE: USER_SE
 def settings_of(results: Results, run: Run) -> Settings:
     """Those that describe the attacker. What older results lack has its default."""
     given = {**results.setup.settings, **run.point}
-    keys = ("cells", "users", "spoofed_users", *ATTACKER_KEYS)
+    keys = ("cells", "users", "spoofed_users", "central", "inputs", "misreported", *ATTACKER_KEYS)
     return Settings(antennas=1, **{key: given[key] for key in keys if given.get(key) is not None})
 
 
@@ -43,7 +43,8 @@ def with_attacker(results: Results, run: Run, aim: str = "") -> Run:
     # Where no output can pass the budget, the sum SE is attacked in its place.
     is_at_se = run.measurements.get(measures.OBJECTIVE, (None,))[0] == SUM_SE.key
     aim = aim or ("sum_se" if is_at_se else settings.aim)
-    return replace(run, point={**run.point, "aim": aim, "threat": settings.threat_for(aim)})
+    threat = "per_cell" if run.is_certificate else settings.threat_for(aim)
+    return replace(run, point={**run.point, "aim": aim, "threat": threat})
 
 
 def by_attacker(results: Results, runs: Sequence[Run]) -> list[Run]:

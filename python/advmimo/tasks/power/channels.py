@@ -13,6 +13,8 @@ from torch import Tensor
 
 from advmimo.tasks.power.settings import ANGULAR_SPREAD_RAD, NOISE_DBM, UPLINK_POWER_MW
 
+GAIN_AT_1M_DB, LOSS_A_DECADE_DB = -35.3, 37.6
+
 
 class Estimator(NamedTuple):
     """The law of the estimates at a base station; both are real `[..., ue, cell, M, M]`."""
@@ -24,7 +26,7 @@ class Estimator(NamedTuple):
 
 def path_gain_db(offsets_m: Tensor) -> Tensor:
     """`[..., xy]` to `[...]`: β = -35.3 - 37.6 log10(d / m), not divided by the noise."""
-    return -35.3 - 37.6 * torch.log10(offsets_m.norm(dim=-1))
+    return GAIN_AT_1M_DB - LOSS_A_DECADE_DB * torch.log10(offsets_m.norm(dim=-1))
 
 
 def correlation_at_lags(offsets_m: Tensor, lags: Tensor) -> Tensor:

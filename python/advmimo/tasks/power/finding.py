@@ -9,7 +9,14 @@ from advmimo.results.runs import Run, grouped, matching
 from advmimo.results.stored import Results
 from advmimo.tasks.power import attackers
 from advmimo.tasks.power.attackers import AIMED_AT, lie_text, loss, model_keys, strongest
-from advmimo.tasks.power.measures import BROKEN, EPS_METRES, SOLVER_SAMPLES, SOLVER_SUM_SE, SUM_SE
+from advmimo.tasks.power.measures import (
+    BROKEN,
+    EPS_DB,
+    EPS_METRES,
+    SOLVER_SAMPLES,
+    SOLVER_SUM_SE,
+    SUM_SE,
+)
 
 _NOUNS = {
     "sum_se": "the sum spectral efficiency",
@@ -63,15 +70,18 @@ def _ceiling(run: Run) -> float:
 
 
 def _size(results: Results, run: Run) -> str:
+    is_l2 = run.point.get("norm", results.setup.norm) == "l2"
+    if EPS_DB in run:
+        return f"{run[EPS_DB]:.3g} dB{' in L2 norm' * is_l2}"
     if EPS_METRES not in run:
         return budget_of(results, run)
-    is_l2 = run.point.get("norm", results.setup.norm) == "l2"
     return f"{metres_text(run[EPS_METRES])} {'in L2 norm' if is_l2 else 'an axis'}"
 
 
 def _lie(results: Results, run: Run) -> str:
     count = len(attackers.settings_of(results, run).spoofed)
-    moved = "one user's position" if count == 1 else f"{count or 'all'} users' positions"
+    one, several = ("gains", "gains") if EPS_DB in run else ("position", "positions")
+    moved = f"one user's {one}" if count == 1 else f"{count or 'all'} users' {several}"
     return f"{moved} false by up to {_size(results, run)} ({lie_text(run)})"
 
 
@@ -133,7 +143,8 @@ def _beside(
     best = min(map(strongest, cases), key=attackers.success)
     if best is not worst:
         case = ", ".join(filter(None, [_case(results, best), lie_text(best)]))
-        yield f"In the best case at that distance ({case}), {_deed(results, best)}."
+        size = "error" if EPS_DB in worst else "distance"
+        yield f"In the best case at that {size} ({case}), {_deed(results, best)}."
     if SOLVER_SUM_SE in worst:
         before, after = (worst[each] for each in (CLEAN.of(SOLVER_SUM_SE), SOLVER_SUM_SE))
         change = f"from {SUM_SE.text(before)} to {SUM_SE.text(after)}"

@@ -15,8 +15,9 @@ from advmimo.arrays import check_outputs
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.evidence import is_clearly_above
+from advmimo.tasks.power.fading import PathLoss
 from advmimo.tasks.power.geometry import draw_positions, to_inputs
-from advmimo.tasks.power.settings import PRECODERS, System
+from advmimo.tasks.power.settings import PRECODERS, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import optimal_powers
 
@@ -39,6 +40,10 @@ class Probe(NamedTuple):
     """`[n, 2 L K]`."""
     optima: dict[str, Tensor]
     """Each precoder's powers `[n, cell, ue]`."""
+
+    def inputs_for(self, settings: Settings) -> Tensor:
+        """The model's."""
+        return PathLoss(settings)(self.inputs) if settings.takes_fading else self.inputs
 
 
 class Verdict(NamedTuple):
@@ -69,7 +74,7 @@ def probe_at(positions_m: Tensor, system: System) -> Probe:
 
 @torch.no_grad()
 def powers_of(networks: Sequence[nn.Module], inputs: Tensor, system: System) -> Tensor:
-    """`[n, cell, ue]` in mW, from inputs `[n, 2 L K]`, or from such inputs for each cell."""
+    """`[n, cell, ue]` in mW, from inputs `[n, width]`, or from such inputs for each cell."""
     cells = (
         torch.cat([check_outputs(network(part)) for part in x.split(_DROPS_AT_ONCE)])
         for network, x in zip(networks, inputs.expand(len(networks), -1, -1), strict=True)

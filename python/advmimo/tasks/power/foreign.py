@@ -15,8 +15,10 @@ from advmimo.graph.ops.activations import Clamp, Log
 from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
 from advmimo.io.tables import read_arrays
+from advmimo.models.widths import outputs_on
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import fit
+from advmimo.tasks.power.foreign_fading import fading_adapter, other_fading_readings
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_positions
 from advmimo.tasks.power.settings import (
     CELL_WIDTH_M,
@@ -38,8 +40,10 @@ def decibels() -> nn.Module:
     return nn.Sequential(*(op.module() for op in ops))
 
 
-def input_adapter(settings: Settings) -> nn.Sequential:
-    """From the task's own inputs to the networks', so that a metre is a metre under each."""
+def input_adapter(settings: Settings, cell: int = 0) -> nn.Sequential:
+    """From the task's own inputs to a network's, so that a metre or a dB is the same under each."""
+    if settings.takes_fading:
+        return fading_adapter(settings, cell)
     if settings.scaling == "zscore" and not settings.statistics:
         return nn.Sequential()
     stations = base_stations(settings)[None, :, None].expand(1, -1, settings.users, -1)
@@ -59,13 +63,20 @@ def check_networks(
     bare: Sequence[nn.Module],
     names: Sequence[str],
     settings: Settings,
+    central: nn.Module | None = None,
 ) -> None:
-    """Stops at a wrong order, scaling or unit. `bare` are the networks with no `input_adapter`."""
+    """Stops at a wrong order, scaling or unit. `bare` are the networks with no `input_adapter`.
+
+    There is one of each for every cell, also where they are parts of a `central` model.
+    """
     probe = fit.probe_of(settings.system)
-    powers = fit.powers_of(networks, probe.inputs, settings)
+    inputs = probe.inputs_for(settings)
+    powers = fit.powers_of(networks, inputs, settings)
     if fit.correlation(powers, probe) < fit.GOOD_FIT:
-        readings = _other_readings(networks, bare, probe.inputs, settings)
+        readings = _other_readings(networks, bare, inputs, settings)
         others = {cause: fit.powers_of(*reading, settings) for cause, reading in readings}
+        if central is not None:
+            others |= _other_output_orders(outputs_on(central, inputs), settings.users)
         if cause := fit.better_reading(powers, others, probe):
             raise InputError(
                 f"the networks' powers correlate {fit.correlation(powers, probe):.2f} with the "
@@ -76,16 +87,32 @@ def check_networks(
             _check_units(own, settings)
     fit.check_order(powers, probe, names)
     if cells := fit.unrelated_cells(powers, probe):
+        order = "that it takes every x and then every y, cell by cell"
         raise InputError(
             f"{names[cells[0]]}: its powers have nothing to do with the optimum in any cell; check "
-            "--scaling and --statistics, and that it takes every x and then every y, cell by cell"
+            f"--scaling and --statistics, and {'--links' if settings.takes_fading else order}"
         )
+
+
+def _other_output_orders(outputs: Tensor, users: int) -> dict[str, Tensor]:
+    """The powers `[n, cell, ue]`, if a central model's `[n, cell, width]` lie otherwise."""
+    count, cells, width = outputs.shape
+    flat, must = outputs.flatten(1), "; the outputs must run cell by cell"
+    orders = {f"with every cell's first user first{must}": flat.view(count, width, cells).mT}
+    if width > users:
+        sums_last = flat[:, : cells * users].view(count, cells, users)
+        orders[f"with the sums last{must}, each with its sum or none"] = sums_last
+    return {cause: powers[..., :users] for cause, powers in orders.items()}
 
 
 def _other_readings(
     networks: Sequence[nn.Module], bare: Sequence[nn.Module], inputs: Tensor, settings: Settings
 ) -> Iterator[tuple[str, tuple[Sequence[nn.Module], Tensor]]]:
     """Other ways in which the networks may take their input, each with what to tell the user."""
+    if settings.takes_fading:
+        for cause, gains in other_fading_readings(inputs, settings):
+            yield cause, (bare, gains.float())
+        return
     for scaling in SCALINGS:
         if scaling != settings.scaling or settings.statistics:
             other = Settings(**asdict(settings.system), scaling=scaling)
@@ -119,7 +146,7 @@ def _check_units(powers: Tensor, settings: Settings) -> None:
             f"its powers sum to about {typical:.3g}, not to nearly {MAX_POWER_MW:g} mW: {cause}"
         )
     if powers.std(0).max() < 0.005 * powers.mean():
-        raise InputError("its powers hardly depend on the positions: check --scaling")
+        raise InputError(f"its powers hardly depend on the {settings.inputs}: check --scaling")
 
 
 def _statistics(settings: Settings) -> tuple[Tensor, Tensor]:
@@ -129,7 +156,7 @@ def _statistics(settings: Settings) -> tuple[Tensor, Tensor]:
     path = Path(settings.statistics)
     given = read_arrays(path, ("mean", "std", "Input_tr", "positions_m")).arrays
     if not given.keys() >= {"mean", "std"}:
-        return _statistics_of(read_drops(path, settings).positions_m, settings.scaling)
+        return _statistics_of(read_drops(path, settings).positions(), settings.scaling)
     mean, std = (torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std"))
     if not {len(mean), len(std)} <= {1, settings.input_width} or not (std > 0).all():
         raise InputError(

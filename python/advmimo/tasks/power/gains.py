@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import check_choice, check_count
-from advmimo.tasks.power.channels import mmse_estimator, real_correlation
+from advmimo.tasks.power.channels import LOSS_A_DECADE_DB, mmse_estimator, real_correlation
 from advmimo.tasks.power.geometry import wrapped_offsets
 from advmimo.tasks.power.settings import PRECODERS, UPLINK_POWER_MW, System
 
@@ -41,17 +41,23 @@ def average_gains(
     precoders: Sequence[str],
     realisations: int,
     generators: Sequence[torch.Generator],
+    shadowing_db: Tensor | None = None,
 ) -> dict[str, Gains]:
     """Float64 gains of each precoder for `positions_m` `[n, cell, ue, xy]`, n ≥ 1.
 
     Drop `i` draws from `generators[i]`, which is on the device of `positions_m`. Where no two
-    drops share a generator, a drop's gains do not depend on the others.
+    drops share a generator, a drop's gains do not depend on the others. `shadowing_db`
+    `[n, bs, cell, ue]` is added to the large-scale fading.
     """
     check_count("realisations", realisations, most=MAX_REALISATIONS)
     for precoder in precoders:
         check_choice("precoder", precoder, PRECODERS)
     cells, users = system.cells, system.users
-    offsets_m = wrapped_offsets(positions_m.double(), system).flatten(0, 1).transpose(1, 2)
+    offsets_m = wrapped_offsets(positions_m.double(), system)
+    if shadowing_db is not None:
+        # A link's length decides its gain and nothing else.
+        offsets_m = offsets_m * 10 ** (-shadowing_db.double()[..., None] / LOSS_A_DECADE_DB)
+    offsets_m = offsets_m.flatten(0, 1).transpose(1, 2)
     budget = _CPU_BATCH_ELEMENTS if positions_m.is_cpu else _GPU_BATCH_ELEMENTS
     widest = max(system.antennas, 2 * _REALISATIONS_AT_ONCE)
     batch = max(1, budget // (cells * users * system.antennas * widest))

@@ -24,8 +24,10 @@ class CellMap:
     """Absent in the results of 0.1.0."""
 
 
-def map_of(inputs: Mapping[str, Tensor], index: int) -> Row:
-    """The first drop that breaks in some cell, or else the first."""
+def map_of(inputs: Mapping[str, Tensor], index: int) -> Row | None:
+    """The first drop that breaks in some cell, or else the first. False gains have no map."""
+    if "positions_m" not in inputs:
+        return None
     powers = inputs["powers_mw_adv"][index]
     drop = int(infeasible(powers.nan_to_num()).any(1).int().argmax())
     before, after = inputs["positions_m"][drop], inputs["positions_m_adv"][index].select(-4, drop)

@@ -6,6 +6,8 @@ from advmimo.results import metrics
 from advmimo.results.metrics import Baseline, Metric, fact, percentage
 
 EPS_METRES = Metric("eps_metres", "eps", "m", digits=2, shown_as="budget")
+EPS_DB = Metric("eps_db", "eps", "dB", digits=2, shown_as="budget")
+"""By how much a reported gain may be off."""
 BROKEN = replace(metrics.BROKEN, unit="% of outputs")
 EXCESS = Metric("excess_mw", "Excess", "mW", digits=1, shown_as="column")
 SUM_SE = Metric("sum_se", "Sum SE", "bit/s/Hz", digits=2, higher_is_better=True, shown_as="column")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from advmimo.runtime.progress import Progress
+from advmimo.tasks.power.fading import fading_db, inputs_to_fading
 from advmimo.tasks.power.geometry import to_positions, wrapped_offsets
 from advmimo.tasks.power.settings import Settings, System
 from advmimo.tasks.power.simulation import optimal_powers
@@ -12,17 +13,26 @@ NEAREST_M = 20.0
 """The path loss law diverges at a base station, so the solver takes no lie nearer to one."""
 
 
-def misled_powers(x: Tensor, lies: Tensor, settings: Settings, progress: Progress) -> Tensor:
-    """`[n, cell, ue]` in mW: the optimum for gains that are simulated at the false positions.
+def misled_powers(true_m: Tensor, lies: Tensor, settings: Settings, progress: Progress) -> Tensor:
+    """`[n, cell, ue]` in mW: the optimum for the false positions, or false gains at true angles.
 
-    `x` is the truth, `[n, 2 L K]`. `lies` has that shape too, or is `[cell, n, 2 L K]`: each
-    cell then solves for the lie that it hears, and keeps its own users' powers.
+    `true_m` is `[n, cell, ue, xy]`. `lies` is `[n, width]`, or `[cell, n, width]`: each cell then
+    solves for the lie that it hears, and keeps its own users' powers.
     """
-    told = _believed(to_positions(lies, settings), to_positions(x, settings), settings)
+    errors_db = None
+    if settings.lies_about_gains:
+        told = true_m.expand(*lies.shape[:-2], *true_m.shape)
+        errors_db = (inputs_to_fading(lies, settings) - fading_db(true_m, settings)).flatten(0, -4)
+    else:
+        told = _believed(to_positions(lies, settings), true_m, settings)
     powers = optimal_powers(
-        told.flatten(0, -4), settings.precoder, antennas=settings.antennas, progress=progress
+        told.flatten(0, -4),
+        settings.precoder,
+        antennas=settings.antennas,
+        shadowing_db=errors_db,
+        progress=progress,
     )
-    if lies.ndim == x.ndim:
+    if lies.ndim == 2:
         return powers
     return torch.unflatten(powers, 0, (settings.cells, -1)).diagonal(dim1=0, dim2=2).mT
 

@@ -24,6 +24,7 @@ def _figures(results: Results) -> Iterator[Picture]:
 REPORTING = Reporting(
     metrics=(
         measures.EPS_METRES,
+        measures.EPS_DB,
         measures.BROKEN,
         CERTIFIED,
         measures.EXCESS,
@@ -44,6 +45,9 @@ REPORTING = Reporting(
     labels=(
         Label("arch", "network", NAMES, stands_alone=True, picks_model=True),
         Label("precoder", words=NAMES, stands_alone=True),
+        Label("central", words={"True": "central", "False": "per cell"}, stands_alone=True),
+        Label("inputs", "network of", unset="positions"),
+        Label("misreported", "false", unset="gains"),
         Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"], picks_model=True),
         Label(
             "threat", "lie", LIE_NAMES, unset=LIE_NAMES["auto"], stands_alone=True, picks_model=True

@@ -22,6 +22,7 @@ def _by_cell(metric: Metric, header: str, width: int) -> Column:
 
 _SHARED = (
     column(replace(measures.EPS_METRES, digits=None), "metres"),
+    column(replace(measures.EPS_DB, digits=None), "dB"),
     column(BROKEN, "broken\n%"),
 )
 _BUDGET = (
@@ -72,28 +73,39 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         f"({run[measures.CLEAN_FAILURE_RATE]:.1%} of outputs).",
         f"The attacks are on {run[SAMPLES]:,} drops that were feasible in every cell.",
     ]
+    above[1:1] = _networks(settings)
     lie = _LIES[settings.threat_for("sum_se")]
     if settings.aim != "budget":
         above.append(f"{_AIMS[settings.aim]}, by {lie}.")
     elif run.measurements[measures.OBJECTIVE].value == SUM_SE.key:
         above.append(f"No output can be infeasible, so {lie} aims at sum SE.")
-    else:
-        above += _BUDGET_LIES[settings.threat_for("budget")]
-    if len(settings.spoofed) == 1:
-        above.append(f"Only user {settings.spoofed[0]} is moved.")
+    elif not run.is_certificate:
+        above += _budget_lie(settings)
+    if settings.central and (run.is_certificate or settings.threat == "per_cell"):
+        above.append("Each cell's powers meet the lie that is worst for them.")
+    users = ", ".join(map(str, settings.spoofed))
+    if settings.spoofed and settings.lies_about_gains:
+        above.append(
+            f"Only the gains of user{'s' * (len(settings.spoofed) > 1)} {users} are false."
+        )
+    elif len(settings.spoofed) == 1:
+        above.append(f"Only user {users} is moved.")
     elif settings.spoofed:
-        above.append(f"Only users {', '.join(map(str, settings.spoofed))} are moved.")
+        above.append(f"Only users {users} are moved.")
     if settings.stay_in_cell:
         above.append("Users stay in their cells.")
     if run.is_certificate:
         note = "The true share of outputs that can be broken lies between broken and 100 - safe."
         return Screen(above, _VERDICTS, below=[note])
+    broken = "An output is broken if it is made infeasible"
+    if measures.SE_SAMPLES not in run:
+        unscored = "SE needs the users' positions, and the data's gains follow from none."
+        return Screen(above, _BUDGET, below=[f"{broken}; excess is the mean over those.", unscored])
     baselines = list(map(run.baseline, (CLEAN, UNDEFENDED, measures.OPTIMUM, measures.EQUAL_POWER)))
     scored = (
         f"SE is in bit/s/Hz, over {run[measures.SE_SAMPLES]:,} of the drops, with infeasible "
         "cells scaled back."
     )
-    broken = "An output is broken if it is made infeasible"
     if settings.aim != "budget":
         return Screen(above, _SE, baselines, [f"{broken}.", scored, *_solver_notes(runs)])
     below = [f"{broken}; excess is the mean over those.", scored]
@@ -102,6 +114,22 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         return Screen(above, (*_BUDGET, column(SUM_SE)), baselines, below)
     below.append(f"Worst sum SE: each attack aimed at sum SE, by {lie}.")
     return Screen(above, (*_BUDGET, *_BESIDE), baselines, below)
+
+
+def _networks(settings: Settings) -> list[str]:
+    """Nothing for the usual ones."""
+    who = "One central network takes" if settings.central else "Each cell's network takes"
+    if settings.lies_about_gains:
+        return [f"{who} large-scale fading, which is misreported in dB."]
+    if settings.lies_through_path_loss:
+        return [f"{who} the large-scale fading of false positions."]
+    return [f"{who} all positions; an output is a cell's powers."] * settings.central
+
+
+def _budget_lie(settings: Settings) -> list[str]:
+    if settings.threat == "offset" and settings.lies_about_gains:
+        return ["The gains are off by one offset; each output meets the one that is worst for it."]
+    return _BUDGET_LIES[settings.threat_for("budget")]
 
 
 def _solver_notes(runs: Sequence[Run]) -> list[str]:

@@ -11,6 +11,8 @@ CELL_WIDTH_M = 500.0
 MIN_DISTANCE_M = 35.0
 # The standard deviation of a user's coordinate within its cell: one unit of the networks' input.
 INPUT_UNIT_M = 145.445
+# Networks of large-scale fading take (β - centre) / unit: about the gains' mean and deviation.
+FADING_CENTRE_DB, FADING_UNIT_DB = -130.0, 10.0
 MAX_POWER_MW = 500.0
 UPLINK_POWER_MW = 100.0
 NOISE_DBM = -174 + 10 * math.log10(20e6) + 7
@@ -20,6 +22,10 @@ ANGULAR_SPREAD_RAD = math.radians(10)
 TRAINING_DROPS = 20_000
 PRECODERS = ("mr", "mmmse")
 SCALINGS = ("zscore", "zscore_db", "metres")
+FADING_SCALINGS = ("zscore", "db", "db_over_noise")
+LINKS = ("all", "all_by_user", "serving", "from_station", "to_users", "own")
+LOCAL_LINKS = LINKS[3:]
+"""Those that differ from cell to cell."""
 AIMS = ("budget", "sum_se", "weakest_user", "own_se")
 THREATS = ("auto", "per_cell", "shared", "offset")
 SOLVER_DROPS = 100
@@ -71,6 +77,16 @@ class Settings(System):
         choices=HIDDEN_WIDTHS,
         picks_model=True,
     )
+    central: bool = setting(
+        False,
+        "One network gives all cells' powers; by default what your model does.",
+        fitted=True,
+    )
+    inputs: str = setting(
+        "positions",
+        "What the networks take: positions, or large-scale fading in dB.",
+        choices=("positions", "fading"),
+    )
     aim: str = setting(
         "budget",
         "What the attacker is after: budget, sum_se, weakest_user or own_se.",
@@ -80,9 +96,16 @@ class Settings(System):
     threat: str = setting(
         "auto",
         "The lie: per_cell, shared by all cells, or one offset for all spoofed users. "
-        "auto is per_cell for the budget, and shared for SE.",
+        "auto is per_cell for the budget, and shared for SE or a central network.",
         threat=True,
         choices=THREATS,
+    )
+    misreported: str = setting(
+        "gains",
+        "With --inputs fading, what is false: gains (eps in dB) or positions (eps in metres).",
+        threat=True,
+        choices=("gains", "positions"),
+        needs=("inputs", ["fading"]),
     )
     spoofed_users: str = setting(
         "",
@@ -114,9 +137,18 @@ class Settings(System):
     )
     scaling: str = setting(
         "zscore",
-        "What your networks take: zscore, zscore_db or metres.",
+        "What your networks take: zscore, zscore_db or metres; of fading, zscore, db or "
+        "db_over_noise.",
         stored=False,
-        choices=SCALINGS,
+        choices=(*SCALINGS, *FADING_SCALINGS[1:]),
+    )
+    links: str = setting(
+        "all",
+        "Which gains your networks of fading take: all, all_by_user, serving, from_station, "
+        "to_users or own.",
+        stored=False,
+        choices=LINKS,
+        needs=("inputs", ["fading"]),
     )
     statistics: str = setting(
         "",
@@ -131,8 +163,7 @@ class Settings(System):
         if len(self.data or ()) > 1:
             raise InputError("the power task takes one --data file")
         settle_choices(self)
-        if self.statistics and self.scaling == "metres":
-            raise InputError("--statistics needs --scaling zscore or zscore_db")
+        self._check_inputs()
         check_count("solver drops", self.solver_drops, least=0)
         if self.solver_drops != SOLVER_DROPS and self.aim != "sum_se":
             raise InputError("--solver-drops needs --aim sum_se")
@@ -143,6 +174,43 @@ class Settings(System):
         for user in self.spoofed:
             check_count("a spoofed user", user, least=0, most=self.cells * self.users - 1)
 
+    def _check_inputs(self) -> None:
+        if self.takes_fading and self.scaling not in FADING_SCALINGS:
+            raise InputError(
+                f"for fading, --scaling is zscore, db or db_over_noise, not {self.scaling}"
+            )
+        if not self.takes_fading and self.scaling not in SCALINGS:
+            raise InputError(f"--scaling {self.scaling} needs --inputs fading")
+        if not self.takes_fading and self.links != "all":
+            raise InputError("--links needs --inputs fading")
+        if self.statistics and not self.scaling.startswith("zscore"):
+            others = "" if self.takes_fading else " or zscore_db"
+            raise InputError(f"--statistics needs --scaling zscore{others}")
+        if self.stay_in_cell and self.lies_about_gains:
+            raise InputError("--stay-in-cell needs --misreported positions")
+
+    @property
+    def takes_fading(self) -> bool:
+        return self.inputs == "fading"
+
+    @property
+    def lies_about_gains(self) -> bool:
+        return self.takes_fading and self.misreported == "gains"
+
+    @property
+    def lies_through_path_loss(self) -> bool:
+        return self.takes_fading and self.misreported == "positions"
+
+    @property
+    def network_width(self) -> int:
+        """Of the model's input: every coordinate, or every gain `[bs, cell, ue]`."""
+        return self.cells**2 * self.users if self.takes_fading else self.input_width
+
+    @property
+    def lie_width(self) -> int:
+        """Of what the attacker makes false."""
+        return self.network_width if self.lies_about_gains else self.input_width
+
     @property
     def has_own_scaling(self) -> bool:
         return self.scaling != "zscore" or bool(self.statistics)
@@ -150,6 +218,8 @@ class Settings(System):
     def check_built_in_scaling(self) -> None:
         if self.has_own_scaling:
             raise InputError("--scaling and --statistics describe your own networks; give --model")
+        if self.links != "all":
+            raise InputError("--links describes your own networks; give --model or --model-class")
 
     @property
     def spoofed(self) -> list[int]:
@@ -159,7 +229,7 @@ class Settings(System):
 
     def threat_for(self, aim: str) -> str:
         """per_cell, shared or offset."""
-        usual = "per_cell" if aim == "budget" else "shared"
+        usual = "per_cell" if aim == "budget" and not self.central else "shared"
         return usual if self.threat == "auto" else self.threat
 
     @property

@@ -58,11 +58,13 @@ def optimal_powers(
     *,
     antennas: int = 100,
     seed: int = 0,
+    shadowing_db: Tensor | None = None,
     progress: Progress = silent,
 ) -> Tensor:
     """Max-product powers: `[n, cell, ue, xy]` in metres to float64 `[n, cell, ue]` in mW.
 
     A drop's powers follow from `seed` and its own positions, whatever the other drops are.
+    `shadowing_db` `[n, bs, cell, ue]` is added to the large-scale fading.
     """
     precoder = choose("precoder", precoder, PRECODERS)
     positions, system = _checked_positions(positions_m, antennas)
@@ -71,7 +73,8 @@ def optimal_powers(
         part = slice(first, first + _DROPS_AT_ONCE)
         drops = _names(positions[part])
         progress("Solving", first, len(positions))
-        gains = seeded_gains(positions[part], system, [precoder], realisations, seed, drops)
+        added = None if shadowing_db is None else shadowing_db[part]
+        gains = seeded_gains(positions[part], system, [precoder], realisations, seed, drops, added)
         powers[part] = max_product_powers(gains[precoder].interference)
     return powers
 
@@ -83,10 +86,11 @@ def seeded_gains(
     realisations: int,
     seed: int,
     drops: Sequence[int],
+    shadowing_db: Tensor | None = None,
 ) -> dict[str, Gains]:
     """Each of `drops` is the number of that drop's stream of fading."""
     generators = [stream(seed, "fading", drop, device=positions_m.device) for drop in drops]
-    return average_gains(positions_m, system, precoders, realisations, generators)
+    return average_gains(positions_m, system, precoders, realisations, generators, shadowing_db)
 
 
 def _names(positions_m: Tensor) -> list[int]:

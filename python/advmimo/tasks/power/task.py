@@ -16,7 +16,7 @@ from advmimo.tasks.power.held_out import without_training_drops
 from advmimo.tasks.power.reporting import REPORTING
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, Settings
 from advmimo.tasks.power.test_set import PowerTestSet, choose_drops
-from advmimo.tasks.power.threats import false_positions
+from advmimo.tasks.power.threats import false_reports
 from advmimo.tasks.power.training import power_training
 from advmimo.tasks.power.user_data import Drops, read_drops
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
@@ -25,7 +25,7 @@ from advmimo.threats.threat import Threat
 
 @dataclass(frozen=True, kw_only=True)
 class PowerTask(Settings):
-    """A network for each cell maps all users' positions to the powers of its own users.
+    """A network for each cell, or a central one, maps positions or gains to the users' powers.
 
     It takes the fields of `Settings`, as in `PowerTask(precoder="mmmse", arch="model1")`.
     """
@@ -57,16 +57,19 @@ class PowerTask(Settings):
 
     @property
     def threat_model(self) -> Threat:
-        return false_positions(self, self.aim)
+        return false_reports(self, self.aim)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the precoder that `model` was trained for."""
+        """With the precoder that `model` was trained for, and central if it is."""
+        central = models.fitted_central(self, model, given)
         precoder = models.fitted_precoder(self, model, given)
-        return self if precoder == self.precoder else replace(self, precoder=precoder)
+        if (precoder, central) == (self.precoder, self.central):
+            return self
+        return replace(self, precoder=precoder, central=central)
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> PowerTestSet:
         drops = self._own_drops
-        drops = drops and without_training_drops(drops, origin_of(model), self.system)
+        drops = drops and without_training_drops(drops, origin_of(model), self)
         return choose_drops(self, drops, model, sampling)
 
     @cached_property

@@ -6,13 +6,43 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from advmimo.models.joint import Joint, members, wrapped
-from advmimo.tasks.power.settings import CELL_WIDTH_M, INPUT_UNIT_M, Settings
+from advmimo.errors import InputError, choose
+from advmimo.models.joint import Joint, wrapped
+from advmimo.tasks.power.central import by_cell
+from advmimo.tasks.power.fading import PathLoss
+from advmimo.tasks.power.settings import CELL_WIDTH_M, FADING_UNIT_DB, INPUT_UNIT_M, Settings
 from advmimo.threats.threat import Threat
-from advmimo.threats.units import Metres
+from advmimo.threats.units import Metres, Unit
 
 _AMBIGUOUS = "with --scaling or --statistics a bare number is ambiguous; give a unit, as in 5m"
 _EDGE = CELL_WIDTH_M / 2 / INPUT_UNIT_M
+
+
+@dataclass(frozen=True)
+class _Distance(Metres):
+    takes_fading: bool = False
+
+    def to_input_units(self, amount: float, unit: str, norm: str) -> float:
+        if unit.lower() == "db":
+            needed = "--misreported gains" if self.takes_fading else "networks with --inputs fading"
+            raise InputError(f"eps in dB needs {needed}; for positions give metres, as in 5m")
+        return super().to_input_units(amount, unit, norm)
+
+
+@dataclass(frozen=True)
+class _GainError:
+    """By how many dB a reported gain is off; no ratio of powers."""
+
+    def to_input_units(self, amount: float, unit: str, norm: str) -> float:
+        if unit.lower() in ("", "m", "cm", "mm", "km"):
+            raise InputError(
+                "give eps in dB, as in 2dB; or in metres, as in 5m, with --misreported positions"
+            )
+        choose("unit", unit, ["dB"])
+        return amount / FADING_UNIT_DB
+
+    def physical_eps(self, eps: float, norm: str) -> dict[str, float | None]:
+        return {"eps_db": float(f"{eps * FADING_UNIT_DB:.14g}")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +67,22 @@ class Offset(Threat):
             least, most = coordinates[..., moves].aminmax(dim=2)
             offset = offset.clamp((-_EDGE - least).clamp_max(0), (_EDGE - most).clamp_min(0))
         return (coordinates + offset[..., None] * moves).flatten(1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GainOffset(Threat):
+    """All gains of the spoofed users are off by one number of dB, as if they sent more or less."""
+
+    spoofed: tuple[bool, ...]
+    """For each gain."""
+    variable_name: str = field(default="the change in the reported gains", repr=False)
+
+    def variable(self, x: Tensor) -> Tensor:
+        return x.new_zeros(len(x), 1)
+
+    def inputs(self, x: Tensor, variable: Tensor) -> Tensor:
+        offset = variable / math.sqrt(sum(self.spoofed)) if self.norm == "l2" else variable
+        return x + offset * torch.tensor(self.spoofed, device=x.device)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,7 +113,7 @@ class _Part(nn.Module):
         return lies[:, self.start : self.stop]
 
 
-def false_positions(settings: Settings, aim: str) -> Threat:
+def false_reports(settings: Settings, aim: str) -> Threat:
     """The threat under which the attacker goes after `aim`.
 
     SE couples the cells, so their lies are chosen together. A budget is each cell's own, and so
@@ -75,13 +121,15 @@ def false_positions(settings: Settings, aim: str) -> Threat:
     """
     kind, users = settings.threat_for(aim), range(settings.cells * settings.users)
     spoofed = [user in settings.spoofed or not settings.spoofed for user in users]
-    unit = Metres(INPUT_UNIT_M, _AMBIGUOUS if settings.has_own_scaling else "")
-    apart = aim == "budget" and kind != "shared"
+    unit, apart = _unit(settings), aim == "budget" and kind != "shared"
+    # The input has every user's x, and then every user's y; or their gain at each base station.
+    moving = spoofed * (settings.lie_width // len(users))
+    if kind == "offset" and settings.lies_about_gains:
+        return GainOffset(spoofed=tuple(moving), per_network=apart, unit=unit)
     if kind == "offset":
         stay = settings.stay_in_cell
         return Offset(spoofed=tuple(spoofed), stay_in_cell=stay, per_network=apart, unit=unit)
-    # The input has every user's x, and then every user's y.
-    free = 2 * spoofed if settings.spoofed else None
+    free = moving if settings.spoofed else None
     bounds = (-_EDGE, _EDGE) if settings.stay_in_cell else None
     if kind == "shared" or apart:
         return Threat(free=free, bounds=bounds, per_network=apart, unit=unit)
@@ -89,18 +137,40 @@ def false_positions(settings: Settings, aim: str) -> Threat:
     return LieForEachCell(cells=cells, free=free and cells * free, bounds=bounds, unit=unit)
 
 
-def hearing(model: nn.Module, threat: Threat, width: int) -> nn.Module:
-    """`model`, whose networks take `width` inputs, as it takes the inputs of `threat`."""
-    if not isinstance(threat, LieForEachCell):
+def _unit(settings: Settings) -> Unit:
+    if settings.lies_about_gains:
+        return _GainError()
+    if settings.takes_fading:
+        return _Distance(INPUT_UNIT_M, "give eps in metres, as in 5m", takes_fading=True)
+    return _Distance(INPUT_UNIT_M, _AMBIGUOUS if settings.has_own_scaling else "")
+
+
+def told(model: nn.Module, settings: Settings) -> nn.Module:
+    """`model`, as it takes what the attacker makes false."""
+    if not settings.lies_through_path_loss:
         return model
-    return Joint(
-        wrapped(network, before=_Part(cell * width, (cell + 1) * width).eval())
-        for cell, network in enumerate(members(model))
-    )
+    device = next(model.parameters(), torch.empty(0)).device
+    return wrapped(model, before=PathLoss(settings).to(device))
+
+
+def listeners(model: nn.Module, settings: Settings) -> list[nn.Module]:
+    """Each cell's network, as it takes what the attacker makes false."""
+    return [told(network, settings) for network in by_cell(model, settings)]
+
+
+def hearing(model: nn.Module, threat: Threat, settings: Settings) -> nn.Module:
+    """`model`, as it takes the inputs of `threat`."""
+    if isinstance(threat, LieForEachCell):
+        width = settings.lie_width
+        return Joint(
+            wrapped(network, before=_Part(cell * width, (cell + 1) * width).eval())
+            for cell, network in enumerate(listeners(model, settings))
+        )
+    return told(by_cell(model, settings) if threat.per_network else model, settings)
 
 
 def by_listener(x_adv: Tensor, threat: Threat) -> Tensor:
-    """An attack's result as `[cell, n, 2 L K]`, or as `[n, 2 L K]` if all cells hear one lie."""
+    """An attack's result as `[cell, n, width]`, or as `[n, width]` if all cells hear one lie."""
     if not isinstance(threat, LieForEachCell):
         return x_adv
     return torch.unflatten(x_adv, 1, (threat.cells, -1)).transpose(0, 1).contiguous()

@@ -15,26 +15,69 @@ from advmimo.io.matlab import write_mat
 from advmimo.io.tables import Contents, Numbers, as_rows, read_arrays
 from advmimo.results.rows import Row
 from advmimo.tasks.power.dataset import Dataset, load_dataset
+from advmimo.tasks.power.fading import fading_db, fading_to_inputs
 from advmimo.tasks.power.gains import Gains
-from advmimo.tasks.power.geometry import base_stations
+from advmimo.tasks.power.geometry import base_stations, to_inputs
 from advmimo.tasks.power.networks import with_sum
 from advmimo.tasks.power.settings import CELL_WIDTH_M, MAX_POWER_MW, PRECODERS, Settings, System
+from advmimo.tasks.power.user_gains import GAINS, name_of_gains, read_gains
 from advmimo.tasks.samples import Samples
 
 _POSITIONS = ("positions_m", "Input_tr")
+ARRAY_NAMES = (*_POSITIONS, *GAINS)
 _COLUMN = re.compile(r"(.*?)(?<![a-z])([xy])(?![a-z])(.*)")
 # For positions that were rounded.
-_EDGE_SLACK_M = 0.5
+_EDGE_SLACK_M, _ROUNDED_DB = 0.5, 0.35
+_DROPS_AT_ONCE = 10_000
 
 
 class Drops(NamedTuple):
-    positions_m: Tensor
-    """`[n, cell, ue, xy]`, float64."""
+    positions_m: Tensor | None
+    """`[n, cell, ue, xy]`, float64; None if only the fading is known."""
     powers_mw: Tensor | None
     gains: Gains | None
     source: Row
     names_precoder: bool = True
     """Whether the file says which precoder its powers are for."""
+    fading_db: Tensor | None = None
+    """`[n, bs, cell, ue]`, float64, where it does not follow from positions."""
+
+    @property
+    def size(self) -> int:
+        return len(self.positions() if self.fading_db is None else self.fading_db)
+
+    def positions(self, need: str = "this") -> Tensor:
+        if self.positions_m is None:
+            raise InputError(
+                f"{need} needs the users' positions, but the data has gains that follow from none"
+            )
+        return self.positions_m
+
+    def inputs(self, settings: Settings) -> Tensor:
+        """The model's, `[n, width]`."""
+        if self.fading_db is not None:
+            return fading_to_inputs(self.fading_db)
+        if not settings.takes_fading:
+            return to_inputs(self.positions(), settings)
+        parts = self.positions().split(_DROPS_AT_ONCE)
+        return torch.cat([fading_to_inputs(fading_db(part, settings)) for part in parts])
+
+    def truth(self, settings: Settings) -> Tensor:
+        """What the attacker makes false, `[n, width]`."""
+        if settings.lies_through_path_loss:
+            return to_inputs(self.positions("--misreported positions"), settings)
+        return self.inputs(settings)
+
+    def select(self, rows: Tensor | slice) -> "Drops":
+        def of(values: Tensor | None) -> Tensor | None:
+            return None if values is None else values[rows]
+
+        return self._replace(
+            positions_m=of(self.positions_m),
+            powers_mw=of(self.powers_mw),
+            gains=self.gains and Gains(*(part[rows] for part in self.gains)),
+            fading_db=of(self.fading_db),
+        )
 
 
 def from_dataset(dataset: Dataset, precoder: str) -> Drops:
@@ -50,11 +93,33 @@ def read_drops(path: Path, settings: Settings) -> Drops:
             raise InputError(f"{path} was simulated for {dataset.system}, not {settings.system}")
         return from_dataset(dataset, settings.precoder)
     outputs = _output_names(settings.precoder, settings.cells)
-    contents = read_arrays(path, [*_POSITIONS, *outputs, "powers_mw"])
+    contents = read_arrays(path, [*ARRAY_NAMES, *outputs, "powers_mw"])
     with parsing(path, "file of positions"):
+        positions, gains_db = _users(contents, settings)
+        source, names_precoder = {"source": path.name}, outputs[0] in contents.arrays
+        drops = Drops(positions, None, None, source, names_precoder, gains_db)
+        return drops._replace(powers_mw=_powers(contents.arrays, outputs, drops.size, settings))
+
+
+def _users(contents: Contents, settings: Settings) -> tuple[Tensor | None, Tensor | None]:
+    """Their positions; or else their gains, if those follow from no positions in the file."""
+    has_positions = any(name in contents.arrays for name in _POSITIONS)
+    name = name_of_gains(contents, settings)
+    if name is None or name in _POSITIONS or (has_positions and not settings.takes_fading):
+        return _positions(_table(contents, settings), settings), None
+    if not settings.takes_fading:
+        raise InputError(
+            f"it seems to hold gains, not the {settings.input_width} coordinates of a drop; "
+            "networks that take gains need --inputs fading"
+        )
+    gains_db = read_gains(contents, name, settings)
+    if has_positions:
         positions = _positions(_table(contents, settings), settings)
-        powers = _powers(contents.arrays, outputs, len(positions), settings)
-    return Drops(positions, powers, None, {"source": path.name}, outputs[0] in contents.arrays)
+        if len(positions) != len(gains_db):
+            raise InputError(f"it has {len(gains_db):,} sets of gains for {len(positions):,} drops")
+        if (fading_db(positions, settings) - gains_db).abs().max() < _ROUNDED_DB:
+            return positions, None
+    return None, gains_db
 
 
 def flat_positions(positions_m: Tensor) -> Tensor:

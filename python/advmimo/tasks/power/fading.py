@@ -1,0 +1,63 @@
+"""Large-scale fading as the networks' input, and the path loss that leads to it from positions."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.tasks.power.channels import GAIN_AT_1M_DB, LOSS_A_DECADE_DB, path_gain_db
+from advmimo.tasks.power.geometry import base_stations, wrapped_offsets
+from advmimo.tasks.power.settings import (
+    CELL_WIDTH_M,
+    FADING_CENTRE_DB,
+    FADING_UNIT_DB,
+    INPUT_UNIT_M,
+    System,
+)
+
+# The law diverges at a base station, where a lie can put a user.
+_NEAREST_M = 1.0
+
+
+def fading_db(positions_m: Tensor, system: System) -> Tensor:
+    """`[n, cell, ue, xy]` in metres to gains β `[n, bs, cell, ue]` in dB, not over the noise."""
+    return path_gain_db(wrapped_offsets(positions_m, system))
+
+
+def fading_to_inputs(gains_db: Tensor) -> Tensor:
+    """`[n, bs, cell, ue]` in dB to float32 `[n, L L K]`: (β + 130 dB) / 10 dB."""
+    return ((gains_db - FADING_CENTRE_DB) / FADING_UNIT_DB).flatten(1).float()
+
+
+def inputs_to_fading(inputs: Tensor, system: System) -> Tensor:
+    """The inverse of `fading_to_inputs`: `[..., L L K]` to float64 `[..., bs, cell, ue]` in dB."""
+    gains_db = inputs.double() * FADING_UNIT_DB + FADING_CENTRE_DB
+    return torch.unflatten(gains_db, -1, (system.cells, system.cells, system.users))
+
+
+class PathLoss(nn.Module):
+    """From the inputs for positions, `[n, 2 L K]`, to those for their fading, `[n, L L K]`.
+
+    Its ops all have kernels, which rounding to the nearest copy of a base station would not.
+    """
+
+    centres_m: Tensor
+    half_torus_m: Tensor
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        centres = base_stations(system)[None, :, None].expand(-1, -1, system.users, -1)
+        offsets = wrapped_offsets(centres, system)[0].flatten(1, 2).movedim(-1, 0)
+        half = torch.tensor(system.grid).view(2, 1, 1) * CELL_WIDTH_M / 2
+        self.register_buffer("centres_m", offsets.float().contiguous())
+        self.register_buffer("half_torus_m", half.float())
+        self.cells = system.cells
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        moves = (x * INPUT_UNIT_M).unflatten(1, (2, 1, -1)).repeat(1, 1, self.cells, 1)
+        offsets = (moves + self.centres_m).abs()
+        nearest = (offsets - self.half_torus_m).abs() - self.half_torus_m
+        logs = nearest.square().sum(1).flatten(1).clamp(min=_NEAREST_M**2).log()
+        slope = -LOSS_A_DECADE_DB / 2 / math.log(10) / FADING_UNIT_DB
+        return logs * slope + (GAIN_AT_1M_DB - FADING_CENTRE_DB) / FADING_UNIT_DB

@@ -1,0 +1,88 @@
+"""Large-scale fading from a user's files."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from advmimo.errors import InputError
+from advmimo.io.tables import Contents
+from advmimo.tasks.power.settings import NOISE_DBM, Settings
+from advmimo.tasks.samples import Samples
+
+GAINS = ("fading_db", "gain_db")
+# The median of all gains, and the range of each. Shadowing moves them by far less.
+_TYPICAL_DB, _POSSIBLE_DB = (-175, -85), (-260, -10)
+_LEAST_SERVING_LEAD_DB = 3
+
+
+def name_of_gains(contents: Contents, settings: Settings) -> str | None:
+    """Of the array that holds gains: one that is named so, or the only one, if it can be such."""
+    arrays = contents.arrays
+    if named := [name for name in GAINS if name in arrays]:
+        return named[0]
+    if len(arrays) != 1:
+        return None
+    ((name, array),) = arrays.items()
+    shape = (settings.cells, settings.cells, settings.users)
+    width, others = int(np.prod(shape)), settings.input_width
+    if array.shape[1:] == (settings.cells, settings.users, 2) and array.real.max() > 0:
+        return None
+    if array.shape[1:] == shape or (array.size and np.median(array.real) < _TYPICAL_DB[1]):
+        return name
+    return name if width in array.shape and others not in array.shape else None
+
+
+def read_gains(contents: Contents, name: str, settings: Settings) -> Tensor:
+    """Float64 `[n, bs, cell, ue]` in dB."""
+    shape, width = (settings.cells, settings.cells, settings.users), settings.network_width
+    array, way = contents.arrays[name], settings.samples_in
+    if array.dtype.kind == "c":
+        raise InputError("the gains are complex; give the large-scale fading in dB")
+    if array.ndim > 2:
+        if array.shape[1:] != shape:
+            raise InputError(
+                f"{name} has shape {list(array.shape)}, but gains are [n, bs, cell, ue], which is "
+                f"[n, {', '.join(map(str, shape))}]; --cells and --users set those"
+            )
+        table, way = Samples(array.reshape(len(array), width)), "rows"
+    else:
+        table = Samples(array, contents.header, contents.lines).without_numbering(width)
+    table = table.as_rows(name, width, way)
+    table.check_no_summary()
+    rows = torch.from_numpy(table.values.astype(np.float64))
+    _check_unit(rows, table)
+    gains = rows.reshape(-1, *shape)
+    _check_order(gains)
+    return gains
+
+
+def _check_unit(rows: Tensor, table: Samples) -> None:
+    typical, (low, high) = float(rows.median()), _TYPICAL_DB
+    if not low < typical < high:
+        if low < -typical < high:
+            cause = "they look like path loss, so change their sign"
+        elif (rows >= 0).all():
+            cause = "they look linear, so take 10 log10"
+        else:
+            cause = f"if they are over the noise, subtract {-NOISE_DBM:.2f} dB"
+        raise InputError(f"the gains are about {typical:.3g}, not about -130 dB: {cause}")
+    if (strays := (rows < _POSSIBLE_DB[0]) | (rows > _POSSIBLE_DB[1])).any():
+        drop, column = strays.nonzero()[0].tolist()
+        raise InputError(
+            f"in {table.row_name(drop)}, {table.column_name(column)} is {rows[drop, column]:g}, "
+            f"but a gain lies between {_POSSIBLE_DB[0]} and {_POSSIBLE_DB[1]} dB"
+        )
+
+
+def _check_order(gains: Tensor) -> None:
+    """In any other order than `[bs, cell, ue]`, the serving gains are not the strong ones."""
+    cells = gains.shape[1]
+    if cells == 1:
+        return
+    means = gains.mean((0, 3))
+    others = (means.sum(0) - means.diagonal()) / (cells - 1)
+    if (means.diagonal() - others).mean() < _LEAST_SERVING_LEAD_DB:
+        raise InputError(
+            "users' gains are no stronger at their own base station than at the others; give "
+            "base station 1's gains first, cell by cell, then base station 2's"
+        )
