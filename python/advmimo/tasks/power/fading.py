@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.tasks.power.channels import GAIN_AT_1M_DB, LOSS_A_DECADE_DB, path_gain_db
-from advmimo.tasks.power.geometry import base_stations, wrapped_offsets
+from advmimo.tasks.power.geometry import base_stations, to_positions, wrapped_offsets
 from advmimo.tasks.power.settings import (
     CELL_WIDTH_M,
     FADING_CENTRE_DB,
@@ -17,6 +17,8 @@ from advmimo.tasks.power.settings import (
 
 # The law diverges at a base station, where a lie can put a user.
 _NEAREST_M = 1.0
+# Ten times what float32 can make `PathLoss` miss by: in an offset, and then in a gain.
+_ROUNDING_M, _ROUNDING_DB = 0.005, 0.001
 
 
 def fading_db(positions_m: Tensor, system: System) -> Tensor:
@@ -33,6 +35,17 @@ def inputs_to_fading(inputs: Tensor, system: System) -> Tensor:
     """The inverse of `fading_to_inputs`: `[..., L L K]` to float64 `[..., bs, cell, ue]` in dB."""
     gains_db = inputs.double() * FADING_UNIT_DB + FADING_CENTRE_DB
     return torch.unflatten(gains_db, -1, (system.cells, system.cells, system.users))
+
+
+def fading_within(x: Tensor, eps: Tensor, system: System) -> tuple[Tensor, Tensor]:
+    """The least and the most `[n, L L K]` that `PathLoss` gives within `eps` `[2 L K]` of `x`."""
+    offsets = wrapped_offsets(to_positions(x, system), system).abs()
+    by_axis = torch.unflatten(eps.to(offsets), 0, (2, system.cells, system.users))
+    reach = by_axis.movedim(0, -1) * INPUT_UNIT_M + _ROUNDING_M
+    nearest = path_gain_db(offsets.new_tensor([_NEAREST_M]))
+    least = path_gain_db(offsets + reach).minimum(nearest) - _ROUNDING_DB
+    most = path_gain_db((offsets - reach).clamp_min(0)).minimum(nearest) + _ROUNDING_DB
+    return fading_to_inputs(least), fading_to_inputs(most)
 
 
 class PathLoss(nn.Module):

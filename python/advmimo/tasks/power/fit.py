@@ -28,11 +28,12 @@ _MARGIN = 0.08
 # A weaker correlation than this says nothing of the precoder or the scaling.
 _LEAST_TELLING = 0.5
 GOOD_FIT = 0.92
-"""No other input scaling need be tried for networks that correlate this well."""
+"""No other input scaling need be tried for networks of positions that correlate this well."""
 # A reading is sure if it leaves at most this share of what the other leaves unexplained. A
 # half-trained MR network has learnt distances but not angles, which makes it look like M-MMSE.
 _SURE_PRECODER = {"mr": 0.5, "mmmse": 0.25}
 _SURE_SCALING = 0.67
+_SURE_ERROR = 0.8
 
 
 class Probe(NamedTuple):
@@ -116,6 +117,35 @@ def better_reading(powers: Tensor, others: Mapping[str, Tensor], probe: Probe) -
         return None
     closer = _unexplained(fits[key]) < _SURE_SCALING * _unexplained(own)
     return key if is_clearly_above(fits[key] - own, 0 if closer else 2 * _MARGIN) else None
+
+
+def closer_reading(
+    powers: Tensor, others: Mapping[str, Tensor], probe: Probe
+) -> tuple[str, float, float] | None:
+    """The key of other powers that correlate as well and miss by clearly less; and both misses.
+
+    Most of what a network of gains does is to follow its own users' gains. It still does under
+    many a wrong reading, but by too much or too little, which no correlation shows.
+    """
+    least = max(float(_fit(powers, probe).mean()) - _MARGIN / 4, _LEAST_TELLING)
+    misses = {
+        key: _miss(other, probe)
+        for key, other in others.items()
+        if _fit(other, probe).mean() > least
+    }
+    key = min(misses, key=lambda key: float(misses[key].mean()), default=None)
+    own = _miss(powers, probe)
+    if key is None or not is_clearly_above(
+        own - misses[key], (1 - _SURE_ERROR) * float(own.mean())
+    ):
+        return None
+    return key, float(own.mean().sqrt()), float(misses[key].mean().sqrt())
+
+
+def _miss(powers: Tensor, probe: Probe) -> Tensor:
+    """`[n]`: the mean squared error in mW², from whichever optimum is closer."""
+    errors = [(powers - optimum).square().mean((1, 2)) for optimum in probe.optima.values()]
+    return min(errors, key=lambda each: float(each.mean())).double()
 
 
 def unrelated_cells(powers: Tensor, probe: Probe) -> list[int]:

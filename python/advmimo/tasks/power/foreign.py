@@ -72,7 +72,7 @@ def check_networks(
     probe = fit.probe_of(settings.system)
     inputs = probe.inputs_for(settings)
     powers = fit.powers_of(networks, inputs, settings)
-    if fit.correlation(powers, probe) < fit.GOOD_FIT:
+    if settings.takes_fading or fit.correlation(powers, probe) < fit.GOOD_FIT:
         readings = _other_readings(networks, bare, inputs, settings)
         others = {cause: fit.powers_of(*reading, settings) for cause, reading in readings}
         if central is not None:
@@ -81,6 +81,12 @@ def check_networks(
             raise InputError(
                 f"the networks' powers correlate {fit.correlation(powers, probe):.2f} with the "
                 f"optimum, but {fit.correlation(others[cause], probe):.2f} {cause}"
+            )
+        if settings.takes_fading and (closer := fit.closer_reading(powers, others, probe)):
+            cause, own_mw, other_mw = closer
+            raise InputError(
+                f"the networks' powers miss the optimum by {own_mw:.0f} mW, but by "
+                f"{other_mw:.0f} mW {cause}"
             )
     for name, own in zip(names, powers.unbind(1), strict=True):
         with parsing(name, "network"):

@@ -20,6 +20,7 @@ from advmimo.tasks.power.settings import (
     FADING_SCALINGS,
     FADING_UNIT_DB,
     LINKS,
+    LOCAL_LINKS,
     NOISE_DBM,
     Settings,
     System,
@@ -63,6 +64,8 @@ def other_fading_readings(inputs: Tensor, settings: Settings) -> Iterator[tuple[
     """Other inputs `[cell, n, width]` that the networks may take, with what to tell the user."""
     every_gain = inputs_to_fading(inputs, settings).flatten(1)
     for links in links_with(links_of(settings, settings.links).shape[1], settings):
+        if settings.central and links in LOCAL_LINKS:
+            continue
         gains = every_gain[:, links_of(settings, links)].transpose(0, 1)
         option = f"--links {links} and " * (links != settings.links)
         for scaling in FADING_SCALINGS:

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -134,7 +135,7 @@ def assemble(settings: Settings, files: ModelFiles) -> nn.Module:
 
 def _central(settings: Settings, files: ModelFiles) -> nn.Module:
     ((path, file),) = files
-    network = file.model
+    network, settings = file.model, replace(settings, central=True)
     if file.info:
         return central.as_central(network, settings)
     model = central.as_central(adapted(settings, network, 0), settings)

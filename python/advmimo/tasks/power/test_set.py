@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Aim, Findings
 from advmimo.errors import InputError
-from advmimo.models.joint import Joint
+from advmimo.models.joint import Joint, wrapping_of
 from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.results.statistics import mean_interval
@@ -18,7 +18,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import measures, metrics
 from advmimo.tasks.power.aims import aim_at
-from advmimo.tasks.power.fading import inputs_to_fading
+from advmimo.tasks.power.fading import fading_within, inputs_to_fading
 from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_positions
@@ -69,12 +69,22 @@ class PowerTestSet:
             raise InputError(
                 f"there is no certificate for --threat {threat}; one for per_cell holds for it too"
             )
-        if settings.lies_through_path_loss:
-            raise InputError("there is no certificate through the path loss; give --eps in dB")
         if self.aim == "budget" and settings.central:
             # A bound is on one cell's sum, and holds whatever the lie does to the others.
             return [Aim(listeners(model, settings), metrics.over_budget(settings.users))]
         return [self.search_aims(model)[0]._replace(threat=None)]
+
+    def enclosure(
+        self, network: nn.Module, x: Tensor, threat: Threat
+    ) -> tuple[nn.Module, Tensor, Threat]:
+        """For a bound: the network behind any path loss, and a box round the gains that it gets."""
+        if not self.settings.lies_through_path_loss:
+            return network, x, threat
+        parts = wrapping_of(network)
+        assert parts is not None
+        free = torch.ones(x.shape[1]) if threat.free is None else torch.as_tensor(threat.free)
+        least, most = fading_within(x, threat.largest_eps * free.double(), self.settings)
+        return parts.network, (least + most) / 2, Threat(eps=(most - least) / 2)
 
     def search_aims(self, model: nn.Module) -> list[Aim]:
         """The `aim`, and beside the budget the sum SE."""
