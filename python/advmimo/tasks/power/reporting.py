@@ -59,6 +59,7 @@ REPORTING = Reporting(
         replace(SURROGATE, words=NAMES),
     ),
     eps_axis=EpsAxis(measures.EPS_METRES.key, "m an axis", "m, L2 norm"),
+    other_eps_axes=(EpsAxis(measures.EPS_DB.key, "dB a gain", "dB, L2 norm"),),
     screen=screen,
     finding=sequel.opening,
     brief=aimed_at,
