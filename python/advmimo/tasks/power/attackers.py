@@ -32,7 +32,7 @@ _SECOND_ATTACK = {measures.WORST_SUM_SE: SUM_SE, measures.WORST_USER_SE: USER_SE
 
 def settings_of(results: Results, run: Run) -> Settings:
     """Those that describe the attacker. What older results lack has its default."""
-    given = {**results.setup.settings, **run.point}
+    given = {**results.setup.settings, **run.point, "central": measures.CENTRAL in run}
     keys = ("cells", "users", "spoofed_users", "central", "inputs", "misreported", *ATTACKER_KEYS)
     return Settings(antennas=1, **{key: given[key] for key in keys if given.get(key) is not None})
 

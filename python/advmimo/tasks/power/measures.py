@@ -26,6 +26,8 @@ SOLVER_SAMPLES = fact("solver_samples")
 CLEAN_FAILURE_RATE = percentage("clean_failure_rate", "Broken unattacked")
 CLEAN_INFEASIBLE_DROPS, DROPS_EXAMINED = fact("clean_infeasible_drops"), fact("drops_examined")
 SE_SAMPLES, OBJECTIVE = fact("se_samples"), fact("objective")
+CENTRAL = fact("is_central")
+"""Only where it is so. A study's keys do not say what a model from a file is."""
 OPTIMUM, EQUAL_POWER = Baseline("optimal", "optimum"), Baseline("equal_power", "equal power")
 CELL = "cell"
 """What a measurement is grouped by."""

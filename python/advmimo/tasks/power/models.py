@@ -33,7 +33,9 @@ def shipped_model(settings: Settings, name: str | None) -> Joint:
             f"the shipped networks are for {System()}; for another system, "
             "train one with `advmimo train` and pass it with --model"
         )
-    if options := " --central" * settings.central + " --inputs fading" * settings.takes_fading:
+    # A central model can have a shipped one as its surrogate, which is named.
+    if settings.takes_fading or (settings.central and name is None):
+        options = " --central" * settings.central + " --inputs fading" * settings.takes_fading
         raise InputError(
             "the shipped networks take positions, one for each cell; train one with "
             f"`advmimo train{options}` and pass it with --model"

@@ -45,7 +45,12 @@ REPORTING = Reporting(
     labels=(
         Label("arch", "network", NAMES, stands_alone=True, picks_model=True),
         Label("precoder", words=NAMES, stands_alone=True),
-        Label("central", words={"True": "central", "False": "per cell"}, stands_alone=True),
+        Label(
+            "central",
+            "allocation",
+            words={"True": "central", "False": "per cell"},
+            stands_alone=True,
+        ),
         Label("inputs", "network of", unset="positions"),
         Label("misreported", "false", unset="gains"),
         Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"], picks_model=True),

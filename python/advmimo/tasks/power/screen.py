@@ -82,7 +82,7 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
     elif not run.is_certificate:
         above += _budget_lie(settings)
     if settings.central and (run.is_certificate or settings.threat == "per_cell"):
-        above.append("Each cell's powers meet the lie that is worst for them.")
+        above.append("Each cell's powers meet the lie that is worst for them, as if it ran a copy.")
     users = ", ".join(map(str, settings.spoofed))
     if settings.spoofed and settings.lies_about_gains:
         above.append(

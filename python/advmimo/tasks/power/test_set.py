@@ -197,6 +197,7 @@ def choose_drops(
     }
     failure_rate = metrics.share_of_outputs(failures.T)._replace(interval=None)
     baselines = plain(counts) | {measures.CLEAN_FAILURE_RATE: failure_rate}
+    baselines |= plain({measures.CENTRAL: True}) if settings.central else {}
     is_projected = settings.aim == "budget" and _is_projected(model)
     aim = "sum_se" if is_projected else settings.aim
     if aim == "budget" and pool.positions_m is None:
