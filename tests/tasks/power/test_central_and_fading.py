@@ -24,6 +24,7 @@ from advmimo.tasks.power.fading import PathLoss, fading_within
 from advmimo.tasks.power.misled_solver import misled_powers
 from advmimo.tasks.power.networks import for_every_cell, new_network
 from advmimo.tasks.power.shipped import FOLDER
+from advmimo.tasks.power.simulation import seeded_gains
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.training_attacker import WholeDrops
 from advmimo.tasks.power.user_data import read_drops
@@ -36,6 +37,7 @@ DROPS = str(FOLDER / "test_drops.safetensors")
 FADING = {"inputs": "fading", "precoder": "mmmse"}
 LAYOUTS = {
     "all": lambda gains, cell: gains.reshape(len(gains), -1),
+    "all_by_cell": lambda gains, cell: gains.transpose(0, 2, 1, 3).reshape(len(gains), -1),
     "all_by_user": lambda gains, cell: gains.transpose(0, 2, 3, 1).reshape(len(gains), -1),
     "serving": lambda gains, cell: np.hstack([gains[:, each, each] for each in range(4)]),
     "from_station": lambda gains, cell: gains[:, cell].reshape(len(gains), -1),
@@ -85,7 +87,9 @@ def assembled(networks, **settings):
 @pytest.fixture(scope="module")
 def central(truth):
     gains, optimum = truth
-    return regression(gains.reshape(len(gains), -1), optimum)
+    # The optimum's sum hardly depends on the gains, which would leave nothing to break.
+    drift = 3 * (gains.mean((2, 3)) - gains.mean())[..., None]
+    return regression(gains.reshape(len(gains), -1), optimum + drift)
 
 
 @pytest.mark.parametrize("cells", [1, 4, 6])
@@ -100,7 +104,8 @@ def test_path_loss_is_that_to_the_nearest_copy_and_stays_in_its_enclosure(cells)
     least, most = fading_within(x, eps, system)
     assert ((least <= gains) & (gains <= most)).all()
     assert (most - least)[:, 0].max() < 2e-3
-    assert ((most - gains)[:, 1:].min(), (gains - least)[:, 1:].min()) < (1e-3, 1e-3)
+    moved = most - least > 0.01
+    assert max((most - gains)[moved].min(), (gains - least)[moved].min()) < 1e-3
 
 
 def test_a_symmetry_of_gains_is_that_of_their_positions(drops):
@@ -129,7 +134,7 @@ def test_each_cells_network_of_gains_is_the_trained_one_on_the_shifted_drop():
 
 @pytest.mark.parametrize(
     ("links", "scaling"),
-    zip(LAYOUTS, ["db", "db_over_noise", "zscore", "db", "zscore", "db_over_noise"], strict=True),
+    list(zip(LAYOUTS, itertools.cycle(["db", "zscore", "db_over_noise"]))),
 )
 def test_users_networks_get_the_gains_that_they_were_fitted_on(links, scaling, truth):
     gains, optimum = truth
@@ -148,7 +153,7 @@ def test_users_networks_get_the_gains_that_they_were_fitted_on(links, scaling, t
     ("settings", "cause"),
     [
         ({"inputs": "positions"}, "width is 80, .* give 40; .* --inputs fading and --links all or"),
-        ({"links": "serving"}, "width is 80, .* give 20; .* --links all or all_by_user"),
+        ({"links": "serving"}, "width is 80, .* give 20; .* --links all or all_by_cell"),
         ({}, "with --scaling db$"),
         ({"links": "all_by_user", "scaling": "db"}, "with --links all and --scaling db$"),
     ],
@@ -194,7 +199,9 @@ def test_attack_and_certificate_in_db_meet_the_closed_form_of_a_linear_network(c
     save_checkpoint(path := tmp_path / "central.safetensors", model, {"task": "power"})
     run = CertifyRun(model=[str(path)], task_settings=FADING, eps=["0.5dB"], samples=30)
     (row,) = run_certify(run).rows
-    assert (row["success_rate"], row["certified_rate"]) == pytest.approx((share, 1 - share))
+    assert row["success_rate"] == pytest.approx(share)
+    # A bound allows for rounding, so a row just within the budget stays undecided.
+    assert (worst <= 499.5).sum() <= round(120 * row["certified_rate"]) <= (worst <= 500).sum()
 
 
 def test_a_certificate_in_metres_leaves_no_lie_that_breaks_a_proven_row(central, tmp_path):
@@ -239,10 +246,12 @@ def test_the_solver_takes_false_gains_as_it_takes_users_who_moved_towards_the_ma
     task = power.PowerTask(cells=1, users=3, antennas=8, inputs="fading")
     offsets = torch.tensor([[[[100.0, 50], [-60, 120], [30, -150]]]]).double()
     nearer = 250 + offsets * torch.tensor([0.5, 1, 1.3]).view(3, 1)
-    lies = power.fading_to_inputs(power.fading_db(nearer, task))
-    misled = misled_powers(250 + offsets, lies, task, lambda *_: None)
-    expected, honest = (power.optimal_powers(at, antennas=8) for at in (nearer, 250 + offsets))
-    assert (misled - expected).abs().max() < (honest - expected).abs().max() / 4
+    true, told = (power.fading_db(at, task) for at in (250 + offsets, nearer))
+    false = seeded_gains(250 + offsets, task, ["mr"], 20, 0, [0], told - true)["mr"]
+    torch.testing.assert_close(false, seeded_gains(nearer, task, ["mr"], 20, 0, [0])["mr"])
+    misled = misled_powers(250 + offsets, power.fading_to_inputs(told), task, lambda *_: None)
+    expected = power.optimal_powers(250 + offsets, antennas=8, shadowing_db=told - true)
+    torch.testing.assert_close(misled, expected, atol=0.01, rtol=0)
 
 
 def test_units_that_do_not_fit_the_lie_name_the_option():
@@ -280,6 +289,7 @@ def test_gains_as_data_are_scored_in_se_only_with_their_positions(central, drops
         (lambda gains: 10 ** (gains / 10), "look linear"),
         (lambda gains: gains + 94, "over the noise"),
         (lambda gains: gains.transpose(0, 2, 3, 1).reshape(-1, 80), "base station 1's gains first"),
+        (lambda gains: gains.transpose(0, 2, 1, 3), "seem to be swapped"),
         (lambda gains: gains.transpose(0, 2, 3, 1), r"\[n, 4, 4, 5\]"),
         (lambda gains: np.where(gains == gains[3, 1, 0, 0], -9999, gains), "sample 4 .* column 21"),
     ],
@@ -315,7 +325,8 @@ def test_a_trained_central_network_of_gains_learns_and_never_meets_its_drops(tru
     task, model, _ = open_subject("power", {"data": tmp_path / "gains.npy"}, path)
     assert (task.central, task.inputs, task.precoder) == (True, "fading", "mmmse")
     powers = model(power.fading_to_inputs(torch.tensor(truth[0][900:])))[..., :5].detach()
-    assert np.corrcoef(powers.flatten(), truth[1][900:].flatten())[0, 1] > 0.75
+    optimum = truth[1][900:]
+    assert np.square(powers.numpy() - optimum).mean() < np.square(100 - optimum).mean()
     counts = {
         key.key: each.value for key, each in task.test_set(model, Sampling()).baselines.items()
     }

@@ -22,10 +22,9 @@ def output_shape(network: nn.Module, settings: Settings) -> tuple[int, ...]:
 def serves_all_cells(shape: tuple[int, ...], settings: Settings) -> bool:
     """Whether outputs of this shape are every cell's powers, with or without their sums."""
     cells, widths = settings.cells, (settings.users, settings.users + 1)
-    is_flat = shape in [(cells * width,) for width in widths]
-    return shape in [(cells, width) for width in widths] or (
-        is_flat and (cells > 1 or settings.central)
-    )
+    # With one cell, or two of one user, a cell's outputs can be as many.
+    flat = [(cells * width,) for width in widths if settings.central or cells * width not in widths]
+    return shape in flat or shape in [(cells, width) for width in widths]
 
 
 def as_central(network: nn.Module, settings: Settings) -> nn.Module:

@@ -4,17 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import lru_cache
-from pathlib import Path
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.graph.ops.activations import Clamp, Log
 from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
-from advmimo.io.tables import read_arrays
 from advmimo.models.widths import outputs_on
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import fit
@@ -28,7 +24,7 @@ from advmimo.tasks.power.settings import (
     Settings,
     System,
 )
-from advmimo.tasks.power.user_data import flat_positions, read_drops
+from advmimo.tasks.power.user_data import flat_positions, read_drops, stated_statistics
 
 # The published statistics are of 329,000 drops; this many come within a fifth of a percent.
 _STATISTICS_DROPS = 200_000
@@ -77,16 +73,16 @@ def check_networks(
         others = {cause: fit.powers_of(*reading, settings) for cause, reading in readings}
         if central is not None:
             others |= _other_output_orders(outputs_on(central, inputs), settings.users)
-        if cause := fit.better_reading(powers, others, probe):
-            raise InputError(
-                f"the networks' powers correlate {fit.correlation(powers, probe):.2f} with the "
-                f"optimum, but {fit.correlation(others[cause], probe):.2f} {cause}"
-            )
         if settings.takes_fading and (closer := fit.closer_reading(powers, others, probe)):
             cause, own_mw, other_mw = closer
             raise InputError(
                 f"the networks' powers miss the optimum by {own_mw:.0f} mW, but by "
                 f"{other_mw:.0f} mW {cause}"
+            )
+        if cause := fit.better_reading(powers, others, probe):
+            raise InputError(
+                f"the networks' powers correlate {fit.correlation(powers, probe):.2f} with the "
+                f"optimum, but {fit.correlation(others[cause], probe):.2f} {cause}"
             )
     for name, own in zip(names, powers.unbind(1), strict=True):
         with parsing(name, "network"):
@@ -159,11 +155,10 @@ def _statistics(settings: Settings) -> tuple[Tensor, Tensor]:
     """The mean and standard deviation of each input, in metres or in dB."""
     if not settings.statistics:
         return _simulated_statistics(settings.system, settings.scaling)
-    path = Path(settings.statistics)
-    given = read_arrays(path, ("mean", "std", "Input_tr", "positions_m")).arrays
-    if not given.keys() >= {"mean", "std"}:
+    path = settings.statistics
+    if (stated := stated_statistics(path)) is None:
         return _statistics_of(read_drops(path, settings).positions(), settings.scaling)
-    mean, std = (torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std"))
+    mean, std = stated
     if not {len(mean), len(std)} <= {1, settings.input_width} or not (std > 0).all():
         raise InputError(
             f"{path}: mean and std need {settings.input_width} values, and std above 0"

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.graph.weights import affine, linear
-from advmimo.io.tables import read_arrays
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power.fading import fading_db, inputs_to_fading
 from advmimo.tasks.power.geometry import draw_positions
@@ -25,7 +22,7 @@ from advmimo.tasks.power.settings import (
     Settings,
     System,
 )
-from advmimo.tasks.power.user_data import ARRAY_NAMES, read_drops
+from advmimo.tasks.power.user_data import read_drops, stated_statistics
 
 # Their means come within 0.03 dB.
 _STATISTICS_GAINS = 2_000_000
@@ -35,13 +32,16 @@ def links_of(system: System, links: str) -> Tensor:
     """`[cell, width]`: where among all gains `[bs, cell, ue]` each network finds its inputs."""
     cells = system.cells
     places = torch.arange(cells * cells * system.users).view(cells, cells, -1)
-    own = places.diagonal().T
-    common = {"all": places, "all_by_user": places.movedim(0, -1), "serving": own}
-    if links in common:
-        return common[links].flatten().expand(cells, -1)
-    return {"from_station": places, "to_users": places.transpose(0, 1), "own": own}[links].flatten(
-        1
-    )
+    own, by_cell = places.diagonal().T, places.transpose(0, 1)
+    if links in LOCAL_LINKS:
+        return {"from_station": places, "to_users": by_cell, "own": own}[links].flatten(1)
+    common = {
+        "all": places,
+        "all_by_cell": by_cell,
+        "all_by_user": places.movedim(0, -1),
+        "serving": own,
+    }
+    return common[links].flatten().expand(cells, -1)
 
 
 def links_with(width: int, system: System) -> list[str]:
@@ -100,12 +100,11 @@ def _statistics(settings: Settings) -> tuple[Tensor, Tensor]:
     if not settings.statistics:
         mean, std = _simulated_statistics(settings.system)
         return mean[places], std[places]
-    path = Path(settings.statistics)
-    given = read_arrays(path, ("mean", "std", *ARRAY_NAMES)).arrays
-    if not given.keys() >= {"mean", "std"}:
+    path = settings.statistics
+    if (stated := stated_statistics(path)) is None:
         gains = inputs_to_fading(read_drops(path, settings).inputs(settings), settings).flatten(1)
         return gains.mean(0)[places], gains.std(0)[places]
-    mean, std = (torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std"))
+    mean, std = stated
     width = places.shape[1]
     is_usable = mean.isfinite().all() and std.isfinite().all() and (std != 0).all()
     if not {len(mean), len(std)} <= {1, width, places.numel()} or not is_usable:

@@ -79,7 +79,7 @@ def is_central(settings: Settings, network: nn.Module, is_users: bool = True) ->
         if is_users and settings.links in LOCAL_LINKS and cells > 1:
             raise InputError(
                 f"--links {settings.links} is for a network in each cell; a central one takes "
-                "all, all_by_user or serving"
+                "all, all_by_cell, all_by_user or serving"
             )
         return True
     if shape not in ((users,), (users + 1,)):

@@ -23,9 +23,9 @@ TRAINING_DROPS = 20_000
 PRECODERS = ("mr", "mmmse")
 SCALINGS = ("zscore", "zscore_db", "metres")
 FADING_SCALINGS = ("zscore", "db", "db_over_noise")
-LINKS = ("all", "all_by_user", "serving", "from_station", "to_users", "own")
-LOCAL_LINKS = LINKS[3:]
+LOCAL_LINKS = ("from_station", "to_users", "own")
 """Those that differ from cell to cell."""
+LINKS = ("all", "all_by_cell", "all_by_user", "serving", *LOCAL_LINKS)
 AIMS = ("budget", "sum_se", "weakest_user", "own_se")
 THREATS = ("auto", "per_cell", "shared", "offset")
 SOLVER_DROPS = 100
@@ -144,8 +144,8 @@ class Settings(System):
     )
     links: str = setting(
         "all",
-        "Which gains your networks of fading take: all, all_by_user, serving, from_station, "
-        "to_users or own.",
+        "Which gains your networks of fading take: all, all_by_cell, all_by_user, serving, "
+        "from_station, to_users or own.",
         stored=False,
         choices=LINKS,
         needs=("inputs", ["fading"]),

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from torch import nn
@@ -74,4 +73,4 @@ class PowerTask(Settings):
 
     @cached_property
     def _own_drops(self) -> Drops | None:
-        return read_drops(Path(self.data[0]), self) if self.data else None
+        return read_drops(self.data[0], self) if self.data else None

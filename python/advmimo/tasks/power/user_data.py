@@ -24,7 +24,6 @@ from advmimo.tasks.power.user_gains import GAINS, name_of_gains, read_gains
 from advmimo.tasks.samples import Samples
 
 _POSITIONS = ("positions_m", "Input_tr")
-ARRAY_NAMES = (*_POSITIONS, *GAINS)
 _COLUMN = re.compile(r"(.*?)(?<![a-z])([xy])(?![a-z])(.*)")
 # For positions that were rounded.
 _EDGE_SLACK_M, _ROUNDED_DB = 0.5, 0.35
@@ -86,18 +85,30 @@ def from_dataset(dataset: Dataset, precoder: str) -> Drops:
     return Drops(dataset.positions_m, dataset.powers_mw(precoder), gains, source)
 
 
-def read_drops(path: Path, settings: Settings) -> Drops:
+def stated_statistics(source: str) -> tuple[Tensor, Tensor] | None:
+    """The flat arrays `mean` and `std`; None if the file has drops in their place."""
+    if Path(source).suffix.lower() == SUFFIX:
+        return None
+    given = read_arrays(source, ("mean", "std", *_POSITIONS, *GAINS)).arrays
+    if not given.keys() >= {"mean", "std"}:
+        return None
+    mean, std = (torch.from_numpy(given[key].astype(np.float64).ravel()) for key in ("mean", "std"))
+    return mean, std
+
+
+def read_drops(source: PathLike, settings: Settings) -> Drops:
+    path = Path(source)
     if path.suffix.lower() == SUFFIX:
         dataset = load_dataset(path)
         if dataset.system != settings.system:
             raise InputError(f"{path} was simulated for {dataset.system}, not {settings.system}")
         return from_dataset(dataset, settings.precoder)
     outputs = _output_names(settings.precoder, settings.cells)
-    contents = read_arrays(path, [*ARRAY_NAMES, *outputs, "powers_mw"])
+    contents = read_arrays(source, [*_POSITIONS, *GAINS, *outputs, "powers_mw"])
     with parsing(path, "file of positions"):
         positions, gains_db = _users(contents, settings)
-        source, names_precoder = {"source": path.name}, outputs[0] in contents.arrays
-        drops = Drops(positions, None, None, source, names_precoder, gains_db)
+        origin, names_precoder = {"source": path.name}, outputs[0] in contents.arrays
+        drops = Drops(positions, None, None, origin, names_precoder, gains_db)
         return drops._replace(powers_mw=_powers(contents.arrays, outputs, drops.size, settings))
 
 

@@ -6,13 +6,14 @@ from torch import Tensor
 
 from advmimo.errors import InputError
 from advmimo.io.tables import Contents
+from advmimo.tasks.evidence import is_clearly_above
 from advmimo.tasks.power.settings import NOISE_DBM, Settings
 from advmimo.tasks.samples import Samples
 
 GAINS = ("fading_db", "gain_db")
 # The median of all gains, and the range of each. Shadowing moves them by far less.
 _TYPICAL_DB, _POSSIBLE_DB = (-175, -85), (-260, -10)
-_LEAST_SERVING_LEAD_DB = 3
+_DROPS_FOR_MEANS, _MOST_DROPS_FOR_ORDER = 20, 2000
 
 
 def name_of_gains(contents: Contents, settings: Settings) -> str | None:
@@ -75,14 +76,22 @@ def _check_unit(rows: Tensor, table: Samples) -> None:
 
 
 def _check_order(gains: Tensor) -> None:
-    """In any other order than `[bs, cell, ue]`, the serving gains are not the strong ones."""
-    cells = gains.shape[1]
-    if cells == 1:
+    """Refuses another order than `[bs, cell, ue]`, as far as so many drops can show it."""
+    remedy = "give base station 1's gains first, cell by cell, then base station 2's"
+    count, cells = gains.shape[:2]
+    is_served = gains.mean(0).argmax(0) == torch.arange(cells)[:, None]
+    # Shadowing can make another base station the strongest in a drop, but not on average.
+    if is_served.double().mean() < (0.9 if count >= _DROPS_FOR_MEANS else 0.4):
+        raise InputError(f"users' gains are not strongest at their own base station; {remedy}")
+    if cells == 1 or count < _DROPS_FOR_MEANS:
         return
-    means = gains.mean((0, 3))
-    others = (means.sum(0) - means.diagonal()) / (cells - 1)
-    if (means.diagonal() - others).mean() < _LEAST_SERVING_LEAD_DB:
-        raise InputError(
-            "users' gains are no stronger at their own base station than at the others; give "
-            "base station 1's gains first, cell by cell, then base station 2's"
-        )
+    # A gain depends on its own user's serving gain, and on no other user's.
+    first = gains[:_MOST_DROPS_FOR_ORDER]
+    scores = (first - first.mean(0)) / first.std(0).clamp_min(1e-9)
+    serving, crossing = scores.diagonal(dim1=1, dim2=2).mT, ~torch.eye(cells, dtype=torch.bool)
+    own, swapped = (
+        (scores * each)[:, crossing].mean((1, 2))
+        for each in (serving[:, None], serving[:, :, None])
+    )
+    if is_clearly_above(swapped * swapped.mean().sign() - own * own.mean().sign()):
+        raise InputError(f"the axes of base station and cell seem to be swapped; {remedy}")
