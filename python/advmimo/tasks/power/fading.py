@@ -71,6 +71,6 @@ class PathLoss(nn.Module):
         moves = (x * INPUT_UNIT_M).unflatten(1, (2, 1, -1)).repeat(1, 1, self.cells, 1)
         offsets = (moves + self.centres_m).abs()
         nearest = (offsets - self.half_torus_m).abs() - self.half_torus_m
-        logs = nearest.square().sum(1).flatten(1).clamp(min=_NEAREST_M**2).log()
+        logs: Tensor = nearest.square().sum(1).flatten(1).clamp(min=_NEAREST_M**2).log()
         slope = -LOSS_A_DECADE_DB / 2 / math.log(10) / FADING_UNIT_DB
         return logs * slope + (GAIN_AT_1M_DB - FADING_CENTRE_DB) / FADING_UNIT_DB

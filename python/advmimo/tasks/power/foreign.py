@@ -74,10 +74,10 @@ def check_networks(
         if central is not None:
             others |= _other_output_orders(outputs_on(central, inputs), settings.users)
         if settings.takes_fading and (closer := fit.closer_reading(powers, others, probe)):
-            cause, own_mw, other_mw = closer
+            reading, own_mw, other_mw = closer
             raise InputError(
                 f"the networks' powers miss the optimum by {own_mw:.0f} mW, but by "
-                f"{other_mw:.0f} mW {cause}"
+                f"{other_mw:.0f} mW {reading}"
             )
         if cause := fit.better_reading(powers, others, probe):
             raise InputError(

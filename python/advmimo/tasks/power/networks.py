@@ -42,9 +42,19 @@ def new_network(settings: Settings, arch: str, generator: torch.Generator) -> nn
         is_even = not ops and not settings.takes_fading
         spread = _FIRST_LAYER_SPREAD / inputs**0.5 if is_even else math.sqrt(2 / (inputs + outputs))
         ops += [random_linear(inputs, outputs, spread, generator), ELU()]
+    if settings.central and not settings.takes_fading:
+        ops[0] = _one_user_a_unit(ops[0])
     head = random_linear(outputs, cells * users, 1e-3, generator, bias=1.0)
     ops += [head, _to_mw(users, cells), ELU(), summing(users, cells)]
     return twin(chain([*ops, Reshape((cells, users + 1))] if settings.central else ops))
+
+
+def _one_user_a_unit(first: Op) -> Linear:
+    """A central network needs every user's distance, and is slow to sort them out of a mixture."""
+    assert isinstance(first, Linear)
+    units, users = len(first.weight), first.weight.shape[1] // 2
+    is_own = torch.arange(2 * users) % users == torch.arange(units)[:, None] % users
+    return linear(first.weight * is_own * math.sqrt(users))
 
 
 def summing(users: int, cells: int = 1) -> Linear:
