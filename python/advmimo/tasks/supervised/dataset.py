@@ -113,7 +113,7 @@ def open_sources(settings: DataSettings) -> list[Stored]:
     data = settings.data or []
     # Opened together, so that a whole table's inputs are without these columns.
     columns = [beside(each, data) for each in settings.further_columns]
-    stored = open_arrays([*data, *columns], ("the inputs", "the targets"))[: len(data)]
+    stored = open_arrays([*data, *columns], ("the first array", "the second array"))[: len(data)]
     if settings.samples_in == "columns":
         stored[0] = stored[0].samples_last()
     elif settings.samples_in == "auto" and len(stored) == 2:

@@ -23,7 +23,7 @@ from advmimo.tasks.supervised import measures
 from advmimo.tasks.supervised.dataset import Dataset
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.held_out import rows_to_test
-from advmimo.tasks.supervised.threats import with_noise
+from advmimo.tasks.supervised.threats import check_applies, with_noise
 from advmimo.threats.threat import Threat
 
 _NUMBERS_AT_ONCE = 2**17
@@ -55,6 +55,7 @@ class ArrayTestSet:
         self.x, self.targets = data.inputs(self.rows).to(how.device), data.targets(self.rows)
         self.fixed = data.fixed_inputs(self.rows)
         self.threat = replace(threat, fixed_inputs=self.fixed)
+        check_applies(self.threat, self.x, data.settings.threat)
         by = data.settings.by
         self._groups = None if by is None else self.groups(by)
         self.withholds = how.withholds

@@ -1,6 +1,7 @@
 """What an attacker may do to a user's samples, and the noise that it is set beside."""
 
 import math
+import re
 from collections.abc import Callable
 from functools import cache
 
@@ -39,6 +40,16 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
     }
     iq_axis = None if settings.shape else {"first": 0, "last": -1}.get(settings.iq or "")
     return Baseband(stages[settings.threat], iq_axis=iq_axis, time_axis=settings.time_axis)
+
+
+def check_applies(threat: Threat, x: Tensor, name: str) -> None:
+    """That a transmitter finds I, Q and time in the rows x; if not, in the options' words."""
+    try:
+        threat.variable(x)
+    except InputError as error:
+        cause = str(error).replace("time_axis=", "--time-axis ").replace("time_axis", "time axis")
+        cause = re.sub(r"iq_axis=.*", "--iq first or --iq last", cause)
+        raise InputError(f"--threat {name} needs a baseband signal as x: {cause}") from None
 
 
 def resting_level(rows: Tensor) -> float | None:
