@@ -50,7 +50,7 @@ def test_every_public_name_is_in_the_reference():
         assert set(importlib.import_module(package).__all__) <= named
 
 
-@pytest.mark.parametrize("task", ["power", "beam"])
+@pytest.mark.parametrize("task", ["power", "beam", "classify", "regress"])
 def test_every_option_is_in_the_docs(task):
     named = set(re.findall(r"--[a-z-]+", "".join(PAGES.values())))
     for command in typer.main.get_command(build_app(task)).commands.values():

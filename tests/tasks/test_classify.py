@@ -158,7 +158,7 @@ def test_the_model_tells_where_labels_start_if_their_range_does_not(attack, firs
         (np.where(SNR[:, None, None], X, np.nan), LABELS, "", "holds NaN"),
         (X + 1000, LABELS, "--eps -20dB", "lie about 1000.*--offset"),
         (X, LABELS, "--eps -20dB --eps 0.1", "dB"),
-        (X, LABELS, "--threat rayleigh --time-axis 0", "give --time-axis 1"),
+        (X, LABELS, "--threat rayleigh --time-axis 5", "give --time-axis 1"),
         (X, LABELS, "--eps 1m", "unit"),
         (X, LABELS, "--by snr", "snr"),
     ],
