@@ -32,7 +32,7 @@ def in_test_groups(keys: Tensor, source: str) -> Tensor:
     if len(groups) < 2:
         raise InputError(f"--split-by {source} has one value only, so no group can be held out")
     count = int((sizes.cumsum(0)[:-1] - TEST_SHARE * len(keys)).abs().argmin()) + 1
-    return keys < groups[count]
+    return keys < int(groups[count])
 
 
 def _spelling(name: object) -> str:

@@ -1,6 +1,6 @@
 """The two sides of a user's data, read a few rows at a time, and the rows to train on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
@@ -41,8 +41,8 @@ class Sides:
     def keys(self, rows: Tensor) -> Tensor:
         return torch.cat([keys_of(self.data.inputs(part)) for part in self.parts(rows)])
 
-    def parts(self, rows: Tensor) -> Iterator[Tensor]:
-        return iter(rows.split(self.rows_at_once))
+    def parts(self, rows: Tensor) -> Sequence[Tensor]:
+        return torch.split(rows, self.rows_at_once)
 
     def is_held_out(self, rows: Tensor) -> Tensor:
         return in_test_share(self.keys(rows)) if self.groups is None else self._in_test_groups[rows]
@@ -72,9 +72,10 @@ class Sides:
         return rows
 
     def training_groups(self) -> Tensor:
+        """Their keys, once for each of their rows."""
         if self.groups is None or self.data.settings.split == "all":
             return torch.zeros(0, dtype=torch.int64)
-        return self.groups[~self._in_test_groups].unique()
+        return self.groups[~self._in_test_groups]
 
     def counts(self, rows: int) -> Row:
         """Of the held-out ones among the first `rows`: they change if the rows change sides."""
