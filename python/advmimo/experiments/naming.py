@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from advmimo import attacks
@@ -132,7 +133,8 @@ def _read(task: Task, paths: Sequence[str], model_class: Factories) -> ModelFile
     for place, path in enumerate(paths):
         if isinstance(path, Live):
             # A task moves, casts and wraps its model.
-            model = copied(path.value).cpu().eval()
+            with torch.inference_mode(False), torch.no_grad():
+                model = copied(path.value).cpu().eval()
             read = for_float32(Checkpoint(model, dict(origin_of(model))))
         else:
             known = own_factories(task, bool(recorded_in(path).get("privacy")))
