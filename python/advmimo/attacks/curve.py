@@ -59,17 +59,18 @@ class CurveResult(Result[Array]):
 
     def sheet(self) -> "Sheet":
         budgets, rates = self._curves()
-        names = [f"model {at}" for at in range(len(rates))] if self.rates.ndim > 1 else ["broken"]
-        lines = [
-            [f"{budget:.4g}", *(f"{rate:.1%}" for rate in own)]
-            for budget, own in zip(budgets[0], rates.T, strict=True)
-        ]
+        names: list[str] = (
+            [f"model {at}" for at in range(len(rates))] if self.rates.ndim > 1 else ["broken"]
+        )
+        cells = [[f"{budget:.4g}" for budget in budgets[0].tolist()]]
+        cells += [[f"{rate:.1%}" for rate in own] for own in rates.tolist()]
+        table = Table(["budget", *names], [list(zip(*cells, strict=True))], 0)
         stuck = int(self._by_row()["stuck"].sum())
         return (
             super()
             .sheet()
             ._replace(
-                tables=[("", Table(["budget", *names], [lines], 0))],
+                tables=[("", table)],
                 warning=f"{stuck:,} stuck, which is no evidence of robustness." * bool(stuck),
             )
         )

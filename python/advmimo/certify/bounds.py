@@ -188,8 +188,8 @@ def _bound(model: Model, objective: Objective, region: Region, seconds: float) -
         )
     networks, box = _networks(model, region, on_logits=is_margin)
     if isinstance(objective, Margin):
-        shape = (len(box.centre), len(networks), math.prod(networks[0][0].shape()))
-        limit = most_margin(*networks[0], objective.labels_for(shape, box.centre.device))
+        outputs = (len(box.centre), len(networks), math.prod(networks[0][0].shape()))
+        limit = most_margin(*networks[0], objective.labels_for(outputs, box.centre.device))
     elif isinstance(objective, SumAbove):
         hopeless = _broken_rows(model, objective, region, box) if seconds else box.radius[:, 0] < 0
         limit = sum_limit(networks, objective, hopeless, seconds)

@@ -72,7 +72,7 @@ def success_figure(
         figure, (axes,) = drawing.panels(1, 1, 2.4)
         for model, own in enumerate(rates):
             xs, shares = zip(*sorted(zip(budgets, own, strict=True)), strict=True)
-            style = drawing.style_of(model) | {"gid": f"model {model}" * (len(rates) > 1)}
+            style: Row = drawing.style_of(model) | {"gid": f"model {model}" * (len(rates) > 1)}
             style |= {"drawstyle": "steps-post", "marker": ""} if in_steps else {}
             axes.plot(xs, [100 * share for share in shares], **style)
         axes.set(xlabel="Budget", ylabel="Broken (%)", ylim=(0, 103))
