@@ -18,6 +18,7 @@ from advmimo.experiments.evaluation import Evaluation, testbed_of
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.specification import CertifyRun
 from advmimo.models.isolation import evaluating
+from advmimo.models.origin import origin_of
 from advmimo.objectives import Objective
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Execution, Run
@@ -58,7 +59,8 @@ def certify_model(
     progress: Progress = silent,
 ) -> Evaluation:
     device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
-    sampling = Sampling(run.samples, run.seed, device, progress=progress)
+    withholds = not run.disclose and bool(origin_of(model).get("privacy"))
+    sampling = Sampling(run.samples, run.seed, device, None, progress, withholds)
     with evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)
         pairs = _pairs(test_set, model)[0]
