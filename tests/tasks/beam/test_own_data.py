@@ -10,7 +10,6 @@ from advmimo import attacks
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import evaluate
 from advmimo.experiments.naming import open_subject
-from advmimo.io import save_checkpoint
 from advmimo.tasks import beam
 
 RANDOM = np.random.default_rng(0)
@@ -36,10 +35,9 @@ def network(layer=None):
     return layer
 
 
-def attacked(data, model=None, eps=0.01, norm="linf", shape=(12,), **settings):
-    save_checkpoint("m.safetensors", model or network(), {}, input_shape=shape)
+def attacked(data, model=None, eps=0.01, norm="linf", **settings):
     task, joint, _ = open_subject(
-        "beam", {"data": data, "split": "all"} | settings, "m.safetensors"
+        "beam", {"data": data, "split": "all"} | settings, model or network()
     )
     pgd = attacks.PGD(eps=task.threat_model.parse(eps, norm), norm=norm, steps=3)
     return evaluate(task, joint, [("pgd", pgd)], keep_inputs=True)
@@ -66,7 +64,7 @@ def test_powers_in_any_unit_give_the_loss_in_db(targets, kind):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_labels_give_an_accuracy_and_no_power(first):
-    (row,) = attacked(files(LABELS + first), first_beam=first).rows
+    (row,) = attacked((INPUTS, LABELS + first), first_beam=first).rows
     assert row["clean_accuracy"] == 1 > row["accuracy_high"]
     assert row["constant_accuracy"] == pytest.approx(np.bincount(LABELS).max() / 200)
     assert not {"power_lost_db", "gain_ratio", "mse"} & row.keys()
@@ -114,7 +112,7 @@ def test_inputs_of_several_axes_reach_a_convolution_also_from_matlab():
     model = nn.Sequential(network(nn.Conv1d(3, 10, 4, bias=False)), nn.Flatten())
     (flat,) = attacked(files(LABELS, cubes)).rows
     for data in (files(LABELS, cubes), ["d.mat:x", "d.mat:y"]):
-        (row,) = attacked(data, model, shape=(3, 4)).rows
+        (row,) = attacked(data, model).rows
         assert (row["clean_accuracy"], row["accuracy"]) == (1, flat["accuracy"])
 
 

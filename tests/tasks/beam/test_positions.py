@@ -7,7 +7,10 @@ import pytest
 import torch
 from torch import nn
 
+from advmimo.attacks import FGSM
 from advmimo.errors import InputError
+from advmimo.experiments.evaluation import evaluate
+from advmimo.experiments.naming import open_subject
 from advmimo.io import save_checkpoint
 from advmimo.io.checkpoints import read_info
 from advmimo.tasks import beam
@@ -118,6 +121,11 @@ def test_private_model_takes_no_area_from_its_records(run):
     assert "voids privacy" in run(f"{command} --split-by drive", 1)
     run(command)
     assert read_info("m.safetensors")["data"]["area"] == "48.0,11.4,48.2,11.6"
+    task, model, _ = open_subject(
+        "beam", {"data": ["d.csv:lat,lon", "d.csv:p0..p7"]}, "m.safetensors"
+    )
+    (row,) = evaluate(task, model, [("fgsm", FGSM(eps=1.0))]).rows
+    assert not any("lookup" in key for key in row)
 
 
 @pytest.mark.parametrize(

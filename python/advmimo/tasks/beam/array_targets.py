@@ -56,7 +56,7 @@ class Targets(NamedTuple):
         """Float32 `[n, bs, beam]`: 1 for the best beam, and all 0 where none has power."""
         if self.are_labels:
             return _one_hot(self.values, settings)
-        powers = self.values.unflatten(1, (-1, self._codebook_size(settings)))
+        powers: Tensor = self.values.unflatten(1, (-1, self._codebook_size(settings)))
         best = powers.amax(-1, keepdim=True)
         return (powers / best.masked_fill(best == 0, 1)).float()
 
@@ -111,7 +111,7 @@ def _one_hot(labels: Tensor, settings: Settings) -> Tensor:
         )
     if beams < 2:
         raise InputError(f"every label is {lowest}, so there is no choice of beam; give --beams")
-    check_size(*labels.shape, beams)
+    check_size(len(labels), labels.shape[1], beams)
     shares = torch.zeros(*labels.shape, beams, dtype=torch.float32)
     return shares.scatter_(-1, labels[..., None] - first, 1.0)
 

@@ -149,7 +149,7 @@ def _in_training_groups(groups: Tensor, keys: Tensor, record: Row) -> Tensor:
     stored = record["fingerprints"]
     _, places, sizes = groups.unique(return_inverse=True, return_counts=True)
     is_known = torch.isin(keys, SeenRows.restore(stored).training)
-    mostly_known = 2 * places.bincount(is_known.double()) > sizes
+    mostly_known: Tensor = 2 * places.bincount(is_known.double()) > sizes
     named = torch.tensor(stored.get("groups", []), dtype=torch.int64)
     return mostly_known[places] | torch.isin(groups, named)
 

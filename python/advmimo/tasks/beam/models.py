@@ -81,7 +81,8 @@ def assemble(users: SplitUsers, files: ModelFiles) -> Joint:
     info = first.info if all(was_trained_here(file.info) for _, file in files) else {}
     if positions is not None and info:
         info = info | {"data": info["data"] | {"area": positions.area.text}}
-    keep_origin(joint, info | {"files": network_names(models), "written": path.stat().st_mtime})
+    written = {"written": path.stat().st_mtime} if path.is_file() else {}  # A module has no file.
+    keep_origin(joint, info | {"files": network_names(models)} | written)
     return joint
 
 

@@ -7,7 +7,7 @@ from advmimo.results.curves import draw_panel, eps_axis
 from advmimo.results.reporting import Picture
 from advmimo.results.runs import distinct
 from advmimo.results.stored import Results
-from advmimo.tasks.beam.measures import ACCURACY, LOOKUP, MISLED_LOOKUP, POWER_LOST
+from advmimo.tasks.beam.measures import ACCURACY, MISLED_LOOKUP, POWER_LOST
 
 
 def figures(results: Results) -> Iterator[Picture]:
@@ -19,9 +19,6 @@ def figures(results: Results) -> Iterator[Picture]:
         if all(MISLED_LOOKUP.of(metric) in run for run in runs):
             figure, (axes,) = drawing.panels(1, 1, 2.6)
             draw_panel(axes, results, runs, metric, ["attack"])
-            for line in axes.lines:
-                if line.get_gid() == LOOKUP.name:
-                    line.set(color=drawing.VERMILION, linestyle="-.")
             x, unit = eps_axis(results, runs[0])
             look = {"color": drawing.VERMILION, "marker": "^", "ls": "-"}
             drawing.line(axes, runs, x, MISLED_LOOKUP.of(metric), gid=MISLED_LOOKUP.name, **look)

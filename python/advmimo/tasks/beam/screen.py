@@ -63,6 +63,8 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
     models = [run.baseline(CLEAN), run.baseline(UNDEFENDED), run.baseline(measures.LOOKUP)]
     models += [replace(each.baseline(measures.MISLED_LOOKUP), eps=each.eps) for each in budgets]
     notes = [*_budget_notes(users), *([_LOST_NOTE] if measures.POWER_LOST in run else [])]
+    if run.baseline(measures.LOOKUP).measurements:
+        notes.append("The lookup takes the beams of the nearest training user.")
     if not isinstance(users, Users):
         notes += [] if users.has_labels else no_mse
         above = [_of_arrays(users), f"{tested}, from {_held_out(users)}."]
@@ -79,7 +81,7 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
     ]
     if run.is_certificate:
         note = "Rates are in % of the genie's. The worst case lies between floor and attacked."
-        return Screen(above, _FLOORS, below=[note, *_budget_notes(users)[:1]])
+        return Screen(above, _FLOORS, below=[note, *_budget_notes(users)])
     below = [
         f"Rates are in bit/s/Hz; effective ones allow for pilots at {settings.speed_mph:g} mph.",
         "Each attack has several aims; a user is scored by the worst.",
@@ -119,8 +121,7 @@ def _held_out(users: SplitUsers) -> str:
 
 def _budget_notes(users: SplitUsers) -> list[str]:
     if users.positions is not None:
-        lookup = "The lookup takes the beams of the nearest training user."
-        return ["eps is in metres.", *[lookup] * (users.settings.split != "all")]
+        return ["eps is in metres."]
     is_own = users.settings.relative_to == "user"
     return ["eps and dB are against each user's own inputs."] if is_own else []
 

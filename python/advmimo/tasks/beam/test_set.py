@@ -55,6 +55,9 @@ class BeamTestSet:
         rows = users.test[:: math.ceil(len(users.test) / _REFERENCE_USERS)]
         reference = users.inputs[rows].to(device), users.targets(rows).to(device)
         self._keys = keys_for(users, reference[1])
+        # A test set of its own has no training users, and a private model's are not to be told.
+        is_open = self._settings.split != "all" and not sampling.withholds
+        self._lookup = Lookup.of(users) if users.positions is not None and is_open else None
         self._aims = Aims(
             targets=self._targets,
             gains=self._gains,
@@ -171,12 +174,6 @@ class BeamTestSet:
         }
         share = self._share_of_genie(rates)._replace(interval=None)
         return plain(found) | {measures.RATE_RATIO: share}
-
-    @cached_property
-    def _lookup(self) -> Lookup | None:
-        """A test set of its own holds no training users to look up."""
-        applies = self._users.positions is not None and self._settings.split != "all"
-        return Lookup.of(self._users) if applies else None
 
     def _misled_lookup(self, threat: Threat) -> Measurements:
         if self._lookup is None:
