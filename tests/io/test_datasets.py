@@ -217,6 +217,10 @@ def blank(file):
     file.create_dataset("X", (10**12, 2), "f4", chunks=(1, 2))[0] = 1
 
 
+def unfinished(file):
+    file.create_dataset("X", X.shape, "f4", chunks=(7, 1, 2))[:20] = X[:20]
+
+
 def cut_short():
     with open(npy(X), "r+b") as file:  # noqa: PTH123
         file.truncate(900)
@@ -240,6 +244,7 @@ REFUSED = {
         lambda file: file.create_dataset("X", (4,), "f4", external=[("other.h5", 0, 16)])
     ),
     "no values were ever written": in_hdf5(lambda file: file.create_dataset("X", (4, 2), "f4")),
+    "the end of /X was never written": in_hdf5(unfinished),
     "1,100 times its own size": in_hdf5(blank),
     "differ in shape": lambda: [[1, 2], [3]],
     "masked": lambda: np.ma.masked_less(X, 0),

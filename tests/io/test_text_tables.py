@@ -49,6 +49,14 @@ def read(tmp_path):
         ("file;kind;snr\nx;b;0,5\ny;a;1,5\nz;b;2\n", ":snr", [0.5, 1.5, 2]),
         ("kind,snr\nb,\na,1\nb,2\n", ":kind", ["b", "a", "b"]),
         ('index,pos,beam\n4,"[0.5, 1]",3\n2,"[2, 3]",1\n', ":pos", [[0.5, 1], [2, 3]]),
+        (
+            'a,b,y\n"[1. 2.\n 3.]","[4.\n 5.]",7\n"[0. 0.\n 1.]","[2. 3.]",8\n',
+            ":b,y",
+            [[4, 5, 7], [2, 3, 8]],
+        ),
+        ('iq,y\n"[[1, 2], [3, 4]]",7\n', ":iq", [[1, 2, 3, 4]]),
+        ('h,y\n"[(1+2j), (3-1j)]",7\n', ":h", [[1 + 2j, 3 - 1j]]),
+        (f"drive,x\n{10**17},1.5\n{10**17 + 1},2\n", ":drive", [str(10**17), str(10**17 + 1)]),
         ("h,k\n1+2i,3\n3-1i,4\n", ":h", [1 + 2j, 3 - 1j]),
         ("x,y,los\n0.5,1,True\n1.5,2,False\n", "", [[0.5, 1, 1], [1.5, 2, 0]]),
         ("1,2,3,4\n5,6,7,9\n", "", [[5, 6, 7, 9]]),
@@ -91,6 +99,8 @@ def test_columns_are_read_as_meant(read, text, columns, expected):
         ("a,b,c\n1.5,2,(3.5)\n3.5,4,(1.5)\n", "", "column c holds text"),
         ("a;b\n1,5;2,5\n1.003,5;4,5\n2.003,5;4,5\n", "", "column a holds text|row 3"),
         ("p0,p2,p1\n1.5,2,3\n", "", r"csv:p0\.\.p2 for that order, or .*csv:1\.\.3 for"),
+        ('a,y\n"[1. 2.\n 3.]",7\n"[1. ... 3.]",8\n"[1. 2. 3.]",8\n', ":a", "row 4, column 1"),
+        (MIXED.replace("OOK", "O" * 300), ":mod", "300 characters; the limit is 256"),
         ("", "", "no row of samples"),
     ],
 )

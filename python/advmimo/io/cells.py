@@ -12,6 +12,8 @@ _REAL = re.compile(rf"[-+]?(?:{_UNSIGNED}|nan|inf)", re.IGNORECASE)
 _COMPLEX = re.compile(rf"\(?((?:[-+]?{_POINTED} ?[-+] ?|[-+]?){_POINTED})[ij]\)?", re.IGNORECASE)
 # As pandas writes a column of lists, tuples or arrays.
 _LIST = re.compile(r"\[(.+)\]|\((.+,.*)\)")
+# From a quoted list to the end of its row, with any further lists.
+_WRAPPED = re.compile(r'(?:"\[[^"]*+(?<=\])"(?:[^"\n]|"(?!\[))*+)+')
 _MISSING = re.compile(r"n/?a|null|none|#N/A|#[A-Z/0]+[!?]", re.IGNORECASE)
 _WITH_UNIT = rf"{_UNSIGNED} ?[a-z/µ°%]{{1,5}}"
 _IN_THOUSANDS = r"\d{1,3}(?:[ ,.'\xa0]\d{3})+(?:[.,]\d+)?"
@@ -29,9 +31,14 @@ def numbers_in(cell: str) -> list[float] | list[complex]:
     if match := _COMPLEX.fullmatch(cell):
         return [complex(match[1].replace(" ", "") + "j")]
     if match := _LIST.fullmatch(cell):
-        items = (match[1] or match[2]).replace(",", " ").split()
+        inner = (match[1] or match[2]).replace("[", " ").replace("]", " ")
+        items = inner.replace(",", " ").split()
         if all(_REAL.fullmatch(item) for item in items):
             return [float(item) for item in items]
+        # Only between commas, since NumPy prints spaces within a complex number.
+        parts = [_COMPLEX.fullmatch(item.strip()) for item in inner.split(",")]
+        if all(parts):
+            return [complex(part[1].replace(" ", "") + "j") for part in parts if part]
     return []
 
 
@@ -42,6 +49,11 @@ def plain_numbers(cells: Sequence[str]) -> list[float] | None:
     except ValueError:
         return None
     return numbers if math.isfinite(sum(numbers)) and "_" not in "".join(cells) else None
+
+
+def unwrapped(text: str) -> str:
+    """With each list on one line, which NumPy prints on several. Other rows keep their lines."""
+    return _WRAPPED.sub(lambda row: row[0].replace("\n", " ") + "\n" * row[0].count("\n"), text)
 
 
 def is_missing(cell: str) -> bool:

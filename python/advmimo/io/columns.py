@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
+from advmimo.io.limits import check_name_length
 from advmimo.io.sources import listed, places_of
 from advmimo.io.stored import InMemory, Stored
 
@@ -74,6 +75,7 @@ def plain(values: NDArray[Any], name: str) -> NDArray[Any]:
                 f"{name}: entry {at + 1:,} (counting from 1) is missing, or is not of the same "
                 "kind and length as the first"
             )
+    check_name_length(max(np.char.str_len(item).max() for item in items) if kinds[0][0] else 0)
     return np.array(items).reshape(*values.shape, *items[0].shape)
 
 

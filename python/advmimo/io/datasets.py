@@ -203,13 +203,15 @@ def _in_memory(source: Any, name: str) -> Stored:
     if isinstance(source, Stored):
         return source
     if hasattr(source, "columns") and hasattr(source, "iloc"):
+        if not source.size:
+            raise InputError(f"{name} is empty: its shape is {list(source.shape)}")
         header = [str(title) for title in source.columns]
         arrays = [source.iloc[:, at].to_numpy() for at in range(len(header))]
         return _chosen(NamedArrays(header, arrays), "", name)
     if isinstance(source, torch.Tensor):
         # NumPy has neither of these types.
         wider = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
-        source = source.to(wider.get(source.dtype, source.dtype)).numpy(force=True)
+        source = source.to(wider.get(source.dtype, source.dtype)).to_dense().numpy(force=True)
     if np.ma.is_masked(source):
         raise InputError(f"{name} has masked values; fill them, or leave their samples out")
     try:

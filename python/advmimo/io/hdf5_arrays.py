@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,11 @@ def storage_of(dataset: h5py.Dataset, path: Path) -> Storage:
     _check_filters(dataset)
     check_declared_size(dataset.size * dataset.dtype.itemsize, path)
     check_unpacked_size(math.prod(dataset.chunks or ()) * dataset.dtype.itemsize, path)
+    if dataset.chunks and dataset.size and not _has_last_chunk(dataset):
+        raise InputError(
+            f"the end of {dataset.name} was never written, and would read as zeros; finish the "
+            "file, or resize the dataset"
+        )
     if dataset.dtype.subdtype or dataset.dtype.hasobject:
         check_unpacked_size(dataset.size * dataset.dtype.itemsize, path)
         if h5py.check_ref_dtype(dataset.dtype):
@@ -83,6 +89,15 @@ def storage_of(dataset: h5py.Dataset, path: Path) -> Storage:
         return InMemory(np.asarray(_joined(dataset[...])))
     dtype = _joined(np.empty(0, dataset.dtype)).dtype
     return _Dataset(path.absolute(), dataset.name.lstrip("/"), dataset.shape, dtype)
+
+
+def _has_last_chunk(dataset: h5py.Dataset) -> bool:
+    """Any one at the end of the first axis. A writer that was stopped leaves none there."""
+    starts = [
+        range(0, size, step) for size, step in zip(dataset.shape, dataset.chunks, strict=True)
+    ]
+    corners = product(starts[0][-1:], *starts[1:])
+    return any(dataset.id.get_chunk_info_by_coord(corner).size for corner in corners)
 
 
 def _check_filters(dataset: h5py.Dataset) -> None:

@@ -17,6 +17,7 @@ MAX_FOLDED = 2**26
 FOLDED_PER_STORED = 32
 MAX_BYTES = 2**32
 MAX_EXPANSION = 100
+MAX_NAME_LENGTH = 256
 # Labels that are sorted shrink nearly as far as gzip can shrink anything, which is 1,032 times.
 MAX_EXPANSION_IN_PART = 1100
 # Up to this size any file unpacks in a moment, however well it was compressed.
@@ -96,3 +97,9 @@ def check_declared_size(declared: int, path: PathLike) -> None:
             f"it unpacks to {declared:,} bytes; "
             f"the limit is {MAX_EXPANSION_IN_PART:,} times its own size"
         )
+
+
+def check_name_length(longest: int) -> None:
+    """In an array every name takes the room of the longest."""
+    if longest > MAX_NAME_LENGTH:
+        raise InputError(f"a name has {longest:,} characters; the limit is {MAX_NAME_LENGTH}")

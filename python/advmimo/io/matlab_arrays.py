@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
-from advmimo.io.limits import check_unpacked_size
+from advmimo.io.limits import check_name_length, check_unpacked_size
 from advmimo.io.matlab import is_hdf5, list_variables, read_mat
 from advmimo.io.stored import InMemory, Stored
 
@@ -44,7 +44,7 @@ def open_matlab(path: Path, variable: str, name: str) -> Stored:
     if value.dtype.hasobject:
         if not all(np.asarray(cell).dtype.kind == "U" and cell.size == 1 for cell in value.flat):
             raise InputError(_CELLS)
-        value = _vector(np.array([cell.item() for cell in value.flat]).reshape(value.shape))
+        value = _names([cell.item() for cell in value.flat], value.shape)
     return Stored(name, InMemory(value))
 
 
@@ -55,8 +55,10 @@ def _fields(name: str, value: Any) -> dict[str, Any]:
     return {path: array for fields in inner for path, array in fields.items()}
 
 
-def _vector(names: NDArray[Any]) -> NDArray[Any]:
-    return names.ravel() if names.size in names.shape else names
+def _names(cells: list[str], shape: tuple[int, ...]) -> NDArray[Any]:
+    """`[n]`, for a row or a column of cells."""
+    check_name_length(max(map(len, cells), default=0))
+    return np.array(cells).reshape(-1 if len(cells) in shape else shape)
 
 
 def _open_hdf5(path: Path, variable: str, name: str) -> Stored:
@@ -88,7 +90,7 @@ def _open_hdf5(path: Path, variable: str, name: str) -> Stored:
             size += declared_bytes([cell])
             check_unpacked_size(size, path)
             names.append(_text(cell[()]))
-        return Stored(name, InMemory(_vector(np.array(names).reshape(array.shape[::-1]))))
+        return Stored(name, InMemory(_names(names, array.shape[::-1])))
 
 
 def _text(codes: NDArray[Any]) -> str:

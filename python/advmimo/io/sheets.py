@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
-from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in, spelling
+from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in, spelling, unwrapped
 
 MAX_BYTES = 2**30
 # Not a spreadsheet's error value, such as #N/A or #DIV/0!.
@@ -47,7 +47,7 @@ class Sheet:
     def __init__(self, path: Path, *, any_columns: bool = False) -> None:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        self._lines = lines = path.read_text("utf-8-sig", errors="replace").split("\n")
+        self._lines = lines = unwrapped(path.read_text("utf-8-sig", errors="replace")).split("\n")
         if "\0" in lines[0]:
             raise InputError("it is not UTF-8 text; save it as CSV UTF-8")
         self.separator = _separator_of_numbers(lines)

@@ -1,6 +1,7 @@
 """A CSV file whose columns are read by choice, be they numbers, lists or names."""
 
 import re
+import sys
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from advmimo.errors import InputError
 from advmimo.io.cells import is_missing, is_remark, numbers_in, spelling
+from advmimo.io.limits import check_name_length
 from advmimo.io.sheets import Sheet
 from advmimo.io.spreadsheets import read_numbers
 
@@ -41,7 +43,7 @@ class TextTable:
         """Not a column of numbers with units, or of empty cells, which must not be passed over."""
         cells = self._sampled(place)
         is_text = self._is_names(place) and any(map(is_remark, cells))
-        return is_text and not any(map(numbers_in, cells))
+        return (is_text and not any(map(numbers_in, cells))) or _are_long_ids(cells)
 
     def read(self, places: Sequence[int]) -> list[NDArray[Any]]:
         columns = {}
@@ -83,7 +85,7 @@ class TextTable:
         cells = [cell for cell in self._sampled(place) if not _is_absent(cell)]
         numbers = sum(bool(numbers_in(cell)) or cell.startswith("[") for cell in cells)
         is_numeric = 2 * numbers >= len(cells) or (numbers and not any(map(is_remark, cells)))
-        return not is_numeric and not self._is_truths(place)
+        return (not is_numeric and not self._is_truths(place)) or _are_long_ids(cells)
 
 
 def _check_no_summary(sheet: Sheet) -> None:
@@ -105,6 +107,7 @@ def _may_be_decimals(sheet: Sheet) -> bool:
 def _spelt_alike(names: Sequence[str], lines: Sequence[int]) -> list[str]:
     """A slip of the keyboard would make a class of its own."""
     names = [unicodedata.normalize("NFC", name) for name in names]
+    check_name_length(max(map(len, names)))
     known: dict[str, str] = {}
     for name in dict.fromkeys(names):
         other = known.setdefault(spelling(name), name)
@@ -114,6 +117,11 @@ def _spelt_alike(names: Sequence[str], lines: Sequence[int]) -> list[str]:
                 f"{lines[names.index(other)]} has {other!r}; spell them alike"
             )
     return names
+
+
+def _are_long_ids(cells: Sequence[str]) -> bool:
+    """As floats, whole numbers of more digits would merge."""
+    return all(map(str.isdigit, cells)) and max(map(len, cells), default=0) > sys.float_info.dig
 
 
 def _is_absent(cell: str) -> bool:
