@@ -1,6 +1,7 @@
 """Training for the classify and regress tasks: networks, defences and privacy."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,6 +81,8 @@ def test_a_checkpoint_keeps_its_classes_for_data_that_lacks_one(tmp_path):
     run = AttackRun(task="classify", model=[out], data=data, eps=[0.01], attacks=["fgsm"])
     (row,) = (each.as_row() for each in run_attacks(run).runs)
     assert (row["samples"], row["clean_accuracy"]) == (200, 1)
+    with pytest.raises(InputError, match=r"another order.*\(a, b, c\)"):
+        run_attacks(replace(run, task_settings={"data": data, "classes": "c,b,a"}))
 
 
 @pytest.mark.parametrize(

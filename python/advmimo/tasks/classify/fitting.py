@@ -24,6 +24,13 @@ def label_settings(data: LabelledData, model: nn.Module) -> dict[str, Any]:
     if settings.class_count not in (None, count):
         raise InputError(f"the model has {count} classes, but --classes has {settings.class_count}")
     trained_on = origin_of(model).get("data", {}).get("classes")
+    if (given := settings.class_list) and was_trained_here(origin_of(model)):
+        # A private model keeps no names, and took them in sorted order.
+        order = trained_on or (sorted(given) if data.labels.is_text else given)
+        if any(name in order and order.index(name) != at for at, name in enumerate(given)):
+            raise InputError(
+                f"--classes has another order than the model was trained with ({listed(order)})"
+            )
     found = {"classes": settings.class_list or trained_on or count}
     own = data.with_settings(**found)
     if own.is_one_hot or (settings.first_label is not None and not own.labels.is_text):

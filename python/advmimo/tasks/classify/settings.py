@@ -14,7 +14,9 @@ BY_CLASS = "class"
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
     classes: str | None = setting(
-        None, "The classes' names in the order of the outputs, such as BPSK,QPSK; or their number."
+        None,
+        "The classes' names in the order of the outputs, such as BPSK,QPSK; or their number.",
+        binding=False,
     )
     first_label: int | None = setting(
         None, "The whole number that labels the first output: usually 0 or 1.", binding=False

@@ -16,7 +16,7 @@ from advmimo.tasks.supervised.seen import keys_of
 MOST_RECORDS, MOST_NUMBERS = 100_000, 2**26
 """Of a training with no `--samples`."""
 _ROWS_AT_ONCE, _NUMBERS_AT_ONCE = 4096, 2**21
-_ROWS_COUNTED, _COUNTS = 4096, 4
+_ROWS_COUNTED, _COUNTS = 4096, 8
 
 
 class Sides:
@@ -79,11 +79,9 @@ class Sides:
 
     def counts(self, rows: int) -> Row:
         """Of the held-out ones among the first `rows`: they change if the rows change sides."""
-        held_out = self.is_held_out(torch.arange(min(rows, len(self.data), _ROWS_COUNTED)))
-        return {
-            "rows": rows,
-            "held_out": [int(held_out[at::_COUNTS].sum()) for at in range(_COUNTS)],
-        }
+        counted = min(rows, _ROWS_COUNTED) if self.groups is None else rows
+        parts = self.is_held_out(torch.arange(counted)).tensor_split(_COUNTS)
+        return {"rows": rows, "held_out": [int(part.sum()) for part in parts]}
 
     @cached_property
     def _in_test_groups(self) -> Tensor:
