@@ -300,6 +300,16 @@ def test_gains_in_another_unit_or_order_are_refused(saved, cause, truth, tmp_pat
         read_drops(path, power.PowerTask(**FADING))
 
 
+@pytest.mark.parametrize("names", ["g{flat}", "cell{cell}_ue{ue}_bs{bs}"])
+def test_a_header_puts_reversed_gains_in_order(names, truth, tmp_path):
+    places = enumerate(np.ndindex(4, 4, 5))
+    header = [names.format(flat=at, bs=bs, cell=cell, ue=ue) for at, (bs, cell, ue) in places]
+    gains, path = truth[0][:30], tmp_path / "gains.csv"
+    columns = gains.reshape(30, -1)[:, ::-1]
+    np.savetxt(path, columns, delimiter=",", header=",".join(header[::-1]), comments="")
+    np.testing.assert_allclose(read_drops(path, power.PowerTask(**FADING)).fading_db, gains)
+
+
 @pytest.mark.parametrize("is_central", [True, False])
 def test_training_hears_the_gains_of_the_positions_that_it_attacks(is_central, drops):
     task = power.PowerTask(inputs="fading", misreported="positions", central=is_central)

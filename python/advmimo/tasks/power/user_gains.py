@@ -1,5 +1,8 @@
 """Large-scale fading from a user's files."""
 
+import re
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -48,6 +51,8 @@ def read_gains(contents: Contents, name: str, settings: Settings) -> Tensor:
         table, way = Samples(array.reshape(len(array), width)), "rows"
     else:
         table = Samples(array, contents.header, contents.lines).without_numbering(width)
+        if order := _order_by_header(table.header or (), width):
+            table, way = table.of_columns(order), "rows"
     table = table.as_rows(name, width, way)
     table.check_no_summary()
     rows = torch.from_numpy(table.values.astype(np.float64))
@@ -55,6 +60,20 @@ def read_gains(contents: Contents, name: str, settings: Settings) -> Tensor:
     gains = rows.reshape(-1, *shape)
     _check_order(gains)
     return gains
+
+
+def _order_by_header(header: Sequence[str], width: int) -> list[int]:
+    """Columns whose names differ only in their numbers, by rising numbers.
+
+    No name tells a cell from a base station, so the number that changes least often leads.
+    """
+    patterns = {re.sub(r"\d+", "0", name.strip().lower()) for name in header}
+    if len(patterns) != 1 or not len(set(header)) == len(header) == width > 1:
+        return []
+    numbers = np.array([[float(each) for each in re.findall(r"\d+", name)] for name in header])
+    changes = np.count_nonzero(np.diff(numbers, axis=0), axis=0)
+    keys = numbers[:, changes.argsort(kind="stable")].tolist()
+    return sorted(range(width), key=keys.__getitem__)
 
 
 def _check_unit(rows: Tensor, table: Samples) -> None:
