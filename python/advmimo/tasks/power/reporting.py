@@ -51,7 +51,6 @@ REPORTING = Reporting(
             words={"True": "central", "False": "per cell"},
             stands_alone=True,
         ),
-        Label("inputs", "network of", unset="positions"),
         Label("misreported", "false", unset="gains"),
         Label("aim", "aimed at", AIM_NAMES, unset=AIM_NAMES["budget"], picks_model=True),
         Label(
