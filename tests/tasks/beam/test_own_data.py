@@ -1,5 +1,7 @@
 """Labels, measured powers, codebooks and budgets, on a user's arrays."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import scipy.io
@@ -10,6 +12,7 @@ from advmimo import attacks
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import evaluate
 from advmimo.experiments.naming import open_subject
+from advmimo.io import load_model
 from advmimo.tasks import beam
 
 RANDOM = np.random.default_rng(0)
@@ -118,10 +121,12 @@ def test_inputs_of_several_axes_reach_a_convolution_also_from_matlab():
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_db_is_against_the_mean_power_or_each_users_own(norm):
-    for relative_to in ("all", "user"):
-        evaluation = attacked(files(POWERS_DB), eps="-20dB", norm=norm, relative_to=relative_to)
+    for budget_against in ("all", "user"):
+        evaluation = attacked(
+            files(POWERS_DB), eps="-20dB", norm=norm, budget_against=budget_against
+        )
         x, (x_adv,) = evaluation.inputs["x"], evaluation.inputs["x_adv"]
-        power = x.square().mean(1) if relative_to == "user" else x.square().mean()
+        power = x.square().mean(1) if budget_against == "user" else x.square().mean()
         ratios = (x_adv - x).square().mean(1) / power
         assert ratios.max() < 0.01001
         assert ratios.quantile(0.75) == pytest.approx(0.01, rel=0.01)
@@ -140,3 +145,23 @@ def test_a_scenarios_codebook_can_have_any_size():
     torch.testing.assert_close(users.targets(torch.arange(5)), expected, atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="--beams 9 must be a multiple"):
         _ = beam.BeamTask(beams=9, **small).users
+
+
+class Drone(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer_1, self.layer_2 = nn.Linear(2, 512), nn.Linear(512, 512)
+        self.layer_3, self.layer_out = nn.Linear(512, 512), nn.Linear(512, 65)
+
+    def forward(self, x):
+        return self.layer_out(self.layer_3(self.layer_2(self.layer_1(x).relu()).relu()).relu())
+
+
+@pytest.mark.slow
+def test_the_drone_network_keeps_what_a_grid_leaves(reference_data):
+    folder = reference_data / "networks/drone"
+    lines = (folder / "scenario23_pos_beam_test.csv").read_text().splitlines()
+    Path("d.csv").write_text("\n".join(lines[:101]))
+    model = load_model(folder / "2-layer_nn_beam_pred", Drone)
+    (row,) = attacked(["d.csv:unit2_pos", "d.csv:unit1_beam"], model, eps=0.003).rows
+    assert (row["clean_accuracy"], row["accuracy"]) == pytest.approx((0.54, 0.46))

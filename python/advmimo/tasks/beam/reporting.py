@@ -85,7 +85,6 @@ REPORTING = Reporting(
         Label("scenario", stands_alone=True),
         Label("threat", words={OVER_THE_AIR: "over the air"}, stands_alone=True),
         Label("knowledge", "attacker", words=air_runs.KNOWS, stands_alone=True),
-        Label("relative_to", "budget against", words={"user": "each user", "all": "all users"}),
         Label("attacker_at", "attacker at"),
     ),
     finding=finding,

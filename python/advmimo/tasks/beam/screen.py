@@ -122,7 +122,7 @@ def _held_out(users: SplitUsers) -> str:
 def _budget_notes(users: SplitUsers) -> list[str]:
     if users.positions is not None:
         return ["eps is in metres."]
-    is_own = users.settings.relative_to == "user"
+    is_own = users.settings.budget_against == "user"
     return ["eps and dB are against each user's own inputs."] if is_own else []
 
 

@@ -125,7 +125,7 @@ class Settings(Radio):
         choices=("joint", "separate"),
         needs=("threat", ["digital"]),
     )
-    relative_to: str = setting(
+    budget_against: str = setting(
         "all",
         "What a budget is set against: all users' mean power, or each user's own.",
         threat=True,
@@ -179,8 +179,8 @@ class Settings(Radio):
             raise InputError("--statistics needs --scaling min_max or z_score")
         if self.inputs != "positions" and not self.data:
             raise InputError("a scenario's positions are metres; give --inputs positions")
-        if self.is_over_the_air or self.relative_to == "user":
-            option = f"--threat {OVER_THE_AIR}" if self.is_over_the_air else "--relative-to user"
+        if self.is_over_the_air or self.budget_against == "user":
+            option = f"--threat {OVER_THE_AIR}" if self.is_over_the_air else "--budget-against user"
             raise InputError(f"a position's error is in metres, and has no power; drop {option}")
 
     def _check_arrays(self) -> None:
@@ -216,9 +216,9 @@ class Settings(Radio):
             raise InputError(
                 "over the air one waveform meets every base station; drop --perturbation separate"
             )
-        if self.relative_to == "user":
+        if self.budget_against == "user":
             raise InputError(
-                "over the air a budget is set against the user's pilot as sent; drop --relative-to"
+                "over the air a budget is set against the user's pilot; drop --budget-against"
             )
         if self.knowledge == "no_user" and self.split == "all":
             raise InputError("--split all leaves no training users to fit no_user's waveform on")

@@ -25,7 +25,7 @@ def added_to_inputs(settings: Settings, users: Callable[[], SplitUsers]) -> Thre
     per_network = settings.perturbation == "separate"
     if settings.takes_positions:
         return Threat(per_network=per_network, unit=Metres(1.0))
-    if settings.relative_to == "user":
+    if settings.budget_against == "user":
         return Digital(
             per_network=per_network, relative=True, features=lambda: users().inputs.shape[1]
         )

@@ -67,7 +67,9 @@ def beam_training(
         attacker=attacker if settings.is_over_the_air else None,
         public_facts=("source", "split", "area"),
         units_depend_on_data=not (
-            settings.is_over_the_air or settings.takes_positions or settings.relative_to == "user"
+            settings.is_over_the_air
+            or settings.takes_positions
+            or settings.budget_against == "user"
         ),
     )
 
