@@ -18,8 +18,10 @@ def test_every_setting_with_choices(kind):
     settings = {each.name: each.metadata["choices"] for each in fields(kind.settings_type)}
     assert sum(map(bool, settings.values())) >= 4
     for name, choices in settings.items():
-        needs = {"threat": "over_the_air"} if name == "knowledge" else {}
         for choice in choices:
+            needs = {"threat": "over_the_air"} if name == "knowledge" else {}
+            if name == "links" or (kind is power.PowerTask and choice.startswith("db")):
+                needs = {"inputs": "fading"}
             assert kind(**needs, **{name: choice.upper()}) == kind(**needs, **{name: choice})
 
 
