@@ -128,3 +128,8 @@ def test_a_git_lfs_pointer_in_a_scenario_is_named(tmp_path, write):
         with pytest.raises(InputError, match=f"{path.name} is a Git LFS pointer"):
             beam.load_scenario(tmp_path)
         path.write_bytes(content)
+
+
+def test_numbered_columns_out_of_order_are_not_taken_as_they_stand(tmp_path):
+    with pytest.raises(InputError, match=r"t\.csv:g0\.\.g2 for that order"):
+        read_text(tmp_path, "g2,g1,g0\n" + BODY)

@@ -186,11 +186,11 @@ def _whole(
         example = _title(table, (labels or texts or table.places)[-1])
         raise InputError(f"say which of its columns {listed(titles)}, as in {name}:{example}")
     if header and table.lines is not None:
-        _check_in_order({at: header[at] for at in columns}, name)
+        check_in_order({at: header[at] for at in columns}, name)
     return columns, numbers
 
 
-def _check_in_order(titles: Mapping[int, str], name: str) -> None:
+def check_in_order(titles: Mapping[int, str], name: str) -> None:
     """Sorted as text, p10 comes before p2, and a model may have been trained on either order."""
     matches = [match for title in titles.values() if (match := _NUMBERED.fullmatch(title))]
     if len(matches) < len(titles) or len({match.group(1, 3) for match in matches}) > 1:

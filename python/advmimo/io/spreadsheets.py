@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from advmimo.errors import InputError
 from advmimo.io.cells import decimal_mark, is_remark, numbers_in, plain_numbers
+from advmimo.io.columns import check_in_order
 from advmimo.io.sheets import Row, Sheet
 
 _ROW_NUMBERS = ("", "index", "id", "drop", "sample")
@@ -30,6 +31,8 @@ def read_csv(path: Path) -> Table:
     used = [at for at in sheet.span if not header or not _holds_remarks(sheet.sample, at)]
     if header and header.cell(used[0]).lower() in _ROW_NUMBERS:
         used = used[1:]
+    if header and used:
+        check_in_order({at: header.cell(at) for at in used}, str(path))
     widths = {column: sheet.usual_width(column) for column in used}
     values, lines = read_numbers(sheet, widths)
     return Table(values, _names(header, widths) if header else None, lines)
