@@ -206,7 +206,7 @@ def _bound(model: Model, objective: Objective, region: Region, seconds: float) -
 
 def _broken_rows(model: Model, objective: SumAbove, region: Region, box: Box) -> Tensor:
     """No bound can clear a row that an attack breaks, so no time is spent on one."""
-    centre, radius = (part.view(len(part), *region.row_shape) for part in box)
+    centre, radius = (part.view(len(part), *region.row_shape) for part in box[:2])
     success = pgd(model, centre, objective, eps=radius, early_stop=True).success
     assert success is not None
     return success

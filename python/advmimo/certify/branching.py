@@ -78,7 +78,7 @@ def split_input_limit(graph: Graph, box: Box, effort: Effort) -> Tensor:
         result.scatter_reduce_(0, rows[~is_open], limit[~is_open], "amax")
         if not is_open.any():
             break
-        (centre, radius), rows = box.select(is_open), rows[is_open].repeat(2)
+        (centre, radius, _), rows = box.select(is_open), rows[is_open].repeat(2)
         widest = (radius * sensitivity).argmax(1, keepdim=True)
         half = torch.zeros_like(radius).scatter(1, widest, radius.gather(1, widest) / 2)
         box = Box(torch.cat([centre - half, centre + half]), (radius - half).repeat(2, 1))

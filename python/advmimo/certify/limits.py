@@ -13,8 +13,8 @@ from advmimo.certify.branching import Effort, split_input_limit, split_neuron_li
 from advmimo.certify.linear import Box, Crown, Interval, chunks, node_intervals, nodes_of
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Identity
-from advmimo.graph.ops.dense import Dense, DenseRounding
-from advmimo.graph.rounding import ROUNDOFF, SMALLEST, relative_error
+from advmimo.graph.ops.dense import Dense, dense_rounding
+from advmimo.graph.rounding import ROUNDOFF, SMALLEST, RoundingModel, relative_error
 from advmimo.objectives import CHOICE_SHARPNESS, SumAbove
 
 _CASE_LIMITS = (8, 64, 512)
@@ -30,8 +30,8 @@ class _Sum(Dense):
     terms: int = 0
 
     @cached_property
-    def rounding(self) -> DenseRounding:
-        return DenseRounding(self, terms=self.terms)
+    def rounding(self) -> RoundingModel:
+        return dense_rounding(self, terms=self.terms)
 
 
 def output_interval(graph: Graph, box: Box) -> tuple[Tensor, Tensor]:

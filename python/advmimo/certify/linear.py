@@ -15,14 +15,31 @@ from advmimo.graph.rounding import Magnitude
 _CHUNK_ELEMENTS = 2**21
 
 
-class Box(NamedTuple):
-    """`[n, d]` each."""
+class Ball(NamedTuple):
+    """The points centre + radius · v with ‖v‖₂ ≤ 1; `[n, d]` each. A radius may be 0."""
 
     centre: Tensor
     radius: Tensor
 
+
+class Box(NamedTuple):
+    """`[n, d]` each. With a `ball`, the region is what lies in both; the box alone holds it too."""
+
+    centre: Tensor
+    radius: Tensor
+    ball: Ball | None = None
+
     def select(self, rows: Tensor | slice) -> "Box":
-        return Box(self.centre[rows], self.radius[rows])
+        ball = self.ball and Ball(self.ball.centre[rows], self.ball.radius[rows])
+        return Box(self.centre[rows], self.radius[rows], ball)
+
+    def most(self, weights: Tensor) -> Tensor:
+        """`[n, k]`: at least the most of `weights` `[k, d]` or `[n, k, d]` times a point."""
+        most = _dot(weights, self.centre) + _dot(weights.abs(), self.radius)
+        if self.ball is None:
+            return most
+        spread = _dot(weights.square(), self.ball.radius.square()).sqrt()
+        return torch.minimum(most, _dot(weights, self.ball.centre) + spread)
 
 
 class Interval(NamedTuple):
@@ -93,7 +110,7 @@ class Crown:
 
     def upper_bound(self, values: Sequence[int], weights: Sequence[Tensor]) -> Tensor:
         """`[n, k]`: the most of `weights` times `values`, each `[k, width]` or `[n, k, width]`."""
-        pending, (centre, radius) = Coefficients().add(values, weights), self._box
+        pending, centre = Coefficients().add(values, weights), self._box.centre
         total = centre.new_zeros(len(centre), weights[0].shape[-2])
         while value := max(pending):
             op, inputs = self._hidden[value - 1]
@@ -103,7 +120,7 @@ class Crown:
             total = total + _dot(own, lower) + _dot(rising, upper - lower)
             own = torch.addcmul(own * below[:, None], rising, (above - below)[:, None])
             pending.add(inputs, op.bound_backward(own))
-        return total + _dot(pending[0], centre) + _dot(pending[0].abs(), radius)
+        return total + self._box.most(pending[0])
 
     def _relax(self, op: Boundable, known: Interval) -> None:
         """Keeps the slopes below and above the node, and their intercepts, in its `product`."""

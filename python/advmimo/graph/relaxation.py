@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.graph.rounding import LARGEST, Magnitude
+from advmimo.graph.rounding import LARGEST, Magnitude, RoundingModel
 
 _GRID_POINTS = 2**14
 
@@ -131,6 +131,15 @@ class Boundable:
         """`[outputs]`."""
         raise NotImplementedError
 
+    def matrices(self) -> list[Tensor]:
+        """A, as `[outputs, inputs]` for each input: strided, or sparse CSR with sorted columns."""
+        raise NotImplementedError
+
+    @property
+    def rounding(self) -> RoundingModel:
+        """What `allowance` evaluates."""
+        raise NotImplementedError
+
     def product(self, *inputs: Tensor) -> Tensor:
         """A · inputs, `[n, outputs]`."""
         raise NotImplementedError
@@ -141,7 +150,11 @@ class Boundable:
 
     def allowance(self, *inputs: Magnitude) -> Tensor:
         """`[n, outputs]`: how far float32 can put the affine map off; NaN where it may overflow."""
-        raise NotImplementedError
+        return self.rounding.allowance(self._sizes, inputs)
+
+    @functools.cached_property
+    def _sizes(self) -> list[Tensor]:
+        return [matrix.abs() for matrix in self.matrices()]
 
 
 def _no_bound(op: Relaxation) -> InputError:

@@ -5,6 +5,7 @@ products none goes through more than n. Nothing here assumes that errors cancel.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,6 +27,47 @@ class Magnitude(NamedTuple):
 
     size: Tensor
     error: Tensor | None = None
+
+
+class RoundingModel(NamedTuple):
+    """How far float32 can put an affine map Σᵢ Aᵢ · inputᵢ + b off. All is float64, and at least 0.
+
+    With reachᵢ = sizeᵢ + errorᵢ for the `Magnitude` of each input:
+
+        bulk = bulk_constant + Σᵢ bulk_weightsᵢ · reachᵢ
+        allowance = Σᵢ (sharesᵢ · reachᵢ + |Aᵢ| · errorᵢ) + constant + underflow · bulk
+
+    Unless bulk is below `LARGEST` something may overflow, and the allowance is NaN.
+    """
+
+    shares: list[Tensor]
+    """`[outputs, inputs]` for each input: strided where Aᵢ is, or else CSR with Aᵢ's pattern."""
+    constant: Tensor
+    """`[outputs]`."""
+    underflow: Tensor
+    """`[outputs]`."""
+    bulk_weights: list[Tensor]
+    """`[inputs]` for each input."""
+    bulk_constant: float
+
+    def allowance(self, sizes: Sequence[Tensor], inputs: Sequence[Magnitude]) -> Tensor:
+        """`[n, outputs]`, given |Aᵢ| as `sizes`."""
+        allowance, bulk = self.constant, self.constant.new_tensor(self.bulk_constant)
+        for shares, weights, matrix, (size, error) in zip(
+            self.shares, self.bulk_weights, sizes, inputs, strict=True
+        ):
+            reach = size if error is None else size + error
+            allowance, bulk = allowance + times(shares, reach), bulk + reach @ weights[:, None]
+            if error is not None:
+                allowance += times(matrix, error)
+        return torch.where(bulk < LARGEST, allowance + self.underflow * bulk, math.nan)
+
+
+def times(matrix: Tensor, rows: Tensor) -> Tensor:
+    """A strided or CSR `matrix` `[outputs, inputs]` applied to `rows` `[..., inputs]`."""
+    if matrix.layout is torch.strided:
+        return rows @ matrix.T
+    return (matrix @ rows.flatten(0, -2).T).T.unflatten(0, rows.shape[:-1])
 
 
 def relative_error(roundings: int) -> float:

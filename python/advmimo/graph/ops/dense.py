@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from advmimo.graph.ops.activations import Activation
 from advmimo.graph.ops.base import Op, Shape, Unsupported, check_axes
 from advmimo.graph.relaxation import Boundable
-from advmimo.graph.rounding import LARGEST, ROUNDOFF, SMALLEST, Magnitude, operand_error
+from advmimo.graph.rounding import LARGEST, ROUNDOFF, SMALLEST, RoundingModel, operand_error
 
 # One for the bias, and one that covers the float64 arithmetic of the bound itself.
 _FURTHER_ROUNDINGS = 2
@@ -104,55 +104,47 @@ class Dense(Op, Boundable):
     def bound_backward(self, coefficients: Tensor | None) -> list[Tensor]:
         return [self.weight if coefficients is None else coefficients @ self.weight]
 
-    def allowance(self, *inputs: Magnitude) -> Tensor:
-        return self.rounding.allowance(*inputs[0])
+    def matrices(self) -> list[Tensor]:
+        return [self.weight]
 
     @cached_property
-    def rounding(self) -> "DenseRounding":
-        return DenseRounding(self, operand_error(self.weight.device))
+    def rounding(self) -> RoundingModel:
+        return dense_rounding(self, operand_error(self.weight.device))
 
 
-class DenseRounding:
+def dense_rounding(layer: Dense, operand_error: float = 0.0, terms: int = 0) -> RoundingModel:
     """How far a layer's computed values can lie from the exact result of its folded weights.
 
     That holds for the model's own operations in torch, and for the folded layer in a kernel.
+    `terms` is the length of each sum; by default, its number of weights that are not 0.
     """
+    before, weight, bias, after = layer.as_written
+    weight, steps = weight.detach().double().abs(), (*before, *after)
+    roundings = (weight != 0).sum(1).double().clamp_min(terms)
+    roundings += _FURTHER_ROUNDINGS + sum(step.roundings for step in steps)
+    # The hardware for short operands also truncates its sums, where float32 rounds them.
+    roundoff = 2 * ROUNDOFF if operand_error else ROUNDOFF
+    share = (roundings * roundoff + 2 * operand_error).expm1()
+    gains = [weight.sum(1), *(step.scale.abs() for step in steps)]
+    gain = torch.stack([each.max().clamp_min(1) for each in gains]).prod()
 
-    def __init__(self, layer: Dense, operand_error: float = 0.0, terms: int = 0) -> None:
-        """`terms` is the length of each sum; by default, its number of weights that are not 0."""
-        self._before, weight, bias, self._after = layer.as_written
-        self._weight = weight.detach().double().abs()
-        self._bias = 0.0 if bias is None else bias.detach().double().abs()
-        self._folded = self._weight if layer.unfolded is None else layer.weight.abs()
-        steps = (*self._before, *self._after)
-        roundings = (self._weight != 0).sum(1).double().clamp_min(terms)
-        roundings += _FURTHER_ROUNDINGS + sum(step.roundings for step in steps)
-        # The hardware for short operands also truncates its sums, where float32 rounds them.
-        roundoff = 2 * ROUNDOFF if operand_error else ROUNDOFF
-        self._share = (roundings * roundoff + 2 * operand_error).expm1()
-        gains = [self._weight.sum(1), *(step.scale.abs() for step in steps)]
-        self._gain = torch.stack([gain.max().clamp_min(1) for gain in gains]).prod()
-        self._underflow = 4 * SMALLEST * roundings * self._gain
-
-    def allowance(self, size: Tensor, error: Tensor | None) -> Tensor:
-        """`[n, outputs]`, for inputs `[n, inputs]` of at most `size` that are off by `error`.
-
-        It is NaN for a row in which something may overflow.
-        """
-        size = size if error is None else size + error
-        size, bulk = _rescaled(size, self._before, 1 + size.sum(1, keepdim=True))
-        size = size @ self._weight.T + self._bias
-        size, bulk = _rescaled(size, self._after, bulk + size.sum(1, keepdim=True))
-        allowance = self._share * size + self._underflow * bulk
-        if error is not None:
-            allowance += error @ self._folded.T
-        is_safe = (bulk * (1 + self._share.max()) < LARGEST) & (self._gain < LARGEST)
-        return torch.where(is_safe, allowance, math.nan)
-
-
-def _rescaled(size: Tensor, steps: tuple[Rescaling, ...], bulk: Tensor) -> tuple[Tensor, Tensor]:
-    """Σ|term| after the steps; and `bulk` `[n, 1]` with every value on the way added to it."""
-    for scale, shift, _ in steps:
-        size = size * scale.abs() + shift.abs()
-        bulk = bulk + size.sum(1, keepdim=True)
-    return size, bulk
+    # Σ|term| of a value is slope · reach + offset. The bulk adds that of every value on the way.
+    slope, offset = weight.new_ones(weight.shape[1]), weight.new_zeros(weight.shape[1])
+    bulk_weights, bulk = slope, weight.new_ones(())
+    for scale, shift, _ in before:
+        slope, offset = slope * scale.abs(), offset * scale.abs() + shift.abs()
+        bulk_weights, bulk = bulk_weights + slope, bulk + offset.sum()
+    slope, offset = weight * slope, weight @ offset
+    offset = offset if bias is None else offset + bias.detach().double().abs()
+    bulk_weights, bulk = bulk_weights + slope.sum(0), bulk + offset.sum()
+    for scale, shift, _ in after:
+        slope, offset = slope * scale.abs()[:, None], offset * scale.abs() + shift.abs()
+        bulk_weights, bulk = bulk_weights + slope.sum(0), bulk + offset.sum()
+    growth = 1 + share.max()
+    return RoundingModel(
+        shares=[share[:, None] * slope],
+        constant=share * offset,
+        underflow=4 * SMALLEST * roundings * gain,
+        bulk_weights=[growth * bulk_weights],
+        bulk_constant=float(growth * bulk) if gain < LARGEST else math.inf,
+    )
