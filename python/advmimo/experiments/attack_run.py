@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.certify.bounds import check_can_bound
+from advmimo.certify.networks import check_can_bound
 from advmimo.defenses.outputs import unwrapped
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import Evaluation, evaluate

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from advmimo import certify
 from advmimo.attacks.testbed import Findings
-from advmimo.certify.bounds import check_can_bound
+from advmimo.certify.networks import check_can_bound
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, check_run, described
 from advmimo.experiments.evaluation import Evaluation, testbed_of

@@ -1,0 +1,123 @@
+"""From a model and a threat to what the bounds read: relaxed graphs, each with its box."""
+
+from dataclasses import replace
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from advmimo.certify.linear import Box
+from advmimo.errors import InputError
+from advmimo.graph.core import Graph, Node
+from advmimo.graph.folding import dense_layers
+from advmimo.graph.ops.base import Op, Unsupported
+from advmimo.graph.ops.dense import Dense
+from advmimo.graph.reading import fixed_graphs
+from advmimo.graph.relaxation import Boundable
+from advmimo.graph.rounding import ROUNDOFF
+from advmimo.models.isolation import Model, check_weights, weight_dtype
+from advmimo.threats.region import Operand, Region
+from advmimo.threats.threat import Threat
+
+
+class Part(NamedTuple):
+    """Rows that have the same graphs. That is all rows, unless the threat's map differs by row."""
+
+    rows: slice
+    networks: list[tuple[Graph, Box]]
+    """For each network of the model: a graph of `Boundable` nodes in float64, and its input.
+
+    The first d features are the attacker's variable, shifted. Any others are fixed.
+    """
+    shifts: list[Tensor]
+    """`[d]` for each network: what its box has added to the variable."""
+    box: Box
+    """Of the variable itself, `[rows, d]`."""
+
+    def variable(self, network: int, points: Tensor) -> Tensor:
+        """`[..., d]`, from points of that network's box."""
+        shift = self.shifts[network]
+        return points[..., : len(shift)] - shift
+
+
+def check_can_bound(threat: Threat) -> None:
+    if not threat.is_plain:
+        kind = type(threat).__name__
+        raise InputError(
+            f"there is no bound for the threat {kind}: a certificate covers only changes to the "
+            "model's input itself, and none made over the air or by another map"
+        )
+    if threat.fixed_inputs:
+        raise InputError("there is no bound for a model with further inputs")
+    if threat.norm != "linf":
+        raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
+
+
+def relaxed_parts(model: Model, region: Region, on_logits: bool = False) -> list[Part]:
+    """All rows, in order. `on_logits` leaves out a last softmax."""
+    check_weights(model)
+    if isinstance(model, nn.Module):
+        _check_dropout(model)
+    x, dtype = region.centre, _precision(model, region.centre)
+    graphs = fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype, on_logits)
+    box = _box(region, dtype)
+    networks = [_in_float64(graph, box) for graph in graphs]
+    shifts = [(own.centre - box.centre)[:1].sum(0) for _, own in networks]
+    return [Part(slice(0, len(x)), networks, shifts, box)]
+
+
+def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
+    """A first layer's shift moves the box, where it cancels no worse than in the model."""
+    if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
+        try:
+            dense_layers(graph, "bound")  # Refuses the op by name.
+        except Unsupported as error:
+            raise Unsupported(f"the model cannot be certified: {error}") from None
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        op = cast(Boundable, node.op).in_float64()
+        if isinstance(op, Dense) and op.input_shift is not None:
+            if nodes or any(0 in other.inputs for other in graph.nodes[1:]):
+                raise InputError("there is no bound for a shift at the start of a branch")
+            box, op = Box(box.centre + op.input_shift, box.radius), replace(op, input_shift=None)
+        nodes.append(replace(node, op=cast(Op, op)))
+    return Graph(graph.input_shape, nodes), box
+
+
+def _precision(model: Model, x: Tensor) -> torch.dtype:
+    # An attack gives the model its rows in this type too.
+    given = weight_dtype(model) or x.dtype
+    if given not in (torch.float32, torch.float64):
+        raise InputError(f"the model computes in {given}; bounds hold for float32 and float64")
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
+    matrices = (each.dtype for each in tensors if each.ndim == 2 and each.is_floating_point())
+    return torch.float64 if next(matrices, given) == torch.float64 else torch.float32
+
+
+def _check_dropout(model: nn.Module) -> None:
+    """Dropout that is on inside a model in eval mode is meant to be on, as for Monte Carlo."""
+    for name, part in model.named_modules():
+        if isinstance(part, nn.modules.dropout._DropoutNd) and part.training and part.p:
+            above = name.split(".")[:-1]
+            parents = (model.get_submodule(".".join(above[:n])) for n in range(len(above) + 1))
+            if not all(parent.training for parent in parents):
+                raise InputError(
+                    f"the model is in eval mode but its dropout {name} is on, so it is random; "
+                    "if that is not meant, call model.eval()"
+                )
+
+
+def _box(region: Region, dtype: torch.dtype) -> Box:
+    """Holds each point within the budget, both as it is and as `dtype` rounds it."""
+    x = region.centre.double()
+
+    def edge(side: int, bound: Operand) -> Tensor:
+        # A caller who adds eps in float32 has rounded it first.
+        outer = (side * x + region.eps * (1 + 2 * ROUNDOFF)).clamp_max(side * bound)
+        outer = torch.maximum(outer, side * x)
+        return side * torch.maximum(outer, outer.to(dtype))
+
+    low, high = edge(-1, region.low), edge(1, region.high)
+    # For float64's rounding of the edges, the centre and the radius; a frozen feature has none.
+    margin = torch.where(high > low, 2.0**-50 * torch.maximum(-low, high), 0)
+    return Box((low + high) / 2, (high - low) / 2 + margin)
