@@ -300,10 +300,10 @@ def test_gains_in_another_unit_or_order_are_refused(saved, cause, truth, tmp_pat
         read_drops(path, power.PowerTask(**FADING))
 
 
-@pytest.mark.parametrize("names", ["g{flat}", "cell{cell}_ue{ue}_bs{bs}"])
+@pytest.mark.parametrize("names", ["b{bs}_c{cell}_u{ue}", "cell{cell}_ue{ue}_bs{bs}"])
 def test_a_header_puts_reversed_gains_in_order(names, truth, tmp_path):
-    places = enumerate(np.ndindex(4, 4, 5))
-    header = [names.format(flat=at, bs=bs, cell=cell, ue=ue) for at, (bs, cell, ue) in places]
+    places = np.ndindex(4, 4, 5)
+    header = [names.format(bs=bs, cell=cell, ue=ue) for bs, cell, ue in places]
     gains, path = truth[0][:30], tmp_path / "gains.csv"
     columns = gains.reshape(30, -1)[:, ::-1]
     np.savetxt(path, columns, delimiter=",", header=",".join(header[::-1]), comments="")

@@ -25,7 +25,7 @@ class _Distance(Metres):
     def to_input_units(self, amount: float, unit: str, norm: str) -> float:
         if unit.lower() == "db":
             needed = "--misreported gains" if self.takes_fading else "networks with --inputs fading"
-            raise InputError(f"eps in dB needs {needed}; for positions give metres, as in 5m")
+            raise InputError(f"unknown unit {unit!r} for positions; give metres, or {needed}")
         return super().to_input_units(amount, unit, norm)
 
 
