@@ -116,7 +116,7 @@ def test_limit_on_a_number(seconds):
         ("learning_rate = 0", "learning_rate must be a number, above 0"),
         ("early_stop = 1", "early_stop must be true or false"),
         ("model = 3", "model must be text in quotes"),
-        ('attack = "certify"\nnorm = "l2"', "unknown norm 'l2'; choose from linf"),
+        ('attack = "certify"\nnorm = "l1"', "unknown norm 'l1'; choose from linf"),
         ("time_limit = 5", "time_limit applies to none"),
         ('training_data = "a.npy"', "has no use for training_data; give data"),
         ('device = "cuda"', "unknown key 'device'"),

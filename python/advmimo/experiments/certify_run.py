@@ -48,7 +48,8 @@ def run_certify(
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
     model = subject.model_or_default(run.device, progress)
     evaluation = certify_model(run, task, model, keep_inputs, progress)
-    return described(evaluation, run, subject, eps=budgets)
+    norm = task.threat_model.norm_for(run.norm)
+    return described(evaluation, run, subject, eps=budgets, norm=norm)
 
 
 def certify_model(
@@ -66,12 +67,13 @@ def certify_model(
         pairs = _pairs(test_set, model)[0]
         has_threshold = pairs[0][1].threshold is not None
         # Refuses a threat or a model that cannot be bounded before any time is spent on it.
-        check_can_bound(test_set.threat)
         for network, _ in pairs:
             bounded, x, _ = _enclosed(test_set, network, test_set.x[:0], Threat(eps=0.0))
             certify.possible_choices(bounded, x, eps=0.0)
         # The networks are taken apart here, and so not again by each call.
-        threats = [replace(test_set.threat, eps=eps, per_network=False) for eps in budgets]
+        whole = replace(test_set.threat, norm=test_set.threat.norm_for(run.norm), per_network=False)
+        check_can_bound(whole)
+        threats = [replace(whole, eps=eps) for eps in budgets]
         levels = (_verdicts if has_threshold else _limits)(test_set, model, threats, run, progress)
         runs = [
             Run.of(_ATTACK, eps, how, plain(threat.physical_eps()) | found, is_certificate=True)
@@ -117,7 +119,7 @@ def _limits(
         progress(f"Bounding at {eps:.3g}", 0, 1)
         possible = certify.possible_choices(model, x, threat=threat)
         proven = test_set.certified(possible) or _value_bound(pairs, x, threat)
-        attack = make_attack(_ATTACK, eps=eps, backend=run.backend)
+        attack = make_attack(_ATTACK, eps=eps, norm=threat.norm, backend=run.backend)
         found = attack.evaluate(testbed, eps, f"Attacking at {eps:.3g}")
         measured, x_adv = test_set.measure(found)
         levels.append(_Level(found.execution, measured | proven, x_adv))
@@ -157,7 +159,9 @@ def _verdicts(
                 broken[level, index, survivors] = result.success
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
         how = Execution(result.backend, result.kernel, reason=result.reason)
-        findings = Findings.of(candidates, replace(test_set.threat, eps=threat.eps))
+        findings = Findings.of(
+            candidates, replace(test_set.threat, eps=threat.eps, norm=threat.norm)
+        )
         levels.append(_Level(how, *test_set.measure(findings)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s

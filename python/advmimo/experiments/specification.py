@@ -136,6 +136,15 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
         return {name: list(value) if type(value) is tuple else value for name, value in values}
 
 
+def _norm() -> Any:
+    return option(
+        None,
+        "linf limits each feature; l2 the whole input.",
+        shown="linf, or the threat's own",
+        choices="advmimo.threats.units:NORMS",
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttackRun(ModelRun):
     command: ClassVar[str] = "attack"
@@ -161,12 +170,7 @@ class AttackRun(ModelRun):
         None, "The step of pgd and mi_fgsm, in the units of eps.", shown="from eps", of_attack=True
     )
     early_stop: bool = option(False, "Let a row stop once it is broken.", of_attack=True)
-    norm: str | None = option(
-        None,
-        "linf limits each feature; l2 the whole input.",
-        shown="linf, or the threat's own",
-        choices="advmimo.threats.units:NORMS",
-    )
+    norm: str | None = _norm()
 
     @property
     def attack_names(self) -> list[str]:
@@ -176,7 +180,7 @@ class AttackRun(ModelRun):
 @dataclass(frozen=True, kw_only=True)
 class CertifyRun(ModelRun):
     command: ClassVar[str] = "certify"
-    norm: ClassVar[str] = "linf"
+    norm: str | None = _norm()
     time_limit_s: float = option(
         60.0,
         "Seconds for the tighter bounds, in all.",

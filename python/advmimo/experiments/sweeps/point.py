@@ -121,8 +121,6 @@ def point_of(
     """From one value for each key. Options that its defences or its attack lack are dropped."""
     values = {"attack": KEYS["attack"].default, **given}
     kind: Any = CertifyRun if values["attack"] == CERTIFY else AttackRun
-    if kind is CertifyRun:
-        choose("norm", values.get("norm", CertifyRun.norm), [CertifyRun.norm])
     names = _defense_names(values)
     count, share = _size(values.get("training_size"))
     values["defense"] = "+".join(name for name in names if name != "dp") or None
@@ -163,7 +161,7 @@ def _made(part: type[S], values: Mapping[str, Any], **more: Any) -> S:
 
 def _unused(kind: type[Specification], defenses: list[str], values: Mapping[str, Any]) -> list[str]:
     own, of_runs = _KEYS_OF[kind], _KEYS_OF[AttackRun] | _KEYS_OF[CertifyRun]
-    unused = [key for key in of_runs if key not in (*own, "attack", "norm")]
+    unused = [key for key in of_runs if key not in (*own, "attack")]
     for key, each in (own | _KEYS_OF[DefenseSettings]).items():
         no_defense_has = each.used_by and not set(each.used_by) & set(defenses)
         if no_defense_has or (each.of_attack and key not in option_names(values["attack"])):

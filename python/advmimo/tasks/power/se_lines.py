@@ -109,7 +109,9 @@ class SeLines:
         rest = line.weights - mean[..., None]
         reach = (rest * middle).sum(3).abs() + (rest.abs() * (powers.high - middle)).sum(3)
         most, least = (MAX_POWER_MW / side.clamp_min(MAX_POWER_MW) for side in totals)
-        slope, gap = _kinked(mean, totals, lambda total: total.clamp_max(MAX_POWER_MW), MAX_POWER_MW)
+        slope, gap = _kinked(
+            mean, totals, lambda total: total.clamp_max(MAX_POWER_MW), MAX_POWER_MW
+        )
         sizes = (line.weights.abs() * powers.high).sum(3) + mean.abs() * powers.high.sum(3)
         constant = gap - (most - least) / 2 * reach - _ROUNDING * sizes
         weights = rest * ((most + least) / 2)[..., None] + slope[..., None]
