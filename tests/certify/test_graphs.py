@@ -38,6 +38,9 @@ class Add(Op, Boundable):
     def bound_backward(self, coefficients):
         return [torch.eye(6).double() if coefficients is None else coefficients] * 2
 
+    def matrices(self):
+        return self.bound_backward(None)
+
     def allowance(self, *inputs):
         return sum(2 * ROUNDOFF * size + (0 if off is None else 2 * off) for size, off in inputs)
 
@@ -113,7 +116,7 @@ class Doubled(Threat):
 
 @pytest.mark.parametrize(
     ("threat", "message"),
-    [(Doubled(eps=1), "Doubled"), (Threat(eps=1, norm="l2"), "norm l2"), (Threat(), "no budget")],
+    [(Doubled(eps=1), "Doubled"), (Threat(), "no budget")],
 )
 def test_threat_with_no_bound_is_refused_by_name(threat, message):
     with pytest.raises(InputError, match=message):

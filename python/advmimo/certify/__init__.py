@@ -1,5 +1,6 @@
 """Sound bounds: what no perturbation within the budget can do."""
 
+from advmimo.certify.affine import AffineBounds, AffineFunction, affine_bounds
 from advmimo.certify.bounds import possible_choices, upper_bound
 
-__all__ = ["possible_choices", "upper_bound"]
+__all__ = ["AffineBounds", "AffineFunction", "affine_bounds", "possible_choices", "upper_bound"]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advmimo.attacks.gradient_sign import pgd
-from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
+from advmimo.attacks.problem import Models, Objectives
 from advmimo.attacks.result import Array
 from advmimo.certify.limits import (
     most_cost,
@@ -18,7 +18,7 @@ from advmimo.certify.limits import (
     sum_limit,
 )
 from advmimo.certify.linear import Box, chunks
-from advmimo.certify.networks import Part, check_can_bound, relaxed_parts
+from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
 from advmimo.errors import InputError, check_non_negative
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
@@ -49,7 +49,7 @@ def upper_bound(
     is not a fixed dense network is refused with an `InputError`.
     """
     check_non_negative("time_limit_s", time_limit_s)
-    problem = _problem(model, x, objective, as_threat(threat, eps, bounds=bounds))
+    problem = bounded_problem(model, x, objective, as_threat(threat, eps, bounds=bounds))
     seconds = time_limit_s / len(problem.models)
     pairs = zip(problem.models, problem.objectives, strict=True)
     with torch.inference_mode(False), torch.no_grad():
@@ -69,7 +69,7 @@ def possible_choices(
 
     Of a model that ends in a softmax, they are the logits that could be.
     """
-    region = _problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
+    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region, on_logits=True)
         possible = torch.cat([_possible(part) for part in parts])
@@ -83,18 +83,6 @@ def _possible(part: Part) -> Tensor:
         for graph, box in part.networks
     ]
     return torch.stack(possible, 1)
-
-
-def _problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
-    check_can_bound(threat)
-    problem = make_problem(model, x, objective, threat)
-    if problem.region.is_complex:
-        raise InputError(
-            "there is no bound for complex inputs; certify a network that takes their real and "
-            "imaginary parts as features, for which the budget is the same"
-        )
-    problem.check()
-    return problem
 
 
 def _bound(model: Model, objective: Objective, region: Region, seconds: float) -> Tensor:

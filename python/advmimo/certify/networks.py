@@ -6,7 +6,9 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from advmimo.certify.linear import Box
+from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
+from advmimo.attacks.result import Array
+from advmimo.certify.linear import Ball, Box
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph, Node
 from advmimo.graph.folding import dense_layers
@@ -49,8 +51,19 @@ def check_can_bound(threat: Threat) -> None:
         )
     if threat.fixed_inputs:
         raise InputError("there is no bound for a model with further inputs")
-    if threat.norm != "linf":
-        raise InputError(f"there is no bound for the norm {threat.norm}; use linf")
+
+
+def bounded_problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:
+    """As the attacks make it, if the threat is one that has a bound."""
+    check_can_bound(threat)
+    problem = make_problem(model, x, objective, threat)
+    if problem.region.is_complex:
+        raise InputError(
+            "there is no bound for complex inputs; certify a network that takes their real and "
+            "imaginary parts as features, for which the budget is the same"
+        )
+    problem.check()
+    return problem
 
 
 def relaxed_parts(model: Model, region: Region, on_logits: bool = False) -> list[Part]:
@@ -79,7 +92,7 @@ def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
         if isinstance(op, Dense) and op.input_shift is not None:
             if nodes or any(0 in other.inputs for other in graph.nodes[1:]):
                 raise InputError("there is no bound for a shift at the start of a branch")
-            box, op = Box(box.centre + op.input_shift, box.radius), replace(op, input_shift=None)
+            box, op = box.moved(op.input_shift), replace(op, input_shift=None)
         nodes.append(replace(node, op=cast(Op, op)))
     return Graph(graph.input_shape, nodes), box
 
@@ -120,4 +133,19 @@ def _box(region: Region, dtype: torch.dtype) -> Box:
     low, high = edge(-1, region.low), edge(1, region.high)
     # For float64's rounding of the edges, the centre and the radius; a frozen feature has none.
     margin = torch.where(high > low, 2.0**-50 * torch.maximum(-low, high), 0)
-    return Box((low + high) / 2, (high - low) / 2 + margin)
+    ball = _ball(x, region.eps, dtype) if region.norm == "l2" else None
+    return Box((low + high) / 2, (high - low) / 2 + margin, ball)
+
+
+def _ball(x: Tensor, eps: Operand, dtype: torch.dtype) -> Ball:
+    """Holds the budget's ball, with each feature moved by what `dtype` may round it by."""
+    radius = torch.zeros_like(x) + eps * (1 + 2 * ROUNDOFF)
+    roundoff = torch.finfo(dtype).eps / 2 + 2.0**-50
+    moving = roundoff * (x.abs() + radius) + torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+    slack = torch.where(radius > 0, moving, (x - x.to(dtype)).abs())
+    # The box ± s lies in the ball of radii √d · s. Two balls of radii r and s add up to within
+    # that of radii √((1 + t) r² + (1 + 1/t) s²), for any t > 0.
+    slack = slack * x.shape[1] ** 0.5
+    t = (slack.norm(dim=1, keepdim=True) / radius.norm(dim=1, keepdim=True)).nan_to_num(1)
+    t = t.clamp(2.0**-50, 2.0**50)
+    return Ball(x, torch.hypot((1 + t).sqrt() * radius, (1 + 1 / t).sqrt() * slack))

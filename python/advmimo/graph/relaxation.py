@@ -150,10 +150,11 @@ class Boundable:
 
     def allowance(self, *inputs: Magnitude) -> Tensor:
         """`[n, outputs]`: how far float32 can put the affine map off; NaN where it may overflow."""
-        return self.rounding.allowance(self._sizes, inputs)
+        return self.rounding.allowance(self.sizes, inputs)
 
     @functools.cached_property
-    def _sizes(self) -> list[Tensor]:
+    def sizes(self) -> list[Tensor]:
+        """|A|, for each input."""
         return [matrix.abs() for matrix in self.matrices()]
 
 
