@@ -15,6 +15,7 @@ from advmimo import attacks
 from advmimo.errors import InputError
 from advmimo.experiments import evaluate
 from advmimo.io import save_checkpoint
+from advmimo.objectives import Margin
 from advmimo.tasks.classify import ClassifyTask
 from advmimo.tasks.protocol import Sampling
 
@@ -89,13 +90,61 @@ def test_the_accuracy_is_the_exact_one(attack, options, budgets, dual):
     assert row["accuracy_by_group"] == pytest.approx([left[s == SNR].mean() for s in (0, 10, 20)])
     assert row.get("eps_db") == (-12 if "dB" in options else None)
     assert row["noise_accuracy"] > row["accuracy"]
-    assert "top3" not in row  # auto stops at the first wrong class.
+    assert row["accuracy"] < row["top3"] < row["clean_top3"]
+
+
+@pytest.mark.parametrize("search", ["--attack auto", "--attack pgd --early-stop"])
+def test_a_search_that_stops_at_a_wrong_class_presses_on_for_top_k(attack, search):
+    options = "--top-k 2 --eps -12dB --json"
+    (plain,) = attack(f"{options} --attack pgd")["rows"]
+    (row,) = attack(f"{options} {search} --save found.safetensors")["rows"]
+    saved = load_file("found.safetensors")
+    scores = saved["x_adv"][0].reshape(ROWS, -1) @ CENTRES.reshape(4, -1).T
+    ranks = (np.argsort(-scores) == saved["target"][:, None]).argmax(1)
+    assert (row["accuracy"], row["top2"]) == pytest.approx((np.mean(ranks < 1), np.mean(ranks < 2)))
+    assert row["top2"] < plain["top2"]
+    moved = np.abs(saved["x_adv"][0] - saved["x"]).max((1, 2))
+    assert (moved <= 10**-0.6 * RMS[saved["row"]] * (1 + 1e-5)).all()
+
+
+def test_json_says_what_eps_is_a_multiple_of(attack):
+    assert attack("--eps -20dB --json")["settings"]["eps_unit"] == "each sample's RMS"
+    assert "eps_unit" not in attack("--eps 0.1 --json")["settings"]
+
+
+class OwnAttack:
+    def __init__(self, eps):
+        self.eps = eps
+
+    def __call__(self, model, x, objective):
+        return attacks.fgsm(model, x, objective, eps=self.eps)
+
+
+def test_an_attack_of_ones_own_or_with_bounds_takes_a_bare_budget():
+    task = ClassifyTask(data=(X, LABELS))
+    tried = [OwnAttack(2.0), attacks.FGSM(eps=2.0, bounds=(-1e6, 1e6)), attacks.FGSM(eps=2.0)]
+    rows = evaluate(task, classifier(), [("each", each) for each in tried]).rows
+    assert len({(row["accuracy"], row["top3"]) for row in rows}) == 1
+
+
+def test_a_budget_in_db_never_turns_into_input_units():
+    task, x, aim = ClassifyTask(data=(X, LABELS)), torch.from_numpy(X), Margin(LABELS)
+    half = task.threat_model.parse("-20dB") / 2
+    found = attacks.fgsm(classifier(), x, aim, eps=half, threat=task.threat_model)
+    np.testing.assert_allclose((found.x_adv - x).abs().amax((1, 2)), 0.05 * RMS, rtol=1e-4)
+    with pytest.raises(InputError, match=r"threat=task.threat_model"):
+        attacks.fgsm(classifier(), x, aim, eps=2 * half)
+    with pytest.raises(InputError, match=r"step_size .* bare number"):
+        attacks.pgd(classifier(), x, aim, eps=half, step_size=half / 4, threat=task.threat_model)
+    with pytest.raises(InputError, match="needs a built-in attack"):
+        evaluate(task, classifier(), [("own", half, OwnAttack(half))])
 
 
 def test_a_certificate_meets_the_exact_accuracy(attack):
     (row,) = attack("--eps -12dB --json", verb="certify")["rows"]
     exact = survivors(RMS * 10**-0.6, 1).mean()
     assert (row["certified_rate"], row["accuracy"]) == pytest.approx((exact, exact))
+    assert exact < row["top3"] < row["clean_top3"]
 
 
 def test_one_search_answers_for_smaller_budgets_in_db(attack):
@@ -160,6 +209,7 @@ def test_the_model_tells_where_labels_start_if_their_range_does_not(attack, firs
         (X, LABELS, "--eps -20dB --eps 0.1", "dB"),
         (X, LABELS, "--threat rayleigh --time-axis 5", "give --time-axis 1"),
         (X, LABELS, "--eps 1m", "unit"),
+        (X, LABELS, "--eps -20", "write -20dB"),
         (X, LABELS, "--by snr", "snr"),
     ],
 )

@@ -67,6 +67,10 @@ class Auto(BudgetedAttack):
     def stops_when_broken(self) -> bool:
         return True
 
+    def _follow_up(self) -> BudgetedAttack:
+        own = self.threat_model
+        return PGD(threat=own, early_stop=True, generator=self.generator, backend=self.backend)
+
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
         return super()._problem(model, x, objective)._replace(can_query=True)
 
@@ -200,7 +204,8 @@ class MinEps(Auto):
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """One search serves several budgets, and `eps` picks from what it found."""
-        aim, x = testbed.aims[0], testbed.x
+        # To press on would lose each row's smallest perturbation.
+        aim, x = testbed.aims[0]._replace(further=None), testbed.x
         threat = self.threat_model.within(aim.threat or testbed.threat)
         budget = as_tensor(cast(Amount, threat.eps), "eps").double()
         smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)

@@ -15,6 +15,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Findings, Parts, Rehearsal, Testbed
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.errors import InputError, choose
+from advmimo.objectives import Objective
 from advmimo.threats.region import Chance
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import NORMS, Norm
@@ -100,7 +101,8 @@ class BudgetedAttack:
             runs = [self.under(own)._over(testbed, aim, label) for own, aim in pairs]
         threats = [replace(own, eps=eps) for own in threats]
         found = testbed.findings(runs, replace(threat, eps=eps), threats)
-        found = found._replace(ran_to_the_end=not self.stops_when_broken)
+        presses_on = not testbed.rehearsal and all(map(self._presses_on, threats, aims))
+        found = found._replace(ran_to_the_end=presses_on or not self.stops_when_broken)
         for aside in testbed.asides:
             first = self.threat_model.select(testbed.x, slice(len(aside.x)))
             attack = self._to_the_end().under(first)
@@ -111,6 +113,24 @@ class BudgetedAttack:
     @property
     def stops_when_broken(self) -> bool:
         return False
+
+    def pressed_on(
+        self, model: Models, x: Tensor, further: Objective, broken: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Of the rows that are `broken` `[n]`, those that it can also break under `further`:
+        their places, their `x_adv` and their variable."""
+        rows = broken.nonzero()[:, 0]
+        attack = self._follow_up().under(self.threat_model.select(x, rows))
+        more = attack(model, x[rows], further.select(rows))
+        return rows[more.success], more.x_adv[more.success], more.variable[more.success]
+
+    def _presses_on(self, threat: Threat, aim: Aim) -> bool:
+        # Under chance, the worse of two attempts would be partly luck.
+        return self.stops_when_broken and aim.further is not None and not threat.is_random
+
+    def _follow_up(self) -> "BudgetedAttack":
+        """What presses on. It knows no more of the model than this attack does."""
+        return self
 
     def _to_the_end(self) -> Self:
         """The same attack for an objective that may have no threshold to stop at."""
@@ -139,7 +159,17 @@ class BudgetedAttack:
     def _over(self, testbed: Testbed, aim: Aim, label: str) -> Parts:
         def attack(rows: slice) -> Result[Tensor]:
             own = self.under(self.threat_model.select(testbed.x, rows))
-            return own(aim.model, testbed.x[rows], aim.objective_for(rows))
+            x = testbed.x[rows]
+            result = own(aim.model, x, aim.objective_for(rows))
+            further, broken = aim.further, result.success
+            if further is None or broken is None or not self._presses_on(self.threat_model, aim):
+                return result
+            at, x_adv, moved = own.pressed_on(aim.model, x, further.select(rows), broken)
+            return replace(
+                result,
+                x_adv=result.x_adv.index_copy(0, at, x_adv),
+                variable=result.variable.index_copy(0, at, moved),
+            )
 
         return testbed.in_parts(attack, label)
 

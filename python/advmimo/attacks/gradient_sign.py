@@ -15,6 +15,7 @@ from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Amount, check_amount
+from advmimo.threats.units import TimesRms
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -68,6 +69,8 @@ class _Iterative(BudgetedAttack):
         super().__post_init__()
         check_count("steps", self.steps, least=0)
         check_amount("step_size", self.step_size)
+        if isinstance(self.step_size, TimesRms):
+            raise InputError("step_size is in input units, so give a bare number, not one from dB")
 
     @property
     def stops_when_broken(self) -> bool:

@@ -31,6 +31,8 @@ class Aim(NamedTuple):
     aside_on: int | None = None
     """Makes it an attack of its own on the first so many rows, which gives `Findings.asides`.
     Built-in attacks at a fixed budget make it; `min_eps` and a user's own do not."""
+    further: Objective | None = None
+    """A greater harm to one model. An attack that stops at `objective` presses on towards it."""
 
     def under(self, default: Threat) -> "Aim":
         """With the model as its threat meets it."""
@@ -73,7 +75,7 @@ class Findings(NamedTuple):
     asides: Sequence[Tensor] = ()
     """An `x_adv` for each aim that has `aside_on`, if the attack made them."""
     ran_to_the_end: bool = False
-    """No row stopped once it was broken, so the harm past that point is the attack's best too."""
+    """No row stopped for good once it was broken, so the harm past that point counts too."""
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":

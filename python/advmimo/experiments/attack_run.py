@@ -37,7 +37,7 @@ from advmimo.runtime.options import options_of
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import Task
-from advmimo.threats.relative import TimesRms
+from advmimo.threats.units import TimesRms
 
 
 def budgets_of(run: AttackRun | CertifyRun, task: Task) -> list[float]:

@@ -144,7 +144,7 @@ def _verdicts(
     x, aims = test_set.x, _pairs(test_set, model)
     pairs = [pair for aim in aims for pair in aim]
     is_shared = not isinstance(test_set.threat.targets(test_set.aims(model)[0].model), Sequence)
-    x_adv = torch.stack([x] * len(pairs))
+    x_adv, further = torch.stack([x] * len(pairs)), test_set.aims(model)[0].further
     broken = torch.zeros(len(threats) + 1, *x_adv.shape[:2], dtype=torch.bool, device=x.device)
     levels = []
     for level, threat in enumerate(threats, start=1):
@@ -157,11 +157,16 @@ def _verdicts(
             x_adv[index, survivors] = result.x_adv
             if result.success is not None:
                 broken[level, index, survivors] = result.success
+        if further is not None:
+            attack = make_attack(_ATTACK, threat=threat, backend=run.backend)
+            rows, worse, _ = attack.pressed_on(pairs[0][0], x, further, broken[level, 0])
+            x_adv[0, rows] = worse
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
         how = Execution(result.backend, result.kernel, reason=result.reason)
         findings = Findings.of(
             candidates, replace(test_set.threat, eps=threat.eps, norm=threat.norm)
         )
+        findings = findings._replace(ran_to_the_end=further is not None)
         levels.append(_Level(how, *test_set.measure(findings)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s

@@ -31,6 +31,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
 from advmimo.threats.threat import Threat
+from advmimo.threats.units import TimesRms
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,6 +59,8 @@ class Evaluation(Shown):
         """`kept` is each run's `x_adv`, or empty. What the test set exports is kept with them."""
         drawn = {"samples": len(test_set.x), "seed": how.seed, "device": str(how.device)}
         settings = {"task": task.name, **as_text(keyed(asdict(task.settings))), **drawn}
+        if any(isinstance(run.eps, TimesRms) for run in runs):
+            settings["eps_unit"] = "each sample's RMS"
         if not kept:
             return cls(task, settings, runs, None)
         clean, *attacked = ({"x": x, **test_set.export(x)} for x in (test_set.x, *kept))

@@ -151,7 +151,9 @@ def _agreed(kind: type[Task], given: Row, infos: Mapping[str, Row]) -> Row:
         left_to_task = names_with(declared, "fitted") if "advmimo" in info else []
         binding = set(names_with(declared, "binding")) - set(left_to_task)
         if info.get("task", kind.name) != kind.name:
-            raise InputError(f"{path} was trained for the task {info['task']!r}, not {kind.name!r}")
+            raise InputError(
+                f"{path} was trained for the task {info['task']!r}, not {kind.name!r}; see --task"
+            )
         for key, value in info.get("settings", {}).items():
             # Data that the user names replaces the checkpoint's, whichever kind that was.
             replaced = key in data and any(name in given for name in data)

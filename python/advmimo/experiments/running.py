@@ -14,6 +14,7 @@ from advmimo.attacks.result import Result
 from advmimo.attacks.testbed import Aim, Findings, Testbed
 from advmimo.errors import InputError, check_non_negative, match_choice
 from advmimo.threats.threat import LIMITS_NEED_A_BUILT_IN_ATTACK, Threat
+from advmimo.threats.units import TimesRms
 
 Labelled = tuple[str, Attack] | tuple[str, float, Attack]
 # Of a budget, for one that has been through float32.
@@ -31,14 +32,15 @@ class LabelledAttack(NamedTuple):
         if isinstance(self.attack, BudgetedAttack):
             return self.attack.evaluate(testbed, self.eps, label)
         limits = [aim.threat or testbed.threat for aim in testbed.aims]
-        if testbed.rehearsal or not all(each.is_only_a_budget for each in limits):
+        if testbed.rehearsal or not all(each.is_only_a_budget_at(self.eps) for each in limits):
             raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
         is_l2 = match_choice(getattr(self.attack, "norm", None), ["l2"])
         budget = Threat(eps=self.eps, norm="l2" if is_l2 else "linf")
         threat = budget.within(testbed.threat)
         calls = (partial(self._checked_call, testbed.x, threat, aim) for aim in testbed.aims)
         runs = [testbed.in_parts(call, label) for call in calls]
-        return testbed.findings(runs, threat, [budget.within(each) for each in limits])
+        found = testbed.findings(runs, threat, [budget.within(each) for each in limits])
+        return found._replace(ran_to_the_end=True)
 
     def _checked_call(self, x: Tensor, threat: Threat, aim: Aim, rows: slice) -> Result[Tensor]:
         """A user's attack is not taken at its word. Each feature may round by a step of its own."""
@@ -64,7 +66,7 @@ def labelled(entry: Labelled) -> LabelledAttack:
             raise InputError(f"the attack {name} has no eps; give it as (name, eps, attack)")
         return LabelledAttack(name, own, attack)
     check_non_negative("eps", entry[1])
-    eps = float(entry[1])
+    eps = entry[1] if isinstance(entry[1], TimesRms) else float(entry[1])
     is_served = getattr(attack, "serves_smaller_budgets", False) and own is not None and eps <= own
     if not (own is None or is_served or math.isclose(eps, own, rel_tol=_ROUNDING)):
         raise InputError(

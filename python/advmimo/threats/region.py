@@ -12,7 +12,7 @@ from advmimo.arrays import as_parts, as_tensor, can_read, check_finite, for_auto
 from advmimo.errors import InputError
 from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.threats.threat import Amount, Threat
-from advmimo.threats.units import Norm
+from advmimo.threats.units import Norm, TimesRms
 
 Operand = float | Tensor
 """A value for each row and feature: one number, or a tensor `[n or 1, d or 1]`."""
@@ -200,6 +200,8 @@ def region_around(x: Tensor, threat: Threat, precision: torch.dtype | None = Non
         eps = eps * bare.operand(threat.free, "free")
     if (scale := threat.row_scale(x)) is not None:
         eps = eps * bare.operand(scale, "the rows' scale")
+    elif isinstance(threat.eps, TimesRms):
+        raise InputError(f"eps is {threat.eps!r}, so give threat=task.threat_model with it")
     low, high = threat.bounds or (None, None)
     low = -math.inf if low is None else bare.operand(low, "the lower bound")
     high = math.inf if high is None else bare.operand(high, "the upper bound")

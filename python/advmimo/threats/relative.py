@@ -8,15 +8,8 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError, choose
-from advmimo.threats.threat import Threat
-from advmimo.threats.units import Levels, parse_number
-
-
-class TimesRms(float):
-    """A budget that was given in dB: each row's is this many times its own RMS."""
-
-    def __repr__(self) -> str:
-        return f"{float(self)!r} times each row's RMS"
+from advmimo.threats.threat import Amount, Threat
+from advmimo.threats.units import Levels, TimesRms, parse_number
 
 
 def real_numbers(x: Tensor) -> Tensor:
@@ -51,12 +44,20 @@ class Digital(Threat):
         power = (real_numbers(x).double() - self.offset).square().mean(1)
         return power.sqrt().view(-1, *[1] * (x.ndim - 1))
 
-    @property
-    def is_only_a_budget(self) -> bool:
-        return False
+    def is_only_a_budget_at(self, eps: Amount | None) -> bool:
+        if isinstance(eps, TimesRms):
+            raise InputError(
+                "a budget in dB differs by sample, so it needs a built-in attack with no bounds or "
+                "threat of its own; give eps as a bare number"
+            )
+        return (
+            self.free is None and self.bounds is None and not (self.relative or self.fixed_inputs)
+        )
 
     def parse(self, amount: float | str, norm: str | None = None, name: str = "eps") -> float:
         value, unit = parse_number(amount, name) if isinstance(amount, str) else (amount, "")
+        if not unit and value < 0 and name == "eps":
+            raise InputError(f"eps must not be negative; for decibels write {value:g}dB")
         if not unit:
             return super().parse(amount, norm, name)
         choose("unit", unit, ["dB"])

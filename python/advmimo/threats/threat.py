@@ -127,6 +127,10 @@ class Threat:
         is_scaled = self.free is not None or type(self).row_scale is not Threat.row_scale
         return self.is_plain and not is_scaled and self.bounds is None and not self.fixed_inputs
 
+    def is_only_a_budget_at(self, eps: Amount | None) -> bool:
+        """The same, for a threat where that depends on the kind of budget."""
+        return self.is_only_a_budget
+
     @property
     def largest_eps(self) -> float:
         """The budget as one number: the largest, where it differs by row or feature."""
@@ -146,7 +150,7 @@ class Threat:
         norm = task.norm_for(None if is_open else self.norm)
         if self.is_only_a_budget:
             return replace(task, eps=self.eps, norm=norm)
-        if not task.is_only_a_budget:
+        if not task.is_only_a_budget_at(self.eps):
             raise InputError(LIMITS_NEED_A_BUILT_IN_ATTACK)
         unit = task.unit if self.is_plain else self.unit
         return replace(self, norm=norm, per_network=task.per_network, unit=unit)

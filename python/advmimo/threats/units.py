@@ -100,3 +100,26 @@ def parse_number(amount: float | str, name: str) -> tuple[float, str]:
     if match is None:
         raise InputError(f"{name} must be a number, with or without a unit, not {amount!r}")
     return float(match[1]), match[2]
+
+
+class TimesRms(float):
+    """A budget that was given in dB: each row's is this many times its own RMS.
+
+    A multiple of one is one too. Only a threat that knows each row's RMS takes it.
+    """
+
+    def __repr__(self) -> str:
+        return f"{float(self)!r} times each row's RMS"
+
+    def __mul__(self, factor: float) -> float:
+        return _same_kind(super().__mul__(factor), factor)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> float:
+        return _same_kind(super().__truediv__(divisor), divisor)
+
+
+def _same_kind(result: float, other: object) -> float:
+    is_scaled = isinstance(result, float) and not isinstance(other, TimesRms)
+    return TimesRms(result) if is_scaled else result

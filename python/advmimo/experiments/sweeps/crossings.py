@@ -8,7 +8,7 @@ from advmimo.errors import AdvmimoError, InputError
 from advmimo.experiments.attack_run import budgets_of, check_run
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.sources import Sources
-from advmimo.threats.relative import TimesRms
+from advmimo.threats.units import TimesRms
 
 
 def without_misfits(

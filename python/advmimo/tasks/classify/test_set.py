@@ -14,6 +14,7 @@ from advmimo.tasks.classify import measures
 from advmimo.tasks.classify.labels import LabelledData
 from advmimo.tasks.classify.outputs import class_count, with_class_scores
 from advmimo.tasks.classify.settings import BY_CLASS
+from advmimo.tasks.classify.top_k import TopKMargin
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
 
@@ -22,7 +23,9 @@ class ClassifyTestSet(ArrayTestSet):
     data: LabelledData
 
     def aims(self, model: nn.Module) -> list[Aim]:
-        return [Aim(self._scoring(model), Margin(self.targets))]
+        k = self.data.settings.top_k
+        further = TopKMargin(self.targets, k) if k < len(self.data.class_names) else None
+        return [Aim(self._scoring(model), Margin(self.targets), further=further)]
 
     def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
         # Behind a softmax, the classes that are far behind all have a probability of 0.
