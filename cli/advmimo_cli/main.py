@@ -4,12 +4,14 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
+from typing import Any
 
 import typer
 
-from advmimo.errors import AdvmimoError
+from advmimo.errors import AdvmimoError, InputWarning
 from advmimo.runtime.interrupts import interruptible
 from advmimo.tasks.registry import DEFAULT_TASK
 from advmimo_cli.attack import attack, certify
@@ -46,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # Many Keras files have such layers, and the user can do nothing about the copy.
     warnings.filterwarnings("ignore", "Using padding='same' with even kernel")
     try:
-        with interruptible():
+        with interruptible(), _plain_warnings():
             app = build_app(_chosen_task(arguments))
             status = app(arguments, prog_name="advmimo", standalone_mode=False) or 0
     except KeyboardInterrupt:
@@ -64,6 +66,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if status == _INTERRUPTED:
         print("Interrupted. A command that has --out resumes when run again.", file=sys.stderr)
     return int(status)
+
+
+@contextmanager
+def _plain_warnings() -> Iterator[None]:
+    """advmimo's own are one line each, once, with no place in the source."""
+    usual, told = warnings.showwarning, set()
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if category is not InputWarning:
+            usual(message, category, *where)
+        elif str(message) not in told:
+            told.add(str(message))
+            print("Warning:", message, file=sys.stderr)
+
+    with warnings.catch_warnings(action="always", category=InputWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _chosen_task(arguments: Sequence[str]) -> str:

@@ -14,6 +14,10 @@ class InputError(AdvmimoError, ValueError):
     """An argument, a setting or a file's content is not valid."""
 
 
+class InputWarning(UserWarning):
+    """The input is valid and is taken at its word, but may not be what was meant."""
+
+
 class BackendError(AdvmimoError, RuntimeError):
     """The backend or device that was asked for cannot do the job."""
 

@@ -201,11 +201,10 @@ def test_the_model_tells_where_labels_start_if_their_range_does_not(attack, firs
         (X, np.eye(4)[LABELS] / 2, "", "not one-hot"),
         (X, LABELS[1:], "", "120 samples.*\\[119\\]"),
         (X.transpose(0, 2, 1), LABELS, "", r"shape \[2, 6\], but .* \[6, 2\].*--iq first"),
-        (X.reshape(ROWS, -1), LABELS, "", "--shape 2,6"),
+        (X.swapaxes(1, 2).reshape(ROWS, -1), LABELS, "", r"order \[6, 2\].*--shape 2,6"),
         (X[..., 1:], LABELS, "", r"\[2, 6\], but .* \[2, 5\].*FILE:NAME"),
         (X, LABELS, "--shape 3,5", "15 numbers, but an input has 12"),
         (np.where(SNR[:, None, None], X, np.nan), LABELS, "", "holds NaN"),
-        (X + 1000, LABELS, "--eps -20dB", "lie about 1000.*--offset"),
         (X, LABELS, "--eps -20dB --eps 0.1", "dB"),
         (X, LABELS, "--threat rayleigh --time-axis 5", "give --time-axis 1"),
         (X, LABELS, "--eps 1m", "unit"),
@@ -217,6 +216,20 @@ def test_a_misfit_is_named_with_its_remedy(attack, x, labels, options, message):
     np.savez("odd.npz", X=x, y=labels)
     error = attack(options, "odd.npz:y", "odd.npz:X", status=1)
     assert re.search(message, " ".join(error.split()))
+
+
+def test_flat_samples_take_the_shape_that_the_file_states(attack, run):
+    np.save("flat.npy", X.reshape(ROWS, -1))
+    found = attack(x="flat.npy")
+    assert (found["rows"], found["settings"]["shape"]) == (attack()["rows"], "2,6")
+    assert "set.npz:NAME; it has X, y" in run("attack --task classify --data set.npz", 1)
+
+
+def test_the_default_network_is_not_set_beside_another_architecture():
+    task = ClassifyTask(data=(X, LABELS), split="random")
+    default = task.training_setup.new_network(torch.Generator(), False)
+    assert task.model_source.has_default_beside(default)
+    assert not task.model_source.has_default_beside(classifier())
 
 
 class Stranger(nn.Module):

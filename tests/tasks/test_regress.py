@@ -1,5 +1,6 @@
 """A user's regression or autoencoder, against closed forms."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from advmimo.results.metrics import flattened
 from advmimo.tasks.protocol import Sampling
 from advmimo.tasks.regress import RegressTask
 from advmimo.tasks.supervised.groups import Groups
+from advmimo_cli.main import main
 
 RNG = np.random.default_rng(0)
 SIGNALS = RNG.normal(size=(60, 2, 8)) * RNG.uniform(0.005, 0.1, (60, 1, 1))
@@ -55,10 +57,34 @@ def test_db_and_nmse_are_of_each_signal_without_its_offset(autoencoder):
     assert row["noise_nmse_db_low"] < row["noise_nmse_db"] < row["noise_nmse_db_high"]
 
 
-def test_an_offset_never_counts_as_power_unasked(autoencoder):
-    assert "--offset 0.5" in " ".join(autoencoder("--eps -20dB", status=1).split())
-    assert "nmse_db" not in autoencoder("--eps 0.01 --attack fgsm --json")["rows"][0]
-    assert "give their zero as --offset" in autoencoder("--eps 0.01 --attack fgsm")
+def test_an_offset_never_counts_as_power_in_silence(autoencoder, capsys):
+    assert (
+        main(
+            [
+                "attack",
+                "--task",
+                "regress",
+                "--model",
+                "net.safetensors",
+                "--data",
+                "csi.npy",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    said = capsys.readouterr()
+    (warning,) = said.err.splitlines()
+    assert "lie about 0.5" in warning
+    assert "give --offset 0.5" in warning
+    shares = np.sum(0.01 * SIGNALS**2, (1, 2)) / np.sum((SIGNALS + 0.5) ** 2, (1, 2))
+    found = json.loads(said.out)["rows"][0]["clean_nmse_db"]
+    assert found == pytest.approx(10 * np.log10(shares.mean()), abs=0.01)
+
+
+def test_magnitudes_have_their_zero_at_0(run, recwarn):
+    assert scored(shrinking(8), abs(SIGNALS), abs(SIGNALS))["clean_nmse_db"] == pytest.approx(-20)
+    assert not recwarn
 
 
 def test_a_certificate_meets_the_exact_error(autoencoder):

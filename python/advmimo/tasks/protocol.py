@@ -95,7 +95,7 @@ class ModelSource:
     """One of `shipped_names`, by default the settings'. For None, one is trained."""
     shipped_names: Sequence[str] = ()
     has_default_beside: Callable[[nn.Module], bool] = lambda model: True
-    """False where the default model would be trained on the rows that this one is tested on."""
+    """False where the default model is no fair match, or would train on this one's test rows."""
 
 
 class Sampling(NamedTuple):

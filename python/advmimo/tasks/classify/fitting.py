@@ -1,6 +1,7 @@
 """Which of a user's labels each of a model's outputs stands for. Nothing is guessed in silence."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from advmimo.errors import InputError
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.tasks.classify.labels import LabelledData, listed
-from advmimo.tasks.classify.outputs import class_count, with_class_scores
+from advmimo.tasks.classify.outputs import choices_of, class_count
 from advmimo.tasks.evidence import is_clearly_above
 from advmimo.tasks.supervised.test_set import outputs_of
 
@@ -35,10 +36,7 @@ def label_settings(data: LabelledData, model: nn.Module) -> dict[str, Any]:
     own = data.with_settings(**found)
     if own.is_one_hot or (settings.first_label is not None and not own.labels.is_text):
         return found
-
-    def choices() -> Tensor:
-        return outputs_of(with_class_scores(model, x, fixed), x, fixed).flatten(1).argmax(1)
-
+    choices = partial(choices_of, model, x, fixed)
     if own.settings.class_list is None and own.labels.is_text:
         if not was_trained_here(origin_of(model)):  # A private one keeps no names.
             _check_sorted_order(own, choices())

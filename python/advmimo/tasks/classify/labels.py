@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored
+from advmimo.tasks.classify.outputs import choices_of
 from advmimo.tasks.classify.settings import MOST_CLASSES, Settings
 from advmimo.tasks.supervised.dataset import Dataset, numbers
 from advmimo.tasks.supervised.layout import long_axes
@@ -73,6 +74,9 @@ class LabelledData(Dataset):
             return self._from_one_hot(rows)
         values = self._values(rows.numpy()).tolist()
         return torch.tensor([self._places[str(each)] for each in values], dtype=torch.int64)
+
+    def misses(self, model: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
+        return (choices_of(model, x, self.fixed_inputs(rows)) != self.targets(rows)).double()
 
     @cached_property
     def _places(self) -> dict[str, int]:

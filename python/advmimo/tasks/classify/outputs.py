@@ -45,6 +45,11 @@ def with_class_scores(model: nn.Module, x: Tensor, fixed: FixedInputs | None = N
     return Followed(model, after) if fixed else wrapped(model, after=after)
 
 
+def choices_of(model: nn.Module, x: Tensor, fixed: FixedInputs | None) -> Tensor:
+    """Int64 `[n]`: the class that `model` gives each row."""
+    return outputs_of(with_class_scores(model, x, fixed), x, fixed).flatten(1).argmax(1)
+
+
 def _before_sigmoid(model: nn.Module, x: Tensor) -> nn.Module | None:
     """The sigmoid of a confident model rounds to 1, and leaves no gradient."""
     try:

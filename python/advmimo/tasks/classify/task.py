@@ -1,13 +1,16 @@
 """Classification as a `Task`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import nn
 
 from advmimo.errors import InputError
+from advmimo.io.datasets import array_names
+from advmimo.io.sources import parse_source
+from advmimo.live import Live
 from advmimo.results.metrics import CLEAN
 from advmimo.results.reporting import Reporting, Screen
 from advmimo.results.runs import Run
@@ -36,6 +39,14 @@ def _screen(task: "ClassifyTask", runs: Sequence[Run]) -> Screen:
     return screen._replace(above=[*screen.above, doubt])
 
 
+def _where_labels_may_be(source: str) -> str:
+    if isinstance(source, Live) or parse_source(source).part:
+        return ""
+    if names := array_names(source):
+        return f", each as {source}:NAME; it has {listed(names)}"
+    return "; for a table with a column of labels, --data FILE --data FILE:COLUMN"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ClassifyTask(SupervisedTask, Settings):
     """A model gives each of the user's samples a class, and the attacker wants it wrong.
@@ -59,13 +70,12 @@ class ClassifyTask(SupervisedTask, Settings):
     @cached_property
     def dataset(self) -> LabelledData:
         if len(self.data or ()) != 2:
-            raise InputError("the classify task needs --data INPUTS --data LABELS")
+            hint = _where_labels_may_be(self.data[0]) if self.data and len(self.data) == 1 else ""
+            raise InputError(f"the classify task needs --data INPUTS --data LABELS{hint}")
         return LabelledData(self.settings, self._stored)
 
-    def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the layout in which `model` takes the inputs, and the label of each output."""
-        task = super().fitted_to(model, given)
-        return task._changed(**label_settings(task.dataset, model))
+    def _output_settings(self, model: nn.Module) -> dict[str, Any]:
+        return label_settings(self.dataset, model)
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> ClassifyTestSet:
         return ClassifyTestSet(self.dataset, model, self.threat_model, sampling)

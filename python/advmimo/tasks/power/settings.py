@@ -161,7 +161,7 @@ class Settings(System):
         super().__post_init__()
         object.__setattr__(self, "data", as_paths(self.data))
         if len(self.data or ()) > 1:
-            raise InputError("the power task takes one --data file")
+            raise InputError("the power task takes one --data file; for other data see --task")
         settle_choices(self)
         self._check_inputs()
         check_count("solver drops", self.solver_drops, least=0)

@@ -1,16 +1,16 @@
 """A regression's targets, and the same in the shape of a model's outputs."""
 
-import math
 from functools import cached_property
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.tasks.regress.settings import Settings
 from advmimo.tasks.supervised.dataset import Dataset, numbers
-from advmimo.tasks.supervised.layout import has_iq, long_axes, with_iq
+from advmimo.tasks.supervised.layout import has_iq, is_flat_form, long_axes, with_iq
+from advmimo.tasks.supervised.levels import warn_of_level
 from advmimo.tasks.supervised.settings import IQ_LAYOUTS
-from advmimo.tasks.supervised.threats import resting_level
+from advmimo.tasks.supervised.test_set import outputs_of
 
 
 class RegressionData(Dataset):
@@ -24,15 +24,22 @@ class RegressionData(Dataset):
         return with_iq(targets, own or (self.settings.iq if targets.is_complex() else None))
 
     @cached_property
-    def target_offset(self) -> float | None:
-        """None where the targets lie about a level that the user has not spoken of."""
+    def target_offset(self) -> float:
         settings = self.settings
         given = settings.target_offset
         if given is None and settings.is_autoencoder:
             given = settings.offset
-        if given is None and resting_level(self.targets(self.probe)) is None:
-            return 0.0
-        return given
+        if given is None:
+            own = settings.is_autoencoder
+            words = ("inputs", "--offset") if own else ("targets", "--target-offset")
+            warn_of_level(self.targets(self.probe), *words)
+        return given or 0.0
+
+    def misses(self, model: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
+        outputs = outputs_of(model, x, self.fixed_inputs(rows))
+        targets = x if self.settings.is_autoencoder else self.targets(rows)
+        errors = shaped_like(targets, outputs).flatten(1) - outputs.reshape(len(x), -1)
+        return errors.abs().double().square().mean(1)
 
     def target_layout(self, outputs: Tensor) -> str | None:
         """The `target_iq` under which the targets are like `outputs`, if only one way is."""
@@ -71,8 +78,8 @@ def shaped_like(targets: Tensor, outputs: Tensor) -> Tensor:
 def _is_like(targets: Tensor, outputs: Tensor) -> bool:
     """A flat row is taken to hold the other's numbers in their order."""
     one, other = _axes(targets), _axes(outputs)
-    is_flat = min(len(one), len(other)) <= 1 and math.prod(one) == math.prod(other)
-    return (one == other or is_flat) and targets.is_complex() == outputs.is_complex()
+    fits = one == other or is_flat_form(one, other)
+    return fits and targets.is_complex() == outputs.is_complex()
 
 
 def _axes(rows: Tensor) -> list[int]:

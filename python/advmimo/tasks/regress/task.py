@@ -1,9 +1,9 @@
 """Regression as a `Task`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from torch import nn
 
@@ -26,13 +26,11 @@ def _screen(task: "RegressTask", runs: Sequence[Run]) -> Screen:
     has_nmse = all(NMSE in run for run in runs)
     metrics = [*[NMSE] * has_nmse, MSE, MSE_CEILING]
     screen = screen_of(task.settings, runs, metrics, ", each its own target" * task.is_autoencoder)
-    if task.dataset.target_offset is None:
-        option = "--offset" if task.is_autoencoder else "--target-offset"
-        note = f"The targets lie far from 0. For an NMSE, give their zero as {option}."
-    elif not has_nmse:
+    if not has_nmse:
         note = "A target or an error is 0, so there is no NMSE; JSON has the pooled one."
     else:
-        note = "NMSE is the mean of each sample's error over its target's power."
+        about = f" about {offset:g}" if (offset := task.dataset.target_offset) else ""
+        note = f"NMSE is the mean of each sample's error over its target's power{about}."
     return screen._replace(below=[note, *screen.below])
 
 
@@ -57,12 +55,10 @@ class RegressTask(SupervisedTask, Settings):
             )
         return RegressionData(self.settings, self._stored)
 
-    def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the layouts in which `model` takes the inputs and gives the targets."""
-        task = super().fitted_to(model, given)
-        data = task.dataset
+    def _output_settings(self, model: nn.Module) -> dict[str, Any]:
+        data = self.dataset
         outputs = outputs_of(model, data.inputs(data.probe[:3]), data.fixed_inputs(data.probe[:3]))
-        return task._changed(target_iq=data.target_layout(outputs))
+        return {"target_iq": data.target_layout(outputs)}
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> RegressTestSet:
         return RegressTestSet(self.dataset, model, self.threat_model, sampling)

@@ -28,9 +28,7 @@ class RegressTestSet(ArrayTestSet):
         targets = shaped_like(self.targets, outputs)
         errors = real_numbers(outputs.reshape(targets.shape) - targets).double().square().sum(1)
         found = {measures.MSE: RowValues(errors / targets[0].numel())}
-        if (offset := self.data.target_offset) is None:
-            return found
-        powers = (real_numbers(targets).double() - offset).square().sum(1)
+        powers = (real_numbers(targets).double() - self.data.target_offset).square().sum(1)
         if powers.all():
             found[measures.NMSE] = RowValues(errors / powers, _decibels)
         if powers.any():

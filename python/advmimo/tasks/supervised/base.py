@@ -9,9 +9,11 @@ from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored
+from advmimo.models.origin import origin_of
+from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Training
 from advmimo.tasks.supervised.dataset import Dataset, open_sources
-from advmimo.tasks.supervised.fitting import input_layout
+from advmimo.tasks.supervised.fitting import check_order, input_layout
 from advmimo.tasks.supervised.held_out import split_for
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 from advmimo.tasks.supervised.threats import threat_for
@@ -51,9 +53,7 @@ class SupervisedTask(DataSettings):
         return ModelSource(
             assemble=self._the_one,
             shipped=lambda name: check_trainable(self.settings),
-            has_default_beside=lambda model: (
-                self.iq != "complex" and split_for(self.dataset, model) != "all"
-            ),
+            has_default_beside=self._has_default_beside,
         )
 
     @cached_property
@@ -61,8 +61,26 @@ class SupervisedTask(DataSettings):
         return threat_for(self.settings, lambda: self.dataset)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the layout in which `model` takes the inputs."""
-        return self._changed(**input_layout(self.dataset, model))
+        """With the layout in which `model` takes the inputs, and what its outputs stand for."""
+        task = self._changed(**input_layout(self.dataset, model))
+        task = task._changed(**task._output_settings(model))
+        if self.shape is None and task.shape is not None:
+            check_order(task.dataset, model)
+        return task
+
+    def _output_settings(self, model: nn.Module) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _has_default_beside(self, model: nn.Module) -> bool:
+        """Another architecture than the default one would show nothing of a defence's cost."""
+        if self.iq == "complex" or split_for(self.dataset, model) == "all":
+            return False
+        trainer = self.trainer(lambda: self.dataset, bool(origin_of(model).get("privacy")))
+        try:
+            default = trainer.new_network(stream(0, "weights"))
+        except InputError:
+            return False
+        return _weight_shapes(default) == _weight_shapes(model)
 
     @cached_property
     def _stored(self) -> list[Stored]:
@@ -78,3 +96,7 @@ class SupervisedTask(DataSettings):
         if len(files) != 1:
             raise InputError(f"the {self.name} task takes one model, not {len(files)}")
         return files[0][1].model
+
+
+def _weight_shapes(model: nn.Module) -> list[tuple[int, ...]]:
+    return [tuple(each.shape) for each in model.parameters()]

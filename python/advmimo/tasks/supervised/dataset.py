@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored, beside, open_array, open_arrays
@@ -42,6 +42,10 @@ class Dataset:
 
     def targets(self, rows: Tensor) -> Tensor:
         """Int64 `[n]` class numbers, or a regression's `[n, ...]`."""
+        raise NotImplementedError
+
+    def misses(self, model: nn.Module, x: Tensor, rows: Tensor) -> Tensor:
+        """`[n]` float64: how wrong `model` is on each of `rows`, given `x` for their inputs."""
         raise NotImplementedError
 
     def fixed_inputs(self, rows: Tensor) -> FixedInputs | None:

@@ -54,5 +54,11 @@ def long_axes(shape: Sequence[int]) -> list[int]:
     return [length for length in shape if length != 1]
 
 
+def is_flat_form(one: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether one of two shapes is a flat row of as many numbers as the other has."""
+    is_flat = min(len(long_axes(one)), len(long_axes(other))) <= 1
+    return is_flat and math.prod(one) == math.prod(other)
+
+
 def shape_option(shape: Sequence[int]) -> str:
     return ",".join(map(str, shape))

@@ -8,6 +8,7 @@ from advmimo.results.metrics import CLEAN, SAMPLES, UNDEFENDED, Metric, plain
 from advmimo.results.reporting import Screen
 from advmimo.results.runs import Run, grouped
 from advmimo.results.tables import Column, Table, column
+from advmimo.tasks.supervised.layout import long_axes
 from advmimo.tasks.supervised.measures import EPS_DB, GROUP, GROUPED_BY, NOISE
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 
@@ -25,6 +26,8 @@ def screen_of(
 ) -> Screen:
     """The first of `metrics` leads. `about` follows the number of samples."""
     lead, above = metrics[0], [f"On {runs[0][SAMPLES]:,} test samples{about}."]
+    if settings.row_shape and len(long_axes(settings.row_shape)) > 1:
+        above.append(f"Each is read as {list(settings.row_shape)}, with the last axis fastest.")
     if settings.threat != DIGITAL:
         above.append(f"The attacker is a {THREAT_WORDS[settings.threat]}.")
     budgets = grouped(runs, ["eps"])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from advmimo.errors import InputError
 from advmimo.tasks.supervised.dataset import Dataset
+from advmimo.tasks.supervised.levels import warn_of_level
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 from advmimo.threats.baseband import Baseband
 from advmimo.threats.channels import Rayleigh, Stage, TimeShift, UnknownPhase
@@ -22,12 +23,8 @@ def threat_for(settings: DataSettings, dataset: Callable[[], Dataset]) -> Threat
 
     def features() -> int:
         x = dataset().inputs(dataset().probe)
-        if settings.offset is None and (level := resting_level(x)) is not None:
-            raise InputError(
-                f"the inputs lie about {level:g}, which would count as their power in dB; give "
-                f"the value that means no signal, such as --offset {level:g}, or --offset 0; "
-                "or give --eps as a bare number"
-            )
+        if settings.offset is None:
+            warn_of_level(x, "inputs", "--offset")
         return real_numbers(x).shape[1]
 
     if settings.threat == DIGITAL:
@@ -50,16 +47,6 @@ def check_applies(threat: Threat, x: Tensor, name: str) -> None:
         cause = str(error).replace("time_axis=", "--time-axis ").replace("time_axis", "time axis")
         cause = re.sub(r"iq_axis=.*", "--iq first or --iq last", cause)
         raise InputError(f"--threat {name} needs a baseband signal as x: {cause}") from None
-
-
-def resting_level(rows: Tensor) -> float | None:
-    """The mean of real `rows`, as round as their spread, if it holds most of their power."""
-    if rows.is_complex():
-        return None
-    variance, mean = map(float, torch.var_mean(rows.double(), correction=0))
-    if mean**2 <= variance:
-        return None
-    return round(mean, -math.floor(math.log10(variance or 1e-12) / 2))
 
 
 def with_noise(x: Tensor, threat: Threat, generator: torch.Generator) -> Tensor:
