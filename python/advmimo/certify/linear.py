@@ -94,7 +94,7 @@ def nodes_of(graph: Graph) -> list[tuple[Boundable, tuple[int, ...]]]:
 
 def chunks(graph: Graph, box: Box) -> Iterator[Box]:
     widths = _widths(graph)
-    size = max(_CHUNK_ELEMENTS // (sum(widths) if _is_wide(graph) else 2 * max(widths) ** 2), 1)
+    size = max(_CHUNK_ELEMENTS // (sum(widths) if is_wide(graph) else 2 * max(widths) ** 2), 1)
     return (box.select(slice(at, at + size)) for at in range(0, max(len(box.centre), 1), size))
 
 
@@ -164,7 +164,7 @@ class Crown:
         middle = op.product(*(self._ranges[at].centre for at in inputs))
         spread = sum(map(times, op.sizes, (self._ranges[at].radius for at in inputs)))
         highs = torch.stack([spread + middle, spread - middle], 1)
-        if not _is_wide(self._graph):
+        if not is_wide(self._graph):
             both = [torch.cat([weight, -weight]) for weight in op.bound_backward(None)]
             highs = torch.fmin(highs, self._most(inputs, both, _WHOLE).unflatten(1, (2, -1)))
         elif box.ball or any(inputs):
@@ -241,7 +241,7 @@ def _widths(graph: Graph) -> list[int]:
     return [math.prod(graph.shape(value)) for value in range(len(graph.nodes) + 1)]
 
 
-def _is_wide(graph: Graph) -> bool:
+def is_wide(graph: Graph) -> bool:
     """Then its nodes are bounded a few neurons at a time, each on the part that those see."""
     matrices = (matrix for op, _ in nodes_of(graph) for matrix in op.matrices())
     is_sparse = any(matrix.layout is not torch.strided for matrix in matrices)
