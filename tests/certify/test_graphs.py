@@ -8,41 +8,14 @@ from torch.nn import functional as F
 from advmimo import InputError, Joint, attacks, certify
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Activation, Identity, Tanh
-from advmimo.graph.ops.arithmetic import AddConstant
-from advmimo.graph.ops.base import Op
+from advmimo.graph.ops.arithmetic import Add, AddConstant
 from advmimo.graph.ops.dense import Linear
-from advmimo.graph.relaxation import Boundable
-from advmimo.graph.rounding import ROUNDOFF
 from advmimo.graph.twin import twin
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.threats.threat import Threat
 from tests.support import BOUNDED, linear, mlp
 
 NEVER = SumAbove(1e30)
-
-
-class Add(Op, Boundable):
-    """Of two branches of 6 features."""
-
-    activation = Identity()
-    constant = torch.zeros(6, dtype=torch.float64)
-
-    def forward(self, first, second):
-        return first + second
-
-    product = forward
-
-    def output_shape(self, first, second):
-        return first
-
-    def bound_backward(self, coefficients):
-        return [torch.eye(6).double() if coefficients is None else coefficients] * 2
-
-    def matrices(self):
-        return self.bound_backward(None)
-
-    def allowance(self, *inputs):
-        return sum(2 * ROUNDOFF * size + (0 if off is None else 2 * off) for size, off in inputs)
 
 
 def residual(*first):
@@ -82,10 +55,8 @@ def test_auto_stays_below_the_bound_for_each_activation(kind):
     check_sound_and_tightened(model, torch.randn(20, 6), 0.3)
 
 
-def test_op_of_two_inputs_needs_only_its_own_methods():
-    check_sound_and_tightened(residual(), torch.randn(10, 6), 0.1)
-    with pytest.raises(InputError, match="a shift at the start of a branch"):
-        certify.upper_bound(residual(AddConstant(1.0)), torch.randn(1, 6), NEVER, eps=0.1)
+def test_search_over_cases_takes_a_graph_with_branches():
+    check_sound_and_tightened(residual(AddConstant(1.0)), torch.randn(10, 6), 0.1)
 
 
 def test_activation_with_no_relaxation_is_refused():

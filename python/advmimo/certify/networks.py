@@ -1,5 +1,6 @@
 """From a model and a threat to what the bounds read: relaxed graphs, each with its box."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -9,9 +10,9 @@ from torch import Tensor, nn
 from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
 from advmimo.attacks.result import Array
 from advmimo.certify.linear import Ball, Box
+from advmimo.certify.lowering.graphs import relaxed
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph, Node
-from advmimo.graph.folding import dense_layers
 from advmimo.graph.ops.base import Op, Unsupported
 from advmimo.graph.ops.dense import Dense
 from advmimo.graph.reading import fixed_graphs
@@ -20,6 +21,8 @@ from advmimo.graph.rounding import ROUNDOFF
 from advmimo.models.isolation import Model, check_weights, weight_dtype
 from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Threat
+
+_USE_SMOOTHING = "smoothing gives a floor for any model (--defense smoothing, or smoothed_bound)"
 
 
 class Part(NamedTuple):
@@ -72,26 +75,35 @@ def relaxed_parts(model: Model, region: Region, on_logits: bool = False) -> list
     if isinstance(model, nn.Module):
         _check_dropout(model)
     x, dtype = region.centre, _precision(model, region.centre)
-    graphs = fixed_graphs(model, (len(x), *region.row_shape), x.device, dtype, on_logits)
+    graphs = _relaxed_graphs(model, (len(x), *region.row_shape), x.device, dtype, on_logits)
     box = _box(region, dtype)
     networks = [_in_float64(graph, box) for graph in graphs]
     shifts = [(own.centre - box.centre)[:1].sum(0) for _, own in networks]
     return [Part(slice(0, len(x)), networks, shifts, box)]
 
 
+def _relaxed_graphs(
+    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype, on_logits: bool
+) -> list[Graph]:
+    try:
+        return [
+            graph if _states_its_bounds(graph) else relaxed(graph, device)
+            for graph in fixed_graphs(model, shape, device, dtype, on_logits)
+        ]
+    except Unsupported as error:
+        raise Unsupported(f"the model cannot be certified: {error}; {_USE_SMOOTHING}") from error
+
+
+def _states_its_bounds(graph: Graph) -> bool:
+    return bool(graph.nodes) and all(isinstance(op, Boundable) for op in graph.ops)
+
+
 def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
-    """A first layer's shift moves the box, where it cancels no worse than in the model."""
-    if not graph.nodes or not all(isinstance(op, Boundable) for op in graph.ops):
-        try:
-            dense_layers(graph, "bound")  # Refuses the op by name.
-        except Unsupported as error:
-            raise Unsupported(f"the model cannot be certified: {error}") from None
+    """A dense chain's first shift moves the box, where it cancels no worse than in the model."""
     nodes: list[Node] = []
     for node in graph.nodes:
         op = cast(Boundable, node.op).in_float64()
         if isinstance(op, Dense) and op.input_shift is not None:
-            if nodes or any(0 in other.inputs for other in graph.nodes[1:]):
-                raise InputError("there is no bound for a shift at the start of a branch")
             box, op = box.moved(op.input_shift), replace(op, input_shift=None)
         nodes.append(replace(node, op=cast(Op, op)))
     return Graph(graph.input_shape, nodes), box

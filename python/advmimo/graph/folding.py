@@ -30,7 +30,7 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     is the whole graph, `Unsupported` says why.
     """
     nodes = graph.nodes
-    if graph.is_chain and all(map(_folds, graph.ops)):
+    if can_fold_whole(graph):
         return Graph(graph.input_shape, _Folder(graph.input_shape, device, dtype).fold(nodes))
     folded, values = Graph(graph.input_shape, []), {0: 0}
     for start, end in _stretches(nodes):
@@ -44,14 +44,19 @@ def fold(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
     return folded
 
 
-def dense_layers(folded: Graph, reader: str = "kernel") -> list[Dense]:
+def can_fold_whole(graph: Graph) -> bool:
+    """By its kinds of op; `fold` may still refuse their shapes."""
+    return graph.is_chain and all(map(_folds, graph.ops))
+
+
+def dense_layers(folded: Graph) -> list[Dense]:
     """The layers of a folded graph that is a chain of them; any other is refused by name."""
     layers = [op for op in folded.ops if type(op) is Dense]
     if layers and len(layers) == len(folded.nodes) and folded.is_chain:
         return layers
     for op in folded.ops:
         if type(op) is not Dense and not _folds(op):
-            raise Unsupported(f"its {type(op).__name__} has no {reader}")
+            raise Unsupported(f"its {type(op).__name__} has no kernel")
     raise Unsupported("it branches")
 
 

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from advmimo.errors import InputError
 from advmimo.graph.core import Graph
-from advmimo.graph.folding import NO_ACTIVATION, are_plain, fold
+from advmimo.graph.folding import NO_ACTIVATION, are_plain, can_fold_whole, check_weights, fold
 from advmimo.graph.logits import without_softmax
-from advmimo.graph.ops.activations import Activation
+from advmimo.graph.ops.activations import Activation, Sqrt
 from advmimo.graph.ops.base import OPS_BY_LAYER, Op, OpModule, Shape, Unsupported
 from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.tracing.recording import Flow, Recording, Traced, readable
@@ -92,30 +91,38 @@ def fixed_graphs(
     dtype: torch.dtype,
     on_logits: bool = False,
 ) -> list[Graph]:
-    """The model's graphs, folded, if they are what it does to a row in a batch of any size.
+    """The model's graphs, if they are what it does to a row in a batch of any size.
 
-    `on_logits` leaves out a last softmax.
+    One that is a chain of dense layers is folded. `on_logits` leaves out a last softmax.
     """
 
     def folded(rows: int) -> list[Graph]:
         graphs = graphs_of(model, (rows, *shape[1:]), device, dtype)
-        return [fold(without_softmax(g) if on_logits else g, device, dtype) for g in graphs]
+        return [
+            _folded_if_dense(without_softmax(g) if on_logits else g, device, dtype) for g in graphs
+        ]
 
-    try:
-        graphs = folded(shape[0] or 1)
-    except Unsupported as error:
-        raise InputError(f"the model is not a dense network: {error}") from error
+    graphs = folded(shape[0] or 1)
     for rows in _OTHER_BATCH_SIZES:
         try:
             others = folded(rows)
         except Unsupported:
             others = []
         if not _are_equal(graphs, others):
-            raise InputError(
-                f"the model is another function for a batch of {rows:,} than for one of "
+            raise Unsupported(
+                f"it is another function for a batch of {rows:,} than for one of "
                 f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls"
             )
     return graphs
+
+
+def _folded_if_dense(graph: Graph, device: torch.device, dtype: torch.dtype) -> Graph:
+    check_weights(graph, device, dtype)
+    # What is known of a root's argument, such as that it is a sum of squares, is lost in folding.
+    if can_fold_whole(graph) and not any(isinstance(op, Sqrt) for op in graph.ops):
+        with suppress(Unsupported):
+            return fold(graph, device, dtype)
+    return graph
 
 
 def graph_for_any_batch(model: Model, row: Shape, dtype: torch.dtype) -> Graph:

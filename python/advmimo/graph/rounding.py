@@ -6,7 +6,7 @@ products none goes through more than n. Nothing here assumes that errors cancel.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,8 @@ APPROXIMATION = 8 * ROUNDOFF
 """The kernels' polynomials and torch's own functions are within half of this."""
 LARGEST = 2.0**100
 """Any 2²⁷ numbers below this add up without overflow."""
+SOFTMAX_ROUNDINGS = 160
+"""Beside its sum's. A share e⁻ᵈ meets 8 + 3d, twice; d averages at most the log of their number."""
 # What a matrix product may cut off each operand, by torch's names for its precisions.
 _OPERAND_ERRORS = {"tf32": 2.0**-10, "high": 2.0**-10, "bf16": 2.0**-7, "medium": 2.0**-7}
 
@@ -74,9 +76,16 @@ def relative_error(roundings: int) -> float:
     return math.expm1(roundings * ROUNDOFF)
 
 
-def operand_error(device: torch.device) -> float:
-    """0, unless torch has been told to multiply float32 matrices in TF32 or bfloat16."""
+def operand_error(device: torch.device, product: Literal["matmul", "conv"] = "matmul") -> float:
+    """0, unless torch may take this kind of float32 product in TF32 or bfloat16.
+
+    On a GPU, it does so for convolutions by default.
+    """
+    is_cudnn = device.type == "cuda" and product == "conv"
     backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
     # From torch 2.9 on, each backend has a setting of its own.
-    precision = getattr(getattr(backend, "matmul", None), "fp32_precision", None)
+    settings = getattr(torch.backends.cudnn if is_cudnn else backend, product, None)
+    precision = getattr(settings, "fp32_precision", None)
+    if is_cudnn and precision is None:
+        precision = "tf32" if torch.backends.cudnn.allow_tf32 else "highest"
     return _OPERAND_ERRORS.get(precision or torch.get_float32_matmul_precision(), 0.0)

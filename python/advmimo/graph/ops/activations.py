@@ -361,31 +361,95 @@ class Erf(Activation, name="erf", function="erf"):
         return [point, -point]
 
 
-class Square(Activation, name="square", function="square"):
+class Steep(Activation):
+    """Its slope has no limit, so its rounding is a share of its value; and it may have a domain.
+
+    On an interval that leaves the domain its lines, and so the bounds, are NaN.
+    """
+
+    error_floor: ClassVar[float] = SMALLEST
+
+    def has_bound(self, low: Tensor, high: Tensor) -> Tensor:
+        return low <= high
+
+    def rounding_error(self, low: Tensor, high: Tensor) -> Tensor:
+        least, most = self.interval(low, high)
+        return APPROXIMATION * torch.maximum(-least, most) + self.error_floor
+
+    def _candidates(self, low: Tensor, high: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
+        points, gaps = super()._candidates(low, high, slope)
+        return points, gaps.where(self.has_bound(low, high), math.nan)
+
+
+class Square(Steep, name="square", function="square"):
     def forward(self, x: Tensor) -> Tensor:
         return x.square()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return 2 * x
 
-class Sqrt(Activation, name="sqrt", function="sqrt"):
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [slope / 2]
+
+
+class Sqrt(Steep, name="sqrt", function="sqrt"):
+    error_floor = math.sqrt(SMALLEST)
+
     def forward(self, x: Tensor) -> Tensor:
         return x.sqrt()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return torch.where(x > 0, x.rsqrt() / 2, 0)
 
-class Exp(Activation, name="exp", function="exp"):
+    def has_bound(self, low: Tensor, high: Tensor) -> Tensor:
+        return low >= 0
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [torch.zeros_like(slope), (2 * slope).square().reciprocal()]
+
+
+class Exp(Steep, name="exp", function="exp"):
     aliases = ("exponential",)
 
     def forward(self, x: Tensor) -> Tensor:
         return x.exp()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.exp()
 
-class Log(Activation, name="log", function="log"):
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [slope.clamp_min(_TINY).log()]
+
+
+class Log(Steep, name="log", function="log"):
+    error_floor = APPROXIMATION
+
     def forward(self, x: Tensor) -> Tensor:
         return x.log()
 
+    def derivative(self, x: Tensor) -> Tensor:
+        return x.reciprocal()
 
-class Reciprocal(Activation, name="reciprocal", function="reciprocal"):
+    def has_bound(self, low: Tensor, high: Tensor) -> Tensor:
+        return low >= SMALLEST
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        return [slope.reciprocal()]
+
+
+class Reciprocal(Steep, name="reciprocal", function="reciprocal"):
     def forward(self, x: Tensor) -> Tensor:
         return x.reciprocal()
+
+    def derivative(self, x: Tensor) -> Tensor:
+        return -x.square().reciprocal()
+
+    def has_bound(self, low: Tensor, high: Tensor) -> Tensor:
+        return (low >= SMALLEST) | (high <= -SMALLEST)
+
+    def turning_points(self, slope: Tensor) -> list[Tensor]:
+        point = (-slope).clamp_min(_TINY).rsqrt()
+        return [point, -point]
 
 
 class Clamp(Op, name="clamp", layer=nn.Hardtanh, also=(nn.ReLU6,), function="clamp"):
