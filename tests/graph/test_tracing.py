@@ -78,6 +78,11 @@ def test_network_is_followed_and_left_as_it_was(name):
     assert_same_function(wrapped, x)
 
 
+BOUNDED_STRANGERS = {
+    *("resnet", "pre-activation", "vt-cnn2", "crnet", "squeeze and excite", "transmitter")
+}
+
+
 @pytest.mark.parametrize("name", STRANGERS)
 def test_network_is_attacked_and_bounded_rightly_or_refused(name, needs_kernels):
     model, row = stranger(name)
@@ -85,8 +90,11 @@ def test_network_is_attacked_and_bounded_rightly_or_refused(name, needs_kernels)
     result = attacks.fgsm(model, x, SUM, eps=0.01)
     assert share_close(result.value, SUM(model.eval()(result.x_adv.clone()))) == 1
     assert (result.kernel == "loop") == (result.reason is None)
-    with pytest.raises(InputError, match=r"has no bound|it branches|several|batch"):
-        certify.upper_bound(model, x, SUM, eps=0.01, time_limit_s=0)
+    if name in BOUNDED_STRANGERS:
+        assert (result.value <= certify.upper_bound(model, x, SUM, eps=0.01, time_limit_s=0)).all()
+    else:
+        with pytest.raises(InputError, match=r"cannot be certified: .*(has no bound|batch)"):
+            certify.upper_bound(model, x, SUM, eps=0.01)
 
 
 def written_then_viewed(m, x):
