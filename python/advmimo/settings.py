@@ -1,10 +1,11 @@
 """Declaring a task's settings: dataclass fields that the CLI turns into options."""
 
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import field, fields
 from typing import Any, TypeVar
 
-from advmimo.errors import choose
+from advmimo.errors import InputError, choose
 from advmimo.live import Live, as_source, as_text, has_array
 
 T = TypeVar("T")
@@ -23,6 +24,7 @@ def setting(
     choices: Collection[str] = (),
     fitted: bool = False,
     data: bool = False,
+    several: bool = False,
     picks_model: bool = False,
     scoring: bool = False,
     needs: tuple[str, Collection[object]] | None = None,
@@ -39,7 +41,7 @@ def setting(
     checkpoint's data of any kind. One that `picks_model` chooses among the shipped models, and says
     nothing of a user's files. A `scoring` one changes how a model is scored, and not its weights.
     One that `needs` another setting to have one of some values is left out of a study's other
-    points.
+    points. One that always has `several` entries takes a study's flat list as one value.
     """
     stored = stored and not threat
     metadata = {
@@ -53,6 +55,7 @@ def setting(
         "choices": choices,
         "fitted": fitted,
         "data": data,
+        "several": several,
         "picks_model": picks_model,
         "scoring": scoring,
         "needs": needs,
@@ -131,7 +134,9 @@ def applicable(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
 def as_paths(files: Any) -> list[str] | None:
     """One path or several, as a setting holds them. An array in place of one becomes `Live`."""
     several = files if isinstance(files, list | tuple) else [files]
-    sources = map(as_source, several) if has_array(files) or files else ()
+    sources = list(map(as_source, several)) if has_array(files) or files else []
+    for each in (each for each in sources if not isinstance(each, str | os.PathLike)):
+        raise InputError(f"give a file's name or an array, not a {type(each).__name__}")
     return [each if isinstance(each, Live) else str(each) for each in sources] or None
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from advmimo import attacks
 from advmimo.errors import InputError
 from advmimo.experiments import evaluate
+from advmimo.experiments.sweeps.study import parse_study
 from advmimo.io import save_checkpoint
 from advmimo.objectives import Margin
 from advmimo.tasks.classify import ClassifyTask
@@ -269,8 +270,24 @@ def test_complex_samples_take_the_one_layout_that_fits(run):
     assert scored(linear(), signals, LABELS, iq="stacked")["accuracy"] == expected
     turned = linear(CENTRES.transpose(0, 2, 1))
     assert scored(turned, signals, LABELS, iq="interleaved")["accuracy"] == expected
+    for model in linear(), turned, classifier():
+        assert scored(model, signals, LABELS)["accuracy"] == expected
     with pytest.raises(InputError, match="--iq stacked or --iq interleaved"):
-        scored(linear(), signals, LABELS)
+        scored(linear(0 * CENTRES), signals, LABELS)
+
+
+def test_a_study_takes_inputs_and_labels_as_a_flat_pair():
+    flat, nested = (
+        parse_study(f'task = "classify"\ndata = {data}') for data in (["x", "y"], [["x", "y"]])
+    )
+    assert flat.points == nested.points
+
+
+def test_what_is_no_array_and_no_score_is_named():
+    with pytest.raises(InputError, match="or an array, not a TensorDataset"):
+        ClassifyTask(data=torch.utils.data.TensorDataset(torch.ones(3)))
+    with pytest.raises(InputError, match=r"^the model's output is of type tuple"):
+        ClassifyTask(data=(X, LABELS)).fitted_to(nn.LSTM(LENGTH, 4), ())
 
 
 def test_rows_are_drawn_from_the_whole_of_a_sorted_file(attack):

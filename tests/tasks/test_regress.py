@@ -82,6 +82,13 @@ def test_an_offset_never_counts_as_power_in_silence(autoencoder, capsys):
     assert found == pytest.approx(10 * np.log10(shares.mean()), abs=0.01)
 
 
+@pytest.mark.parametrize("stored", [np.asarray, np.transpose])
+def test_the_model_tells_which_axis_holds_the_samples(run, stored):
+    x = RNG.normal(size=(9, 16)) if stored is np.asarray else RNG.normal(size=(20, 16))
+    row = scored(shrinking(16), stored(x), stored(x))
+    assert (row["samples"], row["clean_nmse_db"]) == (len(x), pytest.approx(-20))
+
+
 def test_magnitudes_have_their_zero_at_0(run, recwarn):
     assert scored(shrinking(8), abs(SIGNALS), abs(SIGNALS))["clean_nmse_db"] == pytest.approx(-20)
     assert not recwarn

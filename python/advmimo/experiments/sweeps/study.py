@@ -144,6 +144,9 @@ class _Keys:
         if values == []:
             raise InputError(f"{key} is an empty list, which leaves no run")
         listed = values if isinstance(values, list) else [values]
+        is_flat = not any(isinstance(each, list) for each in listed)
+        if is_flat and self._settings.get(key) in names_with(self._kind.settings_type, "several"):
+            listed = [values]
         return key, [_typed(self._options[key], each) for each in listed]
 
     def point(self, values: Row) -> Point:

@@ -13,6 +13,13 @@ BY_CLASS = "class"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
+    data: list[str] | None = setting(
+        None,
+        "Inputs, then labels: each FILE, FILE:NAME or FILE:COLUMNS.",
+        binding=False,
+        data=True,
+        several=True,
+    )
     classes: str | None = setting(
         None,
         "The classes' names in the order of the outputs, such as BPSK,QPSK; or their number.",

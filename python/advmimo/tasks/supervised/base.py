@@ -1,24 +1,29 @@
 """The part of a `Task` that classify and regress share."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any, ClassVar, Self
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self, TypeVar
 
 from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored
 from advmimo.models.origin import origin_of
+from advmimo.results.rows import Row
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Training
-from advmimo.tasks.supervised.dataset import Dataset, open_sources
-from advmimo.tasks.supervised.fitting import check_order, input_layout
+from advmimo.tasks.supervised.dataset import Dataset, OpenAxisError, open_sources
+from advmimo.tasks.supervised.fitting import input_layouts
 from advmimo.tasks.supervised.held_out import split_for
+from advmimo.tasks.supervised.orders import check_order, clearly_best
 from advmimo.tasks.supervised.settings import DIGITAL, DataSettings
 from advmimo.tasks.supervised.threats import threat_for
 from advmimo.tasks.supervised.training import Trainer, check_trainable
 from advmimo.threats.threat import Threat
+
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,11 +67,33 @@ class SupervisedTask(DataSettings):
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
         """With the layout in which `model` takes the inputs, and what its outputs stand for."""
-        task = self._changed(**input_layout(self.dataset, model))
-        task = task._changed(**task._output_settings(model))
+        try:
+            data = self.dataset
+        except OpenAxisError:
+            ways = [replace(self, samples_in=axis) for axis in ("rows", "columns")]
+            fitted = _unrefused(partial(way.fitted_to, model, given) for way in ways)
+            if len(fitted) != 1:
+                raise
+            return fitted[0]
+        layouts = input_layouts(data, model)
+        task = (
+            self._laid_out(model, layouts[0]) if len(layouts) == 1 else self._best(model, layouts)
+        )
         if self.shape is None and task.shape is not None:
             check_order(task.dataset, model)
         return task
+
+    def _laid_out(self, model: nn.Module, layout: Row) -> Self:
+        task = self._changed(**layout)
+        return task._changed(**task._output_settings(model))
+
+    def _best(self, model: nn.Module, layouts: Sequence[Row]) -> Self:
+        """Of several for complex samples, the one on which `model` does clearly best."""
+        tasks = _unrefused(partial(self._laid_out, model, layout) for layout in layouts)
+        if (best := clearly_best([each.dataset for each in tasks], model)) is None:
+            ways = " or ".join(f"--iq {each['iq']}" for each in layouts)
+            raise InputError(f"the inputs are complex, and the model could take {ways}; give one")
+        return tasks[best]
 
     def _output_settings(self, model: nn.Module) -> dict[str, Any]:
         raise NotImplementedError
@@ -100,3 +127,11 @@ class SupervisedTask(DataSettings):
 
 def _weight_shapes(model: nn.Module) -> list[tuple[int, ...]]:
     return [tuple(each.shape) for each in model.parameters()]
+
+
+def _unrefused(attempts: Iterable[Callable[[], Made]]) -> list[Made]:
+    found = []
+    for attempt in attempts:
+        with suppress(InputError):
+            found.append(attempt())
+    return found

@@ -19,6 +19,10 @@ from advmimo.tasks.supervised.settings import DataSettings
 _PROBE_ROWS, _PROBE_NUMBERS = 512, 2**20
 
 
+class OpenAxisError(InputError):
+    """The samples may lie along either end of the arrays' axes, which only a model can settle."""
+
+
 class Dataset:
     """`rows` are int64 `[n]`, places in the files from 0. What they give is on the CPU."""
 
@@ -145,7 +149,7 @@ def _by_targets(inputs: Stored, targets: Stored) -> Stored:
     if first not in counts:
         return inputs.samples_last()
     if last > first:
-        raise InputError(
+        raise OpenAxisError(
             f"{inputs.name} has shape {list(inputs.shape)}, so it may hold {first:,} samples or "
             f"{last:,}; give --samples-in rows or --samples-in columns"
         )

@@ -2,10 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import islice, permutations
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
@@ -13,8 +11,6 @@ from advmimo.graph.twin import twin_input_shape
 from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.models.widths import input_width, outputs_on
-from advmimo.runtime.seeding import stream
-from advmimo.tasks.evidence import is_clearly_above
 from advmimo.tasks.supervised.dataset import Dataset, numbers
 from advmimo.tasks.supervised.layout import (
     has_iq,
@@ -26,11 +22,11 @@ from advmimo.tasks.supervised.layout import (
 )
 from advmimo.tasks.supervised.settings import IQ_LAYOUTS
 
-_TRIAL_ROWS, _ORDER_ROWS, _MOST_ORDERS = 3, 128, 24
+_TRIAL_ROWS = 3
 
 
-def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
-    """The settings `iq` and `shape` under which `model` takes the inputs, if only one way does."""
+def input_layouts(data: Dataset, model: nn.Module) -> list[dict[str, Any]]:
+    """Each pair of the settings `iq` and `shape` under which `model` runs; at least one."""
     settings, stored = data.settings, numbers(data.stored[0], data.probe[:_TRIAL_ROWS])
     is_open = stored.is_complex() and settings.iq is None and not was_trained_here(origin_of(model))
     fitting, failures, fixed = [], [], data.fixed_inputs(data.probe[:_TRIAL_ROWS])
@@ -50,36 +46,7 @@ def input_layout(data: Dataset, model: nn.Module) -> dict[str, Any]:
         fitting.append({"iq": iq, "shape": settings.shape if is_same else shape_option(shape)})
     if not fitting:
         raise _misfit(model, data.stored[0].name, *failures[0], is_open)
-    if len(fitting) > 1:
-        ways = " or ".join(f"--iq {each['iq']}" for each in fitting)
-        raise InputError(f"the inputs are complex, and the model could take {ways}; give one")
-    return fitting[0]
-
-
-def check_order(data: Dataset, model: nn.Module) -> None:
-    """Where `input_layout` flattened or unflattened the samples, that no other order of the axes
-    suits `model` clearly better, as MATLAB's or that of I and Q in pairs would."""
-    rows = data.probe[torch.randperm(len(data.probe), generator=stream(0, "order"))[:_ORDER_ROWS]]
-    x, stored = data.inputs(rows), data.with_settings(shape=None).inputs(rows[:1])
-    given, taken = long_axes(stored.shape[1:]), long_axes(x.shape[1:])
-    axes = max(given, taken, key=len)
-    if given == taken:
-        return
-    own = data.misses(model, x, rows)
-    for order in islice(permutations(range(len(axes))), 1, _MOST_ORDERS):
-        turned = [axes[at] for at in order]
-        if axes is given:
-            other = x.reshape(len(x), *axes).permute(0, *(1 + at for at in order))
-        else:
-            back = (1 + order.index(at) for at in range(len(axes)))
-            other = x.reshape(len(x), *turned).permute(0, *back)
-        if is_clearly_above(own - data.misses(model, other.reshape(x.shape), rows)):
-            raise InputError(
-                f"the model takes inputs of shape {list(x.shape[1:])}, but a sample of "
-                f"{data.stored[0].name} has shape {list(stored.shape[1:])}, and the model does "
-                f"better with its axes in the order {turned}; store them as the model takes them, "
-                f"see --iq, or keep their order with --shape {shape_option(x.shape[1:])}"
-            )
+    return fitting
 
 
 def _taken_shape(
@@ -99,6 +66,8 @@ def _taken_shape(
 
 def _misfit(model: nn.Module, name: str, x: Tensor, error: Exception, is_open: bool) -> InputError:
     own = list(x.shape[1:])
+    if str(error).startswith("the model's output"):  # No layout would mend that.
+        return InputError(str(error))
     if isinstance(error.__cause__, TypeError) and "argument" in str(error.__cause__):
         return InputError(
             f"the model takes other arguments ({error.__cause__}); give a --fixed-input for each "
