@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from advmimo.defenses.protocol import Defense
     from advmimo.models.fixed_inputs import FixedInputs, Shared
     from advmimo.models.joint import Joint
+    from advmimo.models.noise import Smoothed
     from advmimo.objectives import Objective
     from advmimo.tasks.protocol import Task
     from advmimo.version import __version__ as __version__
@@ -39,6 +40,7 @@ __all__ = [
     "Joint",
     "Objective",
     "Shared",
+    "Smoothed",
     "Task",
     "attacks",
     "backends",

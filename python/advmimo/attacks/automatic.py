@@ -209,7 +209,7 @@ class MinEps(Auto):
         threat = self.threat_model.within(aim.threat or testbed.threat)
         budget = as_tensor(cast(Amount, threat.eps), "eps").double()
         smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
-        if threat.is_random or testbed.rehearsal:
+        if threat.is_random or testbed.rehearsal or aim.is_smoothed:
             # This attacker cannot tell which budget a row needs, so it spends all that it has.
             options = {each.name: getattr(self, each.name) for each in fields(Auto) if each.init}
             auto = Auto(**options).under(replace(self.threat_model, eps=smaller.eps))

@@ -175,10 +175,11 @@ class BudgetedAttack:
 
     def _problem(self, model: Models, x: Amount, objective: Objectives) -> Problem:
         threat = self.threat_model
-        problem = make_problem(model, x, objective, threat, self.backend)
-        if not threat.is_random:
+        problem = make_problem(model, x, objective, threat, self.backend).under_noise(threat)
+        to_inputs = problem.region.to_inputs
+        if to_inputs is None or not to_inputs.threat.is_random:
             return problem
-        centre, draws = problem.region.centre, threat.draws_per_step
+        centre, draws = problem.region.centre, to_inputs.threat.draws_per_step
         chance = Chance.of(self._generator(centre), draws, centre, self.comparing_rounds)
         return problem._replace(region=problem.region._replace(chance=chance))
 

@@ -12,8 +12,10 @@ from advmimo.backends.dispatch import Backend, Run, run_search
 from advmimo.backends.search import Search, check_values
 from advmimo.errors import InputError
 from advmimo.models.isolation import Model, weight_dtype
+from advmimo.models.noise import Smoothed
 from advmimo.objectives import LabelObjective, Objective, as_objective, can_select
-from advmimo.threats.region import Region, region_around
+from advmimo.threats.noisy import Noisy
+from advmimo.threats.region import InputMap, Region, region_around
 from advmimo.threats.threat import Amount, Threat
 
 Models = Model | Sequence[Model]
@@ -41,6 +43,19 @@ class Problem(NamedTuple):
     def is_random(self) -> bool:
         """Then a search sees means over draws, and no verdict."""
         return self.region.chance is not None
+
+    def under_noise(self, threat: Threat) -> "Problem":
+        """With the noise of any `Smoothed` models as chance, after the map of `threat`."""
+        smoothed = [each for each in self.models if isinstance(each, Smoothed)]
+        if not smoothed:
+            return self
+        if len(smoothed) < len(self.models) or len({each.noise for each in smoothed}) > 1:
+            raise InputError("the models of a list must all have the same noise, or none")
+        region = self.region
+        x = region.variable(region.centre) if region.to_inputs is None else region.to_inputs.x
+        to_inputs = InputMap(Noisy.after(threat, x, smoothed[0].noise), x)
+        networks = [each.network for each in smoothed]
+        return self._replace(models=networks, region=region._replace(to_inputs=to_inputs))
 
     def run(self, search: Search) -> Run:
         search = search._replace(can_query=True) if self.can_query else search
@@ -90,8 +105,10 @@ class Problem(NamedTuple):
         region, as_given, has_threshold = self.region, self.as_given, self.has_threshold
         shaped = region.variable(points)
         x_adv = variable = as_given(shaped)
-        if region.to_inputs is not None:
-            x_adv = as_given(torch.stack(list(map(region.to_inputs.checked, shaped))))
+        if (to_inputs := region.to_inputs) is not None:
+            if isinstance(to_inputs.threat, Noisy):  # The model adds that itself.
+                to_inputs = InputMap(to_inputs.threat.attacker, to_inputs.x)
+            x_adv = as_given(torch.stack(list(map(to_inputs.checked, shaped))))
         return kind(
             x_adv=x_adv,
             variable=variable,

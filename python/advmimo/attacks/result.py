@@ -28,7 +28,8 @@ class Result(Shown, Generic[Array]):
     """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
 
     x_adv: Array
-    """What the model saw; for a random threat, on a draw that the search never met."""
+    """What the model saw; for a random threat, on a draw that the search never met. That of a
+    `Smoothed` model is without its noise, and its `value` is on a new draw of that."""
     value: Array
     """`[n]`: the objective at `x_adv`."""
     success: Array | None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from advmimo.attacks.problem import Models
 from advmimo.attacks.result import Result
+from advmimo.models.noise import Smoothed
 from advmimo.objectives import Objective
 from advmimo.results.runs import Execution
 from advmimo.runtime.progress import Progress, silent
@@ -37,6 +38,11 @@ class Aim(NamedTuple):
     def under(self, default: Threat) -> "Aim":
         """With the model as its threat meets it."""
         return self._replace(model=(self.threat or default).targets(self.model))
+
+    @property
+    def is_smoothed(self) -> bool:
+        models = self.model if isinstance(self.model, Sequence) else [self.model]
+        return any(isinstance(each, Smoothed) for each in models)
 
     def objective_for(self, rows: Tensor | slice) -> Objective | Sequence[Objective]:
         if isinstance(self.objective, Sequence):
@@ -76,6 +82,9 @@ class Findings(NamedTuple):
     """An `x_adv` for each aim that has `aside_on`, if the attack made them."""
     ran_to_the_end: bool = False
     """No row stopped for good once it was broken, so the harm past that point counts too."""
+    is_repeat: bool = False
+    """They were measured before, on other noise of a smoothed model. What is slow to work out,
+    and is not of the model, may be left out."""
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":

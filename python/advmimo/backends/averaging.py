@@ -37,6 +37,11 @@ class MeanScorer(Scorer):
         values = [self._of_batch.value(points) for points in self._batches(x, are_new=False)]
         return torch.cat(values).view(-1, len(x)).mean(0)
 
+    def on_new_draws(self, x: Tensor) -> Iterator[Tensor]:
+        """`[some draws, n]`, until there have been those of one step."""
+        for points in self._batches(x, are_new=True):
+            yield self._of_batch.value(points).view(-1, len(x))
+
     def value_and_gradient(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """On new draws: the mean's gradient, and the least value, so that a row counts as broken
         only if every draw breaks it."""

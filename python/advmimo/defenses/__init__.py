@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from advmimo.defenses.denoiser import Denoiser
     from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
     from advmimo.defenses.privacy import DifferentialPrivacy
+    from advmimo.defenses.smoothing import Smoothing
 else:
     __getattr__ = lazy_attributes(__name__)
 
@@ -20,4 +21,5 @@ __all__ = [
     "IterativeTraining",
     "OutputDefense",
     "Projection",
+    "Smoothing",
 ]

@@ -12,6 +12,7 @@ from advmimo.graph.twin import twin
 from advmimo.graph.weights import affine, linear
 from advmimo.models.joint import map_networks, wrapped, wrapping_of
 from advmimo.models.layers import SumLimit
+from advmimo.models.noise import with_noise_of, without_noise
 from advmimo.training.plan import Plan
 
 
@@ -21,7 +22,9 @@ class OutputDefense:
 
     def wrap(self, model: nn.Module) -> nn.Module:
         """Any trained module, or each network of a `Joint`, followed by the layer."""
-        return map_networks(model, lambda each: wrapped(each, after=self._layer(each).eval()))
+        bare = without_noise(model)
+        ended = map_networks(bare, lambda each: wrapped(each, after=self._layer(each).eval()))
+        return with_noise_of(model, ended)
 
     def _layer(self, network: nn.Module) -> nn.Module:
         raise NotImplementedError
@@ -72,4 +75,4 @@ def unwrapped(model: nn.Module, count: int) -> nn.Module:
         graph = graph_of_layers(network)
         return twin(graph._replace(nodes=graph.nodes[:-left]))
 
-    return map_networks(model, without)
+    return with_noise_of(model, map_networks(without_noise(model), without))

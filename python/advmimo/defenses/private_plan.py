@@ -14,6 +14,7 @@ from advmimo.defenses.clipping import record_gradient
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
 from advmimo.defenses.per_record.snapshot import unchanged
 from advmimo.defenses.private_attacks import has_users_hooks, is_built_in
+from advmimo.defenses.smoothing import NoisyViews
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
@@ -21,6 +22,9 @@ from advmimo.training.plan import Plan, Records, Step, clean_view, unaugmented
 
 def private_views(plan: Plan, batch: Records, step: Step) -> Records:
     """`[batch, view, ...]`. A user's own `augment` and `views` get one record at a time."""
+    if isinstance(noisy := plan.views, NoisyViews):
+        earlier = private_views(replace(plan, views=noisy.earlier), batch, step)
+        return noisy.added_to(earlier, step.generator)
     if not len(batch.inputs):
         # Much code fails on an empty batch, and a failure would show that it was empty.
         first = plan.records.select(slice(1)).to(batch.inputs.device)
@@ -45,6 +49,8 @@ def private_views(plan: Plan, batch: Records, step: Step) -> Records:
 
 def check_plan(plan: Plan) -> None:
     """Refuses whatever needs the records of a batch to meet, with the cause."""
+    if isinstance(plan.views, NoisyViews):  # Its noise depends on no record.
+        plan = replace(plan, views=plan.views.earlier)
     network, records = plan.network, _trial_records(plan)
     device = records.inputs.device
     with torch.enable_grad(), global_generators_at(0, device):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from advmimo.errors import InputError
 from advmimo.runtime.options import Specification, flag, option, options_of
 
-DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser")
+DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser", "smoothing")
 _ADVERSARIAL = ("adversarial", "iterative")
 ATTACKING = (*_ADVERSARIAL, "denoiser")
 _ATTACKING = {"used_by": ATTACKING, "study_prefix": "training_"}
+_NEEDED = {"dp": "privacy_eps", "back_off": "back_off", "smoothing": "noise"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,9 @@ class DefenseSettings(Specification):
     back_off: float | None = option(
         None, "The factor on every output, such as 0.97.", used_by=("back_off",)
     )
+    noise: float | str | None = option(
+        None, "Smoothing's σ on each input feature, such as 0.2 or 20m.", used_by=("smoothing",)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,7 +54,7 @@ class DefenseSettings(Specification):
         for each in options_of(DefenseSettings):
             if each.used_by and each.name in given and not set(each.used_by) & set(self.defense):
                 raise InputError(f"{flag(each.name)} needs --defense {' or '.join(each.used_by)}")
-        for name, needed in (("dp", "privacy_eps"), ("back_off", "back_off")):
+        for name, needed in _NEEDED.items():
             if name in self.defense and needed not in given:
                 raise InputError(f"--defense {name} needs {flag(needed)}")
 

@@ -21,6 +21,7 @@ from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
 from advmimo.io.destinations import reserved
 from advmimo.io.files import PathLike, check_destination
+from advmimo.models.noise import without_noise
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
@@ -61,7 +62,10 @@ def make_defenses(
         elif name == "denoiser":
             assert trained is not None
             own = setup.denoiser() if setup.denoiser else None
-            made.append(defenses.Denoiser(setup.undeploy(trained), attacks[0], autoencoder=own))
+            network = setup.undeploy(without_noise(trained))
+            made.append(defenses.Denoiser(network, attacks[0], autoencoder=own))
+        elif name == "smoothing":
+            made.append(defenses.Smoothing(_noise(task, settings)))
         elif setup.output_limit is None:
             raise InputError(f"the {task.name} task has no limit on its outputs for {name} to keep")
         elif name == "projection":
@@ -70,6 +74,23 @@ def make_defenses(
             assert settings.back_off is not None
             made.append(defenses.BackOff(settings.back_off))
     return made
+
+
+def _noise(task: Task, settings: DefenseSettings) -> float:
+    """In input units. A unit means what it does for the budget of each feature."""
+    value, unit = parse_number(typed := str(settings.noise), "noise")
+    if not unit:
+        return value
+    if "dp" in settings.names and task.training_setup.units_depend_on_data:
+        raise InputError(
+            f"--noise {typed} would leak the data that it is relative to; give a bare number"
+        )
+    if threat_settings(task.settings):
+        raise InputError(
+            "the noise is on the model's input, whose unit need not be this attacker's; give "
+            "--noise as a bare number"
+        )
+    return task.threat_model.parse(typed, "linf", "noise")
 
 
 def _training_attacks(task: Task, settings: DefenseSettings) -> list[BudgetedAttack]:

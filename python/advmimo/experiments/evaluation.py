@@ -1,6 +1,7 @@
 """Attacks on a task's model, scored by the task."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -12,11 +13,13 @@ from advmimo.attacks.testbed import Testbed
 from advmimo.errors import InputError, check_count
 from advmimo.experiments.results import INPUTS_FORMAT, as_results, figure_of
 from advmimo.experiments.running import Labelled, labelled
+from advmimo.experiments.smoothed_test_set import open_test_set
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
 from advmimo.experiments.withholding import WITHHELD, path_settings
 from advmimo.io.files import PathLike
 from advmimo.live import as_text
 from advmimo.models.isolation import evaluating
+from advmimo.models.noise import Smoothed, without_noise
 from advmimo.models.origin import origin_of
 from advmimo.results.layouts import evaluation_sheet
 from advmimo.results.metrics import UNDEFENDED, plain
@@ -28,6 +31,7 @@ from advmimo.results.stored import Kind
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import global_generator_at
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
 from advmimo.threats.threat import Threat
@@ -153,14 +157,17 @@ def evaluate(
     runs, kept, threats = [], [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         if not is_fitted:
-            task = task.fitted_to(model, asdict(task.settings))
+            task = task.fitted_to(without_noise(model), asdict(task.settings))
         second = None if other is model else other
         sampling = Sampling(samples, seed, device, second, progress, withholds)
-        test_set = task.test_set(model, sampling)
+        test_set = open_test_set(task, model, sampling, undefended)
         testbed = testbed_of(test_set, known, progress)
         beside = {} if undefended is None else test_set.utility(undefended.to(device).eval())
         for attack in planned:
-            findings = attack.run(testbed)
+            # Noise that lies within an aim's model comes from torch's global generator.
+            is_noisy = isinstance(known, Smoothed)
+            with global_generator_at(seed, test_set.x.device) if is_noisy else nullcontext():
+                findings = attack.run(testbed)
             how, threat = findings.execution, findings.threat
             measured, x_adv = test_set.measure(findings)
             measured = plain(threat.physical_eps()) | measured | UNDEFENDED.of_all(beside)
@@ -172,11 +179,11 @@ def evaluate(
         surveys = {eps: survey(known, eps) for eps in survey_at} if survey else {}
     evaluation = replace(Evaluation.of(task, test_set, sampling, runs, kept), surveys=surveys)
     return replace(
-        evaluation, settings=evaluation.settings | _limited(threats), withholds=withholds
+        evaluation, settings=evaluation.settings | limited(threats), withholds=withholds
     )
 
 
-def _limited(threats: Sequence[Threat]) -> Row:
+def limited(threats: Sequence[Threat]) -> Row:
     """What the budgets limit, where that is not each of the model's inputs."""
     norm = " or ".join(sorted({each.norm for each in threats}))
     names = dict.fromkeys(each.variable_name for each in threats if not each.is_plain)

@@ -20,6 +20,7 @@ from advmimo.io.files import PathLike
 from advmimo.io.models import for_float32, holds_weights_alone, read_model, recorded_in
 from advmimo.io.state_dicts import Factories
 from advmimo.live import Live, was_live
+from advmimo.models.noise import Smoothed, with_noise_of, without_noise
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.models.state import copied
 from advmimo.results.rows import Row
@@ -82,8 +83,8 @@ def open_subject(
     files = _read(made, names, model_class)
     if not files:
         return TaskAndModel(made, None, {})
-    model = made.model_source.assemble(files)
-    made = made.fitted_to(model, settings)
+    model = _assembled(made, files)
+    made = made.fitted_to(without_noise(model), settings)
     # One file's privacy account says nothing of the other files.
     info: Row = files[0][1].info | ({"privacy": None} if len(files) > 1 else {})
     if "settings" in info and not was_trained_here(info):
@@ -111,7 +112,32 @@ def named_model(
     is_file = isinstance(names[0], Live) or Path(names[0]).suffix or Path(names[0]).is_file()
     if len(names) == 1 and not is_file:
         return source.shipped(choose(role, names[0], [*source.shipped_names, "a model file"]))
-    return source.assemble(_read(task, names, model_class))
+    return _assembled(task, _read(task, names, model_class))
+
+
+def _assembled(task: Task, files: ModelFiles) -> nn.Module:
+    """A task knows networks alone, so any noise is taken off them and put before its model."""
+    smoothed = [(path, file) for path, file in files if isinstance(file.model, Smoothed)]
+    if not smoothed:
+        return task.model_source.assemble(files)
+    path, file = smoothed[0]
+    if len(files) > 1:
+        raise InputError(
+            f"{path} is smoothed, and one draw of noise serves all networks; give them as one "
+            "model, Smoothed(Joint(networks), noise)"
+        )
+    network = without_noise(file.model)
+    model = task.model_source.assemble([(path, Checkpoint(network, file.info))])
+    if not file.info and _layers(model) != _layers(network):
+        raise InputError(
+            f"{path} is smoothed, but the task must put layers round it, which would move the "
+            "noise; give the bare network to `advmimo train --fine-tune --defense smoothing`"
+        )
+    return with_noise_of(file.model, model)
+
+
+def _layers(model: nn.Module) -> int:
+    return len(list(model.modules()))
 
 
 def _names(models: Models) -> list[str]:

@@ -11,12 +11,13 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses import AdversarialTraining, Denoiser
+from advmimo.defenses import AdversarialTraining, Denoiser, Smoothing
 from advmimo.defenses.protocol import Defense
 from advmimo.errors import InputError, check_choice
 from advmimo.experiments.specification import TrainingOptions
 from advmimo.io.state_dicts import Factory, made_by
 from advmimo.models.isolation import evaluating
+from advmimo.models.noise import without_noise
 from advmimo.models.origin import classes_stood_in_for
 from advmimo.models.state import copied
 from advmimo.models.widths import outputs_on
@@ -84,6 +85,8 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
     check_task(task)
     # Privacy first, so that no other defence sets records aside for a use that it forbids.
     defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))
+    # And smoothing last, so that its noise reaches every view and lies before every layer.
+    defenses.sort(key=lambda defense: isinstance(defense, Smoothing))
     private = any(getattr(defense, "private", False) for defense in defenses)
     # Before the records, which can take minutes, so that a bad value is named at once.
     training = task.training_setup
@@ -139,7 +142,7 @@ def _first_network(training: Training, run: TrainingRun, private: bool) -> nn.Mo
         return training.in_output_units(training.from_classes(makers))
     if run.start_from is None:
         return training.new_network(stream(run.seed, "weights"), private)
-    network = training.undeploy(run.start_from)
+    network = training.undeploy(without_noise(run.start_from))
     if run.from_scratch:
         return training.in_output_units(renewed(network, private))
     if names := classes_stood_in_for(network):

@@ -188,6 +188,16 @@ class CertifyRun(ModelRun):
         least=0,
         study_kind=float | None,
     )
+    confidence: float | None = option(
+        None, "For a smoothed model: that of the whole result.", shown="0.999", recorded=False
+    )
+    draws: int | None = option(
+        None,
+        "For a smoothed model: draws of its noise for each input.",
+        shown="300,000 in all",
+        least=2,
+        recorded=False,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

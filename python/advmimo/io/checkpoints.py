@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from advmimo.errors import InputError, check_choice
+from advmimo.errors import InputError, check_choice, check_non_negative
 from advmimo.graph.capturing import NO_SHAPE
 from advmimo.graph.ops.base import OPS
 from advmimo.io.files import Format, PathLike
@@ -21,6 +21,7 @@ from advmimo.io.state_dicts import Factories, Factory, as_factories
 from advmimo.io.stored_modules import AnotherFunctionError
 from advmimo.io.stored_networks import StoredNetwork, nodes_in
 from advmimo.models.joint import Joint
+from advmimo.models.noise import Smoothed, without_noise
 from advmimo.models.origin import keep_origin
 from advmimo.models.state import copied
 
@@ -30,7 +31,7 @@ FORMAT = Format("checkpoint", 2)
 @dataclass(frozen=True)
 class Checkpoint:
     model: nn.Module
-    """A network, or a `Joint` of them, in eval mode."""
+    """A network, or a `Joint` of them, in eval mode; `Smoothed`, if it was stored so."""
     info: dict[str, Any]
     """What the writer recorded, such as the task, its settings, the data and the recipe."""
 
@@ -79,6 +80,8 @@ def load_checkpoint(
     """
     with _opened(path) as (header, stored):
         is_joint, info = header["joint"], dict(header["info"])
+        if (noise := header.get("noise")) is not None:
+            check_non_negative("its noise", noise)
         # Here, where a layer that cannot be made is blamed on the file.
         twins = [each.twin() for each in stored]
     uses = Counter(tensor for each in stored for tensor in each.tensors())
@@ -92,7 +95,8 @@ def load_checkpoint(
             misfit = ". They fit no --model-class that was given" * bool(model_class)
             raise InputError(f"{path}: {_needs(stored)}{misfit}")
         networks.append(network)
-    return Checkpoint(Joint(networks) if is_joint else networks[0], info)
+    model = Joint(networks) if is_joint else networks[0]
+    return Checkpoint(model if noise is None else Smoothed(model, noise), info)
 
 
 def loading_advice(path: PathLike) -> str | None:
@@ -117,7 +121,9 @@ def _packed(
     model: nn.Module, input_shape: Sequence[int] | None
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     row, names = tuple(input_shape or ()) or None, dict[Tensor, str]()
-    is_joint, model = type(model) is Joint, copied(model).cpu()
+    smoothing = {"noise": model.noise} if isinstance(model, Smoothed) else {}
+    model = copied(without_noise(model)).cpu()
+    is_joint = type(model) is Joint
     networks = [
         StoredNetwork.of(network, row).describe(names, str(place))
         for place, network in enumerate(model if type(model) is Joint else [model])
@@ -132,7 +138,7 @@ def _packed(
             tensors[name] = tensor.detach()
         else:
             copies[name] = first
-    return {"joint": is_joint, "networks": networks, "copies": copies}, tensors
+    return {"joint": is_joint, "networks": networks, "copies": copies, **smoothing}, tensors
 
 
 @contextmanager

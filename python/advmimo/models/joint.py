@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from advmimo.arrays import check_outputs, with_batch_axis
 from advmimo.errors import InputError
 from advmimo.models.isolation import is_untouched
+from advmimo.models.noise import Smoothed
 
 _WRAPS = "_advmimo_wraps"
 
@@ -54,6 +55,8 @@ class Wrapping(NamedTuple):
 
 
 def members(model: nn.Module) -> list[nn.Module]:
+    if isinstance(model, Smoothed):
+        return [Smoothed(each, model.noise) for each in members(model.network)]
     if not isinstance(model, Joint):
         raise InputError("the model must be a Joint, of a network for each cell or base station")
     return list(model)

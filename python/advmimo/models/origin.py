@@ -6,18 +6,20 @@ from typing import Any
 
 from torch import nn
 
+from advmimo.models.noise import without_noise
+
 _ATTRIBUTE = "_advmimo_origin"
 _CLASS, _STANDS_IN_FOR = "_advmimo_class", "_advmimo_stands_in_for"
 
 
 def keep_origin(model: nn.Module, info: dict[str, Any]) -> None:
     """An attribute, because it must follow the model into copies and to workers."""
-    setattr(model, _ATTRIBUTE, info)
+    setattr(without_noise(model), _ATTRIBUTE, info)
 
 
 def origin_of(model: nn.Module) -> dict[str, Any]:
     """The `info` of the checkpoint that `model` came from; empty if there was none."""
-    return getattr(model, _ATTRIBUTE, {})
+    return getattr(without_noise(model), _ATTRIBUTE, {})
 
 
 def keep_class(module: nn.Module, name: str | None, stands_in: bool = False) -> None:

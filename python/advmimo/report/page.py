@@ -25,6 +25,7 @@ from advmimo.results.layouts import results_table
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT
 from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
+from advmimo.results.smoothed_words import finding_of
 from advmimo.results.stored import Kind, PrivacyBudget, Results
 from advmimo.results.words import budget_note, budget_text, defense_lines, failure_line, title_of
 from advmimo.runtime.interrupts import interruptible, uninterrupted
@@ -144,7 +145,7 @@ def _rendered(stored: Row, reporting: Reporting, kind: Kind | None) -> tuple[str
     )
     text = template.render(
         title=title_of(setup, reporting),
-        finding=reporting.finding(results),
+        finding=finding_of(results, reporting),
         notes=_notes(results) + [_NO_OWN_FIGURES] * lacks_figures(stored, reporting),
         claims=claims,
         rules=reporting.paper.rules(results) if reporting.paper and verdicts else "",

@@ -14,6 +14,7 @@ from advmimo.results.layouts import results_table, stuck_warning
 from advmimo.results.rows import Row
 from advmimo.results.schema import Schema
 from advmimo.results.sheet import laid_out
+from advmimo.results.smoothed_words import finding_of
 from advmimo.results.stored import Failure, Kind, Results, Setup
 from advmimo.results.tables import Table
 from advmimo.results.words import defense_lines, failure_line, privacy_text, title_of
@@ -42,7 +43,7 @@ def print_sweep(results: Row, console: Console | None = None) -> None:
     console, reporting = console or Console(highlight=False), reporting_of(results)
     sweep = Results.read(results, reporting, Kind.SWEEP)
     console.print(Text(title_of(sweep.setup, reporting), "bold"))
-    console.print(Text(reporting.finding(sweep)), end="\n\n")
+    console.print(Text(finding_of(sweep, reporting)), end="\n\n")
     if verdicts := reporting.verdicts(sweep):
         _print_verdicts(verdicts, console)
         if sequel := reporting.sequel(sweep):

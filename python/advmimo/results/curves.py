@@ -13,11 +13,13 @@ from advmimo.results.reporting import Picture, Reporting
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped
 from advmimo.results.schema import EpsAxis
+from advmimo.results.smoothed import ExpectedBound, confidence_text
 from advmimo.results.stored import ATTACK_OPTIONS, Results
 
 # Lines in one panel must share their baselines and their unit of eps, which these can change.
 _NOT_COMPARABLE = ("norm", "samples", "feasible_for")
 _PROVEN: Row = {"color": drawing.VERMILION, "marker": "v", "ls": "--"}
+_STATISTICAL: Row = {"color": drawing.VERMILION, "marker": "d", "ls": ":", "mfc": "none"}
 _BEST_ATTACK: Row = {"color": "black", "marker": "o"}
 _CONTROL: Row = {"color": "black", "marker": "."}
 _BASELINE_DASHES = (":", "-.", (0, (1, 4)))
@@ -131,6 +133,12 @@ def _both_sides(
 ) -> list[_Series]:
     """The series of the attack and of the certificate. The truth lies in the band between them."""
     attack = (runs, "best attack", _BEST_ATTACK)
+    for bound in (ExpectedBound(metric, is_floor) for is_floor in (True, False)):
+        if bound.column in runs[0]:
+            # It has no band, which is for proofs.
+            limits = [plain({metric: run[bound.column]}) for run in runs]
+            own = [replace(r, measurements=r.measurements | m) for r, m in zip(runs, limits, strict=True)]
+            return [attack, (own, f"{bound.side}, {confidence_text(runs[0])}", _STATISTICAL)]
     if runs[0].proven(metric) is None:
         return [attack]
     proven = [

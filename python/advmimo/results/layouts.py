@@ -11,6 +11,8 @@ from advmimo.results.reporting import Reporting, Screen
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run
 from advmimo.results.sheet import Sheet
+from advmimo.results.smoothed import CONFIDENCE, expected_bounds, noise_notes
+from advmimo.results.smoothed_words import finding_of, smoothed_screen
 from advmimo.results.stored import Kind, Results, Setup
 from advmimo.results.tables import Column, Table, column, tabulate
 from advmimo.results.words import budget_note, defense_lines, failure_line, path_text, title_of
@@ -21,10 +23,13 @@ _EPS = Column("eps", lambda run: "" if math.isnan(run.eps) else f"{run.eps:.3g}"
 
 
 def evaluation_sheet(task: Any, settings: Row, runs: Sequence[Run]) -> Sheet:
-    setup, screen = Setup.read(settings, Kind.of(runs)), task.reporting.screen(task, runs)
+    setup, reporting = Setup.read(settings, Kind.of(runs)), task.reporting
+    is_statistical = CONFIDENCE in runs[0]
+    screen = smoothed_screen(runs, reporting) if is_statistical else reporting.screen(task, runs)
     paths = (path_text(run.backend, run.kernel, run.reason) for run in runs)
     notes = [
         *screen.below,
+        *noise_notes(runs),
         budget_note(setup),
         *(
             f"{run.attack} at {run.eps:.3g} took {run[QUERIES]:,.0f} queries an input."
@@ -47,7 +52,7 @@ def stored_sheet(results: Results, reporting: Reporting) -> Sheet:
         notes.insert(0, f"These are the first {_MOST_ROWS} of {len(results.runs):,} runs.")
     return Sheet(
         title_of(results.setup, reporting),
-        [*defense_lines(results.setup), reporting.finding(results)],
+        [*defense_lines(results.setup), finding_of(results, reporting)],
         [("", table._replace(sections=[table.lines[:_MOST_ROWS]]))] if results.runs else [],
         stuck_warning(results.runs),
         notes,
@@ -67,7 +72,8 @@ def results_table(results: Results, brief: Sequence[Metric] | None = None) -> Ta
     schema, keys = results.schema, results.axes
     metrics = [metric for metric in schema.columns(results.runs) if metric.key not in keys]
     if brief is not None:
-        wanted = (*brief, CERTIFIED, STUCK)
+        bounds = expected_bounds(results.runs, schema.metrics)
+        wanted = (*brief, CERTIFIED, STUCK, *(m for b in bounds for m in (b.metric, b.column)))
         metrics = [each for each in metrics if each.shown_as == "budget" or each in wanted]
 
     def coordinate(key: str, run: Run) -> str:

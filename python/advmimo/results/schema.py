@@ -8,6 +8,7 @@ from typing import Any
 from advmimo.errors import InputError
 from advmimo.results.metrics import CLEAN, COMMON, STUCK, UNDEFENDED, Baseline, Metric
 from advmimo.results.runs import RUN_KEYS, Run
+from advmimo.results.smoothed import FACTS, expected_bounds
 
 _LONGEST_NAME = 40
 
@@ -87,7 +88,9 @@ class Schema:
         measured = {metric for run in runs for metric in run.measurements if metric in run}
         if not any(run.get(STUCK) for run in runs):
             measured.discard(STUCK)
-        known = [each for each in dict.fromkeys([*self.metrics, *COMMON]) if each in measured]
+        bounds = [each.column for each in expected_bounds(runs, self.metrics)]
+        declared = dict.fromkeys([*self.metrics, *COMMON, *FACTS, *bounds])
+        known = [each for each in declared if each in measured]
         lead = [metric for metric in known if metric.shown_as == "curve"][:1]
         known += [each.of(metric) for metric in lead for each in (CLEAN, *self.baselines)]
         shown = (

@@ -117,6 +117,10 @@ class TestSet(Protocol):
 
     If the attacker does not know these inputs, it also has `rehearsal(model) -> Rehearsal | None`.
     It may have `survey(model, eps) -> Row`: what further attacks on `model` add to a report's map.
+
+    For a smoothed model it may have `expectation(network) -> Expectation`, which `certify` bounds
+    in place of the share broken; `harm(x_adv) -> [n]`, to choose among the aims' candidates in place
+    of the last aim's objective; and `has_front`, if its aims put layers before the networks.
     """
 
     @property

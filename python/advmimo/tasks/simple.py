@@ -21,6 +21,7 @@ from advmimo.results.rows import Row
 from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
+from advmimo.tasks.expectation import Expectation, parts_of, share_broken
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
@@ -45,6 +46,8 @@ class SimpleTask:
     units_depend_on_data: ClassVar[bool] = False
     shipped_models: ClassVar[Sequence[str]] = ()
     output_limit: ClassVar[tuple[int, float] | None] = None
+    worst_value: ClassVar[float | None] = None
+    """The most that an objective with no threshold can be, for a smoothed model's certificate."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -205,6 +208,16 @@ class SimpleTestSet:
                 return {}
             evidence = (evidence.sum(-1) == 1).reshape(len(evidence), -1).all(1)
         return plain({metrics.CERTIFIED: float(evidence.double().mean())})
+
+    def expectation(self, model: nn.Module) -> Expectation:
+        aims, worst, objective = self.aims(model), self._task.worst_value, self._objective
+        if worst is None and isinstance(objective, ChoiceCost):
+            outputs = outputs_on(model, self.x)
+            costs = objective.data_for(outputs.shape, outputs)
+            worst = float(costs.amax(-1).reshape(len(costs), -1).sum(1).max())
+        if objective.threshold is not None or worst is None:
+            return share_broken(aims, self.threat, self.x)
+        return Expectation(metrics.VALUE, parts_of(aims[0], self.threat), worst, False, self.x)
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         return {}

@@ -16,8 +16,10 @@ from advmimo.tasks.beam import features, measures
 from advmimo.tasks.beam.aims import Aims
 from advmimo.tasks.beam.lookup import Lookup
 from advmimo.tasks.beam.outputs import outputs_of
+from advmimo.tasks.beam.rates import ChosenRate
 from advmimo.tasks.beam.scores import Scores, gain_of, keys_for, lost_db, worst_scores
 from advmimo.tasks.beam.users import SplitUsers, Users
+from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.protocol import Sampling
 from advmimo.threats.threat import Threat
 
@@ -97,6 +99,21 @@ class BeamTestSet:
 
     def utility(self, model: nn.Module) -> Measurements:
         return self._averages(self._scores(model, self.x), model)
+
+    def expectation(self, model: nn.Module) -> Expectation:
+        if self.threat.per_network and len(members(model)) > 1:
+            raise InputError(
+                "all networks of a smoothed model add the same noise, which does not hide the "
+                "differences between separate perturbations; leave out --perturbation"
+            )
+        users = torch.arange(len(self.x), device=self.x.device)
+        rate = ChosenRate(self._gains, self._paths, self._settings, self._genie_rate, users)
+        metric = self._keys.get(measures.RATE_RATIO) or measures.RATE_RATIO
+        worst = min(float(self._gains.amin(-1).sum(1).min()) / self._genie_rate, 0.0)
+        return Expectation(metric, [(model, rate)], worst, True, self.x)
+
+    def harm(self, x_adv: Tensor) -> Tensor:
+        return -self._scores(self._model, x_adv).rate
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         extras = {"gain" if self._paths is None else "rate": self._scores(self._model, x_adv).rate}

@@ -11,10 +11,12 @@ from advmimo.errors import InputError
 from advmimo.objectives import Margin
 from advmimo.results.metrics import Measurements, Metric, plain
 from advmimo.tasks.classify import measures
+from advmimo.tasks.classify.correct import IsRight
 from advmimo.tasks.classify.labels import LabelledData
 from advmimo.tasks.classify.outputs import class_count, with_class_scores
 from advmimo.tasks.classify.settings import BY_CLASS
 from advmimo.tasks.classify.top_k import TopKMargin
+from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
 
@@ -50,6 +52,10 @@ class ClassifyTestSet(ArrayTestSet):
     def certified(self, evidence: Tensor) -> Measurements:
         is_right = self.scores(self.model, self.x)[measures.ACCURACY].values
         return {measures.PROVEN: self.summary(RowValues(evidence[0].cpu() & is_right))}
+
+    def expectation(self, model: nn.Module) -> Expectation:
+        parts = [(self._scoring(model), IsRight(self.targets))]
+        return Expectation(measures.ACCURACY, parts, 0.0, True, self.x)
 
     def groups(self, by: str) -> Groups:
         if by != BY_CLASS:

@@ -16,8 +16,10 @@ from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Meas
 from advmimo.results.statistics import mean_interval
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
+from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.power import measures, metrics
 from advmimo.tasks.power.aims import aim_at
+from advmimo.tasks.power.expectation import power_expectation
 from advmimo.tasks.power.fading import fading_within, inputs_to_fading
 from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
@@ -112,7 +114,7 @@ class PowerTestSet:
         elif findings.asides:
             lies = by_listener(findings.asides[0], false_reports(self.settings, "sum_se"))
             harm |= _worst(self._se_measures(self.model, lies), clean)
-        if self.settings.aim == "sum_se" and self.settings.solver_drops:
+        if self.settings.aim == "sum_se" and self.settings.solver_drops and not findings.is_repeat:
             harm |= self._misled_solver(x_adv, se.sum((1, 2)))
         return aim | harm | CLEAN.of_all(clean) | self.baselines, x_adv
 
@@ -150,6 +152,13 @@ class PowerTestSet:
 
     def certified(self, evidence: Tensor) -> Measurements:
         return {CERTIFIED: metrics.share_of_outputs(evidence)}
+
+    def expectation(self, model: nn.Module) -> Expectation:
+        return power_expectation(self.settings, self.aim, model, self.x, self.gains)
+
+    @property
+    def has_front(self) -> bool:
+        return self.settings.lies_through_path_loss
 
     def export(self, x_adv: Tensor) -> dict[str, Tensor]:
         if self.settings.lies_about_gains:

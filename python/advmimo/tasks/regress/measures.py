@@ -8,3 +8,5 @@ POOLED_NMSE = Metric("pooled_nmse_db", "Pooled NMSE", "dB", digits=2, shown_as="
 """All samples' error over all targets' power."""
 MSE_CEILING = Metric(VALUE_BOUND.key, "Proven MSE", shown_as="column")
 MSE = Metric("mse", "MSE", bound=Bound(MSE_CEILING.key))
+CAPPED_MSE = Metric("capped_mse", "Capped MSE")
+"""Of a smoothed model: no sample counts for more than the targets' variance."""

@@ -11,7 +11,7 @@ from advmimo.errors import InputError
 from advmimo.results.reporting import Reporting, Screen
 from advmimo.results.runs import Run
 from advmimo.tasks.protocol import Sampling
-from advmimo.tasks.regress.measures import MSE, MSE_CEILING, NMSE, POOLED_NMSE
+from advmimo.tasks.regress.measures import CAPPED_MSE, MSE, MSE_CEILING, NMSE, POOLED_NMSE
 from advmimo.tasks.regress.settings import Settings
 from advmimo.tasks.regress.targets import RegressionData
 from advmimo.tasks.regress.test_set import RegressTestSet
@@ -44,7 +44,7 @@ class RegressTask(SupervisedTask, Settings):
     name: ClassVar[str] = "regress"
     settings_type: ClassVar[type[Any]] = Settings
     trainer: ClassVar[type[RegressTrainer]] = RegressTrainer
-    reporting: ClassVar[Reporting] = reporting_for([NMSE, MSE, POOLED_NMSE, MSE_CEILING], _screen)
+    reporting: ClassVar[Reporting] = reporting_for([NMSE, MSE, POOLED_NMSE, MSE_CEILING, CAPPED_MSE], _screen)
 
     @cached_property
     def dataset(self) -> RegressionData:

@@ -8,7 +8,9 @@ from advmimo.attacks.testbed import Aim
 from advmimo.errors import InputError
 from advmimo.objectives import SquaredError
 from advmimo.results.metrics import Metric
+from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.regress import measures
+from advmimo.tasks.regress.capped import Capped
 from advmimo.tasks.regress.targets import RegressionData, shaped_like
 from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
 from advmimo.threats.relative import real_numbers
@@ -20,6 +22,14 @@ class RegressTestSet(ArrayTestSet):
     def aims(self, model: nn.Module) -> list[Aim]:
         outputs = outputs_of(model, self.x[:2], self.fixed)
         return [Aim(model, SquaredError(shaped_like(self.targets, outputs)))]
+
+    def expectation(self, model: nn.Module) -> Expectation:
+        """A sample counts for at most the MSE of always answering with the mean target."""
+        if not (cap := float(self.targets.var(0, correction=0).mean())):
+            raise InputError("the test targets are all the same, so they give no cap on the error")
+        targets = shaped_like(self.targets, outputs_of(model, self.x[:2], self.fixed))
+        parts = [(model, Capped(SquaredError(targets), cap))]
+        return Expectation(measures.CAPPED_MSE, parts, cap, False, self.x)
 
     def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
         outputs = outputs_of(model, x, self.fixed)

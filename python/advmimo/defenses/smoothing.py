@@ -1,0 +1,47 @@
+"""Randomised smoothing: a network that is trained, and then always run, on noisy inputs."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from advmimo.errors import InputError, check_positive
+from advmimo.models.noise import Smoothed, standard_noise
+from advmimo.training.plan import Plan, Records, Step, Views
+
+
+@dataclass(frozen=True)
+class NoisyViews:
+    """A plan's `views`: the earlier ones, each with noise of its own."""
+
+    earlier: Views
+    noise: float
+
+    def __call__(self, plan: Plan, batch: Records, step: Step) -> Records:
+        return self.added_to(self.earlier(plan, batch, step), step.generator)
+
+    def added_to(self, views: Records, generator: torch.Generator) -> Records:
+        noise = self.noise * standard_noise(views.inputs, generator)
+        return Records(views.inputs + noise, views.targets)
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    """Gives a `Smoothed` model, whose expected harm `certify.smoothed_bound` limits.
+
+    Apply it after any other defence, so that attacked views get the noise too.
+    """
+
+    noise: float
+    """The standard deviation on each real number of the input, in input units."""
+
+    def __post_init__(self) -> None:
+        check_positive("noise", self.noise)
+
+    def apply(self, plan: Plan) -> Plan:
+        if isinstance(plan.views, NoisyViews):
+            raise InputError("the plan is smoothed already; give Smoothing once")
+        return replace(
+            plan,
+            views=NoisyViews(plan.views, self.noise),
+            wrap=lambda network: Smoothed(plan.wrap(network), self.noise),
+        )
