@@ -126,7 +126,8 @@ class BudgetedAttack:
 
     def _presses_on(self, threat: Threat, aim: Aim) -> bool:
         # Under chance, the worse of two attempts would be partly luck.
-        return self.stops_when_broken and aim.further is not None and not threat.is_random
+        is_random = threat.is_random or aim.is_smoothed
+        return self.stops_when_broken and aim.further is not None and not is_random
 
     def _follow_up(self) -> "BudgetedAttack":
         """What presses on. It knows no more of the model than this attack does."""

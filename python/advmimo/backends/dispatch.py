@@ -18,6 +18,7 @@ from advmimo.errors import BackendError
 from advmimo.graph.ops.base import Unsupported
 from advmimo.models.isolation import Model, eager
 from advmimo.objectives import Objective
+from advmimo.threats.noisy import Noisy
 from advmimo.threats.region import Operand, Region
 
 Backend = Literal["auto", "native", "torch"]
@@ -53,6 +54,8 @@ def run_search(
     can_pass = fused
     if not fused:
         reason = None if backend == "torch" else _why_no_kernel(region)
+    elif region.to_inputs is not None and isinstance(region.to_inputs.threat, Noisy):
+        reason = "the attack averages over the model's noise"
     elif region.to_inputs is not None:
         reason = "the threat maps its variable to the model's input"
     elif region.chance is not None:

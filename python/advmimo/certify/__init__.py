@@ -4,4 +4,11 @@ from advmimo.certify.affine import AffineBounds, AffineFunction, affine_bounds
 from advmimo.certify.bounds import possible_choices, upper_bound
 from advmimo.certify.smoothing import smoothed_bound
 
-__all__ = ["AffineBounds", "AffineFunction", "affine_bounds", "possible_choices", "smoothed_bound", "upper_bound"]
+__all__ = [
+    "AffineBounds",
+    "AffineFunction",
+    "affine_bounds",
+    "possible_choices",
+    "smoothed_bound",
+    "upper_bound",
+]

@@ -17,7 +17,7 @@ from advmimo.certify.smoothed_statistics import least_reserve
 from advmimo.errors import InputError, check_count, check_positive
 from advmimo.models.isolation import Model, check_weights, evaluating
 from advmimo.models.noise import Smoothed
-from advmimo.objectives import Objective, can_select
+from advmimo.objectives import can_select
 from advmimo.runtime.progress import Progress, silent
 from advmimo.threats.noisy import Noisy
 from advmimo.threats.region import Chance, InputMap, Region

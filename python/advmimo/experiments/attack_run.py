@@ -102,12 +102,13 @@ def attack_model(run: AttackRun, task: Task, model: nn.Module, **options: Any) -
     return evaluate(task, model, _plan(run, task), disclose=run.disclose, **options)
 
 
-def check_run(run: AttackRun | CertifyRun, task: Task) -> None:
+def check_run(run: AttackRun | CertifyRun, task: Task, is_smoothed: bool = False) -> None:
     """Fails before a model is trained, not after, if the run's options do not suit the task."""
     if isinstance(run, AttackRun):
         _plan(run, task)
     else:
-        check_can_bound(task.threat_model)
+        if not is_smoothed:
+            check_can_bound(task.threat_model)
         budgets_of(run, task)
 
 

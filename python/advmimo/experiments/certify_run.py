@@ -16,8 +16,10 @@ from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, check_run, described
 from advmimo.experiments.evaluation import Evaluation, testbed_of
 from advmimo.experiments.naming import make_attack, open_subject
+from advmimo.experiments.smoothed_run import certify_smoothed
 from advmimo.experiments.specification import CertifyRun
 from advmimo.models.isolation import evaluating
+from advmimo.models.noise import Smoothed
 from advmimo.models.origin import origin_of
 from advmimo.objectives import Objective
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
@@ -44,7 +46,10 @@ def run_certify(
 ) -> Evaluation:
     run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
-    check_run(run, subject.task)
+    is_smoothed = isinstance(subject.model, Smoothed)
+    if not is_smoothed and (run.confidence, run.draws) != (None, None):
+        raise InputError("--confidence and --draws are for a model from --defense smoothing")
+    check_run(run, subject.task, is_smoothed)
     task, budgets = subject.task, sorted(set(budgets_of(run, subject.task)))
     model = subject.model_or_default(run.device, progress)
     evaluation = certify_model(run, task, model, keep_inputs, progress)
@@ -59,6 +64,8 @@ def certify_model(
     keep_inputs: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
+    if isinstance(model, Smoothed):
+        return certify_smoothed(run, task, model, keep_inputs, progress)
     device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
     withholds = not run.disclose and bool(origin_of(model).get("privacy"))
     sampling = Sampling(run.samples, run.seed, device, None, progress, withholds)

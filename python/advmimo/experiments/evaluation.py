@@ -178,9 +178,7 @@ def evaluate(
         survey = getattr(test_set, "survey", None)
         surveys = {eps: survey(known, eps) for eps in survey_at} if survey else {}
     evaluation = replace(Evaluation.of(task, test_set, sampling, runs, kept), surveys=surveys)
-    return replace(
-        evaluation, settings=evaluation.settings | limited(threats), withholds=withholds
-    )
+    return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)
 
 
 def limited(threats: Sequence[Threat]) -> Row:

@@ -22,6 +22,7 @@ from advmimo.graph.tracing.tracer import trace
 from advmimo.graph.twin import GraphModule
 from advmimo.models.isolation import Model, SwitchOnCall, is_untouched
 from advmimo.models.joint import Joint
+from advmimo.models.noise import Smoothed
 
 # A stand-in takes no memory, however many rows it has.
 _OTHER_BATCH_SIZES = (1, 2, 3, 2**20)
@@ -155,6 +156,8 @@ def _are_equal(one: object, other: object) -> bool:
 def _read(module: nn.Module, *inputs: Flow) -> Flow:
     """Records the module on its inputs, and returns its result."""
     kind = type(module)
+    if kind is Smoothed:
+        raise Unsupported("it adds noise; certify.smoothed_bound limits its mean over that")
     if not (is_standard := _is_standard(module)) and not is_untouched(module):
         raise Unsupported(f"its {kind.__name__} has a hook, or a method that was replaced")
     if is_standard and kind is nn.Sequential:

@@ -119,8 +119,8 @@ class TestSet(Protocol):
     It may have `survey(model, eps) -> Row`: what further attacks on `model` add to a report's map.
 
     For a smoothed model it may have `expectation(network) -> Expectation`, which `certify` bounds
-    in place of the share broken; `harm(x_adv) -> [n]`, to choose among the aims' candidates in place
-    of the last aim's objective; and `has_front`, if its aims put layers before the networks.
+    in place of the share broken; `harm(x_adv) -> [n]`, to choose among the aims' candidates in
+    place of the last aim's objective; and `has_front`, if its aims put layers before the networks.
     """
 
     @property

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.experiments.attack_run import budgets_of, check_run
+from advmimo.experiments.attack_run import budgets_of
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.sources import Sources
 from advmimo.threats.units import TimesRms
@@ -24,7 +24,7 @@ def without_misfits(
     def trained(point: Point) -> tuple[object, object]:
         return point.model.against, point.model.defenses.eps
 
-    kept = _kept(points, attacked, lambda point: check_run(point.run, sources.subject(point).task))
+    kept = _kept(points, attacked, sources.check_run)
     return _kept(kept, trained, sources.check_training_budget)
 
 

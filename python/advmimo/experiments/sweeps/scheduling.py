@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import AdvmimoError, InputError
-from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.planning import own_factories
 from advmimo.experiments.results import save_results
 from advmimo.experiments.specification import ModelRun
@@ -108,7 +107,7 @@ class Schedule:
         point, sources = run.point, self.sources
         run.subject = subject = sources.subject(point)
         key, group = sources.model_key(point), sources.run_key(point)
-        check_run(point.run, subject.task)
+        sources.check_run(point)
         # Read now, so that a file which changes later is not kept under this key.
         sources.packed(subject.task)
         if key not in self._models:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from advmimo.errors import InputError, match_choice
+from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.digests import OwnCode, library_digest, own_code, value_digest
 from advmimo.experiments.naming import TaskAndModel, named_model, open_subject
 from advmimo.experiments.sweeps.point import Point
@@ -20,6 +21,7 @@ from advmimo.experiments.sweeps.study import Study
 from advmimo.experiments.withholding import any_private, path_settings
 from advmimo.io.files import file_digest, fingerprint
 from advmimo.io.sources import is_bare_name, parse_source
+from advmimo.models.noise import Smoothed
 from advmimo.results.rows import Row
 from advmimo.runtime.importing import import_named
 from advmimo.runtime.workers import pack
@@ -84,6 +86,11 @@ class Sources:
         kept += names_with(task.settings, "column")
         defaults = {f.name: f.default for f in fields(task.settings) if f.name not in kept}
         return with_settings(task, **defaults | {key: self._placed(key, own[key]) for key in own})
+
+    def check_run(self, point: Point) -> None:
+        subject, defenses = self.subject(point), point.model.defenses.names
+        is_smoothed = "smoothing" in defenses or isinstance(subject.model, Smoothed)
+        check_run(point.run, subject.task, is_smoothed)
 
     def check_training_budget(self, point: Point) -> None:
         if (eps := point.model.defenses.eps) is not None:

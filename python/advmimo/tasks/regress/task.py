@@ -44,7 +44,9 @@ class RegressTask(SupervisedTask, Settings):
     name: ClassVar[str] = "regress"
     settings_type: ClassVar[type[Any]] = Settings
     trainer: ClassVar[type[RegressTrainer]] = RegressTrainer
-    reporting: ClassVar[Reporting] = reporting_for([NMSE, MSE, POOLED_NMSE, MSE_CEILING, CAPPED_MSE], _screen)
+    reporting: ClassVar[Reporting] = reporting_for(
+        [NMSE, MSE, POOLED_NMSE, MSE_CEILING, CAPPED_MSE], _screen
+    )
 
     @cached_property
     def dataset(self) -> RegressionData:
