@@ -80,15 +80,6 @@ def test_threat_gives_the_budget_the_limits_and_the_targets():
         assert certify.possible_choices(choice, x, threat=threat)[0].tolist() == possible
 
 
-class Doubled(Threat):
-    def inputs(self, x, variable):
-        return 2 * variable
-
-
-@pytest.mark.parametrize(
-    ("threat", "message"),
-    [(Doubled(eps=1), "Doubled"), (Threat(), "no budget")],
-)
-def test_threat_with_no_bound_is_refused_by_name(threat, message):
-    with pytest.raises(InputError, match=message):
-        certify.upper_bound(mlp(2, 1), torch.zeros(1, 2), NEVER, threat=threat)
+def test_threat_needs_a_budget():
+    with pytest.raises(InputError, match="no budget"):
+        certify.upper_bound(mlp(2, 1), torch.zeros(1, 2), NEVER, threat=Threat())

@@ -249,10 +249,13 @@ def test_a_threat_that_does_not_fit_gets_one_line(change, message, backend):
     assert "\n" not in str(caught.value)
 
 
-def test_there_is_no_certificate():
-    case = Case()
-    with pytest.raises(InputError, match="no bound for the threat Through"):
-        certify.upper_bound(MODEL, case.x, BROKEN, eps=EPS, threat=case.threat)
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize("kind", ["real", "complex"])
+def test_certificate_meets_the_closed_form(kind, norm):
+    case = Case(kind, norm, rows=6)
+    bound = certify.upper_bound(MODEL, case.x, BROKEN, eps=EPS, threat=case.threat)
+    slack = bound - (case.clean + EPS * case.slope)
+    assert 0 < slack.min() <= slack.max() < 2e-3
 
 
 def test_a_fixed_norm_is_the_default_and_refuses_another():

@@ -92,19 +92,30 @@ def _bound(model: Model, objective: Objective, region: Region, seconds: float) -
             f"cannot bound the objective {objective!r}; use SumAbove, SquaredError or ChoiceCost, "
             "or a Margin that is not targeted"
         )
-    (part,) = relaxed_parts(model, region, on_logits=is_margin)
+    parts, limits = relaxed_parts(model, region, on_logits=is_margin), []
+    for part in parts:
+        own = objective if len(parts) == 1 else objective.select(part.rows)
+        limits.append(_of_part(model, own, region, part, seconds / len(parts)))
+    return torch.cat(limits)
+
+
+def _of_part(
+    model: Model, objective: Objective, region: Region, part: Part, seconds: float
+) -> Tensor:
     networks, box = part.networks, part.box
     if isinstance(objective, Margin):
-        outputs = (len(box.centre), len(networks), math.prod(networks[0][0].shape()))
+        outputs = (len(box.centre), len(networks), *networks[0][0].shape())
         limit = most_margin(*networks[0], objective.labels_for(outputs, box.centre.device))
     elif isinstance(objective, SumAbove):
-        hopeless = _broken_rows(model, objective, region, box) if seconds else box.radius[:, 0] < 0
+        hopeless = box.radius[:, 0] < 0
+        if seconds and region.is_plain and region.norm == "linf":
+            hopeless = _broken_rows(model, objective, region, box)
         limit = sum_limit(networks, objective, hopeless, seconds)
     else:
         assert isinstance(objective, SquaredError | ChoiceCost)
         ends = [output_interval(*network) for network in networks]
         low, high = (torch.stack(side, 1) for side in zip(*ends, strict=True))
-        shape = low.shape if isinstance(model, Joint) else low[:, 0].shape
+        shape = (*low.shape[: 1 + isinstance(model, Joint)], *networks[0][0].shape())
         data = objective.data_for(shape, low).reshape(low.shape)
         limit = (most_error if isinstance(objective, SquaredError) else most_cost)(low, high, data)
     # Past float32's range the model may give NaN, which counts as broken.

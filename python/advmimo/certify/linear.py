@@ -48,6 +48,14 @@ class Box(NamedTuple):
         ball = self.ball and Ball(self.ball.centre[:, chosen], self.ball.radius[:, chosen])
         return Box(self.centre[:, chosen], self.radius[:, chosen], ball)
 
+    def beside(self, fixed: Tensor) -> "Box":
+        """With further features `[n, more]`, which cannot move."""
+
+        def longer(centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
+            return torch.cat([centre, fixed], 1), torch.cat([radius, torch.zeros_like(fixed)], 1)
+
+        return Box(*longer(self.centre, self.radius), self.ball and Ball(*longer(*self.ball)))
+
     def moved(self, shift: Tensor) -> "Box":
         ball = self.ball and Ball(self.ball.centre + shift, self.ball.radius)
         return Box(self.centre + shift, self.radius, ball)

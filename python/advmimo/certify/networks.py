@@ -1,5 +1,6 @@
 """From a model and a threat to what the bounds read: relaxed graphs, each with its box."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
 from advmimo.attacks.result import Array
+from advmimo.certify.fronts.nodes import Front, fronts
 from advmimo.certify.linear import Ball, Box
 from advmimo.certify.lowering.graphs import relaxed
 from advmimo.errors import InputError
@@ -22,6 +24,10 @@ from advmimo.models.isolation import Model, check_weights, weight_dtype
 from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Threat
 
+_COMPLEX = (
+    "there is no bound for complex inputs; certify a network that takes their real and imaginary "
+    "parts as features, for which the budget is the same"
+)
 _USE_SMOOTHING = "smoothing gives a floor for any model (--defense smoothing, or smoothed_bound)"
 
 
@@ -46,12 +52,9 @@ class Part(NamedTuple):
 
 
 def check_can_bound(threat: Threat) -> None:
-    if not threat.is_plain:
-        kind = type(threat).__name__
-        raise InputError(
-            f"there is no bound for the threat {kind}: a certificate covers only changes to the "
-            "model's input itself, and none made over the air or by another map"
-        )
+    """As far as that shows without rows: whether a map is affine takes a trace of it."""
+    if threat.is_random:
+        raise _no_bound(threat, "it is random")
     if threat.fixed_inputs:
         raise InputError("there is no bound for a model with further inputs")
 
@@ -61,10 +64,7 @@ def bounded_problem(model: Models, x: Array, objective: Objectives, threat: Thre
     check_can_bound(threat)
     problem = make_problem(model, x, objective, threat)
     if problem.region.is_complex:
-        raise InputError(
-            "there is no bound for complex inputs; certify a network that takes their real and "
-            "imaginary parts as features, for which the budget is the same"
-        )
+        raise InputError(_COMPLEX)
     problem.check()
     return problem
 
@@ -74,20 +74,58 @@ def relaxed_parts(model: Model, region: Region, on_logits: bool = False) -> list
     check_weights(model)
     if isinstance(model, nn.Module):
         _check_dropout(model)
-    x, dtype = region.centre, _precision(model, region.centre)
-    graphs = _relaxed_graphs(model, (len(x), *region.row_shape), x.device, dtype, on_logits)
-    box = _box(region, dtype)
-    networks = [_in_float64(graph, box) for graph in graphs]
-    shifts = [(own.centre - box.centre)[:1].sum(0) for _, own in networks]
-    return [Part(slice(0, len(x)), networks, shifts, box)]
+    inputs = region.inputs(region.centre)
+    if not inputs.is_floating_point():
+        raise InputError(_COMPLEX if inputs.is_complex() else "there is no bound for integers")
+    dtype = _precision(model, inputs)
+    graphs = _relaxed_graphs(model, inputs.shape, inputs.device, dtype, on_logits)
+    maps = _fronts(region, math.prod(inputs.shape[1:]))
+    if not maps:
+        box = _box(region, dtype)
+        networks = [(graph, box.moved(shift)) for graph, shift in graphs]
+        return [Part(slice(0, len(inputs)), networks, [shift for _, shift in graphs], box)]
+    box, unshifted = _box(region, region.centre.dtype), region.centre[:0].double().sum(0)
+    return [
+        Part(
+            front.rows,
+            [
+                (front.before(graph), box.select(front.rows).beside(front.offset + shift))
+                for graph, shift in graphs
+            ],
+            [unshifted] * len(graphs),
+            box.select(front.rows),
+        )
+        for front in maps
+    ]
+
+
+def _fronts(region: Region, width: int) -> list[Front]:
+    """None of them if the variable is the model's input, be it behind a map."""
+    if region.to_inputs is None:
+        return []
+    moves = _box(region, region.centre.dtype).moved(-region.centre.double())
+    try:
+        found = fronts(region, moves, width)
+    except Unsupported as error:
+        raise _no_bound(region.to_inputs.threat, str(error)) from error
+    return [] if all(front.is_identity for front in found) else found
+
+
+def _no_bound(threat: Threat, cause: str) -> Unsupported:
+    kind = type(threat).__name__
+    return Unsupported(
+        f"there is no bound for the threat {kind}: {cause}; a proof needs a known affine map to "
+        f"the model's input, in which {_USE_SMOOTHING}"
+    )
 
 
 def _relaxed_graphs(
     model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype, on_logits: bool
-) -> list[Graph]:
+) -> list[tuple[Graph, Tensor]]:
+    """Each network's graph, and the shift that it expects its input to have had."""
     try:
         return [
-            graph if _states_its_bounds(graph) else relaxed(graph, device)
+            _in_float64(graph if _states_its_bounds(graph) else relaxed(graph, device), device)
             for graph in fixed_graphs(model, shape, device, dtype, on_logits)
         ]
     except Unsupported as error:
@@ -98,15 +136,16 @@ def _states_its_bounds(graph: Graph) -> bool:
     return bool(graph.nodes) and all(isinstance(op, Boundable) for op in graph.ops)
 
 
-def _in_float64(graph: Graph, box: Box) -> tuple[Graph, Box]:
+def _in_float64(graph: Graph, device: torch.device) -> tuple[Graph, Tensor]:
     """A dense chain's first shift moves the box, where it cancels no worse than in the model."""
     nodes: list[Node] = []
+    shift = torch.zeros(math.prod(graph.input_shape), dtype=torch.float64, device=device)
     for node in graph.nodes:
         op = cast(Boundable, node.op).in_float64()
         if isinstance(op, Dense) and op.input_shift is not None:
-            box, op = box.moved(op.input_shift), replace(op, input_shift=None)
+            shift, op = shift + op.input_shift, replace(op, input_shift=None)
         nodes.append(replace(node, op=cast(Op, op)))
-    return Graph(graph.input_shape, nodes), box
+    return Graph(graph.input_shape, nodes), shift
 
 
 def _precision(model: Model, x: Tensor) -> torch.dtype:

@@ -220,7 +220,6 @@ def test_divergence_minds_a_starved_user_more_than_a_surplus():
         ("attack --aim own_se --budget-only", "does not go with"),
         ("certify --aim sum_se", "no certificate for --aim sum_se"),
         ("certify --threat shared", "no certificate for --threat shared"),
-        ("certify --threat offset", "no bound for the threat Offset"),
     ],
 )
 def test_refusals(run, line, cause):
