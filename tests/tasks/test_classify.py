@@ -108,6 +108,15 @@ def test_a_search_that_stops_at_a_wrong_class_presses_on_for_top_k(attack, searc
     assert (moved <= 10**-0.6 * RMS[saved["row"]] * (1 + 1e-5)).all()
 
 
+def test_top_k_is_not_trapped_between_its_neighbours():
+    """Classes in a row, as beams are: the third best is now on one side, now on the other."""
+    model, places = nn.Linear(1, 21), torch.arange(21.0)
+    model.weight.data, model.bias.data = 2 * places[:, None], -(places**2)
+    x = np.linspace(8, 12, 40, dtype=np.float32)[:, None]
+    task = ClassifyTask(data=(x, x.round()), first_label=0)
+    assert evaluate(task, model, [("auto", attacks.Auto(eps=3))]).rows[0]["top3"] == 0
+
+
 def test_json_says_what_eps_is_a_multiple_of(attack):
     assert attack("--eps -20dB --json")["settings"]["eps_unit"] == "each sample's RMS"
     assert "eps_unit" not in attack("--eps 0.1 --json")["settings"]

@@ -205,7 +205,7 @@ class MinEps(Auto):
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
         """One search serves several budgets, and `eps` picks from what it found."""
         # To press on would lose each row's smallest perturbation.
-        aim, x = testbed.aims[0]._replace(further=None), testbed.x
+        aim, x = testbed.aims[0]._replace(further=()), testbed.x
         threat = self.threat_model.within(aim.threat or testbed.threat)
         budget = as_tensor(cast(Amount, threat.eps), "eps").double()
         smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)

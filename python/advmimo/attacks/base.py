@@ -1,9 +1,9 @@
 """What all attacks share: a threat, a call on some rows, and a run over a test set."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypedDict
+from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -115,19 +115,22 @@ class BudgetedAttack:
         return False
 
     def pressed_on(
-        self, model: Models, x: Tensor, further: Objective, broken: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Of the rows that are `broken` `[n]`, those that it can also break under `further`:
+        self, model: Models, x: Tensor, further: Sequence[Objective], broken: Tensor
+    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Of the rows that are `broken` `[n]`, those that each of `further` breaks in its turn:
         their places, their `x_adv` and their variable."""
         rows = broken.nonzero()[:, 0]
-        attack = self._follow_up().under(self.threat_model.select(x, rows))
-        more = attack(model, x[rows], further.select(rows))
-        return rows[more.success], more.x_adv[more.success], more.variable[more.success]
+        for objective in further:
+            attack = self._follow_up().under(self.threat_model.select(x, rows))
+            more = attack(model, x[rows], objective.select(rows))
+            done = cast(Tensor, more.success)
+            yield rows[done], more.x_adv[done], more.variable[done]
+            rows = rows[~done]
 
     def _presses_on(self, threat: Threat, aim: Aim) -> bool:
         # Under chance, the worse of two attempts would be partly luck.
         is_random = threat.is_random or aim.is_smoothed
-        return self.stops_when_broken and aim.further is not None and not is_random
+        return self.stops_when_broken and bool(aim.further) and not is_random
 
     def _follow_up(self) -> "BudgetedAttack":
         """What presses on. It knows no more of the model than this attack does."""
@@ -162,15 +165,13 @@ class BudgetedAttack:
             own = self.under(self.threat_model.select(testbed.x, rows))
             x = testbed.x[rows]
             result = own(aim.model, x, aim.objective_for(rows))
-            further, broken = aim.further, result.success
-            if further is None or broken is None or not self._presses_on(self.threat_model, aim):
+            if result.success is None or not self._presses_on(self.threat_model, aim):
                 return result
-            at, x_adv, moved = own.pressed_on(aim.model, x, further.select(rows), broken)
-            return replace(
-                result,
-                x_adv=result.x_adv.index_copy(0, at, x_adv),
-                variable=result.variable.index_copy(0, at, moved),
-            )
+            x_adv, variable = result.x_adv.clone(), result.variable.clone()
+            further = [each.select(rows) for each in aim.further]
+            for at, worse, moved in own.pressed_on(aim.model, x, further, result.success):
+                x_adv[at], variable[at] = worse, moved
+            return replace(result, x_adv=x_adv, variable=variable)
 
         return testbed.in_parts(attack, label)
 

@@ -32,8 +32,8 @@ class Aim(NamedTuple):
     aside_on: int | None = None
     """Makes it an attack of its own on the first so many rows, which gives `Findings.asides`.
     Built-in attacks at a fixed budget make it; `min_eps` and a user's own do not."""
-    further: Objective | None = None
-    """A greater harm to one model. An attack that stops at `objective` presses on towards it."""
+    further: Sequence[Objective] = ()
+    """Ways to one greater harm, which an attack that stops at `objective` then tries in turn."""
 
     def under(self, default: Threat) -> "Aim":
         """With the model as its threat meets it."""

@@ -164,16 +164,16 @@ def _verdicts(
             x_adv[index, survivors] = result.x_adv
             if result.success is not None:
                 broken[level, index, survivors] = result.success
-        if further is not None:
+        if further:
             attack = make_attack(_ATTACK, threat=threat, backend=run.backend)
-            rows, worse, _ = attack.pressed_on(pairs[0][0], x, further, broken[level, 0])
-            x_adv[0, rows] = worse
+            for rows, worse, _ in attack.pressed_on(pairs[0][0], x, further, broken[level, 0]):
+                x_adv[0, rows] = worse
         candidates = [each[0] if is_shared else each for each in x_adv.clone().chunk(len(aims))]
         how = Execution(result.backend, result.kernel, reason=result.reason)
         findings = Findings.of(
             candidates, replace(test_set.threat, eps=threat.eps, norm=threat.norm)
         )
-        findings = findings._replace(ran_to_the_end=further is not None)
+        findings = findings._replace(ran_to_the_end=bool(further))
         levels.append(_Level(how, *test_set.measure(findings)))
 
     safe, deadline = broken[0].clone(), time.monotonic() + run.time_limit_s

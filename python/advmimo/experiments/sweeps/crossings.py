@@ -36,7 +36,7 @@ def check_comparable(points: Sequence[Point], sources: Sources) -> None:
             if eps := budgets_of(point.run, sources.subject(point).task)[0]:
                 kinds.setdefault(repr(point.settings), set()).add(isinstance(eps, TimesRms))
     if any(len(each) > 1 for each in kinds.values()):
-        raise InputError("give every eps of the study in dB of each sample's power, or none")
+        raise InputError("give every eps of the study in dB, or none of them")
 
 
 def _kept(

@@ -15,7 +15,7 @@ from advmimo.tasks.classify.correct import IsRight
 from advmimo.tasks.classify.labels import LabelledData
 from advmimo.tasks.classify.outputs import class_count, with_class_scores
 from advmimo.tasks.classify.settings import BY_CLASS
-from advmimo.tasks.classify.top_k import TopKMargin
+from advmimo.tasks.classify.top_k import top_k_margins
 from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
@@ -26,7 +26,7 @@ class ClassifyTestSet(ArrayTestSet):
 
     def aims(self, model: nn.Module) -> list[Aim]:
         k = self.data.settings.top_k
-        further = TopKMargin(self.targets, k) if k < len(self.data.class_names) else None
+        further = top_k_margins(self.targets, k) if k < len(self.data.class_names) else []
         return [Aim(self._scoring(model), Margin(self.targets), further=further)]
 
     def scores(self, model: nn.Module, x: Tensor) -> dict[Metric, RowValues]:
