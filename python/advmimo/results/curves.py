@@ -136,10 +136,10 @@ def _both_sides(
     for bound in (ExpectedBound(metric, is_floor) for is_floor in (True, False)):
         if bound.column in runs[0]:
             # It has no band, which is for proofs.
-            limits = [plain({metric: run[bound.column]}) for run in runs]
+            sides = [plain({metric: run[bound.column]}) for run in runs]
             own = [
                 replace(r, measurements=r.measurements | m)
-                for r, m in zip(runs, limits, strict=True)
+                for r, m in zip(runs, sides, strict=True)
             ]
             return [attack, (own, f"{bound.side}, {confidence_text(runs[0])}", _STATISTICAL)]
     if runs[0].proven(metric) is None:
