@@ -6,6 +6,7 @@ from advmimo._lazy import lazy_attributes
 
 if TYPE_CHECKING:
     from advmimo.defenses.adversarial import AdversarialTraining, IterativeTraining
+    from advmimo.defenses.certified import CertifiedTraining
     from advmimo.defenses.denoiser import Denoiser
     from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
     from advmimo.defenses.privacy import DifferentialPrivacy
@@ -16,6 +17,7 @@ else:
 __all__ = [
     "AdversarialTraining",
     "BackOff",
+    "CertifiedTraining",
     "Denoiser",
     "DifferentialPrivacy",
     "IterativeTraining",

@@ -6,11 +6,21 @@ from dataclasses import dataclass
 from advmimo.errors import InputError
 from advmimo.runtime.options import Specification, flag, option, options_of
 
-DEFENSES = ("adversarial", "iterative", "dp", "projection", "back_off", "denoiser", "smoothing")
+DEFENSES = (
+    *("adversarial", "iterative", "certified", "smoothing"),
+    *("dp", "projection", "back_off", "denoiser"),
+)
 _ADVERSARIAL = ("adversarial", "iterative")
-ATTACKING = (*_ADVERSARIAL, "denoiser")
+_SEARCHING = (*_ADVERSARIAL, "denoiser")
+ATTACKING = (*_SEARCHING, "certified")
 _ATTACKING = {"used_by": ATTACKING, "study_prefix": "training_"}
 _NEEDED = {"dp": "privacy_eps", "back_off": "back_off", "smoothing": "noise"}
+_OF_THE_SEARCH = _ATTACKING | {"used_by": _SEARCHING}
+BOUNDS = ("auto", "zonotope", "interval")
+NOT_PRIVATE = (
+    "certified training adds a gradient that differential privacy does not clip; use --defense "
+    "adversarial with dp"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,14 +35,29 @@ class DefenseSettings(Specification):
         None, "Its norm; by default the threat's.", choices=("linf", "l2"), **_ATTACKING
     )
     attack: Sequence[str] = option(
-        (), "The training attack; by default pgd. Repeatable.", study_kind=str | None, **_ATTACKING
+        (),
+        "The training attack; by default pgd. Repeatable.",
+        study_kind=str | None,
+        **_OF_THE_SEARCH,
     )
-    attack_steps: int | None = option(None, "Its steps; by default the task's.", **_ATTACKING)
+    attack_steps: int | None = option(None, "Its steps; by default the task's.", **_OF_THE_SEARCH)
     clean_target: bool = option(
         False, "Train attacked rows toward the clean prediction.", used_by=_ADVERSARIAL
     )
     rounds: int | None = option(
         None, "The most rounds of iterative training; by default 5.", used_by=("iterative",)
+    )
+    bound: str | None = option(
+        None,
+        "The bound to train against; by default zonotope, or interval for a large network.",
+        choices=BOUNDS,
+        used_by=("certified",),
+    )
+    bound_weight: float | None = option(
+        None,
+        "Its loss's weight; by default 1. More proves more, and costs more.",
+        used_by=("certified",),
+        positive=True,
     )
     privacy_eps: float | None = option(
         None, "The ε of differential privacy.", used_by=("dp",), positive=True
@@ -57,6 +82,13 @@ class DefenseSettings(Specification):
         for name, needed in _NEEDED.items():
             if name in self.defense and needed not in given:
                 raise InputError(f"--defense {name} needs {flag(needed)}")
+        if "certified" in self.defense:
+            if "dp" in self.defense:
+                raise InputError(NOT_PRIVATE)
+            for name in sorted({"denoiser", "smoothing"} & set(self.defense)):
+                raise InputError(
+                    f"--defense certified would bound the network without its {name}; give one"
+                )
 
     @property
     def names(self) -> list[str]:

@@ -45,7 +45,7 @@ def make_defenses(
     if (against := threat_settings(task.settings)) and not settings.attacks:
         raise InputError(
             f"{flag(setting_key(next(iter(against))))} describes an attacker; to train against "
-            "one, give --defense adversarial, iterative or denoiser"
+            "one, give --defense adversarial, iterative, certified or denoiser"
         )
     setup = task.training_setup
     attacks = _training_attacks(task, settings) if settings.attacks else []
@@ -56,6 +56,10 @@ def make_defenses(
             made.append(defenses.AdversarialTraining(attacks, settings.clean_target))
         elif name == "iterative":
             made.append(defenses.IterativeTraining(attacks, settings.clean_target, rounds))
+        elif name == "certified":
+            bound, weight = settings.bound or "auto", settings.bound_weight or 1.0
+            budget = attacks[0].eps, attacks[0].norm
+            made.append(defenses.CertifiedTraining(*budget, bound=bound, weight=weight))
         elif name == "dp":
             assert settings.privacy_eps is not None
             made.append(defenses.DifferentialPrivacy(settings.privacy_eps, settings.privacy_delta))

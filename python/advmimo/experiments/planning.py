@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from advmimo.attacks.protocol import Attack
-from advmimo.defenses import AdversarialTraining, Denoiser, Smoothing
+from advmimo.defenses import AdversarialTraining, CertifiedTraining, Denoiser, Smoothing
 from advmimo.defenses.protocol import Defense
 from advmimo.errors import InputError, check_choice
 from advmimo.experiments.specification import TrainingOptions
@@ -67,7 +67,7 @@ class TrainingRun(TrainingOptions):
         found: list[Attack] = []
         for each in self.defenses:
             found += each.every_attack if isinstance(each, AdversarialTraining) else []
-            found += [each.attack] if isinstance(each, Denoiser) else []
+            found += [each.attack] if isinstance(each, Denoiser | CertifiedTraining) else []
         return found
 
 
@@ -118,6 +118,7 @@ def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple
         recipe=_recipe(training, run, len(records.inputs), private),
         loss=training.loss,
         attacked_loss=training.attacked_loss,
+        bounded_loss=training.bounded_loss,
         objective=training.objective,
         decide=training.decide,
         attacker=cache(attacker),
@@ -181,7 +182,8 @@ def _check_fit(plan: Plan) -> None:
 
 def _recipe(training: Training, run: TrainingRun, records: int, private: bool) -> Recipe:
     recipe = training.recipe(records, private)
-    if run.fine_tunes:
+    # A network has to change far more for a tight bound than to withstand an attack.
+    if run.fine_tunes and not any(isinstance(each, CertifiedTraining) for each in run.defenses):
         recipe = replace(recipe, learning_rate=recipe.learning_rate / 5)
     # A denoiser has far less to learn than the network behind it.
     if run.fine_tunes or any(isinstance(each, Denoiser) for each in run.defenses):

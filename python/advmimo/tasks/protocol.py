@@ -19,6 +19,7 @@ from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress, silent
 from advmimo.threats.threat import Threat
 from advmimo.training import Attacker, Recipe, Records
+from advmimo.training.enclosure import BoundedLoss
 from advmimo.training.plan import Loss, squared_error, unaugmented
 
 ModelFiles = Sequence[tuple[Path, Checkpoint]]
@@ -57,6 +58,8 @@ class Training:
     loss: Loss = squared_error
     attacked_loss: Loss = squared_error
     """For the attacked rows in adversarial training."""
+    bounded_loss: BoundedLoss | None = None
+    """For certified training, where it does not follow from `objective` and `attacked_loss`."""
     augment: Callable[[Records, torch.Generator], Records] = unaugmented
     """Inputs and targets for the network, one row for each record."""
     deploy: Callable[[nn.Module], nn.Module] = _as_it_is

@@ -40,5 +40,8 @@ class Attacker:
     """In place of the plan's, for attacked views, where that changes what `data` means."""
     meet: Callable[[nn.Module, Records, Data], Encounter] | None = None
     """By default the attack meets the network in training, with the plan's objective."""
+    enclose: Callable[[Data, float], tuple[Tensor, Tensor]] | None = None
+    """For certified training, where `meet`'s way to the network's inputs is not affine: the least
+    and the most of each input, from the batch's data and a budget."""
     one_for_all: bool = False
     """It does not know the records, so one variable is fitted to a whole batch."""

@@ -12,6 +12,7 @@ from advmimo.errors import InputError, check_count, check_non_negative, check_po
 from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
 from advmimo.training.attacker import Attacker
+from advmimo.training.enclosure import BoundedLoss
 from advmimo.training.optimisers import OPTIMISERS
 from advmimo.training.records import Records as Records
 
@@ -157,6 +158,8 @@ class Plan:
     loss: Loss = squared_error
     attacked_loss: Loss | None = None
     """For attacked views, where it differs."""
+    bounded_loss: BoundedLoss | None = None
+    """For certified training, where it does not follow from `objective` and `attacked_loss`."""
     objective: Callable[[Tensor], Objective] = SquaredError
     """What a training attack maximises, from a batch's targets."""
     decide: Callable[[Tensor], Tensor] | None = None

@@ -12,6 +12,7 @@ from advmimo.models.joint import Joint, one_for_each
 from advmimo.objectives import SquaredError
 from advmimo.results.rows import Row
 from advmimo.runtime.progress import Progress
+from advmimo.tasks.beam.bounded_loss import bounded_loss
 from advmimo.tasks.beam.held_out import record_of
 from advmimo.tasks.beam.input_checks import check_learnable
 from advmimo.tasks.beam.models import behind, fitting
@@ -63,6 +64,7 @@ def beam_training(
         new_network=new_network,
         from_classes=from_classes,
         objective=SquaredError,
+        bounded_loss=bounded_loss,
         attack_steps=10 if settings.knowledge == "no_user" else 3,
         attacker=attacker if settings.is_over_the_air else None,
         public_facts=("source", "split", "area"),

@@ -18,6 +18,7 @@ from advmimo.runtime.cache import cached_file
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import central, fit, models, networks
+from advmimo.tasks.power.bounded_loss import bounded_loss
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.generation import simulate
@@ -101,6 +102,7 @@ def power_training(settings: Settings, own_drops: Callable[[], Drops | None]) ->
         attack_steps=5,
         loss=networks.relative_squared_error,
         attacked_loss=attacked_loss,
+        bounded_loss=partial(bounded_loss, settings),
         augment=partial(_augmented, symmetries),
         deploy=partial(networks.for_every_cell, settings=settings),
         undeploy=partial(_to_train, settings),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from advmimo.models.joint import Joint, Separate
 from advmimo.tasks.power.aims import objective_of
-from advmimo.tasks.power.fading import PathLoss
+from advmimo.tasks.power.fading import PathLoss, fading_within
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.networks import for_every_cell, with_sum
 from advmimo.tasks.power.settings import Settings
@@ -41,7 +41,10 @@ class WholeDrops:
         threat = false_reports(self.settings, self.settings.aim)
         data = tuple(part.float().cpu() for part in gains or ())
         data += () if positions is None else (positions,)
-        return Attacker(threat=threat, data=data, augment=self._augment, meet=self._meet)
+        enclose = self._enclose if self.settings.lies_through_path_loss else None
+        return Attacker(
+            threat=threat, data=data, augment=self._augment, meet=self._meet, enclose=enclose
+        )
 
     @cached_property
     def _symmetries(self) -> Symmetries:
@@ -74,13 +77,25 @@ class WholeDrops:
             lambda x: self._heard(by_listener(x, threat), cells),
         )
 
+    def _enclose(self, data: Data, eps: float) -> tuple[Tensor, Tensor]:
+        """A box round the gains of every false position, as the certificate has it."""
+        settings, (truth, cells, *_) = self.settings, data
+        users = range(settings.cells * settings.users)
+        free = torch.tensor(2 * [user in (settings.spoofed or users) for user in users])
+        least, most = fading_within(truth, eps * free, settings)
+        return self._for_network(least, cells), self._for_network(most, cells)
+
     def _heard(self, lies: Tensor, cells: Tensor) -> Tensor:
         """The inputs of the network in training, from `[n, width]` or that for each cell."""
         settings = self.settings
         if settings.lies_through_path_loss:
             gains = PathLoss(settings).to(lies.device)(lies.flatten(0, -2))
             lies = gains.unflatten(0, lies.shape[:-1])
-        each = lies.expand(settings.cells, -1, -1).transpose(0, 1)
+        return self._for_network(lies, cells)
+
+    def _for_network(self, inputs: Tensor, cells: Tensor) -> Tensor:
+        settings = self.settings
+        each = inputs.expand(settings.cells, -1, -1).transpose(0, 1)
         if self.is_separate:
             return each.contiguous()
         own = each[torch.arange(len(each), device=each.device), cells]
