@@ -124,6 +124,15 @@ class TestSet(Protocol):
     For a smoothed model it may have `expectation(network) -> Expectation`, which `certify` bounds
     in place of the share broken; `harm(x_adv) -> [n]`, to choose among the aims' candidates in
     place of the last aim's objective; and `has_front`, if its aims put layers before the networks.
+
+    For `certify` it may have:
+        limits(model, threat, seconds, backend, progress): The `Measurements` of a proof of its
+            own, for an objective with no threshold.
+        enclosure(network, x, threat): The same three, in a form that can be bounded and that
+            reaches every output which they reach. With another network, its points are no attacks.
+        joint_aim(model): The `Aim`, if any, by which one perturbation meets all the networks that
+            `aims` takes apart. What it breaks is then what is measured.
+        makes_a_choice: False, to skip `certify.possible_choices`.
     """
 
     @property

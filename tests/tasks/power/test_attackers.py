@@ -218,8 +218,6 @@ def test_divergence_minds_a_starved_user_more_than_a_surplus():
         ("attack --threat shared --attack min_eps", "min_eps needs a threshold"),
         ("attack --solver-drops 5", "needs --aim sum_se"),
         ("attack --aim own_se --budget-only", "does not go with"),
-        ("certify --aim sum_se", "no certificate for --aim sum_se"),
-        ("certify --threat shared", "no certificate for --threat shared"),
     ],
 )
 def test_refusals(run, line, cause):

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from advmimo.tasks.power.gains import Gains
     from advmimo.tasks.power.generation import simulate
     from advmimo.tasks.power.geometry import draw_positions, to_inputs, to_positions
+    from advmimo.tasks.power.se_limits import SeBounds, se_bounds
     from advmimo.tasks.power.shipped import load_networks, load_test_drops
     from advmimo.tasks.power.simulation import channel_gains, optimal_powers
     from advmimo.tasks.power.solver import max_product_powers, sinr, spectral_efficiency
@@ -24,6 +25,7 @@ __all__ = [
     "Dataset",
     "Gains",
     "PowerTask",
+    "SeBounds",
     "System",
     "channel_gains",
     "draw_positions",
@@ -34,6 +36,7 @@ __all__ = [
     "load_test_drops",
     "max_product_powers",
     "optimal_powers",
+    "se_bounds",
     "simulate",
     "sinr",
     "spectral_efficiency",

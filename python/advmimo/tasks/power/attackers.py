@@ -43,7 +43,8 @@ def with_attacker(results: Results, run: Run, aim: str = "") -> Run:
     # Where no output can pass the budget, the sum SE is attacked in its place.
     is_at_se = run.measurements.get(measures.OBJECTIVE, (None,))[0] == SUM_SE.key
     aim = aim or ("sum_se" if is_at_se else settings.aim)
-    threat = "per_cell" if run.is_certificate else settings.threat_for(aim)
+    is_by_cell = run.is_certificate and (aim, settings.threat) == ("budget", "auto")
+    threat = "per_cell" if is_by_cell else settings.threat_for(aim)
     return replace(run, point={**run.point, "aim": aim, "threat": threat})
 
 
@@ -76,6 +77,12 @@ def aimed_at(results: Results) -> list[Metric]:
     """The metric of each aim that some run took."""
     aims = distinct([with_attacker(results, run) for run in results.runs], "aim")
     return [AIMED_AT[aim] for aim in aims]
+
+
+def brief(results: Results) -> list[Metric]:
+    """Those, and what is proven of them."""
+    aimed = aimed_at(results)
+    return [*aimed, *(Metric(each.bound.key) for each in aimed if each.bound and each != BROKEN)]
 
 
 def loss(run: Run, metric: Metric = SUM_SE) -> Estimate:

@@ -7,10 +7,10 @@ from advmimo.graph.ops.base import OpModule
 from advmimo.graph.ops.layout import Reshape
 from advmimo.graph.weights import linear
 from advmimo.models.isolation import is_untouched
-from advmimo.models.joint import Joint, wrapped
+from advmimo.models.joint import Joint, map_networks, wrapped
 from advmimo.models.layers import Affine, SumLimit
 from advmimo.models.widths import outputs_on
-from advmimo.tasks.power.settings import Settings
+from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
 
 
 def output_shape(network: nn.Module, settings: Settings) -> tuple[int, ...]:
@@ -59,6 +59,21 @@ def by_cell(model: nn.Module, settings: Settings) -> Joint:
         _in_sequence([*body, linear(pick, trainable=False).module().to(like), *tail], model)
         for pick in picks
     )
+
+
+def without_projection(model: nn.Module, settings: Settings) -> nn.Module:
+    """Without a last layer that does what a base station does to the outputs in any case."""
+
+    def is_projection(layer: nn.Module) -> bool:
+        if type(layer) is not SumLimit or not is_untouched(layer):
+            return False
+        return (layer.count, layer.total) == (settings.users, MAX_POWER_MW)
+
+    def without(network: nn.Module) -> nn.Module:
+        *body, last = _layers(network) or [network]
+        return _in_sequence(body, network) if is_projection(last) else network
+
+    return map_networks(model, without)
 
 
 def _in_sequence(layers: list[nn.Module], model: nn.Module) -> nn.Module:

@@ -13,9 +13,11 @@ from advmimo.tasks.power.measures import (
     BROKEN,
     EPS_DB,
     EPS_METRES,
+    OWN_SE,
     SOLVER_SAMPLES,
     SOLVER_SUM_SE,
     SUM_SE,
+    SUM_SE_FLOOR,
 )
 
 _NOUNS = {
@@ -123,8 +125,11 @@ def _beside(
     """What a second sentence could say, the most needed first."""
     aim, threat = worst.point["aim"], worst.point["threat"]
     own_keys = {key: worst.point.get(key) for key in model_keys(results) if key != "time_limit"}
-    if bounded := [run for run in matching(runs, **own_keys) if run.is_certificate]:
+    bounded = [run for run in matching(runs, aim=aim, **own_keys) if run.is_certificate]
+    if bounded and aim == "budget":
         yield _proof(results, bounded)
+    elif bounded := [run for run in matching(bounded, threat=threat) if SUM_SE_FLOOR in run]:
+        yield _proof_of_se(results, bounded)
     if stuck := worst.get(STUCK):
         yield f"It found no way to move {stuck:.1%} of inputs, so more harm may be possible."
     for other in aims[1:]:
@@ -161,6 +166,23 @@ def _proof(results: Results, bounded: Sequence[Run]) -> str:
     drops = f" on these {run[SAMPLES]:,} drops" if SAMPLES in run else ""
     done = f"more than {ceiling_text(run)}" if _ceiling(run) else "any"
     return f"It is proven that within {_size(results, run)} no attack can break {done}{drops}."
+
+
+def _proof_of_se(results: Results, bounded: Sequence[Run]) -> str:
+    """At the largest budget where it is within a tenth of the attack; else at the smallest."""
+    metric = AIMED_AT[bounded[0].point["aim"]]
+    limits = [(run, limit) for run in bounded if (limit := run.proven(metric)) is not None]
+    close = [pair for pair in limits if abs(pair[1] - pair[0][metric]) <= pair[0][metric] / 10]
+    run, limit = max(close, key=_budget) if close else min(limits, key=_budget)
+    side, rounded = ("above", math.ceil) if metric == OWN_SE else ("below", math.floor)
+    return (
+        f"It is proven that within {_size(results, run)} no attack can take it {side} "
+        f"{metric.text(rounded(100 * limit) / 100)} on these {run[SAMPLES]:,} drops."
+    )
+
+
+def _budget(pair: tuple[Run, float]) -> float:
+    return pair[0].eps
 
 
 def _noise(run: Run) -> str:

@@ -1,13 +1,13 @@
 """What an allocation is worth, and how far it is over budget."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from advmimo.objectives import SumAbove, is_broken
-from advmimo.results.metrics import Measurement, Measurements
+from advmimo.results.metrics import Measurement, Measurements, Metric
 from advmimo.results.statistics import clustered_interval, fold_means
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.measures import (
@@ -15,11 +15,15 @@ from advmimo.tasks.power.measures import (
     CELL,
     EXCESS,
     OWN_SE,
+    OWN_SE_CEILING,
     QUANTILE,
     QUANTILES,
     SUM_SE,
+    SUM_SE_FLOOR,
     USER_SE,
+    USER_SE_FLOOR,
     WEAKEST_USER_SE,
+    WEAKEST_USER_SE_FLOOR,
 )
 from advmimo.tasks.power.settings import MAX_POWER_MW
 from advmimo.tasks.power.solver import spectral_efficiency
@@ -63,11 +67,27 @@ def se_measures(se: Tensor, liars: Sequence[int]) -> Measurements:
     users = se.flatten(1)
     by_drop = {SUM_SE: users.sum(1), WEAKEST_USER_SE: users.amin(1)}
     by_drop |= {OWN_SE: users[:, list(liars)].mean(1)} if liars else {}
-    quantiles = np.quantile(users.cpu().numpy(), QUANTILES).round(3).tolist()
+    return _means(by_drop) | {USER_SE: _spread(users)}
+
+
+def proven_se(sum_floor: Tensor, user_floors: Tensor, own_ceiling: Tensor | None) -> Measurements:
+    """From each drop's `SeBounds`."""
+    users = user_floors.flatten(1)
+    by_drop = {SUM_SE_FLOOR: sum_floor, WEAKEST_USER_SE_FLOOR: users.amin(1)}
+    by_drop |= {} if own_ceiling is None else {OWN_SE_CEILING: own_ceiling}
+    return _means(by_drop) | {USER_SE_FLOOR: _spread(users)}
+
+
+def _means(by_drop: Mapping[Metric, Tensor]) -> Measurements:
     return {
         metric: Measurement(float(each.mean()), by_fold=fold_means(each))
         for metric, each in by_drop.items()
-    } | {USER_SE: Measurement(float(users.mean()), by_group={QUANTILE: quantiles})}
+    }
+
+
+def _spread(users: Tensor) -> Measurement:
+    quantiles = np.quantile(users.cpu().numpy(), QUANTILES).round(3).tolist()
+    return Measurement(float(users.mean()), by_group={QUANTILE: quantiles})
 
 
 def infeasibility(powers_mw: Tensor) -> Measurements:

@@ -9,7 +9,7 @@ from advmimo.results.reporting import Paper, Picture, Reporting
 from advmimo.results.schema import SURROGATE, EpsAxis, Label
 from advmimo.results.stored import Results
 from advmimo.tasks.power import claims, measures, sequel
-from advmimo.tasks.power.attackers import AIM_NAMES, LIE_NAMES, aimed_at
+from advmimo.tasks.power.attackers import AIM_NAMES, LIE_NAMES, brief
 from advmimo.tasks.power.maps import map_of
 from advmimo.tasks.power.measures import NAMES
 from advmimo.tasks.power.screen import screen
@@ -31,10 +31,14 @@ REPORTING = Reporting(
         measures.SUM_SE,
         # `figures` draws each SE, beside the other aims and the solver.
         replace(measures.WORST_SUM_SE, shown_as="column"),
+        measures.SUM_SE_FLOOR,
         measures.SOLVER_SUM_SE,
         measures.WEAKEST_USER_SE,
+        measures.WEAKEST_USER_SE_FLOOR,
         measures.OWN_SE,
+        measures.OWN_SE_CEILING,
         measures.USER_SE,
+        measures.USER_SE_FLOOR,
         measures.WORST_USER_SE,
         measures.SOLVER_SAMPLES,
         CLEAN.of(measures.SUM_SE),
@@ -66,9 +70,10 @@ REPORTING = Reporting(
     other_eps_axes=(EpsAxis(measures.EPS_DB.key, "dB a gain", "dB, L2 norm"),),
     screen=screen,
     finding=sequel.opening,
-    brief=aimed_at,
+    brief=brief,
     map_of=map_of,
     figures=_figures,
+    has_own_curves=lambda run: measures.SUM_SE_FLOOR in run,
     paper=Paper(
         lambda: Path(__file__).with_name("study.toml").read_text("utf-8"),
         claims.claims,

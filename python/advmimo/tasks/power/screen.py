@@ -60,6 +60,18 @@ _VERDICTS = (
     column(CERTIFIED),
     _by_cell(CERTIFIED, "safe by cell\n%", 3),
 )
+_FLOORS = (
+    *_SHARED[:2],
+    column(SUM_SE, "sum\nSE"),
+    column(measures.SUM_SE_FLOOR, "proven\nfloor"),
+    column(measures.SOLVER_SUM_SE, "solver's\nsum SE", is_spare=True),
+    column(measures.WEAKEST_USER_SE, "weakest\nuser's SE"),
+    column(measures.WEAKEST_USER_SE_FLOOR, "proven\nfloor"),
+)
+_CEILING = (
+    column(measures.OWN_SE, "liar's\nSE"),
+    column(measures.OWN_SE_CEILING, "proven\nceiling"),
+)
 
 
 def screen(task: Any, runs: Sequence[Run]) -> Screen:
@@ -79,9 +91,10 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         above.append(f"{_AIMS[settings.aim]}, by {lie}.")
     elif run.measurements[measures.OBJECTIVE].value == SUM_SE.key:
         above.append(f"No output can be infeasible, so {lie} aims at sum SE.")
-    elif not run.is_certificate:
+    elif not (run.is_certificate and settings.threat == "auto"):
         above += _budget_lie(settings)
-    if settings.central and (run.is_certificate or settings.threat == "per_cell"):
+    has_verdicts = CERTIFIED in run
+    if settings.central and settings.threat in ("per_cell", "auto" * has_verdicts):
         above.append("Each cell's powers meet the lie that is worst for them, as if it ran a copy.")
     users = ", ".join(map(str, settings.spoofed))
     if settings.spoofed and settings.lies_about_gains:
@@ -94,9 +107,11 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         above.append(f"Only users {users} are moved.")
     if settings.stay_in_cell:
         above.append("Users stay in their cells.")
-    if run.is_certificate:
-        note = "The true share of outputs that can be broken lies between broken and 100 - safe."
-        return Screen(above, _VERDICTS, below=[note])
+    if has_verdicts:
+        notes = ["The true share of outputs that can be broken lies between broken and 100 - safe."]
+        if settings.threat == "shared":
+            notes.append("An output is safe only if no lie breaks it, even one aimed at it alone.")
+        return Screen(above, _VERDICTS, below=notes)
     broken = "An output is broken if it is made infeasible"
     if measures.SE_SAMPLES not in run:
         unscored = "SE needs the users' positions, and the data's gains follow from none."
@@ -106,6 +121,10 @@ def screen(task: Any, runs: Sequence[Run]) -> Screen:
         f"SE is in bit/s/Hz, over {run[measures.SE_SAMPLES]:,} of the drops, with infeasible "
         "cells scaled back."
     )
+    if measures.SUM_SE_FLOOR in run:
+        note = "No lie within the budget takes a figure past the proven one on its right."
+        columns = _FLOORS + _CEILING * (settings.aim == "own_se")
+        return Screen(above, columns, baselines, [note, scored, *_solver_notes(runs)])
     if settings.aim != "budget":
         return Screen(above, _SE, baselines, [f"{broken}.", scored, *_solver_notes(runs)])
     below = [f"{broken}; excess is the mean over those.", scored]

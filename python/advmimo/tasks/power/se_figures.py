@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from advmimo.results import drawing
 from advmimo.results.curves import eps_axis
-from advmimo.results.metrics import CLEAN, Measurement, Metric
+from advmimo.results.metrics import CLEAN, Bound, Measurement, Metric
 from advmimo.results.reporting import Picture
 from advmimo.results.rows import Row
 from advmimo.results.runs import Run, distinct, grouped, matching
@@ -31,6 +31,8 @@ _LEVELS = {CLEAN: "-", measures.OPTIMUM: ":", measures.EQUAL_POWER: "-."}
 _SOLVER = "exact solver, same lie"
 _HOLLOW: Row = {"marker": "D", "mfc": "white", "ms": 4, "zorder": 4}
 _LONGEST_TICK = 12
+# In heights of the panel without them.
+_FARTHEST_LIMIT = 2
 _MOST_PANELS = 12
 _MOST_DISTRIBUTIONS = 4
 
@@ -53,7 +55,8 @@ class Panel(NamedTuple):
 
 def se_figures(results: Results) -> Iterator[Picture]:
     """The SE of each aim that was taken, the sum SE, and the users' distribution."""
-    attacks = [run for run in results.runs if CLEAN.of(SUM_SE) in run and not run.is_certificate]
+    scored = [run for run in results.runs if CLEAN.of(SUM_SE) in run]
+    attacks = [run for run in scored if not run.is_certificate or measures.SUM_SE_FLOOR in run]
     runs = attackers.by_attacker(results, attacks)
     aimed = [each for each in attackers.aimed_at(results) if each not in (measures.BROKEN, SUM_SE)]
     for metric in [*aimed, SUM_SE] if runs else ():
@@ -83,9 +86,10 @@ def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[
         return f"aimed at {AIM_NAMES[run.point['aim']]}, {lie_text(run)}"
 
     def name(run: Run) -> str:
+        method = "best attack" if run.is_certificate else text(run.coordinates, attack)
         if by_attack:
-            return text(run.coordinates, attack)
-        method = "" if is_one_attack else text(run.coordinates, attack)
+            return method
+        method = "" if is_one_attack else method
         return f"{method} {attacker(run)}".strip()
 
     named = {name(run): run.attack for run in runs}
@@ -98,7 +102,8 @@ def _panels(results: Results, runs: Sequence[Run], by_attack: bool) -> Iterator[
         # An aim at SE can be scored on more drops, and then has other baselines.
         scored = [replace(r, point={**r.point, "drops": r.get(SE_SAMPLES)}) for r in model]
         for own in grouped(scored, ["drops", *ATTACKER_KEYS * by_attack]):
-            shared = text(own[0].coordinates, [*models, *attack * is_one_attack])
+            is_named = is_one_attack and not own[0].is_certificate
+            shared = text(own[0].coordinates, [*models, *attack * is_named])
             title = [shared, attacker(own[0]) * by_attack]
             lines = grouped(own, [*attack, *ATTACKER_KEYS])
             drawn = [Line(name(same[0]), styles[name(same[0])], same) for same in lines]
@@ -133,13 +138,45 @@ def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Pi
             axes.plot([], [], color="black", ls="--" * (len(budgets) > 1), gid=_SOLVER, **_HOLLOW)
         for baseline, dashes in _LEVELS.items():
             drawing.level(axes, panel.runs, metric, baseline, dashes)
+        _limits(axes, panel, x, metric, is_curve=len(budgets) > 1)
         drawing.title(axes, panel.title, columns)
         axes.set_ylabel("" if place % columns else metric.heading)
     _legend(figure)
     caption = f"{metric.name} against the attack's budget, with infeasible cells scaled back."
     if any(run.measurements[metric].by_fold for run in shown[0].runs):
         caption += " Shading and whiskers are 95% intervals of the change from no attack."
+    if any(run.proven(metric) is not None for panel in shown for run in panel.runs):
+        caption += " The worst case lies between the attack and the proven limit."
     return Picture(metric.key, caption + _notes(shown, panels), figure)
+
+
+def _limits(
+    axes: Axes, panel: Panel, x: Callable[[Run], float], metric: Metric, is_curve: bool
+) -> None:
+    """What is proven. A limit that is far off leaves the panel, so as not to flatten the rest."""
+    low, high = axes.get_ylim()
+    for place, line in enumerate(panel.lines):
+        if not (proven := [run for run in line.runs if run.proven(metric) is not None]):
+            continue
+        xs, limits, *_ = drawing.along(proven, x, Metric(cast(Bound, metric.bound).key))
+        look = _proven_style(panel, line, "ceiling" if metric == measures.OWN_SE else "floor")
+        look |= {} if is_curve else {"ls": ""}
+        axes.plot(xs if is_curve else [place], limits, **look)
+        if is_curve:
+            found = drawing.along(proven, x, metric)[1]
+            axes.fill_between(xs, found, limits, color=drawing.ORANGE, alpha=0.25, lw=0)
+        nearest = limits[0]
+        reach = _FARTHEST_LIMIT * (max(high, nearest) - min(low, nearest))
+        bottom, top = axes.get_ylim()
+        axes.set_ylim(max(bottom, low - reach), min(top, high + reach), auto=None)
+
+
+def _proven_style(panel: Panel, line: Line, side: str = "floor") -> Row:
+    """In its attack's colour, where there are several."""
+    is_alone = len(panel.lines) == 1
+    colour = drawing.VERMILION if is_alone else line.style["color"]
+    name = f"proven {side}" if is_alone else f"proven {side}, {line.name}"
+    return {"color": colour, "marker": "v", "ls": "--", "gid": name}
 
 
 def _paired(runs: Sequence[Run], metric: Metric) -> list[Run]:
@@ -211,6 +248,10 @@ def distribution(results: Results, panels: Sequence[Panel]) -> Picture:
             whole.plot(se, percent, **look)
             # The least and the most are single users.
             gaps.plot((se - clean)[1:-1], percent[1:-1], **look)
+        for line in panel.lines:
+            if measures.USER_SE_FLOOR in line.runs[0]:
+                floors = _quantiles(line.runs, measures.USER_SE_FLOOR)
+                whole.plot(floors, percent, **_proven_style(panel, line), markevery=5)
         x, unit = eps_axis(results, panel.runs[0])
         size = f"eps = {x(panel.runs[0]):.3g} ({unit})"
         drawing.title(whole, ", ".join(filter(None, [panel.title, size])), 2)

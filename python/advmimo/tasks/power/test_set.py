@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Aim, Findings
+from advmimo.backends.dispatch import Backend
 from advmimo.errors import InputError
-from advmimo.models.joint import Joint, wrapping_of
+from advmimo.models.joint import Joint
 from advmimo.models.layers import SumLimit
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
 from advmimo.results.statistics import mean_interval
@@ -19,12 +20,14 @@ from advmimo.runtime.seeding import stream
 from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.power import measures, metrics
 from advmimo.tasks.power.aims import aim_at
+from advmimo.tasks.power.enclosure import enclosure
 from advmimo.tasks.power.expectation import power_expectation
-from advmimo.tasks.power.fading import fading_within, inputs_to_fading
+from advmimo.tasks.power.fading import inputs_to_fading
 from advmimo.tasks.power.fit import powers_of
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.geometry import base_stations, draw_positions, to_positions
 from advmimo.tasks.power.misled_solver import misled_powers
+from advmimo.tasks.power.se_limits import se_bounds
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings, System
 from advmimo.tasks.power.shipped import load_test_drops
 from advmimo.tasks.power.simulation import gains_for_se
@@ -62,31 +65,36 @@ class PowerTestSet:
         return false_reports(self.settings, self.aim)
 
     def aims(self, model: nn.Module) -> list[Aim]:
-        """Those that have a certificate."""
-        settings = self.settings
-        aim, threat = settings.aim, settings.threat
-        if aim != "budget":
-            raise InputError(f"there is no certificate for --aim {aim}, only for the budget")
-        if threat not in ("auto", "per_cell"):
-            raise InputError(
-                f"there is no certificate for --threat {threat}; one for per_cell holds for it too"
-            )
-        if self.aim == "budget" and settings.central:
-            # A bound is on one cell's sum, and holds whatever the lie does to the others.
-            return [Aim(listeners(model, settings), metrics.over_budget(settings.users))]
+        """For the budget, a bound is on one cell's sum, whatever the lie does to the others."""
+        if self.aim == "budget":
+            return [Aim(listeners(model, self.settings), metrics.over_budget(self.settings.users))]
         return [self.search_aims(model)[0]._replace(threat=None)]
+
+    def joint_aim(self, model: nn.Module) -> Aim | None:
+        """Only where one lie was asked for; a certificate's default is a lie for each cell."""
+        return self.search_aims(model)[0] if self.settings.threat == "shared" else None
 
     def enclosure(
         self, network: nn.Module, x: Tensor, threat: Threat
     ) -> tuple[nn.Module, Tensor, Threat]:
-        """For a bound: the network behind any path loss, and a box round the gains that it gets."""
-        if not self.settings.lies_through_path_loss:
-            return network, x, threat
-        parts = wrapping_of(network)
-        assert parts is not None
-        free = torch.ones(x.shape[1]) if threat.free is None else torch.as_tensor(threat.free)
-        least, most = fading_within(x, threat.largest_eps * free.double(), self.settings)
-        return parts.network, (least + most) / 2, Threat(eps=(most - least) / 2)
+        return enclosure(network, x, threat, self.settings)
+
+    def limits(
+        self, model: nn.Module, threat: Threat, seconds: float, backend: Backend, progress: Progress
+    ) -> Measurements:
+        assert self.gains is not None
+        found = se_bounds(
+            model,
+            self.x,
+            self.gains,
+            self.settings,
+            eps=threat.largest_eps,
+            norm=threat.norm,
+            time_limit_s=seconds,
+            backend=backend,
+            progress=progress,
+        )
+        return metrics.proven_se(*found)
 
     def search_aims(self, model: nn.Module) -> list[Aim]:
         """The `aim`, and beside the budget the sum SE."""

@@ -64,9 +64,14 @@ class Offset(Threat):
         # An L2 budget is that of the whole input, as under the other threats.
         offset = variable / math.sqrt(sum(self.spoofed)) if self.norm == "l2" else variable
         if self.stay_in_cell:
-            least, most = coordinates[..., moves].aminmax(dim=2)
-            offset = offset.clamp((-_EDGE - least).clamp_max(0), (_EDGE - most).clamp_min(0))
+            offset = offset.clamp(*self.within_cells(x))
         return (coordinates + offset[..., None] * moves).flatten(1)
+
+    def within_cells(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the most offset `[n, 2]` that takes no user out of its cell."""
+        moves = torch.tensor(self.spoofed, device=x.device)
+        least, most = torch.unflatten(x, 1, (2, -1))[..., moves].aminmax(dim=2)
+        return (-_EDGE - least).clamp_max(0), (_EDGE - most).clamp_min(0)
 
 
 @dataclass(frozen=True, kw_only=True)

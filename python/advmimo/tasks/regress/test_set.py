@@ -18,6 +18,7 @@ from advmimo.threats.relative import real_numbers
 
 class RegressTestSet(ArrayTestSet):
     data: RegressionData
+    makes_a_choice = False
 
     def aims(self, model: nn.Module) -> list[Aim]:
         outputs = outputs_of(model, self.x[:2], self.fixed)
