@@ -39,7 +39,7 @@ class Form(NamedTuple):
         column = csr_array(values[:, None])
         # A max drops infinite padding. If nothing does, the node that gets it has no bound.
         gain = np.abs(values[np.isfinite(values)]).max(initial=1)
-        return cls(column, abs(column), roundings=0, gain=float(gain))
+        return cls(column, abs(column), gain=float(gain))
 
     @classmethod
     def stacked(cls, forms: Sequence["Form"]) -> "Form":
@@ -81,6 +81,8 @@ class Form(NamedTuple):
         sizes = abs(matrix)
         # A mean is divided only once it has been added up.
         gain = max(sizes.sum(1).max(), 1) * max(np.diff(matrix.indptr).max(), 1)
+        # A weight of 0 drops an infinite term here, but gives NaN in the model.
+        gain = gain if np.isfinite(self.sizes.data).all() else np.inf
         return Form(
             matrix @ self.exact,
             sizes @ self.sizes,

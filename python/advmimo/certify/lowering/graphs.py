@@ -13,10 +13,12 @@ from advmimo.graph.ops.base import Op, Shape, Unsupported
 from advmimo.graph.ops.convolution import Filters
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.normalisation import Exponentiating
-from advmimo.graph.ops.pooling import Pool
+from advmimo.graph.ops.pooling import AdaptivePool, Pool
 
-MOST_ENTRIES = 2**23
-"""Of all matrices together: about the products that a row takes."""
+MOST_PRODUCTS = 2**25
+"""For a row. Each is an entry of a matrix, and takes about 80 bytes while that is built."""
+MOST_DEEP_PRODUCTS = 2**27
+"""Those of the convolutions, times their number: each one's bound goes through all before it."""
 
 
 def relaxed(graph: Graph, device: torch.device) -> Graph:
@@ -24,11 +26,7 @@ def relaxed(graph: Graph, device: torch.device) -> Graph:
     for op in graph.ops:
         if not has_rule(op):
             raise Unsupported(f"its {type(op).__name__} has no bound")
-    entries = sum(
-        _entries(node.op, graph.shape(node.inputs[0]), node.shape) for node in graph.nodes
-    )
-    if entries > MOST_ENTRIES:
-        raise Unsupported(f"a row takes {entries:,} products, and the limit is {MOST_ENTRIES:,}")
+    _check_size(graph)
     builder = Builder(graph.input_shape, device)
     readers = Counter(value for node in graph.nodes for value in set(node.inputs))
     forms = {0: builder.form_of(0)}
@@ -43,7 +41,19 @@ def relaxed(graph: Graph, device: torch.device) -> Graph:
         return builder.finished(forms[len(graph.nodes)], graph.shape())
 
 
-def _entries(op: Op, row: Shape, result: Shape) -> int:
+def _check_size(graph: Graph) -> None:
+    each = [_products(node.op, graph.shape(node.inputs[0]), node.shape) for node in graph.nodes]
+    if sum(each) > MOST_PRODUCTS:
+        raise Unsupported(f"a row takes {sum(each):,} products, and the limit is {MOST_PRODUCTS:,}")
+    deep = [count for count, op in zip(each, graph.ops, strict=True) if isinstance(op, Filters)]
+    if sum(deep) * len(deep) > MOST_DEEP_PRODUCTS:
+        raise Unsupported(
+            f"its {len(deep)} convolutions take {sum(deep):,} products a row, and the limit for so "
+            f"many is {MOST_DEEP_PRODUCTS // len(deep):,}"
+        )
+
+
+def _products(op: Op, row: Shape, result: Shape) -> int:
     each = 1
     if isinstance(op, Linear):
         each = row[-1]
@@ -51,6 +61,8 @@ def _entries(op: Op, row: Shape, result: Shape) -> int:
         each = op.weight.numel() // op.channels[1]
     elif isinstance(op, Pool):
         each = math.prod(op.kernel_size)
+    elif isinstance(op, AdaptivePool):
+        each = math.prod(size // count + 2 for size, count in zip(row[1:], result[1:], strict=True))
     elif isinstance(op, Exponentiating):
         each = 3 * row[op.axis]
     return max(each * math.prod(result), math.prod(row))
