@@ -8,6 +8,10 @@
 
 namespace advmimo::cpu {
 
+namespace ADVMIMO_ISA {
+extern const BoundKernels linear_bound;  // in bound/kernels.cpp
+}
+
 using namespace ADVMIMO_ISA;
 
 static void attack_group(const LoopWork& work, int group) {
@@ -15,8 +19,8 @@ static void attack_group(const LoopWork& work, int group) {
   Tile<Box>(work, group).run();
 }
 
-const Kernels ADVMIMO_KERNELS = {kLanes,           kTileRows, kBlock,      kHasCoarseProduct,
-                                 attack_group,     pass_rows, write_boxes, step_rows<float>,
-                                 step_rows<double>};
+const Kernels ADVMIMO_KERNELS = {
+    kLanes,    kTileRows,   kBlock,           kHasCoarseProduct, attack_group,
+    pass_rows, write_boxes, step_rows<float>, step_rows<double>, &linear_bound};
 
 }  // namespace advmimo::cpu

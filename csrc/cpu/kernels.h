@@ -63,6 +63,8 @@ struct LoopWork {
   void* context;
 };
 
+struct BoundKernels;
+
 struct Kernels {
   int lanes;      // floats in a vector
   int tile_rows;  // rows that a thread carries through the network together
@@ -76,6 +78,7 @@ struct Kernels {
   // These step the rows [first, last) and return how many of them are broken.
   int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);
   int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);
+  const BoundKernels* bounds;
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;

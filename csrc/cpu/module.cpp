@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/arguments.h"
+#include "cpu/bound/arguments.h"
 #include "cpu/crew.h"
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
@@ -103,6 +104,23 @@ void pass(PackedProgram& program, const py::tuple& fields, const Target& target)
   if (!finished) throw py::error_already_set();
 }
 
+std::unique_ptr<PackedNetwork> pack_network(int inputs, const py::list& nodes,
+                                            const Target& target) {
+  return read_network(inputs, nodes, kernels_named(target.first));
+}
+
+// A network runs on the instruction set that it was packed for.
+template <auto read_job, auto run_job>
+void on_network(const PackedNetwork& network, const py::tuple& fields, const Target& target) {
+  const auto job = read_job(fields);
+  bool finished;
+  {
+    py::gil_scoped_release released;
+    finished = run_job(network, job, target.second, is_interrupted);
+  }
+  if (!finished) throw py::error_already_set();
+}
+
 bool boxes(const py::tuple& fields, const Target& target) {
   Search s{};
   float *low, *high, *step_size;
@@ -137,6 +155,10 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("attack_loop", attack_loop);
   module.def("attack_programs", attack_programs);
   module.def("run_pass", pass);
+  py::class_<PackedNetwork>(module, "PackedNetwork", py::module_local());
+  module.def("pack_network", pack_network);
+  module.def("bound_rows", on_network<rows_job, bound_rows>);
+  module.def("search_inputs", on_network<input_search_job, search_inputs>);
   module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from advmimo import InputError, attacks, certify
+from advmimo import attacks, certify
 from advmimo.objectives import Margin
 from advmimo.threats import Threat
 
@@ -41,6 +41,14 @@ def test_no_attack_passes_it(end):
     assert certify.upper_bound(model, x[:0], objective.select(slice(0)), eps=0.2).shape == (0,)
 
 
-def test_a_targeted_margin_is_refused():
-    with pytest.raises(InputError, match="not targeted"):
-        certify.upper_bound(nn.Linear(2, 2), torch.zeros(1, 2), Margin(0, targeted=True), eps=1)
+def test_a_targeted_margin_is_safe_where_a_mixture_of_other_classes_leads():
+    """|x| + 0.1 leads class 0 everywhere, though neither x + 0.1 nor 0.1 - x does."""
+    model, x = nn.Linear(1, 3), torch.zeros(1, 1)
+    model.weight.data, model.bias.data = (
+        torch.tensor([[0.0], [1], [-1]]),
+        torch.tensor([0, 0.1, 0.1]),
+    )
+    objective = Margin(0, targeted=True)
+    assert certify.upper_bound(model, x, objective, eps=1, time_limit_s=0) > 0.89
+    for backend in ("auto", "torch"):
+        assert -0.1 <= certify.upper_bound(model, x, objective, eps=1, backend=backend) <= 0

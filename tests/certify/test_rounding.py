@@ -103,8 +103,11 @@ def test_mean_of_many_equal_terms(path, sign):
 def test_allowance_is_the_worst_case_and_little_more(count):
     x = always_rounded_up(count)
     exact, worst = x.double().sum().item(), added_in_turn(x)
-    bound = bound_of(linear(torch.ones(1, count)), x[None]).item()
-    assert worst <= bound < exact + 1.1 * (worst - exact)
+    model = linear(torch.ones(1, count))
+    # The kernel allows for its own float32 too.
+    for backend, most in (("torch", 1.1), ("auto", 1.25)):
+        bound = certify.upper_bound(model, x[None], NEVER, eps=0, backend=backend).item()
+        assert worst <= bound < exact + most * (worst - exact)
 
 
 def test_sums_in_the_objectives_are_allowed_for():

@@ -1,33 +1,59 @@
 """Bounds on an objective, for models and budgets as the attacks take them."""
 
 import math
-from typing import cast
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Generic, cast
 
 import torch
 from torch import Tensor
 
-from advmimo.attacks.gradient_sign import pgd
+from advmimo.arrays import as_parts, as_tensor
+from advmimo.attacks.automatic import Auto
 from advmimo.attacks.problem import Models, Objectives
-from advmimo.attacks.result import Array
-from advmimo.certify.limits import (
-    most_cost,
-    most_error,
-    most_margin,
-    output_interval,
-    possible_largest,
-    sum_limit,
-)
-from advmimo.certify.linear import Box, chunks
-from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
-from advmimo.errors import InputError, check_non_negative
+from advmimo.attacks.result import Array, Result
+from advmimo.backends.dispatch import BACKENDS, Backend, Run
+from advmimo.backends.search import Search, better_of
+from advmimo.certify.limits import possible_largest
+from advmimo.certify.networks import bounded_problem, relaxed_parts
+from advmimo.certify.planes import Planes
+from advmimo.certify.proofs import Proof, check_has_proof, proof_of
+from advmimo.errors import check_non_negative, choose
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
-from advmimo.objectives import ChoiceCost, Margin, Objective, SquaredError, SumAbove
-from advmimo.threats.region import Region
+from advmimo.objectives import Margin, SumAbove
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.units import Norm
 
 DEFAULT_TIME_LIMIT_S = 30.0
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict(Generic[Array]):
+    """The worst case of each row lies between `value` and `bound`.
+
+    Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis.
+    """
+
+    bound: Array
+    """Float64 `[n]`: no point within the budget scores higher."""
+    value: Array
+    """`[n]`: the objective at `x_adv`, as the model itself gives it."""
+    x_adv: Array
+    """What the model saw at the worst point that was found."""
+    variable: Array
+    """What the attacker chose there. It is `x_adv`, unless the threat has a variable of its own."""
+    broken: Array
+    """`[n]` bool: `value` is past the objective's threshold, or NaN."""
+    safe: Array
+    """`[n]` bool: `bound` is at most the threshold. With no threshold, no row is."""
+
+    @property
+    def undecided(self) -> Array:
+        """`[n]` bool: neither broken nor safe."""
+        return ~(self.broken | self.safe)
 
 
 def upper_bound(
@@ -37,24 +63,48 @@ def upper_bound(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
+    norm: Norm = "linf",
     threat: Threat | None = None,
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
+    backend: Backend = "auto",
 ) -> Array:
     """Float64 `[n]`: no point within `eps` of a row, and within `bounds`, scores higher.
 
-    `threat` is as the attacks take it, and may hold both; it must limit the model's input, in L∞.
-    Every row gets a linear bound. For `SumAbove`, rows that this leaves above the threshold get
-    tighter ones, nearest first, for up to `time_limit_s`. A list of models adds a leading axis.
-    The bound is infinite where float32 might overflow. The model is taken in eval mode; one that
-    is not a fixed dense network is refused with an `InputError`.
+    `threat` is as the attacks take it, and may hold the three before it; its map must be affine.
+    Every row gets a linear bound. Rows that this leaves above the objective's threshold, and that
+    `auto` cannot break, are split into cases for up to `time_limit_s`, until they are proven.
+    A list of models adds a leading axis. The bound is infinite where float32 might overflow.
+    The model is taken in eval mode; one that has no bound is refused with an `InputError`.
     """
-    check_non_negative("time_limit_s", time_limit_s)
-    problem = bounded_problem(model, x, objective, as_threat(threat, eps, bounds=bounds))
-    seconds = time_limit_s / len(problem.models)
-    pairs = zip(problem.models, problem.objectives, strict=True)
-    with torch.inference_mode(False), torch.no_grad():
-        limits = [_bound(each, aim, problem.region, seconds) for each, aim in pairs]
-    return cast(Array, problem.as_given(torch.stack(limits)))
+    whole = as_threat(threat, eps, norm, bounds)
+    call = _Call(model, x, objective, whole, time_limit_s, backend)
+    return cast(Array, call.problem.as_given(call.limits))
+
+
+def verify(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    bounds: Bounds | None = None,
+    norm: Norm = "linf",
+    threat: Threat | None = None,
+    time_limit_s: float = DEFAULT_TIME_LIMIT_S,
+    backend: Backend = "auto",
+) -> Verdict[Array]:
+    """`upper_bound`, with the worst point of `auto` and of the cases, so that each row is broken,
+    safe or undecided. With a `time_limit_s` of 0 there is no attack, and the point is x itself."""
+    whole = as_threat(threat, eps, norm, bounds)
+    call = _Call(model, x, objective, whole, time_limit_s, backend)
+    problem, run = call.problem, call.worst()
+    found = problem.result(Result, run)
+    thresholds = [each.threshold for each in problem.objectives]
+    levels = call.limits.new_tensor([math.nan if each is None else each for each in thresholds])
+    broken = run.outcome.success
+    safe = (call.limits <= levels[:, None]) & ~broken
+    bound, broken, safe = map(problem.as_given, (call.limits, broken, safe))
+    return Verdict(bound, found.value, found.x_adv, found.variable, broken, safe)
 
 
 def possible_choices(
@@ -63,68 +113,104 @@ def possible_choices(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
+    norm: Norm = "linf",
     threat: Threat | None = None,
+    backend: Backend = "auto",
 ) -> Tensor:
     """Bool, shaped as the outputs: those that could be the largest somewhere within the budget.
 
     Of a model that ends in a softmax, they are the logits that could be.
     """
-    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
+    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, norm, bounds)).region
     with torch.inference_mode(False), torch.no_grad():
-        parts = relaxed_parts(model, region, on_logits=True)
-        possible = torch.cat([_possible(part) for part in parts])
+        parts = [
+            torch.stack([possible_largest(Planes(*each, backend)) for each in part.networks], 1)
+            for part in relaxed_parts(model, region, on_logits=True)
+        ]
+        possible = torch.cat(parts)
     return possible if isinstance(model, Joint) else possible[:, 0]
 
 
-def _possible(part: Part) -> Tensor:
-    """`[rows, networks, outputs]`."""
-    possible = [
-        torch.cat([possible_largest(graph, chunk) for chunk in chunks(graph, box)])
-        for graph, box in part.networks
-    ]
-    return torch.stack(possible, 1)
+class _Call:
+    """Bounds every row, and then searches those that are undecided."""
+
+    def __init__(
+        self,
+        model: Models,
+        x: Array,
+        objective: Objectives,
+        threat: Threat,
+        time_limit_s: float,
+        backend: Backend,
+    ) -> None:
+        check_non_negative("time_limit_s", time_limit_s)
+        self._backend: Backend = choose("backend", backend, BACKENDS)
+        # "native" speaks of the bounds. The attack takes a kernel wherever it has one.
+        attacks_on: Backend = "torch" if self._backend == "torch" else "auto"
+        problem = bounded_problem(model, x, objective, threat)._replace(backend=attacks_on)
+        self.problem, self._seconds = problem, time_limit_s
+        self._attack = lambda: Auto(threat=threat, backend=attacks_on)(model, x, objective)
+        for each in problem.objectives:
+            check_has_proof(each)
+        with torch.inference_mode(False), torch.no_grad():
+            self._parts = [
+                relaxed_parts(own, problem.region, on_logits=isinstance(aim, Margin))
+                for own, aim in zip(problem.models, problem.objectives, strict=True)
+            ]
+            self.limits = torch.stack(list(map(self._linear, range(len(self._parts)))))
+            self._points = problem.region.centre.repeat(len(self._parts), 1, 1)
+        if time_limit_s and problem.has_threshold:
+            self._search()
+
+    def worst(self) -> Run:
+        run = self._scored(self._points)
+        if not self._seconds:
+            return run
+        return run._replace(outcome=better_of(self._attacked.outcome, run.outcome))
+
+    @cached_property
+    def _attacked(self) -> Run:
+        variable = as_parts(as_tensor(self._attack().variable, "x", allow_complex=True))
+        return self._scored(variable.reshape(self._points.shape).to(self._points))
+
+    def _scored(self, points: Tensor) -> Run:
+        return self.problem.run(Search(self.problem.region, start=points.clone()))
+
+    def _proof(self, index: int, part: int) -> Proof:
+        """It is made anew for the search, since there may be a packed network for each row."""
+        problem, own = self.problem, self._parts[index][part]
+        rows, is_joint = len(problem.region.centre), isinstance(problem.models[index], Joint)
+        return proof_of(own, problem.objectives[index], rows, is_joint, self._backend)
+
+    def _linear(self, index: int) -> Tensor:
+        parts = range(len(self._parts[index]))
+        return _in_range(torch.cat([self._proof(index, part).limit() for part in parts]))
+
+    def _search(self) -> None:
+        thresholds = [cast(float, each.threshold) for each in self.problem.objectives]
+        undecided = self.limits > self.limits.new_tensor(thresholds)[:, None]
+        if not undecided.any():
+            return
+        # No bound can clear a row that an attack breaks, so no time is spent on one.
+        undecided &= ~self._attacked.outcome.success
+        end, left = time.monotonic() + self._seconds, int(undecided.sum())
+        for index, parts in enumerate(self._parts):
+            for number, part in enumerate(parts):
+                rows = undecided[index, part.rows].nonzero()[:, 0]
+                if not len(rows) or (now := time.monotonic()) >= end:
+                    continue
+                # Each gets its rows' share of the time that the others have left.
+                deadline, left = now + (end - now) * len(rows) / left, left - len(rows)
+                with torch.inference_mode(False), torch.no_grad():
+                    limits, points = self.limits[index, part.rows], self._points[index, part.rows]
+                    rows = rows[limits[rows].argsort()]
+                    proof = self._proof(index, number)
+                    found = proof.search(rows, thresholds[index], limits[rows], deadline)
+                    limits[rows] = torch.minimum(limits[rows], _in_range(found.limit))
+                    variable = part.variable(0, found.point).to(points)
+                    points[rows] = variable.where(variable.isfinite(), points[rows])
 
 
-def _bound(model: Model, objective: Objective, region: Region, seconds: float) -> Tensor:
-    is_margin = type(objective) is Margin and not objective.targeted
-    if not is_margin and type(objective) not in (SumAbove, SquaredError, ChoiceCost):
-        raise InputError(
-            f"cannot bound the objective {objective!r}; use SumAbove, SquaredError or ChoiceCost, "
-            "or a Margin that is not targeted"
-        )
-    parts, limits = relaxed_parts(model, region, on_logits=is_margin), []
-    for part in parts:
-        own = objective if len(parts) == 1 else objective.select(part.rows)
-        limits.append(_of_part(model, own, region, part, seconds / len(parts)))
-    return torch.cat(limits)
-
-
-def _of_part(
-    model: Model, objective: Objective, region: Region, part: Part, seconds: float
-) -> Tensor:
-    networks, box = part.networks, part.box
-    if isinstance(objective, Margin):
-        outputs = (len(box.centre), len(networks), *networks[0][0].shape())
-        limit = most_margin(*networks[0], objective.labels_for(outputs, box.centre.device))
-    elif isinstance(objective, SumAbove):
-        hopeless = box.radius[:, 0] < 0
-        if seconds and region.is_plain and region.norm == "linf":
-            hopeless = _broken_rows(model, objective, region, box)
-        limit = sum_limit(networks, objective, hopeless, seconds)
-    else:
-        assert isinstance(objective, SquaredError | ChoiceCost)
-        ends = [output_interval(*network) for network in networks]
-        low, high = (torch.stack(side, 1) for side in zip(*ends, strict=True))
-        shape = (*low.shape[: 1 + isinstance(model, Joint)], *networks[0][0].shape())
-        data = objective.data_for(shape, low).reshape(low.shape)
-        limit = (most_error if isinstance(objective, SquaredError) else most_cost)(low, high, data)
-    # Past float32's range the model may give NaN, which counts as broken.
+def _in_range(limit: Tensor) -> Tensor:
+    """Past float32's range the model may give NaN, which counts as broken."""
     return torch.where(limit.abs() < LARGEST, limit, math.inf)
-
-
-def _broken_rows(model: Model, objective: SumAbove, region: Region, box: Box) -> Tensor:
-    """No bound can clear a row that an attack breaks, so no time is spent on one."""
-    centre, radius = (part.view(len(part), *region.row_shape) for part in box[:2])
-    success = pgd(model, centre, objective, eps=radius, early_stop=True).success
-    assert success is not None
-    return success

@@ -51,9 +51,9 @@ class Found(NamedTuple):
     """Float64 `[n, d]`: the point of the box with the highest score among those tried."""
 
 
-def sum_goal(counts: Tensor, networks: int = 1) -> Goal:
-    """Of `SumAbove`, which counts each output `counts` `[outputs]` times in each network."""
-    return Goal(counts.double().view(1, 1, -1), roundings=int(counts.sum()) * networks + 1)
+def sum_goal(counts: Tensor) -> Goal:
+    """Of `SumAbove`, which counts each output `counts` `[outputs]` times."""
+    return Goal(counts.double().view(1, 1, -1), roundings=int(counts.sum()) + 1)
 
 
 def margin_goal(labels: Tensor, classes: int, targeted: bool) -> Goal:

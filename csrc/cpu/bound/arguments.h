@@ -1,0 +1,50 @@
+// Python tuples to the linear bound's jobs. backends/bound_kernel.py has checked them.
+#pragma once
+
+#include <memory>
+
+#include "common/arguments.h"
+#include "cpu/bound/input_search.h"
+
+namespace advmimo::cpu {
+
+inline std::unique_ptr<PackedNetwork> read_network(int inputs, const pybind11::list& nodes,
+                                                   const Kernels& kernels) {
+  std::vector<GivenNode> given;
+  for (pybind11::handle item : nodes) {
+    GivenNode& n = given.emplace_back();
+    pybind11::tuple curve;
+    pybind11::list links;
+    Fields(item).read(n.width, n.constant, n.rounding_constant, n.underflow, n.bulk_constant, curve,
+                      links);
+    n.curve = read_curve(Fields(curve));
+    for (pybind11::handle link : links) {
+      GivenLink& l = n.links.emplace_back();
+      Fields(link).read(l.value, l.weights, l.shares, l.bulk_weights, l.row_starts, l.columns);
+    }
+  }
+  return std::make_unique<PackedNetwork>(inputs, given, kernels);
+}
+
+// Both jobs begin with these.
+inline Fields read_problem(const pybind11::tuple& tuple, RowRegions& r, GoalRows& g) {
+  Fields fields(tuple);
+  fields.read(r.centre, r.radius, r.ball_centre, r.ball_radius, r.rows, g.weights, g.row_stride,
+              g.functions, g.needs_all, g.relative_error);
+  return fields;
+}
+
+inline RowsJob rows_job(const pybind11::tuple& tuple) {
+  RowsJob j{};
+  read_problem(tuple, j.regions, j.goal)
+      .read(j.low, j.high, j.rounding, j.reads_intervals, j.slopes, j.constants, j.limits);
+  return j;
+}
+
+inline InputSearchJob input_search_job(const pybind11::tuple& tuple) {
+  InputSearchJob j{};
+  read_problem(tuple, j.regions, j.goal).read(j.thresholds, j.seconds, j.limits, j.points, j.cases);
+  return j;
+}
+
+}  // namespace advmimo::cpu

@@ -1,0 +1,170 @@
+"""For each built-in objective: its linear bound on some rows, and the search that tightens it."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from advmimo.backends.dispatch import Backend
+from advmimo.certify.branching import Effort, split_neuron_limit
+from advmimo.certify.goals import Found, Goal, margin_goal, sum_goal
+from advmimo.certify.input_search import (
+    MOST_FEATURES,
+    Assessment,
+    halve_boxes,
+    moving_features,
+    split_inputs,
+)
+from advmimo.certify.limits import most_cost, most_error
+from advmimo.certify.linear import Box, Interval
+from advmimo.certify.networks import Part
+from advmimo.certify.objective_graphs import on_one_box, squared_errors, summed
+from advmimo.certify.planes import Planes, outputs_at
+from advmimo.errors import InputError
+from advmimo.graph.core import Graph
+from advmimo.objectives import ChoiceCost, Margin, Objective, SquaredError, SumAbove
+
+
+class Proof(ABC):
+    """Of the rows of one `Part`."""
+
+    @abstractmethod
+    def limit(self) -> Tensor:
+        """`[n]`: the linear bound."""
+
+    @abstractmethod
+    def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
+        """For those `rows`, which have those `limits`. Points are of the first network's box."""
+
+
+class _OfGoal(Proof):
+    def __init__(self, planes: Planes, goal: Goal) -> None:
+        self._planes, self._goal = planes, goal
+
+    def limit(self) -> Tensor:
+        return self._goal.combine(self._planes.limits(self._goal))
+
+    def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
+        planes, goal = self._planes.over(self._planes.box.select(rows)), self._goal.select(rows)
+        thresholds = torch.full_like(limits, threshold)
+        if moving_features(planes.box).sum(1).max() <= MOST_FEATURES:
+            return split_inputs(planes, goal, thresholds, limits, deadline)
+        graph, box = planes.graph, planes.box
+        return split_neurons(
+            graph, box, goal, planes.intervals, thresholds, deadline, planes.backend
+        )
+
+
+class _OfIntervals(Proof):
+    """For an objective with `data` `[n, networks, outputs]`, bounded from intervals."""
+
+    def __init__(self, part: Part, data: Tensor, backend: Backend) -> None:
+        self._part, self._data, self._backend = part, data, backend
+
+    def _intervals(self) -> tuple[Tensor, Tensor]:
+        return _stacked([Planes(*network, self._backend) for network in self._part.networks])
+
+    def _on_one_box(self, rows: Tensor) -> tuple[list[Graph], Box]:
+        networks = [(graph, box.select(rows)) for graph, box in self._part.networks]
+        return on_one_box(networks), networks[0][1]
+
+
+class _OfError(_OfIntervals):
+    def limit(self) -> Tensor:
+        return most_error(*self._intervals(), self._data)
+
+    def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
+        """With the squares as a node of the graph, the mean is a linear goal."""
+        (graphs, box), targets = self._on_one_box(rows), self._data[rows].flatten(1)
+        inputs, outputs, terms = box.centre.shape[1], self._data.shape[2], targets.shape[1]
+        squares = [
+            squared_errors(graph, inputs + terms, inputs + index * outputs)
+            for index, graph in enumerate(graphs)
+        ]
+        planes = Planes(
+            summed(squares, targets.new_ones(outputs)), box.beside(targets), self._backend
+        )
+        mean = _OfGoal(planes, Goal(targets.new_full((1, 1, 1), 1 / terms), roundings=4))
+        return mean.search(torch.arange(len(rows), device=rows.device), threshold, limits, deadline)
+
+
+class _OfCost(_OfIntervals):
+    def limit(self) -> Tensor:
+        return most_cost(*self._intervals(), self._data)
+
+    def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
+        """A softmax is no linear goal, so only the input is split, however many features move."""
+        (graphs, box), costs = self._on_one_box(rows), self._data[rows]
+        networks = [Planes(graph, box, self._backend) for graph in graphs]
+
+        def assess(cases: Box, own: Tensor) -> Assessment:
+            limit = most_cost(*_stacked([planes.over(cases) for planes in networks]), costs[own])
+            return Assessment(limit, cases.centre)
+
+        def score(points: Tensor, own: Tensor) -> Tensor:
+            outputs = torch.stack([outputs_at(graph, points) for graph in graphs], 1)
+            return ChoiceCost(costs[own])(outputs)
+
+        thresholds = torch.full_like(limits, threshold)
+        return halve_boxes(networks[0], assess, score, thresholds, limits, deadline)
+
+
+def split_neurons(
+    graph: Graph,
+    box: Box,
+    goal: Goal,
+    intervals: list[Interval],
+    thresholds: Tensor,
+    deadline: float,
+    backend: Backend,
+) -> Found:
+    limits = torch.full_like(thresholds, math.inf)
+    if goal.weights.shape[:2] == (1, 1) and torch.equal(goal.weights, goal.weights.abs().round()):
+        planes = Planes(summed([graph], goal.weights[0, 0]), box, backend)
+        for most_cases in (8, 64, 512):
+            for rows in (limits > thresholds).nonzero()[:, 0].split(512 // most_cases):
+                if time.monotonic() < deadline and len(rows):
+                    own, effort = (
+                        planes.over(box.select(rows)),
+                        Effort(thresholds[rows], most_cases, deadline),
+                    )
+                    found = split_neuron_limit(own.graph, own.box, own.intervals, effort)
+                    limits[rows] = torch.fmin(limits[rows], found)
+    return Found(limits, box.centre)
+
+
+def _stacked(networks: list[Planes]) -> tuple[Tensor, Tensor]:
+    """The least and the most of each output, `[n, networks, outputs]` each."""
+    lows, highs = zip(*(planes.output_interval() for planes in networks), strict=True)
+    return torch.stack(lows, 1), torch.stack(highs, 1)
+
+
+def check_has_proof(objective: Objective) -> None:
+    if type(objective) not in (SumAbove, Margin, SquaredError, ChoiceCost):
+        raise InputError(
+            f"cannot bound the objective {objective!r}; use SumAbove, Margin, SquaredError or "
+            "ChoiceCost"
+        )
+
+
+def proof_of(
+    part: Part, objective: Objective, rows: int, is_joint: bool, backend: Backend
+) -> Proof:
+    """`objective` is that of all `rows`, of which the part has some."""
+    (graph, box), networks = part.networks[0], len(part.networks)
+    shape = (rows, *[networks] * is_joint, *graph.shape())
+    if isinstance(objective, Margin):
+        labels = objective.labels_for(shape, box.centre.device)[part.rows, 0]
+        goal = margin_goal(labels, math.prod(graph.shape()), objective.targeted)
+        return _OfGoal(Planes(graph, box, backend), goal)
+    if isinstance(objective, SumAbove):
+        counts = objective.weights((1, *graph.shape()), box.centre).flatten()
+        if networks > 1:
+            graph, counts = summed(on_one_box(part.networks), counts), counts.new_ones(1)
+        return _OfGoal(Planes(graph, box, backend), sum_goal(counts))
+    assert isinstance(objective, SquaredError | ChoiceCost)
+    data = objective.data_for(shape, box.centre)[part.rows]
+    data = data.reshape(len(data), networks, math.prod(graph.shape()))
+    return (_OfError if isinstance(objective, SquaredError) else _OfCost)(part, data, backend)
