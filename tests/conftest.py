@@ -26,6 +26,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    # The workers inherit this. Torch's idle threads spin, and would slow the other workers.
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
 KERNEL_PATHS = [AttackPath(kernel, target) for target in TARGETS for kernel in ("loop", "step")]
 KERNEL_PATHS += [AttackPath("pass", target) for target in TARGETS[:1]]
 

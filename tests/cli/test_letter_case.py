@@ -22,7 +22,10 @@ def test_every_setting_with_choices(kind):
             needs = {"threat": "over_the_air"} if name == "knowledge" else {}
             if name == "links" or (kind is power.PowerTask and choice.startswith("db")):
                 needs = {"inputs": "fading"}
-            assert kind(**needs, **{name: choice.upper()}) == kind(**needs, **{name: choice})
+            if kind is beam.BeamTask and name in ("inputs", "scaling", "targets_are"):
+                needs = {"data": ["x.npy", "y.npy"], "inputs": "positions"}
+            typed, plain = ({**needs, name: each} for each in (choice.upper(), choice))
+            assert kind(**typed) == kind(**plain)
 
 
 def test_command_line(run):

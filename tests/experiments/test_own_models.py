@@ -228,7 +228,7 @@ def test_classes_for_cells_and_base_stations(run):
     assert load_model("m.safetensors", spectral_cell)(torch.zeros(3, 40)).shape == (3, 4, 6)
     run(f"{train} {classes[0]}")
     assert load_model("m.safetensors", spectral_cell)(torch.zeros(3, 40)).shape == (3, 4, 5)
-    assert "the pilots give 16" in run(f"train {BEAM} {classes[0]} --out b.safetensors", 1)
+    assert "the data's rows give 16" in run(f"train {BEAM} {classes[0]} --out b.safetensors", 1)
     run(f"train {BEAM} --model-class {HERE}spectral_station {SHORT} --out b.safetensors")
     model = load_model("b.safetensors", spectral_station)
     assert isinstance(model, Joint)
