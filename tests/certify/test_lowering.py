@@ -137,11 +137,10 @@ def test_patches_give_the_bound_of_whole_layers(monkeypatch, norm):
     layers = nn.Conv2d(1, 3, 3, padding=1), nn.Tanh(), nn.Conv2d(3, 3, 3, 1, 1, groups=3), nn.ELU()
     model = nn.Sequential(*layers, nn.Conv2d(3, 2, 3), nn.Tanh(), nn.Flatten(), nn.Linear(360, 3))
     x, threat = torch.randn(2, 1, 8, 32), Threat(eps=0.2, norm=norm)
-    by_patches = certify.affine_bounds(model, x, threat=threat).interval()
+    by_patches = certify.affine_bounds(model, x, threat=threat, backend="torch").interval()
     monkeypatch.setattr(linear, "is_wide", lambda graph: False)
-    torch.testing.assert_close(
-        by_patches, certify.affine_bounds(model, x, threat=threat).interval()
-    )
+    whole = certify.affine_bounds(model, x, threat=threat, backend="torch").interval()
+    torch.testing.assert_close(by_patches, whole)
 
 
 @pytest.mark.parametrize(

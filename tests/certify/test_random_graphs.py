@@ -16,6 +16,7 @@ from advmimo.threats import Threat
 from tests.backends.random_graphs import random_graph
 
 ROWS, CLASSES = 3, 3
+BACKENDS = ("auto", "torch")
 GRID = torch.cartesian_prod(*[torch.linspace(-1, 1, 15)] * 2)
 
 
@@ -68,13 +69,13 @@ def test_outputs_lie_between_their_affine_bounds(seed):
     graph = small_graph(seed)
     model, x = twin(graph).eval(), torch.randn(ROWS, *graph.input_shape)
     threat, points = threat_and_points(seed, x)
-    bounds = certify.affine_bounds(model, x, threat=threat)
     outputs, points = (each.reshape(len(each), ROWS, -1) for each in outputs_at(model, points))
-    least, most = bounds.interval()
-    assert ((bounds.lower.at(points) <= outputs) & (outputs <= bounds.upper.at(points))).all()
-    assert ((least <= outputs) & (outputs <= most)).all()
-    if threat.eps < 1e-3:
-        assert (most - least <= 0.01 * (1 + outputs.abs().max())).all()
+    for backend in BACKENDS:
+        bounds = certify.affine_bounds(model, x, threat=threat, backend=backend)
+        least, most = bounds.interval()
+        assert ((bounds.lower.at(points) <= outputs) & (outputs <= bounds.upper.at(points))).all()
+        assert ((least <= outputs) & (outputs <= most)).all()
+        assert threat.eps > 1e-3 or (most - least <= 0.01 * (1 + outputs.abs().max())).all()
 
 
 @seeds(5, 40)
@@ -85,9 +86,12 @@ def test_no_attack_and_no_point_passes_an_objectives_bound(seed):
     outputs, labels = outputs_at(model, points)[0], model(x).argmax(1)
     # Just above what was seen of the first row, so that the search over cases has work to do.
     close = SumAbove(outputs[:, 0].sum(1).max().item() + 1e-3)
-    for objective in (close, Margin(labels), SquaredError(torch.randn(ROWS, CLASSES))):
+    margins = Margin(labels), Margin((labels + 1) % CLASSES, targeted=True)
+    for objective in (close, *margins, SquaredError(torch.randn(ROWS, CLASSES))):
         seen = torch.stack(list(map(objective, outputs[::7]))).amax(0)
         found = attacks.pgd(model, x, objective, threat=threat).value
-        bound = certify.upper_bound(model, x, objective, threat=threat, time_limit_s=0.05)
-        assert (torch.maximum(seen, found) <= bound).all()
-        assert threat.eps > 0.1 or bound.isfinite().all()
+        for backend in BACKENDS:
+            options = {"threat": threat, "time_limit_s": 0.02, "backend": backend}
+            bound = certify.upper_bound(model, x, objective, **options)
+            assert (torch.maximum(seen, found) <= bound).all()
+            assert threat.eps > 0.1 or bound.isfinite().all()

@@ -69,7 +69,7 @@ def times(matrix: Tensor, rows: Tensor) -> Tensor:
     """A strided or CSR `matrix` `[outputs, inputs]` applied to `rows` `[..., inputs]`."""
     if matrix.layout is torch.strided:
         return rows @ matrix.T
-    return (matrix @ rows.flatten(0, -2).T).T.unflatten(0, rows.shape[:-1])
+    return torch.unflatten((matrix @ rows.flatten(0, -2).T).T, 0, rows.shape[:-1])
 
 
 def relative_error(roundings: int) -> float:

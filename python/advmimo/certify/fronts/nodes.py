@@ -108,7 +108,7 @@ def _traced(region: Region, moves: Box, first_row: int) -> Iterator[Front]:
         return most.minimum((sizes.square() @ moves.ball.radius.amax(0).square()).sqrt())
 
     follower = Follower(Seen.of(variable), start, spread)
-    calls, result = recorded(region.to_inputs, variable)
+    calls, result = recorded(region.to_inputs.__call__, variable)
     for call in calls:
         follower.follow(call)
     unmoved = (each.new_zeros(len(each), *result.view.shape) for each in start)

@@ -64,7 +64,7 @@ class Form(NamedTuple):
     @property
     def is_light(self) -> bool:
         """Whether it has about one neuron for each number, so that to copy it costs little."""
-        return np.count_nonzero(self.sizes.indices) <= self.width
+        return int(np.count_nonzero(self.sizes.indices)) <= self.width
 
     def taken(self, places: Places, fill: float = 0.0) -> "Form":
         """Its numbers at `places`, and `fill` for a place of -1."""
