@@ -103,7 +103,9 @@ def test_rounding_before_a_cancellation_is_allowed_for(path, pool):
     x = 1000 + torch.randn(100, 1, 7)
     computed = path(attacks.pgd, model, x, NEVER, eps=0.0, steps=0).value
     off = (computed - copy.deepcopy(model).double()(x.double())[:, 0]).abs()
-    least, most = (side[:, 0] for side in certify.affine_bounds(model, x, eps=0).interval())
+    # The kernel's bound has an allowance for its own rounding, which could hide a gap in this one.
+    bounds = certify.affine_bounds(model, x, eps=0, backend="torch")
+    least, most = (side[:, 0] for side in bounds.interval())
     assert ((least <= computed) & (computed <= most)).all()
     assert 1e-4 < off.max() < (most - least).max() < 0.2
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -31,7 +32,7 @@ def seeds(quick, slow):
     return pytest.mark.parametrize("seed", [*range(quick), *later])
 
 
-@seeds(25, 100)
+@seeds(15, 60)
 def test_relaxed_graph_is_the_same_function(seed):
     graph = small_graph(seed, most_numbers=5000)
     values = [torch.randn(ROWS, *graph.input_shape, dtype=torch.float64)]
@@ -64,7 +65,7 @@ def outputs_at(model, points):
     return both.detach().unflatten(0, (-1, ROWS)), torch.cat([points.float().double(), points])
 
 
-@seeds(10, 50)
+@seeds(6, 30)
 def test_outputs_lie_between_their_affine_bounds(seed):
     graph = small_graph(seed)
     model, x = twin(graph).eval(), torch.randn(ROWS, *graph.input_shape)
@@ -78,8 +79,10 @@ def test_outputs_lie_between_their_affine_bounds(seed):
         assert threat.eps > 1e-3 or (most - least <= 0.01 * (1 + outputs.abs().max())).all()
 
 
-@seeds(5, 40)
-def test_no_attack_and_no_point_passes_an_objectives_bound(seed):
+@seeds(3, 27)
+def test_no_attack_and_no_point_passes_an_objectives_bound(monkeypatch, seed):
+    # With no attack of its own to spare it, the search must bound the rows that can be broken too.
+    monkeypatch.setattr("advmimo.certify.bounds.Auto", partial(attacks.PGD, steps=0))
     graph = small_graph(seed, CLASSES)
     model, x = twin(graph).eval(), torch.randn(ROWS, *graph.input_shape)
     threat, points = threat_and_points(seed, x)

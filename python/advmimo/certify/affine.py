@@ -1,18 +1,21 @@
 """Each output between two affine functions of the attacker's variable."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from advmimo.certify.linear import Box, Crown, chunks
+from advmimo.backends.dispatch import Backend
+from advmimo.certify.linear import Box
 from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
-from advmimo.graph.core import Graph
+from advmimo.certify.planes import Planes
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.objectives import SumAbove
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.units import Norm
 
 
 class AffineFunction(NamedTuple):
@@ -47,7 +50,9 @@ def affine_bounds(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
+    norm: Norm = "linf",
     threat: Threat | None = None,
+    backend: Backend = "auto",
 ) -> AffineBounds:
     """Affine functions of the attacker's variable below and above each output, rounding included.
 
@@ -55,27 +60,29 @@ def affine_bounds(
     lie network after network; all of its networks meet the same variable. An output with no bound
     has weights of 0 and infinite offsets.
     """
-    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, bounds=bounds)).region
+    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, norm, bounds)).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region)
-        lower, upper = (_joined(side, 0) for side in zip(*map(_of_part, parts), strict=True))
+        found = [_of_part(part, backend) for part in parts]
+        lower, upper = (_joined(side, 0) for side in zip(*found, strict=True))
     return AffineBounds(lower, upper, Box.joined([part.box for part in parts]))
 
 
-def _of_part(part: Part) -> tuple[AffineFunction, AffineFunction]:
+def _of_part(part: Part, backend: Backend) -> tuple[AffineFunction, AffineFunction]:
     networks = []
     for (graph, box), shift in zip(part.networks, part.shifts, strict=True):
-        pieces = [_above_both_signs(graph, chunk, shift) for chunk in chunks(graph, box)]
+        each = torch.eye(math.prod(graph.shape()), dtype=torch.float64, device=shift.device)
+        both, planes = torch.cat([each, -each]), Planes(graph, box, backend)
+        pieces = [_above(piece, both, shift) for _, piece in planes.pieces(len(both))]
         (weights, negated), (offset, less) = (each.chunk(2, 1) for each in _joined(pieces, 0))
         networks.append((AffineFunction(-negated, -less), AffineFunction(weights, offset)))
     lower, upper = (_joined(side, 1) for side in zip(*networks, strict=True))
     return lower, upper
 
 
-def _above_both_signs(graph: Graph, box: Box, shift: Tensor) -> AffineFunction:
-    """Above each output, and then above each one's negative."""
-    each = torch.eye(math.prod(graph.shape()), dtype=torch.float64, device=shift.device)
-    weights, offset = Crown(graph, box).above(torch.cat([each, -each]))
+def _above(planes: Planes, functions: Tensor, shift: Tensor) -> AffineFunction:
+    """Above each of the `functions` of the outputs."""
+    (weights, offset), box = planes.above(functions), planes.box
     # The box holds the variable plus `shift`, and then features that are fixed.
     known = torch.cat([shift.expand(len(offset), -1), box.centre[:, len(shift) :]], 1)[..., None]
     rounding = (known.shape[1] + 2) * 2.0**-52 * (weights.abs() @ known.abs())
@@ -87,7 +94,5 @@ def _above_both_signs(graph: Graph, box: Box, shift: Tensor) -> AffineFunction:
     )
 
 
-def _joined(
-    functions: tuple[AffineFunction, ...] | list[AffineFunction], axis: int
-) -> AffineFunction:
+def _joined(functions: Sequence[AffineFunction], axis: int) -> AffineFunction:
     return AffineFunction(*(torch.cat(same, axis) for same in zip(*functions, strict=True)))
