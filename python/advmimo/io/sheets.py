@@ -15,6 +15,8 @@ from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in, sp
 MAX_BYTES = 2**30
 # Not a spreadsheet's error value, such as #N/A or #DIV/0!.
 _COMMENT = re.compile(r"#(?!N/A|[A-Z/0]+[!?])")
+_NUMBERED_NAME = re.compile(r"^#\d+(?= *[;,\t|]| +[-+.\d]|\s*$)")
+_STARTS_AS_NUMBER = re.compile(r'\s*"?[-+(\[]*\.?\d')
 # A comma separates only where nothing else does, because it is also a decimal mark.
 _SEPARATORS = (";", "\t", "|", ",", " ")
 _LINES_SAMPLED = 50
@@ -47,7 +49,8 @@ class Sheet:
     def __init__(self, path: Path, *, any_columns: bool = False) -> None:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"it is larger than the limit of {MAX_BYTES:,} bytes")
-        self._lines = lines = unwrapped(path.read_text("utf-8-sig", errors="replace")).split("\n")
+        lines = unwrapped(path.read_text("utf-8-sig", errors="replace")).split("\n")
+        self._lines = lines = _with_numbered_names(lines)
         if "\0" in lines[0]:
             raise InputError("it is not UTF-8 text; save it as CSV UTF-8")
         self.separator = _separator_of_numbers(lines)
@@ -72,6 +75,7 @@ class Sheet:
         if header:
             span = range(min(span.start, header.filled.start), max(span.stop, header.filled.stop))
         self.header, self.span = header, span
+        self._check_comments()
 
     def rows(self) -> Iterator[Row]:
         span = self.span
@@ -91,12 +95,39 @@ class Sheet:
         widths = Counter(filter(None, (len(numbers_in(row.cell(column))) for row in self.sample)))
         return max(widths, key=widths.__getitem__, default=1)
 
+    def _check_comments(self) -> None:
+        """Where rows begin with names, # may begin a name as well as switch a row off."""
+        if any(numbers_in(row.cell(0)) or not row.cell(0) for row in self.sample):
+            return
+        first = self.sample[0]
+        numeric = [at for at, cell in enumerate(first.cells) if numbers_in(cell)]
+        marked = [line if re.match(r"#[^\s#]", line) else "" for line in self._lines]
+        for row in _rows(marked, self.separator) if any(marked) else ():
+            is_alike = len(row.cells) == len(first.cells) and (numeric or row.line > first.line)
+            is_sample = is_alike and all(numbers_in(row.cell(at)) for at in numeric)
+            if is_sample and row.is_comment and row != self.header:
+                raise InputError(
+                    f"row {row.line} could be a sample or a comment; remove it, or put "
+                    f"{'#' + row.cells[0][:40]!r} in double quotes"
+                )
+
     def _all_rows(self) -> Iterator[Row]:
         return _rows(self._lines, self.separator)
 
     def _body(self, start: int = 0) -> Iterator[Row]:
         rows = _rows(self._lines, self.separator, start or self._last_above)
         return (row for row in rows if not row.is_comment)
+
+
+def _with_numbered_names(lines: list[str]) -> list[str]:
+    """With quotes round a first cell such as #1, unless it switches off a row of numbers."""
+    if not any(map(_NUMBERED_NAME.match, lines)):
+        return lines
+    plain = (line for line in lines if line.strip() and not line.startswith("#"))
+    first = list(islice(plain, _LINES_SAMPLED))
+    if any(map(_STARTS_AS_NUMBER.match, first[len(first) // 2 :])):
+        return lines
+    return [_NUMBERED_NAME.sub(r'"\g<0>"', line) for line in lines]
 
 
 def _rows(lines: list[str], separator: str, start: int = 0) -> Iterator[Row]:
