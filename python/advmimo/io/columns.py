@@ -179,7 +179,7 @@ def _whole(
     if not columns and len(texts) == 1:
         return {texts[0]: table.read(texts)[0]}, numbers
     width = sum(values[:1].size for values in columns.values())
-    labels = [at for at in columns if header and _LABELS.fullmatch(_words(header[at]))]
+    labels = [at for at in columns if header and _LABELS.fullmatch(words_of(header[at]))]
     labels += [at for at in ids if at in columns]
     if not columns or (texts and width == 1) or (labels and len(columns) > 1):
         titles = [_title(table, at) for at in table.places]
@@ -205,12 +205,12 @@ def check_in_order(titles: Mapping[int, str], name: str) -> None:
 
 
 def _numbers_rows(title: str, values: NDArray[Any]) -> bool:
-    is_named = names_ids(title) and not _LABELS.fullmatch(_words(title))
+    is_named = names_ids(title) and not _LABELS.fullmatch(words_of(title))
     return is_named and values.ndim == 1 and is_whole(values)
 
 
 def _names_an_aside(title: str) -> bool:
-    return names_times(title) or bool(_REMARKS.fullmatch(_words(title)))
+    return names_times(title) or bool(_REMARKS.fullmatch(words_of(title)))
 
 
 def _title(table: Columns, place: int) -> str:
@@ -218,11 +218,11 @@ def _title(table: Columns, place: int) -> str:
 
 
 def names_ids(title: str) -> bool:
-    return bool(_NUMBERING.fullmatch(_words(title)))
+    return bool(_NUMBERING.fullmatch(words_of(title)))
 
 
 def names_times(title: str) -> bool:
-    return bool(_TIMES.fullmatch(_words(title)))
+    return bool(_TIMES.fullmatch(words_of(title)))
 
 
 def is_whole(values: NDArray[Any]) -> bool:
@@ -234,6 +234,6 @@ def is_counting(column: NDArray[Any]) -> bool:
     return len(column) > 2 and is_whole(column) and bool((np.diff(np.sort(column.real)) == 1).all())
 
 
-def _words(name: str) -> str:
+def words_of(name: str) -> str:
     """userID, User_Id and "user id." are all "user id"."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-_.\s]+", " ", name).strip().lower()

@@ -131,7 +131,7 @@ def test_private_model_takes_no_area_from_its_records(run):
 @pytest.mark.parametrize(
     ("degrees", "columns", "kind", "message"),
     [
-        (DEGREES, "lon,lat", "lat_lon", "give --inputs lon_lat"),
+        (DEGREES, "lon,lat", "positions", "give --inputs lon_lat"),
         (DEGREES, "lat,lon", "positions", "give --inputs lat_lon"),
         (DEGREES, "lat,lon,drive", "lat_lon", "'drive' holds whole numbers"),
         (DEGREES + 70, "lat,lon", "lat_lon", "no latitude"),
@@ -147,6 +147,26 @@ def test_wrong_positions_are_named(degrees, columns, kind, message):
     data = [f"d.csv:{columns}" if columns else "x.npy", "d.csv:p0..p7"]
     with pytest.raises(InputError, match=message):
         _ = beam.BeamTask(data=data, inputs=kind).users
+
+
+@pytest.mark.parametrize(
+    ("header", "order"),
+    [
+        ("lon,lat", [1, 0]),
+        ("gpsLon,gpsLat", [1, 0]),
+        ("Long,Breite", [1, 0]),
+        ("alt,Latitude (deg),Longitude (deg)", [2, 0, 1]),
+        ("a,b", [0, 1]),
+    ],
+)
+def test_a_header_tells_which_column_is_the_latitude(header, order):
+    places = np.c_[DEGREES, 520 + ALONG]
+    np.savetxt("x.csv", places[:, order], "%.17g", ",", header=header, comments="")
+    for kind, wanted in (("lat_lon", [0, 1, 2]), ("lon_lat", [1, 0, 2]))[: 2 - (header == "a,b")]:
+        users = beam.BeamTask(data=["x.csv", "d.csv:p0..p7"], inputs=kind).users
+        np.testing.assert_equal(
+            users.positions.coordinates.numpy(), places[:, wanted[: len(order)]]
+        )
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from advmimo.io.datasets import Stored, array_names, beside, files_of, open_arra
 from advmimo.io.files import parsing
 from advmimo.io.sources import parse_source
 from advmimo.tasks.beam.array_targets import Targets
-from advmimo.tasks.beam.input_checks import check_features, check_positions
+from advmimo.tasks.beam.input_checks import as_positions, check_features
 from advmimo.tasks.beam.settings import Settings
 from advmimo.tasks.samples import Samples
 from advmimo.tasks.splits import group_keys
@@ -49,7 +49,8 @@ def read_pairs(sources: Sequence[str], settings: Settings) -> Arrays:
     values = inputs.values
     with parsing(stored[0].name, "file of inputs"):
         if settings.takes_positions:
-            check_positions(inputs, settings.inputs)
+            inputs = as_positions(inputs, settings.inputs)
+            values = inputs.values
         else:
             if values.dtype.kind == "c":
                 values, row_shape = np.concatenate([values.real, values.imag], 1), (2, *row_shape)
@@ -67,7 +68,7 @@ def read_coordinates(source: str, settings: Settings) -> Tensor:
     way = "columns" if settings.samples_in == "columns" else "rows"
     table, _ = _as_rows(_table(open_array(source)), "the position", way)
     with parsing(source, "file of positions"):
-        check_positions(table, settings.inputs)
+        table = as_positions(table, settings.inputs)
     return torch.from_numpy(np.array(table.values, np.float64))
 
 

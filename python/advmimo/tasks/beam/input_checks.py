@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.io.columns import WIDE, is_whole
+from advmimo.io.columns import WIDE, is_whole, words_of
 from advmimo.tasks.beam.settings import LAT_LON, LON_LAT
 from advmimo.tasks.samples import Samples
 
@@ -14,8 +14,10 @@ from advmimo.tasks.samples import Samples
 _LEAST_STEPS = 1000
 _MOST_OFFSET = 100
 _MISSING_MARKS = [10**digits - 1 for digits in range(2, 9)]
-_LATITUDE = re.compile(r"(?<![a-z])lat(itude)?(?![a-z])", re.IGNORECASE)
-_LONGITUDE = re.compile(r"(?<![a-z])(lng|lon(g|gitude)?)(?![a-z])", re.IGNORECASE)
+_ANGLES = (
+    re.compile(r"(?<![a-z])(gps)?lat(itude)?(?![a-z])"),
+    re.compile(r"(?<![a-z])(gps)?(lng|lon(g|gitude)?)(?![a-z])"),
+)
 # In times the distance from the median position that nine rows in ten stay within.
 _FARTHEST = 30
 
@@ -41,15 +43,16 @@ def check_column_order(columns: dict[str, list[str]], trained: dict[str, list[st
             )
 
 
-def check_positions(table: Samples, kind: str) -> None:
-    """`kind` is the task's `inputs`."""
+def as_positions(table: Samples, kind: str) -> Samples:
+    """Checked, and with the columns in the order of `kind`, which is the task's `inputs`."""
     values = table.values
     if values.dtype.kind == "c" or values.shape[1] not in (2, 3):
         raise InputError(
             f"a position has two real coordinates, or a height as its third, not {values.shape[1]} "
             "numbers; choose the columns, as in FILE:lat,lon"
         )
-    _check_coordinate_names(table, kind)
+    table = _in_order(table, kind)
+    values = table.values
     if values.shape[1] == 3:
         _check_height(table)
     if kind in (LAT_LON, LON_LAT):
@@ -63,16 +66,26 @@ def check_positions(table: Samples, kind: str) -> None:
             f"{table.row_name(row)} is at {place}, far from all others; if it had no fix, remove "
             "that row from the inputs and the targets"
         )
+    return table
 
 
-def _check_coordinate_names(table: Samples, kind: str) -> None:
-    first, second = (table.header or ("", ""))[:2]
-    for named, (latitude, longitude) in {
-        LAT_LON: (first, second),
-        LON_LAT: (second, first),
-    }.items():
-        if _LATITUDE.search(latitude) and _LONGITUDE.search(longitude) and named != kind:
-            raise InputError(f"the columns are {first!r} and {second!r}; give --inputs {named}")
+def _in_order(table: Samples, kind: str) -> Samples:
+    """A header tells which column is which, so that only `kind` sets their order."""
+    titles = list(map(words_of, table.header or ()))
+    named = [[at for at, title in enumerate(titles) if each.search(title)] for each in _ANGLES]
+    latitude, longitude = (places[0] if len(places) == 1 else None for places in named)
+    if latitude == longitude:
+        return table
+    wanted = [latitude, longitude] if kind == LAT_LON else [longitude, latitude]
+    rest = [at for at in range(len(titles)) if at not in wanted]
+    if kind in (LAT_LON, LON_LAT):
+        return table.of_columns([rest.pop(0) if at is None else at for at in wanted] + rest)
+    if latitude is None or longitude is None:
+        return table
+    raise InputError(
+        f"{table.column_name(latitude)} and {table.column_name(longitude)} are degrees; give "
+        f"--inputs {LAT_LON if latitude < longitude else LON_LAT}"
+    )
 
 
 def _check_height(table: Samples) -> None:
