@@ -19,7 +19,6 @@ from advmimo.settings import with_live_arrays
 from advmimo.tasks.registry import DEFAULT_TASK, settings_class, task_names
 
 MAX_SAMPLES = 1_000_000
-DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
 OTHER_MODELS = ("surrogate", "feasible_for")
 SETTING_PREFIX = "setting."
 """Goes before the name of a task's setting, where a run has that name too."""
@@ -159,7 +158,7 @@ class AttackRun(ModelRun):
     attacks: Sequence[str] = option(
         (),
         "random_sign, fgsm, mi_fgsm, pgd, auto, min_eps, universal or spsa. Repeatable.",
-        shown="the first four",
+        shown="the first four; for beam on positions, five",
         alias="attack",
         choices="advmimo.experiments.naming:ATTACKS",
     )
@@ -171,10 +170,6 @@ class AttackRun(ModelRun):
     )
     early_stop: bool = option(False, "Let a row stop once it is broken.", of_attack=True)
     norm: str | None = _norm()
-
-    @property
-    def attack_names(self) -> list[str]:
-        return list(dict.fromkeys(self.attacks or DEFAULT_ATTACKS))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -166,7 +166,10 @@ class TestSet(Protocol):
 
 @runtime_checkable
 class Task(Protocol):
-    """A wireless problem. Its class takes the settings as keywords."""
+    """A wireless problem. Its class takes the settings as keywords.
+
+    It may have `further_attacks`: names that join the default four, where those fall short.
+    """
 
     name: ClassVar[str]
     settings_type: ClassVar[type[Any]]

@@ -85,6 +85,28 @@ def test_own_network_loses_what_geometry_says(run, scaling, other):
     assert "--scaling min_max or z_score" in run(command, 1)
 
 
+def test_labels_from_1_do_not_hide_coordinates_in_the_other_order(run):
+    save_network("min_max")
+    np.save("y.npy", POWERS_DB.argmax(1) + 1)
+    command = "attack --task beam --data d.csv:lat,lon --data y.npy --model m.safetensors"
+    command += " --scaling min_max --attack fgsm --inputs"
+    assert "--first-beam 1" in run(f"{command} lat_lon", 1)
+
+
+def test_the_default_attacks_reach_what_a_scan_of_the_road_does(run):
+    save_network("min_max")
+    # The weakest beam lies beyond better ones.
+    bumpy = -60 - 3.0 * (abs(POWERS_DB.argmax(1)[:, None] - np.arange(8)) * 3 % 8)
+    np.save("y.npy", bumpy)
+    command = "attack --task beam --inputs lat_lon --data d.csv:lat,lon --data y.npy --eps 50m"
+    rows = run(f"{command} --model m.safetensors --scaling min_max --json")["rows"]
+    assert rows[-1]["attack"] == "auto"
+    tested = beam.BeamTask(data=["d.csv:lat,lon", "y.npy"], inputs="lat_lon").users.test
+    assert rows[-1]["power_lost_db"] == pytest.approx(
+        np.ptp(bumpy[tested], axis=1).mean(), rel=0.02
+    )
+
+
 def test_whole_drives_are_held_out_also_of_other_data(run):
     run(f"train {ROAD} --split-by drive {QUICK} --out m.safetensors")
     trained = beam.BeamTask(**read_info("m.safetensors")["settings"]).users

@@ -38,10 +38,13 @@ def check_first_beam(users: SplitUsers, model: nn.Module) -> None:
     every = math.ceil(len(rows) / (4 * _USERS_PROBED))
     outputs, targets = outputs_of(model, users.inputs[rows[::every]]), targets[::every]
     from_0, from_1 = (_gains(outputs, each).mean(1) for each in (targets, targets.roll(-1, -1)))
-    if not is_clearly_above(from_0 - from_1):
+    # Where neither beats a constant beam, `check_fit` finds the cause.
+    constant = targets.mean(0).amax(-1).mean()
+    if max(from_0.mean(), from_1.mean()) > constant and not is_clearly_above(from_0 - from_1):
+        likely = "1" if is_clearly_above(from_1 - from_0) else "0 or 1"
         raise InputError(
             f"no label is 0, and the model is right for {from_0.mean():.0%} of users if they count "
-            f"from 0 and {from_1.mean():.0%} if from 1; give --first-beam 0 or 1"
+            f"from 0 and {from_1.mean():.0%} if from 1; give --first-beam {likely}"
         )
 
 

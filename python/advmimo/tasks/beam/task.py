@@ -28,6 +28,8 @@ from advmimo.tasks.beam.users import ArrayUsers, Users, array_users, read_source
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 
+_MOST_COORDINATES = 3
+
 
 @dataclass(frozen=True, kw_only=True)
 class BeamTask(Settings):
@@ -67,6 +69,12 @@ class BeamTask(Settings):
         if self.takes_positions:
             return 1.0
         return 10 ** (-10 / 20) if self.is_over_the_air else 0.01
+
+    @property
+    def further_attacks(self) -> tuple[str, ...]:
+        """On a map of beams, PGD stops at the nearest weak one; `auto` searches the whole range."""
+        is_narrow = self.data and self.users.inputs.shape[1] <= _MOST_COORDINATES
+        return ("auto",) if self.takes_positions or is_narrow else ()
 
     @property
     def training_setup(self) -> Training:
