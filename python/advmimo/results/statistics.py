@@ -32,6 +32,10 @@ def clustered_interval(events: "Tensor") -> tuple[float, float]:
     trials = float(clusters)
     if clusters > 1 and 0 < rate < 1:
         trials *= min(max(rate * (1 - rate) / max(float(shares.var()), 1e-300), 1), members)
+    return _wilson(rate, trials)
+
+
+def _wilson(rate: float, trials: float) -> tuple[float, float]:
     pull = _Z_95**2 / trials
     centre = (rate + pull / 2) / (1 + pull)
     half = math.sqrt(pull * (rate * (1 - rate) + pull / 4)) / (1 + pull)
@@ -43,6 +47,30 @@ def mean_interval(values: "Tensor") -> tuple[float, float]:
     mean = float(values.double().mean())
     half = _Z_95 * float(values.double().std()) / math.sqrt(len(values)) if len(values) > 1 else 0
     return mean - half, mean + half
+
+
+def grouped_interval(values: "Tensor", groups: "Tensor") -> tuple[float, float] | None:
+    """A 95% interval for the mean of `values` `[n]`, of which only whole `groups` are independent.
+
+    The variance is the jackknife's over the groups, or that of independent values if it is larger,
+    with Student's t. Bool values get Wilson's interval at as many trials as give that width, and
+    at least one for each group. One group alone has no interval.
+    """
+    from scipy.special import stdtrit  # slow to import
+
+    _, places, sizes = groups.to(values.device).unique(return_inverse=True, return_counts=True)
+    if (count := len(sizes)) < 2:
+        return None
+    numbers = values.double()
+    mean = float(numbers.mean())
+    shifts = places.bincount(numbers - mean) / (len(numbers) - sizes)
+    between = (count - 1) / count * float(shifts.square().sum())
+    variance = max(between, float(numbers.var()) / len(numbers))
+    half = float(stdtrit(count - 1, 0.975)) * math.sqrt(variance)
+    if values.is_floating_point():
+        return mean - half, mean + half
+    trials = mean * (1 - mean) * (_Z_95 / half) ** 2 if half else 0
+    return _wilson(mean, max(trials, count))
 
 
 def fold_means(values: "Tensor") -> list[float]:

@@ -116,6 +116,8 @@ def test_whole_drives_are_held_out_also_of_other_data(run):
     command = "attack --task beam --model m.safetensors --attack fgsm --eps 3m --json"
     (row,) = run(command)["rows"]
     assert row["samples"] == 80
+    # Two drives leave Student's t one degree of freedom.
+    assert row["power_lost_db_high"] > 1.5 * row["power_lost_db"]
     assert row["clean_power_lost_db"] < row["power_lost_db"] < row["constant_power_lost_db"]
     assert row["lookup_power_lost_db"] < 0.2 < row["misled_lookup_power_lost_db"]
     # Another middle of the area must not move the beams.

@@ -10,7 +10,7 @@ from advmimo.attacks.testbed import Aim, Findings
 from advmimo.errors import InputError
 from advmimo.models.joint import members
 from advmimo.results.metrics import CERTIFIED, CLEAN, SAMPLES, Measurement, Measurements, plain
-from advmimo.results.statistics import fold_means, mean_interval
+from advmimo.results.statistics import fold_means, grouped_interval, mean_interval
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.beam import features, measures
 from advmimo.tasks.beam.aims import Aims
@@ -145,12 +145,9 @@ class BeamTestSet:
 
     def _averages(self, scores: Scores, model: nn.Module) -> Measurements:
         errors, rate = scores.squared_error, float(scores.rate.double().mean())
-        lost = scores.lost_db
-        mse = Measurement(
-            float(errors.mean()) if self._aims.has_mse(model) else None,
-            mean_interval(errors.mean(1)),
-            {measures.STATION: errors.mean(0).tolist()},
-            fold_means(errors.mean(1)),
+        mse = self._mean(errors.mean(1))._replace(
+            value=float(errors.mean()) if self._aims.has_mse(model) else None,
+            by_group={measures.STATION: errors.mean(0).tolist()},
         )
         found = {
             measures.MSE: mse,
@@ -158,9 +155,7 @@ class BeamTestSet:
             measures.TOP3: self._hit_rate(scores.top3),
             measures.RATE: Measurement(rate),
             measures.RATE_RATIO: self._share_of_genie(scores.rate.double()),
-            measures.POWER_LOST: Measurement(
-                float(lost.mean()), mean_interval(lost), by_fold=fold_means(lost)
-            ),
+            measures.POWER_LOST: self._mean(scores.lost_db),
             measures.EFFECTIVE_RATE: Measurement(rate * self._settings.time_left(1)),
         }
         return self._applicable(found)
@@ -175,7 +170,15 @@ class BeamTestSet:
         ratio = float(rates.mean()) / self._genie_rate
         # For each user, with the mean and the variance of the ratio of means.
         shares = ratio + (rates - ratio * self._genie_rates) / self._genie_rate
-        return Measurement(ratio, mean_interval(shares), by_fold=fold_means(shares))
+        return self._mean(shares, most=1.0)._replace(value=ratio)
+
+    def _mean(self, values: Tensor, most: float = math.inf) -> Measurement:
+        """Of `[user]`, for a figure from 0 to `most`. The users of one group are much alike."""
+        mean, groups = float(values.mean()), self._users.groups
+        if groups is None:
+            return Measurement(mean, mean_interval(values), by_fold=fold_means(values))
+        ends = grouped_interval(values, groups[self._rows])
+        return Measurement(mean, ends and (max(ends[0], 0.0), min(ends[1], max(most, mean))))
 
     def _applicable(self, found: Measurements) -> Measurements:
         keys = ((self._keys.get(metric, metric), each) for metric, each in found.items())

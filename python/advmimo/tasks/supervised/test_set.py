@@ -16,13 +16,19 @@ from advmimo.live import value_of
 from advmimo.models.fixed_inputs import FixedInputs
 from advmimo.models.widths import outputs_on
 from advmimo.results.metrics import CLEAN, SAMPLES, Measurement, Measurements, Metric
-from advmimo.results.statistics import clustered_interval, fold_means, mean_interval
+from advmimo.results.statistics import (
+    clustered_interval,
+    fold_means,
+    grouped_interval,
+    mean_interval,
+)
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import Sampling
 from advmimo.tasks.supervised import measures
 from advmimo.tasks.supervised.dataset import Dataset
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.held_out import rows_to_test
+from advmimo.tasks.supervised.sides import Sides
 from advmimo.tasks.supervised.threats import check_applies, with_noise
 from advmimo.threats.threat import Threat
 
@@ -93,20 +99,31 @@ class ArrayTestSet:
 
     def summary(self, of_rows: RowValues) -> Measurement:
         values, shown = of_rows.values.cpu(), of_rows.shown
-        is_share = values.dtype == torch.bool
-        interval = clustered_interval(values[None]) if is_share else mean_interval(values)
+        interval = self._interval(values)
         parts = [] if self._groups is None else self._groups.split(values)
         mean, *means = (float(each.double().mean()) for each in (values, *parts))
         if shown is None:
             by_group = {measures.GROUP: means} if parts else {}
             return Measurement(mean, interval, by_group, fold_means(values))
         # As a factor on the mean, which to first order is the same, and stays above 0.
-        factor = np.exp((interval[1] - mean) / mean) if mean > 0 else 1.0
+        factor = np.exp(min((interval[1] - mean) / mean, 50)) if interval and mean > 0 else 1.0
         low, high = shown(mean / factor), shown(mean * factor)
-        ends = None if low is None or high is None else (low, high)
+        ends = None if interval is None or low is None or high is None else (low, high)
         return Measurement(
             shown(mean), ends, {measures.GROUP: [*map(shown, means)]} if parts else {}
         )
+
+    def _interval(self, values: Tensor) -> tuple[float, float] | None:
+        is_share = values.dtype == torch.bool
+        if self._held_out_groups is not None:
+            return grouped_interval(values if is_share else values.double(), self._held_out_groups)
+        return clustered_interval(values[None]) if is_share else mean_interval(values)
+
+    @cached_property
+    def _held_out_groups(self) -> Tensor | None:
+        """Each test row's, under `split_by`."""
+        groups = None if self.data.settings.split == "all" else Sides(self.data).groups
+        return None if groups is None else groups[self.rows]
 
     def _measured(self, model: nn.Module, x: Tensor) -> Measurements:
         return {metric: self.summary(each) for metric, each in self.scores(model, x).items()}
