@@ -25,7 +25,7 @@ def train(
 ) -> None:
     """Train a task's networks, with any defences. Run it again to resume after an interrupt."""
     run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training), **start.architecture)
-    subject = experiments.open_subject(on.task, on.task_settings, start.model, start.model_class)
+    subject = _subject(on, start, defenses)
     with progress_display() as progress:
         info = experiments.train_defended(
             subject,
@@ -58,7 +58,14 @@ def audit(
 ) -> None:
     """Train as `train` would, then measure what the model gives away about its records."""
     run = experiments.TrainingRun(recipe=recipe.changes(), **vars(training))
-    task = experiments.open_subject(on.task, on.task_settings, start.model, start.model_class).task
+    task = _subject(on, start, defenses).task
     with progress_display() as progress:
         result = experiments.audit_training(task, run, defenses, start=start, progress=progress)
     (print_json if json else advmimo.report.print_audit)(result)
+
+
+def _subject(
+    on: OnTask, start: StartingModel, defenses: DefenseSettings
+) -> "experiments.TaskAndModel":
+    files, budgets = (start.model, start.model_class), [defenses.eps]
+    return experiments.open_subject(on.task, on.task_settings, *files, budgets)

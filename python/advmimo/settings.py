@@ -28,6 +28,7 @@ def setting(
     picks_model: bool = False,
     scoring: bool = False,
     needs: tuple[str, Collection[object]] | None = None,
+    for_metres: T | None = None,
 ) -> T:
     """A dataclass field, with the text that `--help` shows for it.
 
@@ -42,6 +43,7 @@ def setting(
     nothing of a user's files. A `scoring` one changes how a model is scored, and not its weights.
     One that `needs` another setting to have one of some values is left out of a study's other
     points. One that always has `several` entries takes a study's flat list as one value.
+    `for_metres` is the default of a command whose budgets are all distances.
     """
     stored = stored and not threat
     metadata = {
@@ -59,6 +61,7 @@ def setting(
         "picks_model": picks_model,
         "scoring": scoring,
         "needs": needs,
+        "for_metres": for_metres,
     }
     return field(default=default, metadata=metadata)
 
@@ -129,6 +132,12 @@ def applicable(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in settings.items()
         if not (need := needs[name]) or actual[need[0]] in need[1]
     }
+
+
+def for_distances(kind: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings` for the dataclass `kind`, with what budgets in metres imply."""
+    implied = {f.name: value for f in fields(kind) if (value := f.metadata.get("for_metres"))}
+    return applicable(kind, implied | dict(settings)) | dict(settings)
 
 
 def as_paths(files: Any) -> list[str] | None:

@@ -80,7 +80,7 @@ def run_attacks(
 ) -> Evaluation:
     """With `survey`, the map of the kept inputs has all that a report can draw, at some cost."""
     run.check_classes()
-    subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
+    subject = open_subject(run.task, run.task_settings, run.model, run.model_class, run.eps)
     task = subject.task
     check_run(run, task)
     surrogate = named_model(task, "surrogate", run.surrogate, run.model_class)

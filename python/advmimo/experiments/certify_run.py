@@ -31,7 +31,7 @@ def run_certify(
     run: CertifyRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
     run.check_classes()
-    subject = open_subject(run.task, run.task_settings, run.model, run.model_class)
+    subject = open_subject(run.task, run.task_settings, run.model, run.model_class, run.eps)
     is_smoothed = isinstance(subject.model, Smoothed)
     if not is_smoothed and (run.confidence, run.draws) != (None, None):
         raise InputError("--confidence and --draws are for a model from --defense smoothing")

@@ -29,6 +29,7 @@ from advmimo.runtime.progress import Progress
 from advmimo.settings import (
     as_paths,
     data_names,
+    for_distances,
     names_with,
     spelled_out,
     stored_names,
@@ -36,6 +37,7 @@ from advmimo.settings import (
 )
 from advmimo.tasks.protocol import ModelFiles, Task
 from advmimo.tasks.registry import check_task, task_class
+from advmimo.threats.units import is_distance
 
 Models = PathLike | nn.Module | Checkpoint | Sequence[PathLike | nn.Module | Checkpoint]
 ATTACKS: dict[str, type[BudgetedAttack]] = {
@@ -67,18 +69,22 @@ def open_subject(
     settings: Mapping[str, Any],
     paths: Models = (),
     model_class: Factories = None,
+    budgets: Sequence[float | str | None] = (),
 ) -> TaskAndModel:
     """The task by its name, with the model that the files at `paths` make, if there are any.
 
     Settings that are not given are those that the files were trained under, or that the task finds
     from the networks. A module or a `Checkpoint` may stand for a file, and is copied.
+    The unit of the `budgets`, as they were typed, can tell what the attacker makes false.
     """
     kind = task_class(task)
     for key in settings:
         check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
     names, settings = _names(paths), with_live_arrays(kind.settings_type, settings)
     infos = {name: _recorded(name) for name in names}
-    made = kind(**_agreed(kind, spelled_out(kind.settings_type, settings), infos))
+    agreed = _agreed(kind, spelled_out(kind.settings_type, settings), infos)
+    in_metres = budgets and all(map(is_distance, budgets))
+    made = kind(**for_distances(kind.settings_type, agreed) if in_metres else agreed)
     check_task(made, task)
     files = _read(made, names, model_class)
     if not files:

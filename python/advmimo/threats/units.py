@@ -102,6 +102,11 @@ def parse_number(amount: float | str, name: str) -> tuple[float, str]:
     return float(match[1]), match[2]
 
 
+def is_distance(amount: float | str | None) -> bool:
+    match = _AMOUNT.fullmatch(str(amount))
+    return match is not None and match[2].lower() in _METRES
+
+
 class TimesRms(float):
     """A budget that was given in dB: each row's is this many times its own RMS.
 

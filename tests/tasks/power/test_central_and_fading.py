@@ -341,3 +341,14 @@ def test_a_trained_central_network_of_gains_learns_and_never_meets_its_drops(tru
         key.key: each.value for key, each in task.test_set(model, Sampling()).baselines.items()
     }
     assert counts["drops_examined"] == 300
+
+
+def test_the_unit_of_eps_tells_what_is_false(run, central):
+    save_checkpoint("m.safetensors", central, {})
+    command = "attack --model m.safetensors --inputs fading --scaling db --precoder mmmse --json"
+    command += " --attack fgsm --samples 4 --budget-only"
+    results = run(f"{command} --eps 5m --stay-in-cell")
+    assert results["settings"]["misreported"] == "positions"
+    assert results["rows"][0]["eps_metres"] == 5
+    assert "every eps in metres" in run(f"{command} --eps 5m --eps 2dB", 1)
+    assert "in dB" in run(f"{command} --eps 5m --misreported gains", 1)

@@ -102,9 +102,10 @@ class Settings(System):
     )
     misreported: str = setting(
         "gains",
-        "With --inputs fading, what is false: gains (eps in dB) or positions (eps in metres).",
+        "With --inputs fading, what is false: gains, or positions where eps is in metres.",
         threat=True,
         choices=("gains", "positions"),
+        for_metres="positions",
         needs=("inputs", ["fading"]),
     )
     spoofed_users: str = setting(

@@ -36,7 +36,8 @@ class _GainError:
     def to_input_units(self, amount: float, unit: str, norm: str) -> float:
         if unit.lower() in ("", "m", "cm", "mm", "km"):
             raise InputError(
-                "give eps in dB, as in 2dB; or in metres, as in 5m, with --misreported positions"
+                "false gains need eps in dB, as in 2dB; for --misreported positions, give every "
+                "eps in metres"
             )
         choose("unit", unit, ["dB"])
         return amount / FADING_UNIT_DB
