@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
@@ -9,6 +9,9 @@ from advmimo.defenses.settings import DefenseSettings
 from advmimo.experiments.specification import OnTask, RecipeOptions, StartingModel, TrainingOptions
 from advmimo_cli.options import Json, Overwrite
 from advmimo_cli.output import print_json, progress_display
+
+if TYPE_CHECKING:
+    from advmimo.experiments.naming import TaskAndModel
 
 Defenses = Annotated[DefenseSettings, "Defences"]
 
@@ -64,8 +67,6 @@ def audit(
     (print_json if json else advmimo.report.print_audit)(result)
 
 
-def _subject(
-    on: OnTask, start: StartingModel, defenses: DefenseSettings
-) -> "experiments.TaskAndModel":
+def _subject(on: OnTask, start: StartingModel, defenses: DefenseSettings) -> "TaskAndModel":
     files, budgets = (start.model, start.model_class), [defenses.eps]
     return experiments.open_subject(on.task, on.task_settings, *files, budgets)

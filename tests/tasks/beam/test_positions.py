@@ -91,6 +91,7 @@ def test_labels_from_1_do_not_hide_coordinates_in_the_other_order(run):
     command = "attack --task beam --data d.csv:lat,lon --data y.npy --model m.safetensors"
     command += " --scaling min_max --attack fgsm --inputs"
     assert "--first-beam 1" in run(f"{command} lat_lon", 1)
+    assert "in the other order" in run(f"{command} lon_lat", 1)
 
 
 def test_the_default_attacks_reach_what_a_scan_of_the_road_does(run):

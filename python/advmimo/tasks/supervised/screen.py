@@ -62,7 +62,7 @@ def _noise(run: Run) -> Run:
 
 def _interval(metric: Metric) -> Column:
     def cell(run: Run) -> str:
-        return "{1} to {2}".format(*map(metric.text, run.estimate(metric)))
+        return " to ".join(map(metric.text, run.measurements[metric].interval or ()))
 
     return column(metric, "95%\ninterval", cell, is_spare=True)
 
