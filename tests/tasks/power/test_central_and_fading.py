@@ -17,10 +17,12 @@ from advmimo.experiments import (
     train_model,
 )
 from advmimo.experiments.naming import open_subject
+from advmimo.graph.weights import affine
 from advmimo.io import Checkpoint, save_checkpoint
 from advmimo.tasks import power
 from advmimo.tasks.power.central import by_cell
 from advmimo.tasks.power.fading import PathLoss, fading_within
+from advmimo.tasks.power.foreign import decibels
 from advmimo.tasks.power.misled_solver import misled_powers
 from advmimo.tasks.power.networks import for_every_cell, new_network
 from advmimo.tasks.power.shipped import FOLDER
@@ -352,3 +354,19 @@ def test_the_unit_of_eps_tells_what_is_false(run, central):
     assert results["rows"][0]["eps_metres"] == 5
     assert "every eps in metres" in run(f"{command} --eps 5m --eps 2dB", 1)
     assert "in dB" in run(f"{command} --eps 5m --misreported gains", 1)
+
+
+@pytest.mark.parametrize("unit", ["w", "shares", "dbm"])
+def test_powers_in_another_unit_give_the_same_model(central, truth, unit):
+    layers = {
+        "w": [affine(scale=1e-3).module()],
+        "shares": [affine(scale=1 / 500).module()],
+        "dbm": [decibels()],
+    }
+    network = nn.Sequential(central, *layers[unit])
+    with pytest.raises(InputError, match=f"give --powers-in {unit}"):
+        assembled([network], scaling="db")
+    _, model = assembled([network], scaling="db", powers_in=unit)
+    gains = torch.tensor(truth[0][:20]).float()
+    expected = central(gains.flatten(1)).view(20, 4, 5)
+    torch.testing.assert_close(model(power.fading_to_inputs(gains)), expected, rtol=0, atol=0.02)

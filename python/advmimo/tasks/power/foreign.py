@@ -8,7 +8,7 @@ from functools import lru_cache
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.graph.ops.activations import Clamp, Log
+from advmimo.graph.ops.activations import Clamp, Exp, Log
 from advmimo.graph.weights import affine
 from advmimo.io.files import parsing
 from advmimo.models.widths import outputs_on
@@ -52,6 +52,14 @@ def input_adapter(settings: Settings, cell: int = 0) -> nn.Sequential:
         to_scores = affine(scale=INPUT_UNIT_M / std, shift=(centres - mean) / std)
         return nn.Sequential(to_scores.module()).eval()
     return nn.Sequential(to_metres, decibels(), affine(mean, 1 / std).module()).eval()
+
+
+def output_adapter(settings: Settings) -> nn.Sequential:
+    """From a network's outputs to mW."""
+    if settings.powers_in == "dbm":
+        return nn.Sequential(affine(scale=math.log(10) / 10).module(), Exp().module()).eval()
+    factors = {"mw": [], "w": [1000.0], "shares": [MAX_POWER_MW]}[settings.powers_in]
+    return nn.Sequential(*(affine(scale=each).module() for each in factors)).eval()
 
 
 def check_networks(
@@ -138,12 +146,13 @@ def _check_units(powers: Tensor, settings: Settings) -> None:
     typical = float(powers.sum(1).nanmedian())
     if not 0.7 * MAX_POWER_MW < typical < 1.1 * MAX_POWER_MW:
         guesses = {
-            "W": (0.3, 0.6),
-            "shares of the budget": (0.8, 1.2),
-            "dBm": (12 * settings.users, 28 * settings.users),
+            "W; give --powers-in w": (0.3, 0.6),
+            "shares of the budget; give --powers-in shares": (0.8, 1.2),
+            "dBm; give --powers-in dbm": (12 * settings.users, 28 * settings.users),
         }
         units = [name for name, (low, high) in guesses.items() if low < typical < high]
-        cause = f"they look like {units[0]}" if units else "check their unit, and --scaling"
+        is_likely = units and settings.powers_in == "mw"
+        cause = f"they look like {units[0]}" if is_likely else "check --powers-in and --scaling"
         raise InputError(
             f"its powers sum to about {typical:.3g}, not to nearly {MAX_POWER_MW:g} mW: {cause}"
         )

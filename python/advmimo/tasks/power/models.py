@@ -18,7 +18,7 @@ from advmimo.models.joint import Joint, gather_networks, members, wrapped
 from advmimo.models.origin import keep_origin, network_names, origin_of, was_trained_here
 from advmimo.models.widths import input_width, outputs_on
 from advmimo.tasks.power import central, fit
-from advmimo.tasks.power.foreign import check_networks, input_adapter
+from advmimo.tasks.power.foreign import check_networks, input_adapter, output_adapter
 from advmimo.tasks.power.foreign_fading import links_of, links_with
 from advmimo.tasks.power.networks import summing
 from advmimo.tasks.power.settings import LOCAL_LINKS, Settings, System
@@ -45,7 +45,12 @@ def shipped_model(settings: Settings, name: str | None) -> Joint:
 
 def adapted(settings: Settings, network: nn.Module, cell: int) -> nn.Module:
     """A user's network for that cell, or for all, as it takes the task's inputs."""
-    return wrapped(_on_flat_rows(settings, network), before=input_adapter(settings, cell))
+    return wrapped(_bare(settings, network), before=input_adapter(settings, cell))
+
+
+def _bare(settings: Settings, network: nn.Module) -> nn.Module:
+    """A user's network on flat rows of its own inputs, with outputs in mW."""
+    return wrapped(_on_flat_rows(settings, network), after=output_adapter(settings) or None)
 
 
 def _on_flat_rows(settings: Settings, network: nn.Module) -> nn.Module:
@@ -141,9 +146,7 @@ def _central(settings: Settings, files: ModelFiles) -> nn.Module:
     if file.info:
         return central.as_central(network, settings)
     model = central.as_central(adapted(settings, network, 0), settings)
-    bare = [
-        _Cell(_on_flat_rows(settings, network), cell, settings) for cell in range(settings.cells)
-    ]
+    bare = [_Cell(_bare(settings, network), cell, settings) for cell in range(settings.cells)]
     names = [f"{path} (cell {cell + 1})" for cell in range(settings.cells)]
     with evaluating(model):
         check_networks(members(central.by_cell(model, settings)), bare, names, settings, model)
@@ -169,7 +172,7 @@ def _for_each_cell(settings: Settings, files: ModelFiles) -> Joint:
     def prepare(network: nn.Module, path: Path) -> nn.Module:
         for_one_cell(settings, network, path in foreign)
         cell = len(bare) % settings.cells
-        bare.append(_on_flat_rows(settings, network))
+        bare.append(_bare(settings, network) if path in foreign else network)
         return adapted(settings, network, cell) if path in foreign else network
 
     models = [(path, file.model) for path, file in files]

@@ -151,6 +151,12 @@ class Settings(System):
         choices=LINKS,
         needs=("inputs", ["fading"]),
     )
+    powers_in: str = setting(
+        "mw",
+        "What your networks give: mw, w, dbm, or shares of the budget.",
+        stored=False,
+        choices=("mw", "w", "dbm", "shares"),
+    )
     statistics: str = setting(
         "",
         "For their z-score: a file with mean and std, or their training data.",
@@ -219,8 +225,14 @@ class Settings(System):
     def check_built_in_scaling(self) -> None:
         if self.has_own_scaling:
             raise InputError("--scaling and --statistics describe your own networks; give --model")
-        if self.links != "all":
-            raise InputError("--links describes your own networks; give --model or --model-class")
+        for option, is_given in (
+            ("links", self.links != "all"),
+            ("powers-in", self.powers_in != "mw"),
+        ):
+            if is_given:
+                raise InputError(
+                    f"--{option} describes your own networks; give --model or --model-class"
+                )
 
     @property
     def spoofed(self) -> list[int]:
