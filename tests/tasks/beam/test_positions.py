@@ -87,7 +87,7 @@ def test_own_network_loses_what_geometry_says(run, scaling, other):
 
 def test_labels_from_1_do_not_hide_coordinates_in_the_other_order(run):
     save_network("min_max")
-    np.save("y.npy", POWERS_DB.argmax(1) + 1)
+    np.save("y.npy", (POWERS_DB.argmax(1) + 1).clip(max=7))
     command = "attack --task beam --data d.csv:lat,lon --data y.npy --model m.safetensors"
     command += " --scaling min_max --attack fgsm --inputs"
     assert "--first-beam 1" in run(f"{command} lat_lon", 1)
