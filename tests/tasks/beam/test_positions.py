@@ -91,7 +91,7 @@ def test_labels_from_1_do_not_hide_coordinates_in_the_other_order(run):
     command = "attack --task beam --data d.csv:lat,lon --data y.npy --model m.safetensors"
     command += " --scaling min_max --attack fgsm --inputs"
     assert "--first-beam 1" in run(f"{command} lat_lon", 1)
-    assert "in the other order" in run(f"{command} lon_lat", 1)
+    assert "the coordinates' order" in run(f"{command} lon_lat", 1)
 
 
 def test_the_default_attacks_reach_what_a_scan_of_the_road_does(run):
@@ -214,3 +214,14 @@ def test_deepsense_from_its_raw_files(run, reference_data):
     (row,) = run("certify --task beam --model m.safetensors --samples 20 --eps 1m --json")["rows"]
     assert row["clean_power_lost_db"] < row["constant_power_lost_db"] / 2
     assert row["clean_power_lost_db"] < row["power_lost_db"] <= row["power_lost_bound_db"]
+
+
+def test_a_classifier_on_drives_that_pass_the_same_places(run):
+    places = np.where(np.arange(400) % 4, ALONG.round(1), ALONG)
+    np.savez("c.npz", x=np.c_[places, -places], y=POWERS_DB.argmax(1), drive=DRIVES)
+    data = "--task classify --data c.npz:x --data c.npz:y --split-by drive"
+    run(f"train {data} --steps 5 --out m.safetensors")
+    (row,) = run("attack --task classify --model m.safetensors --attack fgsm --json")["rows"]
+    # Of two drives' rows at new places, which count as two trials.
+    assert row["samples"] == 20
+    assert row["clean_accuracy_high"] - row["clean_accuracy_low"] > 0.5

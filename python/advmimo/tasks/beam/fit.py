@@ -74,16 +74,23 @@ def check_fit(users: SplitUsers, model: nn.Module, names: Sequence[str]) -> None
         if not (is_useless or is_found):
             continue
         verdict = f"no better than one constant beam's {constant[:, station].mean():.0%}"
-        likely = (
-            f"it reaches {others[cause].mean():.0%} {cause}"
-            if is_found
-            else "check the order of the base stations, the inputs' scale and layout, and the "
-            "array's size and rotation"
-        )
+        likely = f"it reaches {others[cause].mean():.0%} {cause}" if is_found else _to_check(users)
         raise InputError(
             f"{name}: its beams have {own.mean():.0%} of the best one's gain"
             f"{f', {verdict}' * is_useless}; {likely}"
         )
+
+
+def _to_check(users: SplitUsers) -> str:
+    suspects = {
+        "the order of the base stations": users.stations > 1,
+        "the inputs' scale and layout": users.positions is None,
+        "--scaling and the coordinates' order": users.positions is not None,
+        "the array's size and rotation": isinstance(users, Users),
+        "--first-beam": users.has_labels,
+    }
+    *others, last = (name for name, applies in suspects.items() if applies)
+    return f"check {', '.join([*others, 'and ' * bool(others) + last])}"
 
 
 def _other_readings(

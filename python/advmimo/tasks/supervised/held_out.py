@@ -87,7 +87,8 @@ def _is_its_data(sides: Sides, record: Row, is_last: bool) -> bool:
         return False  # The user vouches for it, and rows that are known are left out all the same.
     seen, rows = Seen.restore(record["seen"]), sides.order[: sides.rows_at_once]
     inputs = sides.data.inputs(rows)
-    trained = torch.isin(keys_of(inputs), seen.rows)
+    keys = keys_of(inputs)
+    trained = torch.isin(keys, seen.rows)
     if seen.may_be_rounded_in(inputs, trained):
         raise InputError(
             "the data resembles the model's training data but for small changes, as by rounding, "
@@ -97,16 +98,17 @@ def _is_its_data(sides: Sides, record: Row, is_last: bool) -> bool:
         groups = sides.groups
         if groups is None and len(seen.groups):
             raise InputError("the model was trained with --split-by; give the same here")
-        # A few rows can have copies in another group.
-        if (
-            groups is not None
-            and torch.isin(groups[rows[trained]], seen.groups).double().mean() < 0.9
-        ):
+        if groups is not None and not _lie_in(seen.groups, keys[trained], groups[rows[trained]]):
             raise InputError(
                 f"the model was not trained with --split-by {sides.data.settings.split_by}, so it "
                 "has met those groups; train it with that option"
             )
     return bool(trained.any())
+
+
+def _lie_in(wanted: Tensor, keys: Tensor, groups: Tensor) -> bool:
+    """Whether nearly all distinct rows occur in the `wanted` groups, whatever copies exist."""
+    return len(keys[torch.isin(groups, wanted)].unique()) >= 0.9 * len(keys.unique())
 
 
 def _is_its_private_data(sides: Sides, counts: Row, is_last: bool) -> bool:
