@@ -114,8 +114,8 @@ def _fronts(region: Region, width: int) -> list[Front]:
 def _no_bound(threat: Threat, cause: str) -> Unsupported:
     kind = type(threat).__name__
     return Unsupported(
-        f"there is no bound for the threat {kind}: {cause}; a proof needs a known affine map to "
-        f"the model's input, in which {_USE_SMOOTHING}"
+        f"there is no bound for the threat {kind}: {cause}; for a budget on the model's input, "
+        + _USE_SMOOTHING
     )
 
 

@@ -105,14 +105,15 @@ def fixed_graphs(
 
     graphs = folded(shape[0] or 1)
     for rows in _OTHER_BATCH_SIZES:
+        cause = ""
         try:
             others = folded(rows)
-        except Unsupported:
-            others = []
+        except Unsupported as error:
+            others, cause = [], f" ({error})"
         if not _are_equal(graphs, others):
             raise Unsupported(
                 f"it is another function for a batch of {rows:,} than for one of "
-                f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls"
+                f"{shape[0] or 1:,}: it depends on the batch's size or on earlier calls{cause}"
             )
     return graphs
 
