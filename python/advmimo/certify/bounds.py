@@ -15,7 +15,7 @@ from advmimo.attacks.problem import Models, Objectives
 from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.search import Search, better_of
-from advmimo.certify.limits import possible_largest
+from advmimo.certify.choices import choices_within
 from advmimo.certify.networks import bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.certify.proofs import Proof, check_has_proof, proof_of
@@ -115,19 +115,25 @@ def possible_choices(
     bounds: Bounds | None = None,
     norm: Norm = "linf",
     threat: Threat | None = None,
+    time_limit_s: float = 0.0,
     backend: Backend = "auto",
 ) -> Tensor:
     """Bool, shaped as the outputs: those that could be the largest somewhere within the budget.
 
-    Of a model that ends in a softmax, they are the logits that could be.
+    Of a model that ends in a softmax, they are the logits that could be. Where at most eight
+    numbers move, their range is halved for up to `time_limit_s`, until all that are left do lead.
     """
+    check_non_negative("time_limit_s", time_limit_s)
     region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, norm, bounds)).region
     with torch.inference_mode(False), torch.no_grad():
-        parts = [
-            torch.stack([possible_largest(Planes(*each, backend)) for each in part.networks], 1)
-            for part in relaxed_parts(model, region, on_logits=True)
-        ]
-        possible = torch.cat(parts)
+        parts = relaxed_parts(model, region, on_logits=True)
+        networks = [each for part in parts for each in part.networks]
+        end, found = time.monotonic() + time_limit_s, []
+        for done, each in enumerate(networks):
+            seconds = (end - time.monotonic()) / (len(networks) - done)
+            found.append(choices_within(Planes(*each, backend), seconds))
+        count = len(parts[0].networks)
+        possible = torch.stack([torch.cat(found[index::count]) for index in range(count)], 1)
     return possible if isinstance(model, Joint) else possible[:, 0]
 
 

@@ -90,10 +90,10 @@ def halve_boxes(
         now, later = slice(_CASES_AT_ONCE), slice(_CASES_AT_ONCE, None)
         box, own = cases.select(now), rows[now]
         limit, points = assess(box, own)
-        limit = torch.fmin(limit, limits[now]).masked_fill(_misses_ball(box), -math.inf)
+        limit = torch.fmin(limit, limits[now]).masked_fill(misses_ball(box), -math.inf)
 
         points = _into_ball(points, box)
-        scores = score(points, own).masked_fill(_misses_ball(box), -math.inf)
+        scores = score(points, own).masked_fill(misses_ball(box), -math.inf)
         best.scatter_reduce_(0, own, scores, "amax")
         is_best = scores == best[own]
         worst_points[own[is_best]] = points[is_best]
@@ -102,7 +102,7 @@ def halve_boxes(
         reach, feature = (box.radius * pull[own] * can_cut).max(1, keepdim=True)
         is_open = (limit > thresholds[own]) & (reach[:, 0] > 0)
         settled.scatter_reduce_(0, own[~is_open], limit[~is_open], "amax")
-        halves = _halves(box.select(is_open), feature[is_open])
+        halves = halved(box.select(is_open), feature[is_open])
         cases = Box.joined([cases.select(later), *halves])
         rows = torch.cat([rows[later], own[is_open].repeat(2)])
         limits = torch.cat([limits[later], limit[is_open].repeat(2)])
@@ -119,7 +119,7 @@ def _pull(graph: Graph) -> Tensor:
     return torch.from_numpy(sum(as_scipy(size).sum(0) for size in sizes)).to(sizes[0].device)
 
 
-def _halves(box: Box, feature: Tensor) -> list[Box]:
+def halved(box: Box, feature: Tensor) -> list[Box]:
     step = torch.zeros_like(box.radius).scatter(1, feature, box.radius.gather(1, feature) / 2)
     # The new centres are rounded, so the halves overlap by that much.
     radius = box.radius - step + 2.0**-52 * (box.centre.abs() + step) * (step > 0)
@@ -133,7 +133,7 @@ def _from_centre(points: Tensor, box: Box) -> Tensor:
     return scaled.square().sum(1, keepdim=True).sqrt()
 
 
-def _misses_ball(box: Box) -> Tensor:
+def misses_ball(box: Box) -> Tensor:
     if box.ball is None:
         return torch.zeros_like(box.radius[:, 0], dtype=torch.bool)
     radius = box.radius + 2.0**-50 * (box.centre.abs() + box.radius)

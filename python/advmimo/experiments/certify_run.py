@@ -112,13 +112,14 @@ def _proven(
     """
     if (limits := getattr(test_set, "limits", None)) is not None:
         return cast(Measurements, limits(model, threat, seconds, backend, progress))
-    x, options = test_set.x, dict[str, Any](threat=threat)
+    x = test_set.x
+    options: dict[str, Any] = {"threat": threat, "time_limit_s": seconds, "backend": backend}
     if getattr(test_set, "makes_a_choice", True) and (
         found := test_set.certified(certify.possible_choices(model, x, **options))
     ):
         return found
     networks, objectives = zip(*targets_of(test_set, model)[0], strict=True)
-    bound = certify.upper_bound(networks, x, objectives, time_limit_s=seconds, **options)
+    bound = certify.upper_bound(networks, x, objectives, **options)
     if not bound.isfinite().all():
         raise InputError("there is no finite bound at so large an eps; float32 may overflow")
     return plain({VALUE_BOUND: float(bound.mean())})

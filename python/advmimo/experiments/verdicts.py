@@ -3,8 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -118,7 +117,8 @@ class _Ladder:
         """A search starts with the linear bound, which is to take at most half of its time."""
         job = self.jobs[level]
         job.seconds, affordable = seconds, int(seconds / 2 / max(job.seconds_a_row, 1e-9))
-        self._settle(level, job.undecided[: max(affordable, 1)].sort().values, seconds)
+        rows = job.undecided[: max(affordable, 1)].sort().values
+        self._settle(level, rows, max(seconds - len(rows) * job.seconds_a_row, seconds / 2))
 
     def press_on(self, further: Sequence[Objective]) -> None:
         """With the rows that are broken, towards a greater harm."""
@@ -131,7 +131,7 @@ class _Ladder:
 
     def _settle(self, level: int, rows: Tensor, seconds: float) -> None:
         found, is_enclosed = self._verify(self.jobs[level].threat, rows, seconds)
-        excess = (found.bound - self._target.objective.threshold).nan_to_num(torch.inf, torch.inf)
+        excess = found.bound - cast(float, self._target.objective.threshold)
         self.jobs[level].excess[rows] = excess.minimum(self.jobs[level].excess[rows])
         for smaller in self.jobs[:level]:
             smaller.excess[rows[excess <= 0]] = 0
@@ -144,15 +144,17 @@ class _Ladder:
             job.variable[rows[is_new]] = found.variable[is_new].to(job.variable)
             job.broken[rows[is_new]] = True
 
-    def _verify(self, threat: Threat, rows: Tensor, seconds: float) -> tuple[Any, bool]:
+    def _verify(
+        self, threat: Threat, rows: Tensor, seconds: float
+    ) -> tuple[certify.Verdict[Tensor], bool]:
         """And whether it was of a region round the true one, whose points are no attacks."""
         x, (network, objective) = self._test_set.x, self._target
         bounded = network, x[rows], threat.select(x, rows)
         enclosure = getattr(self._test_set, "enclosure", None)
         inner, centres, threat = enclosure(*bounded) if enclosure else bounded
-        aim = objective.select(rows)
-        bound = certify.upper_bound(inner, centres, aim, threat=threat, time_limit_s=seconds)
-        return SimpleNamespace(bound=bound, broken=bound < -torch.inf), True
+        options: dict[str, Any] = {"time_limit_s": seconds, "backend": self._backend}
+        found = certify.verify(inner, centres, objective.select(rows), threat=threat, **options)
+        return found, inner is not network
 
 
 def verdicts(

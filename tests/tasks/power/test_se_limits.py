@@ -117,9 +117,11 @@ def test_with_no_budget_the_limits_are_the_se_itself():
     model, x, gains = small_case(settings)
     found = power.se_bounds(model, x, gains, settings, eps=0)
     se = se_of(model(x)[..., :2], gains)
-    torch.testing.assert_close(found.user_floors.flatten(1), se, atol=1e-3, rtol=0)
-    torch.testing.assert_close(found.sum_floor, se.sum(1), atol=1e-3, rtol=0)
-    torch.testing.assert_close(found.own_ceiling, se[:, 0], atol=1e-3, rtol=0)
+    below = se - found.user_floors.flatten(1), se.sum(1) - found.sum_floor
+    # What is left is the allowance for rounding.
+    assert all(
+        ((gaps > 0) & (gaps < 0.005)).all() for gaps in (*below, found.own_ceiling - se[:, 0])
+    )
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
@@ -139,6 +141,14 @@ def test_halving_an_offset_brings_the_floor_to_the_least_on_a_grid(norm):
     assert (plain <= halved).all()
     assert (halved <= least).all()
     assert (least - halved).mean() < 0.03 < (least - plain).mean()
+
+
+def test_the_kernel_and_its_twin_give_the_same_floors(needs_kernels):
+    model, x, gains = small_case(power.PowerTask(**SMALL))
+    native, twin = (
+        power.se_bounds(model, x, gains, eps=0.1, backend=b) for b in ("native", "torch")
+    )
+    torch.testing.assert_close(native[:2], twin[:2], atol=0.01, rtol=0)
 
 
 def test_a_projection_changes_no_floor():
@@ -172,6 +182,7 @@ def test_what_does_not_fit_is_refused():
             power.se_bounds(*arguments, eps=0.1)
 
 
+@pytest.mark.slow
 def test_the_command_gives_floors_in_its_rows_table_finding_and_figure(run):
     line = "certify --arch model1 --aim sum_se --solver-drops 0 --samples 4 --eps 1m --eps 5m"
     text, stored = run(line), run(f"{line} --json")
@@ -186,6 +197,23 @@ def test_the_command_gives_floors_in_its_rows_table_finding_and_figure(run):
     figure = next(pictures(results, REPORTING)).figure
     (drawn,) = figure.findobj(lambda part: part.get_gid() == "proven floor")
     assert list(drawn.get_ydata()) == floors
+
+
+@pytest.mark.parametrize(
+    ("options", "lower", "upper"),
+    [
+        ("--aim own_se", "own_se", "own_se_ceiling"),
+        pytest.param(
+            "--aim weakest_user --threat per_cell --norm l2",
+            "weakest_user_se_floor",
+            "weakest_user_se",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_the_commands_attack_stays_within_its_limit(run, options, lower, upper):
+    (row,) = run(f"certify --arch model1 {options} --samples 2 --eps 2m --json")["rows"]
+    assert row[upper] - 0.02 < row[lower] < row[upper]
 
 
 @pytest.mark.slow

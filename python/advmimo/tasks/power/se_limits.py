@@ -66,7 +66,7 @@ def se_bounds(
         gains: Those of the drops' true positions.
         settings: Such as a `PowerTask`: who lies and how, and the aim whose bound gets the time.
             By default all users lie, all cells hear one lie, and the aim is the sum SE.
-        time_limit_s: For halving the region, where the attacker chooses at most six numbers.
+        time_limit_s: For halving the region, where the attacker chooses at most eight numbers.
     """
     check_non_negative("time_limit_s", time_limit_s)
     shape = gains.signal.shape

@@ -1,0 +1,35 @@
+"""Which outputs can be the largest, with the region halved where few numbers move."""
+
+import torch
+from torch import Tensor
+
+from advmimo.certify.limits import possible_largest
+from advmimo.certify.linear import Box
+from advmimo.certify.planes import Planes, outputs_at
+from advmimo.certify.refinement import Cases, has_centre_inside, is_worth_halving, refined
+
+_CASES_AT_ONCE = 512
+
+
+def choices_within(planes: Planes, seconds: float) -> Tensor:
+    """Bool `[n, outputs]`. A case is left once each of its choices is made somewhere in its row."""
+    possible = possible_largest(planes)
+    if seconds <= 0 or not is_worth_halving(planes.box):
+        return possible
+    made = torch.zeros_like(possible)
+
+    def try_centres(rows: Tensor, box: Box) -> None:
+        inside = has_centre_inside(box)
+        made[rows[inside], outputs_at(planes.graph, box.centre[inside]).argmax(1)] = True
+
+    def ruled_out(rows: Tensor, box: Box) -> Tensor:
+        try_centres(rows, box)
+        return (~possible_largest(planes.over(box))).float()
+
+    def need(cases: Cases) -> Tensor:
+        """The widest go first."""
+        has_doubt = (cases.floors.eq(0) & ~made[cases.rows]).any(1)
+        return has_doubt * cases.box.radius.sum(1) / planes.box.radius.sum(1)[cases.rows]
+
+    try_centres(torch.arange(len(made), device=made.device), planes.box)
+    return refined(planes.box, (~possible).float(), ruled_out, need, seconds, _CASES_AT_ONCE) == 0
