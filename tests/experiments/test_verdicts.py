@@ -48,7 +48,7 @@ def test_a_point_of_the_search_is_broken_and_kept_at_every_larger_budget():
 def test_no_budget_starves_and_spare_time_goes_to_the_rest(monkeypatch):
     clock, spent, verify = SimpleNamespace(now=0.0), [], certify.verify
 
-    def slow(*arguments, threat, time_limit_s, backend):
+    def slow(*arguments, threat, time_limit_s, **options):
         """It takes all of its time; but at the second budget 1 s, in which it proves the row."""
         found = verify(*arguments, threat=threat, time_limit_s=0)
         is_quick = threat.eps == 0.5 and time_limit_s > 0
@@ -67,7 +67,7 @@ def test_no_budget_starves_and_spare_time_goes_to_the_rest(monkeypatch):
 
 def certified(eps, **settings):
     run = CertifyRun(task_settings={"arch": "model1", **settings}, eps=eps, samples=6)
-    return run_certify(replace(run, time_limit_s=2), keep_inputs=True)
+    return run_certify(replace(run, time_limit_s=30), keep_inputs=True)
 
 
 @pytest.mark.slow

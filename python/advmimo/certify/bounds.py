@@ -92,11 +92,12 @@ def verify(
     threat: Threat | None = None,
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
     backend: Backend = "auto",
+    attack: bool = True,
 ) -> Verdict[Array]:
     """`upper_bound`, with the worst point of `auto` and of the cases, so that each row is broken,
     safe or undecided. With a `time_limit_s` of 0 there is no attack, and the point is x itself."""
     whole = as_threat(threat, eps, norm, bounds)
-    call = _Call(model, x, objective, whole, time_limit_s, backend)
+    call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
     problem, run = call.problem, call.worst()
     found = problem.result(Result, run)
     thresholds = [each.threshold for each in problem.objectives]
@@ -148,12 +149,14 @@ class _Call:
         threat: Threat,
         time_limit_s: float,
         backend: Backend,
+        attacks: bool = True,
     ) -> None:
         check_non_negative("time_limit_s", time_limit_s)
         self._backend: Backend = choose("backend", backend, BACKENDS)
         # "native" speaks of the bounds. The attack takes a kernel wherever it has one.
         attacks_on: Backend = "torch" if self._backend == "torch" else "auto"
         problem = bounded_problem(model, x, objective, threat)._replace(backend=attacks_on)
+        self._attacks = attacks and time_limit_s > 0
         self.problem, self._seconds = problem, time_limit_s
         self._attack = lambda: Auto(threat=threat, backend=attacks_on)(model, x, objective)
         for each in problem.objectives:
@@ -170,7 +173,7 @@ class _Call:
 
     def worst(self) -> Run:
         run = self._scored(self._points)
-        if not self._seconds:
+        if not self._attacks:
             return run
         return run._replace(outcome=better_of(self._attacked.outcome, run.outcome))
 
@@ -198,7 +201,8 @@ class _Call:
         if not undecided.any():
             return
         # No bound can clear a row that an attack breaks, so no time is spent on one.
-        undecided &= ~self._attacked.outcome.success
+        if self._attacks:
+            undecided &= ~self._attacked.outcome.success
         end, left = time.monotonic() + self._seconds, int(undecided.sum())
         for index, parts in enumerate(self._parts):
             for number, part in enumerate(parts):

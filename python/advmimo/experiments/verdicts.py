@@ -152,7 +152,11 @@ class _Ladder:
         bounded = network, x[rows], threat.select(x, rows)
         enclosure = getattr(self._test_set, "enclosure", None)
         inner, centres, threat = enclosure(*bounded) if enclosure else bounded
-        options: dict[str, Any] = {"time_limit_s": seconds, "backend": self._backend}
+        options: dict[str, Any] = {
+            "time_limit_s": seconds,
+            "backend": self._backend,
+            "attack": False,
+        }
         found = certify.verify(inner, centres, objective.select(rows), threat=threat, **options)
         return found, inner is not network
 

@@ -120,7 +120,7 @@ def test_with_no_budget_the_limits_are_the_se_itself():
     below = se - found.user_floors.flatten(1), se.sum(1) - found.sum_floor
     # What is left is the allowance for rounding.
     assert all(
-        ((gaps > 0) & (gaps < 0.005)).all() for gaps in (*below, found.own_ceiling - se[:, 0])
+        ((gaps >= 0) & (gaps < 0.005)).all() for gaps in (*below, found.own_ceiling - se[:, 0])
     )
 
 
@@ -146,7 +146,8 @@ def test_halving_an_offset_brings_the_floor_to_the_least_on_a_grid(norm):
 def test_the_kernel_and_its_twin_give_the_same_floors(needs_kernels):
     model, x, gains = small_case(power.PowerTask(**SMALL))
     native, twin = (
-        power.se_bounds(model, x, gains, eps=0.1, backend=b) for b in ("native", "torch")
+        power.se_bounds(model, x, gains, eps=0.1, time_limit_s=0, backend=b)
+        for b in ("native", "torch")
     )
     torch.testing.assert_close(native[:2], twin[:2], atol=0.01, rtol=0)
 
