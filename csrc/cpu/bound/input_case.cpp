@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <numeric>
 #include <utility>
 
 namespace advmimo::cpu {
@@ -14,6 +15,8 @@ constexpr double kLost = 0x1p-40;
 constexpr double kFinest = 0x1p-24;
 constexpr float kCloseEnough = 0.05f;  // see Refinement
 constexpr int kMixingRounds = 3;
+// An allowance is at least 2^-24 of its function's terms, so this covers float64's sums of them.
+constexpr double kMixingError = 0x1p-8;
 
 double middle(const InputCase& box, int k) { return (box.low[k] + box.high[k]) / 2; }
 double half(const InputCase& box, int k) { return (box.high[k] - box.low[k]) / 2; }
@@ -68,6 +71,9 @@ bool CaseWorker::examine(const SearchedRow& row, InputCase& open, InputCase& oth
     mix();
     limit = std::min(peak(mixed_), *std::min_element(limits_.begin(), limits_.end()));
     deciding = &mixed_, open.mixture = mixed_.mixture;
+    // Or its sum would drift from 1, case after case.
+    const double sum = std::accumulate(open.mixture.begin(), open.mixture.end(), 0.0);
+    for (double& share : open.mixture) share /= sum;
   }
   open.limit = std::min(open.limit, limit);
   if (open.limit <= row.threshold) return settle(false);
@@ -153,7 +159,7 @@ bool CaseWorker::find_planes(const float* known) {
     double allowance = mixed_allowance;
     if (f < functions) {
       allowance = goal_.allowance(&weights_[f * outputs], memory_.output(), outputs);
-      if (count > functions) mixed_allowance += box.mixture[f] * allowance * (1 + 0x1p-8);
+      if (count > functions) mixed_allowance += box.mixture[f] * allowance * (1 + kMixingError);
     }
     if (count > functions) {
       plane.mixture = box.mixture;

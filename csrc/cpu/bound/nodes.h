@@ -239,8 +239,8 @@ class NodeBound {
       const Intercepts around = curve.intercepts(low, high, slopes.chord);
       vectors(value_.error)[v] = curve.rounding_error(low, high) + kFloor;
       vectors(value_.gap)[v] = curve.is_straight(low, high) ? Vector{} : around.most - around.least;
-      totals +=
-          activate_forms(v, around, slopes.chord, range) + vectors(value_.error)[v] + far + 1.0f;
+      totals += activate_forms(v, around, slopes.chord, range) + vectors(value_.error)[v] + far +
+                magnitude(bias) + slack + 1.0f;
     }
     value_.total = 2 * lane_sum(totals);
     state_.underflow += 4.0 * kSmallest * value_.total;

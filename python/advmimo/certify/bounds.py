@@ -18,12 +18,12 @@ from advmimo.backends.search import Search, better_of
 from advmimo.certify.choices import choices_within
 from advmimo.certify.networks import bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
-from advmimo.certify.proofs import Proof, check_has_proof, proof_of
+from advmimo.certify.proofs import Proof, parts_of, proof_of
 from advmimo.errors import check_non_negative, choose
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
-from advmimo.objectives import Margin, SumAbove
+from advmimo.objectives import SumAbove
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import Norm
 
@@ -95,7 +95,11 @@ def verify(
     attack: bool = True,
 ) -> Verdict[Array]:
     """`upper_bound`, with the worst point of `auto` and of the cases, so that each row is broken,
-    safe or undecided. With a `time_limit_s` of 0 there is no attack, and the point is x itself."""
+    safe or undecided.
+
+    Work on a row ends once it is broken. With a `time_limit_s` of 0 there is no attack, and the
+    point is x itself.
+    """
     whole = as_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
     problem, run = call.problem, call.worst()
@@ -159,11 +163,9 @@ class _Call:
         self._attacks = attacks and time_limit_s > 0
         self.problem, self._seconds = problem, time_limit_s
         self._attack = lambda: Auto(threat=threat, backend=attacks_on)(model, x, objective)
-        for each in problem.objectives:
-            check_has_proof(each)
         with torch.inference_mode(False), torch.no_grad():
             self._parts = [
-                relaxed_parts(own, problem.region, on_logits=isinstance(aim, Margin))
+                parts_of(own, aim, problem.region)
                 for own, aim in zip(problem.models, problem.objectives, strict=True)
             ]
             self.limits = torch.stack(list(map(self._linear, range(len(self._parts)))))

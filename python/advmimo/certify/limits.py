@@ -35,9 +35,14 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
         return torch.logaddexp(raised, pad(lowered[..., 1:], (0, 1), value=-math.inf))
 
     above_cheapest = (log_total((cost - cheapest).log()) - log_total(torch.zeros_like(cost))).exp()
+    return ((cheapest + above_cheapest).amax(-1) + cost_rounding(cost)).sum(1)
+
+
+def cost_rounding(cost: Tensor) -> Tensor:
+    """`[n, networks]`: what float32 can add to each network's cost, once its logits are scaled."""
     _, networks, width = cost.shape
-    rounding = relative_error((networks + 1) * width + SOFTMAX_ROUNDINGS) * cost.abs().amax(-1)
-    return ((cheapest + above_cheapest).amax(-1) + rounding + 2 * width * SMALLEST).sum(1)
+    share = relative_error((networks + 1) * width + SOFTMAX_ROUNDINGS)
+    return share * cost.abs().amax(-1) + 2 * width * SMALLEST
 
 
 def possible_largest(planes: Planes) -> Tensor:

@@ -18,7 +18,7 @@ from advmimo.certify.linear import Box
 from advmimo.certify.lowering.node import AffineMap
 from advmimo.certify.matrices import as_scipy, as_torch
 from advmimo.graph.core import Graph, Node
-from advmimo.graph.ops.activations import Activation, Identity, Square
+from advmimo.graph.ops.activations import Activation, Identity
 from advmimo.graph.ops.base import Op
 from advmimo.graph.relaxation import Boundable
 from advmimo.graph.rounding import SMALLEST, RoundingModel, relative_error
@@ -49,25 +49,30 @@ def summed(graphs: Sequence[Graph], counts: Tensor) -> Graph:
     return Graph(graphs[0].input_shape, nodes)
 
 
-def squared_errors(graph: Graph, features: int, first_target: int) -> Graph:
-    """(output - target)², of an input that is widened to so many `features`.
+def against_fixed(
+    graph: Graph, activation: Activation, features: int, first_target: int, scale: float = 1.0
+) -> Graph:
+    """activation(scale · output - target), of an input that is widened to so many `features`.
 
     The targets are those from `first_target` on, which the box holds fixed.
     """
     nodes = [replace(node, op=_widened(node, features)) for node in graph.nodes]
     outputs, like = math.prod(graph.shape()), cast(Boundable, graph.ops[0]).constant
     ones, zeros = like.new_ones(outputs), like.new_zeros(outputs)
-    weights = [_diagonal(ones, outputs), _diagonal(-ones, features, first_target)]
-    # The target's cast, the difference, and float64's share.
+    weights = [_diagonal(scale * ones, outputs), _diagonal(-ones, features, first_target)]
+    # The target's cast or the scale's product, the difference, and float64's share.
     share = relative_error(3)
     errors = RoundingModel(
-        shares=[_diagonal(share * ones, outputs), _diagonal(share * ones, features, first_target)],
+        shares=[
+            _diagonal(share * scale * ones, outputs),
+            _diagonal(share * ones, features, first_target),
+        ],
         constant=zeros + 4 * SMALLEST,
         underflow=zeros,
-        bulk_weights=[2 * ones, like.new_full((features,), 2)],
+        bulk_weights=[2 * scale * ones, like.new_full((features,), 2)],
         bulk_constant=1.0,
     )
-    op = AffineMap(weights, zeros, Square(), errors)
+    op = AffineMap(weights, zeros, activation, errors)
     return Graph((features,), [*nodes, Node(op, (len(nodes), 0), (outputs,))])
 
 

@@ -17,14 +17,26 @@ from advmimo.certify.input_search import (
     moving_features,
     split_inputs,
 )
-from advmimo.certify.limits import most_cost, most_error
+from advmimo.certify.limits import cost_rounding, most_cost, most_error
 from advmimo.certify.linear import Box, Interval
-from advmimo.certify.networks import Part
-from advmimo.certify.objective_graphs import on_one_box, squared_errors, summed
+from advmimo.certify.networks import Part, relaxed_parts
+from advmimo.certify.objective_graphs import against_fixed, on_one_box, summed
 from advmimo.certify.planes import Planes, outputs_at
 from advmimo.errors import InputError
 from advmimo.graph.core import Graph
-from advmimo.objectives import ChoiceCost, Margin, Objective, SquaredError, SumAbove
+from advmimo.graph.ops.activations import Exp, Square
+from advmimo.models.isolation import Model
+from advmimo.objectives import (
+    CHOICE_SHARPNESS,
+    ChoiceCost,
+    Margin,
+    Objective,
+    SquaredError,
+    SumAbove,
+)
+from advmimo.threats.region import Region
+
+_NUMBERS_IN_PART = 2**23
 
 
 class Proof(ABC):
@@ -80,7 +92,7 @@ class _OfError(_OfIntervals):
         (graphs, box), targets = self._on_one_box(rows), self._data[rows].flatten(1)
         inputs, outputs, terms = box.centre.shape[1], self._data.shape[2], targets.shape[1]
         squares = [
-            squared_errors(graph, inputs + terms, inputs + index * outputs)
+            against_fixed(graph, Square(), inputs + terms, inputs + index * outputs)
             for index, graph in enumerate(graphs)
         ]
         planes = Planes(
@@ -95,8 +107,35 @@ class _OfCost(_OfIntervals):
         return most_cost(*self._intervals(), self._data)
 
     def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
-        """A softmax is no linear goal, so only the input is split, however many features move."""
+        """For one network, the cost is at most t if Σ exp(logit) · (cost - t) is at most 0."""
         (graphs, box), costs = self._on_one_box(rows), self._data[rows]
+        if len(graphs) > 1:
+            return self._search_joint(graphs, box, costs, threshold, limits, deadline)
+        # Taking the leading logit off each keeps the exponentials near 1.
+        logits = CHOICE_SHARPNESS * outputs_at(graphs[0], box.centre)
+        leading, inputs = logits.amax(1, keepdim=True).expand_as(logits), box.centre.shape[1]
+        graph = against_fixed(graphs[0], Exp(), inputs + logits.shape[1], inputs, CHOICE_SHARPNESS)
+        level = threshold - cost_rounding(costs)[..., None]
+        shares = _OfGoal(Planes(graph, box.beside(leading), self._backend), Goal(costs - level))
+        each, unknown = (
+            torch.arange(len(rows), device=rows.device),
+            torch.full_like(limits, math.inf),
+        )
+        excess, points = shares.search(each, 0.0, unknown, deadline)
+        return Found(limits.masked_fill(excess <= 0, threshold), points)
+
+    def _search_joint(
+        self,
+        graphs: list[Graph],
+        box: Box,
+        costs: Tensor,
+        threshold: float,
+        limits: Tensor,
+        deadline: float,
+    ) -> Found:
+        """A sum of softmaxes is no linear goal, so only the input can be split."""
+        if moving_features(box).sum(1).max() > MOST_FEATURES:
+            return Found(limits, box.centre)
         networks = [Planes(graph, box, self._backend) for graph in graphs]
 
         def assess(cases: Box, own: Tensor) -> Assessment:
@@ -141,12 +180,24 @@ def _stacked(networks: list[Planes]) -> tuple[Tensor, Tensor]:
     return torch.stack(lows, 1), torch.stack(highs, 1)
 
 
-def check_has_proof(objective: Objective) -> None:
+def parts_of(model: Model, objective: Objective, region: Region) -> list[Part]:
+    """All rows, in order, so few at a time that their intervals and goals fit in memory."""
     if type(objective) not in (SumAbove, Margin, SquaredError, ChoiceCost):
         raise InputError(
             f"cannot bound the objective {objective!r}; use SumAbove, Margin, SquaredError or "
             "ChoiceCost"
         )
+    parts, is_margin = [], isinstance(objective, Margin)
+    for part in relaxed_parts(model, region, on_logits=is_margin):
+        shapes = [node.shape for graph, _ in part.networks for node in graph.nodes]
+        numbers = sum(map(math.prod, shapes)) + is_margin * math.prod(shapes[-1]) ** 2
+        count, size = len(part.box.centre), max(_NUMBERS_IN_PART // numbers, 1)
+        for start in range(0, max(count, 1), size):
+            own, first = slice(start, start + size), part.rows.start + start
+            networks = [(graph, box.select(own)) for graph, box in part.networks]
+            rows = slice(first, first + min(size, count - start))
+            parts.append(part._replace(rows=rows, networks=networks, box=part.box.select(own)))
+    return parts
 
 
 def proof_of(
