@@ -200,6 +200,19 @@ def test_a_last_layer_leaves_the_noise_in_front(run, smoothed_power):
     assert model(torch.randn(50, 40))[..., :5].sum(-1).max() <= 500
 
 
+def test_a_trained_model_is_smoothed_as_it_is(run, signals):
+    network = nn.Sequential(nn.Flatten(), linear([[-1.0] + [0.0] * 7, [1.0] + [0.0] * 7]))
+    save_checkpoint("bare.safetensors", network, input_shape=(2, 4))
+    task, smoothing = f"--task classify {signals}", "--defense smoothing --noise 1"
+    run(f"train {task} --model bare.safetensors {smoothing} --out m.safetensors")
+    (row,) = run(f"attack {task} --model m.safetensors --attack fgsm --eps 0.5 --json")["rows"]
+    assert row["undefended_accuracy"] == 1
+    assert row["clean_accuracy"] == pytest.approx(phi(1.0), abs=0.03)
+    assert row["accuracy"] == pytest.approx(phi(0.5), abs=0.03)
+    again = f"train {task} --model m.safetensors {smoothing} --out twice.safetensors"
+    assert "smoothed already" in run(again, status=1)
+
+
 @pytest.mark.slow
 def test_beams_in_a_sweep(run, tmp_path):
     (tmp_path / "study.toml").write_text(

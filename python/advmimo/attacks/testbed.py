@@ -82,9 +82,9 @@ class Findings(NamedTuple):
     """An `x_adv` for each aim that has `aside_on`, if the attack made them."""
     ran_to_the_end: bool = False
     """No row stopped for good once it was broken, so the harm past that point counts too."""
-    is_repeat: bool = False
-    """They were measured before, on other noise of a smoothed model. What is slow to work out,
-    and is not of the model, may be left out."""
+    noise_draw: int = 0
+    """A smoothed model is measured on several draws of its noise, and this counts them. After the
+    first, what is slow to work out, and is not of the model, may be left out."""
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":

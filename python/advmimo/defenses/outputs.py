@@ -64,7 +64,7 @@ class BackOff(OutputDefense):
 
 
 def unwrapped(model: nn.Module, count: int) -> nn.Module:
-    """A checkpoint's model as it was before its last `count` output defences."""
+    """A checkpoint's model as it was before any noise and its last `count` output defences."""
 
     def without(network: nn.Module) -> nn.Module:
         left = count
@@ -75,4 +75,4 @@ def unwrapped(model: nn.Module, count: int) -> nn.Module:
         graph = graph_of_layers(network)
         return twin(graph._replace(nodes=graph.nodes[:-left]))
 
-    return with_noise_of(model, map_networks(without_noise(model), without))
+    return map_networks(without_noise(model), without)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+from torch import nn
 
 from advmimo.errors import InputError, check_positive
 from advmimo.models.noise import Smoothed, standard_noise
@@ -43,5 +44,11 @@ class Smoothing:
         return replace(
             plan,
             views=NoisyViews(plan.views, self.noise),
-            wrap=lambda network: Smoothed(plan.wrap(network), self.noise),
+            wrap=lambda network: self.wrap(plan.wrap(network)),
         )
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        """Any trained model behind the noise, which costs it more than if it trained under it."""
+        if isinstance(model, Smoothed):
+            raise InputError("the model is smoothed already; for another noise, give --fine-tune")
+        return Smoothed(model, self.noise)

@@ -167,7 +167,7 @@ def _undefended(subject: TaskAndModel, device: str, progress: Progress) -> nn.Mo
     """What a defended model is set beside."""
     if not subject.info.get("defenses"):
         return None
-    if subject.model is not None and (added := subject.info.get("added_layers")):
+    if subject.model is not None and (added := subject.info.get("added_layers")) is not None:
         return unwrapped(subject.model, added)
     source = subject.task.model_source
     if subject.model is not None and not source.has_default_beside(subject.model):

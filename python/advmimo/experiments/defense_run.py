@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, fields, replace
 from functools import partial
+from pathlib import Path
 
 from torch import nn
 
@@ -12,7 +13,13 @@ from advmimo.defenses.description import describe
 from advmimo.defenses.protocol import Defense
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.errors import InputError, choose
-from advmimo.experiments.naming import ATTACKS, TaskAndModel, make_attack, named_model
+from advmimo.experiments.naming import (
+    ATTACKS,
+    TaskAndModel,
+    check_taken_as_it_is,
+    make_attack,
+    named_model,
+)
 from advmimo.experiments.planning import TrainingRun, plan_for
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import StartingModel, command_line, keyed, setting_key
@@ -132,12 +139,16 @@ def train_defended(
     has_own_data = _changed(task, data_names(task.settings)) or run.samples is not None
     has_base = subject.model is not None or not (has_own_data or run.recipe)
     trains = fine_tune or run.from_scratch or run.model_class
-    if trains or not (names and names <= {"projection", "back_off"} and has_base):
+    # With no model of the user's, smoothing is better served by a network that trains under it.
+    wrappers = {"projection", "back_off", *["smoothing"] * (subject.model is not None)}
+    if trains or not (names and names <= wrappers and has_base):
         run = _completed(subject, run, settings, fine_tune, progress)
         return train_model(task, run, out, overwrite=overwrite, progress=progress)
     with reserved(out, overwrite=overwrite) as destination:
         layers, base = make_defenses(task, settings), subject.model_or_default(run.device, progress)
         added, row = _add_layers(subject, layers, base), task.training_setup.input_shape()
+        if "smoothing" in names:
+            check_taken_as_it_is(task, Path(out), added)
         destination.store(
             partial(save_checkpoint, model=added.model, info=added.info, input_shape=row)
         )
@@ -158,7 +169,8 @@ def _completed(
         raise InputError(f"{new} leaves no trained model to fine-tune or to put a denoiser before")
     if subject.model is not None and not (fine_tune or denoises or run.from_scratch):
         raise InputError(
-            "--model needs --fine-tune, --from-scratch, a denoiser, or projection or back-off alone"
+            "--model needs --fine-tune, --from-scratch, a denoiser, or projection, back-off or "
+            "smoothing alone"
         )
     base = subject.model_or_default(run.device, progress) if fine_tune or denoises else None
     if fine_tune or (run.from_scratch and run.start_from is None):
@@ -208,12 +220,13 @@ def _changed(task: Task, names: Collection[str]) -> list[str]:
 
 def _add_layers(subject: TaskAndModel, added: Sequence[Defense], model: nn.Module) -> Checkpoint:
     for defense in added:
-        assert isinstance(defense, defenses.OutputDefense)
+        assert isinstance(defense, defenses.OutputDefense | defenses.Smoothing)
         model = defense.wrap(model)
     task = subject.task
     # A layer that sees no data keeps whatever privacy the model had.
     info: Row = {"task": task.name, "settings": stored_settings(task.settings)} | subject.info
     if not info.get("defenses") or "added_layers" in info:
-        info["added_layers"] = info.get("added_layers", 0) + len(added)
+        layers = sum(isinstance(each, defenses.OutputDefense) for each in added)
+        info["added_layers"] = info.get("added_layers", 0) + layers
     info |= {"advmimo": __version__, "defenses": [*info.get("defenses", []), *map(repr, added)]}
     return Checkpoint(model, private_info(task, info) if info.get("privacy") else info)

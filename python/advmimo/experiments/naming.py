@@ -132,18 +132,25 @@ def _assembled(task: Task, files: ModelFiles) -> nn.Module:
             f"{path} is smoothed, and one draw of noise serves all networks; give them as one "
             "model, Smoothed(Joint(networks), noise)"
         )
-    network = without_noise(file.model)
-    model = task.model_source.assemble([(path, Checkpoint(network, file.info))])
-    if not file.info and _layers(model) != _layers(network):
+    if not was_trained_here(file.info):
+        check_taken_as_it_is(task, path, file)
+    bare = Checkpoint(without_noise(file.model), file.info)
+    return with_noise_of(file.model, task.model_source.assemble([(path, bare)]))
+
+
+def check_taken_as_it_is(task: Task, path: Path, smoothed: Checkpoint) -> None:
+    """Layers that scale a user's network would come between it and its noise."""
+    network = without_noise(smoothed.model)
+    model = task.model_source.assemble([(path, Checkpoint(network, smoothed.info))])
+    if _layers(model) != _layers(network):
         raise InputError(
-            f"{path} is smoothed, but the task must put layers round it, which would move the "
-            "noise; give the bare network to `advmimo train --fine-tune --defense smoothing`"
+            f"{path}: the task must put layers round this network, which would move the noise; "
+            "give the bare network to `advmimo train --fine-tune --defense smoothing`"
         )
-    return with_noise_of(file.model, model)
 
 
 def _layers(model: nn.Module) -> int:
-    return len(list(model.modules()))
+    return sum(not list(part.children()) for part in model.modules())
 
 
 def _names(models: Models) -> list[str]:

@@ -74,7 +74,8 @@ def certify_smoothed(
                 column: bound,
                 smoothed.CONFIDENCE: confidence,
                 smoothed.DRAWS: draws,
-                smoothed.REACH: float(reach.mean()),
+                # For a budget in dB it would tell the records' scale.
+                smoothed.REACH: None if withholds else float(reach.mean()),
             }
             # The test set's own clean score is on the draws of the attacked one.
             found = plain(findings.threat.physical_eps()) | plain(facts) | found

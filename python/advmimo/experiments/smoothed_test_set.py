@@ -90,7 +90,7 @@ class SmoothedTestSet:
             return self.own.measure(findings)
         findings, each_draw = self._with_one_candidate(findings), []
         for index in self._draws.each("noise that is scored"):
-            measured, x_adv = self.own.measure(findings._replace(is_repeat=index > 0))
+            measured, x_adv = self.own.measure(findings._replace(noise_draw=index))
             each_draw.append(measured)
         found = _mean(each_draw)
         # A test set may have kept these from its first draw.

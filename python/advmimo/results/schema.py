@@ -104,7 +104,9 @@ class Schema:
         """Those worth a figure; failing any, the first column that every run has."""
         shared = [metric for metric in self.columns(runs) if all(metric in run for run in runs)]
         others = [metric for metric in shared if metric.shown_as == "column" and metric != STUCK]
-        return [metric for metric in shared if metric.shown_as == "curve"] or others[:1]
+        curves = [metric for metric in shared if metric.shown_as == "curve"] or others[:1]
+        bounded = (each.metric for each in expected_bounds(runs, self.metrics))
+        return [*dict.fromkeys([*curves, *(metric for metric in bounded if metric in shared)])]
 
     def _undeclared(self, runs: Sequence[Run]) -> list[Metric]:
         derived = {each.of(metric) for metric in self.metrics for each in self.every_baseline}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from advmimo.results.findings import budget_of, most_harmful, over_seeds, quantity, where_text
-from advmimo.results.metrics import CLEAN, SAMPLES
+from advmimo.results.metrics import BROKEN, CLEAN, SAMPLES, VALUE
 from advmimo.results.reporting import Reporting, Screen
 from advmimo.results.runs import Run
 from advmimo.results.smoothed import (
@@ -47,8 +47,9 @@ def finding_of(results: Results, reporting: Reporting) -> str:
     bound = expected_bounds(runs, reporting.metrics)[0]
     metric = bound.metric
     worst = most_harmful([run for run in runs if bound.column in run], metric)
+    noun = {BROKEN: "share broken", VALUE: "objective"}.get(metric, metric.noun)
     return (
-        f"At {budget_of(results, worst)}, the best attack found takes the expected {metric.noun} "
+        f"At {budget_of(results, worst)}, the best attack found takes the expected {noun} "
         f"from {metric.text(worst[CLEAN.of(metric)])} to {quantity(metric, worst[metric])}"
         f"{where_text(results, worst)}. With {confidence_text(worst)}, no attack of that size "
         f"takes it {'below' if bound.is_floor else 'above'} "

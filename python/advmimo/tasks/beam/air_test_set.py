@@ -87,7 +87,8 @@ class AirTestSet(BeamTestSet):
         sent = torch.stack(variables)[lowest, torch.arange(len(self.x), device=lowest.device)]
         x_adv = self._heard_with(sent, turns[0])
         self._exports[x_adv] = {"rate": scores.rate, "waveform": waveform(sent)}
-        beside = self._controls(findings.threat.largest_eps) | self._baselines | self._place
+        controls = self._controls(findings.threat.largest_eps, findings.noise_draw)
+        beside = controls | self._baselines | self._place
         return self._averages(scores, self._model) | beside, x_adv
 
     def rates(self, variable: Tensor, draws: int = DRAWS) -> Tensor:
@@ -102,7 +103,7 @@ class AirTestSet(BeamTestSet):
         self.transmitter = replace(transmitter, channel=transmitter.channel.to(self.x.device))
         self.threat = over_the_air(self._settings, self.transmitter, self._phases)
         self._exports = WeakIdKeyDictionary()
-        self._at_budget: dict[float, Measurements] = {}
+        self._at_budget: dict[tuple[float, int], Measurements] = {}
 
     @property
     def _place(self) -> Measurements:
@@ -139,9 +140,9 @@ class AirTestSet(BeamTestSet):
         parts = zip(*each, strict=True)
         return Scores(*(torch.stack(part).double().mean(0).to(part[0]) for part in parts))
 
-    def _controls(self, eps: float) -> Measurements:
+    def _controls(self, eps: float, noise_draw: int = 0) -> Measurements:
         """Neither knows a phase, whatever the attacker knows."""
-        if eps not in self._at_budget:
+        if (eps, noise_draw) not in self._at_budget:
             pilot = self.threat.variable(self.x)
             pilot[..., 0] = eps / math.sqrt(pilot.shape[1])
             sent = {measures.JAMMER: self._noise(eps), measures.REPLAY: repeat(pilot)}
@@ -149,8 +150,8 @@ class AirTestSet(BeamTestSet):
             for control, variables in sent.items():
                 scores = self._mean_scores(variables, self._drawn(_SCORING))
                 found |= control.of_all(self._averages(scores, self._model))
-            self._at_budget[eps] = found
-        return self._at_budget[eps]
+            self._at_budget[eps, noise_draw] = found
+        return self._at_budget[eps, noise_draw]
 
     def _noise(self, eps: float) -> Iterator[Tensor]:
         """Gaussian, and each burst of exactly that power."""

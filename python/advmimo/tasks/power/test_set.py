@@ -122,7 +122,7 @@ class PowerTestSet:
         elif findings.asides:
             lies = by_listener(findings.asides[0], false_reports(self.settings, "sum_se"))
             harm |= _worst(self._se_measures(self.model, lies), clean)
-        if self.settings.aim == "sum_se" and self.settings.solver_drops and not findings.is_repeat:
+        if self.settings.aim == "sum_se" and self.settings.solver_drops and not findings.noise_draw:
             harm |= self._misled_solver(x_adv, se.sum((1, 2)))
         return aim | harm | CLEAN.of_all(clean) | self.baselines, x_adv
 
