@@ -122,6 +122,11 @@ def test_models_rows_and_data_as_attacks_take_them():
     assert bound(x=X[:0]).shape == (0,)
 
 
+def test_a_model_may_have_chance_of_its_own():
+    found = bound(lambda x: depth(x) + torch.randn(len(x)))
+    assert (found >= ndtr((DEPTHS + 0.3) / math.sqrt(1.25))).all()
+
+
 def test_nan_counts_as_the_worst():
     assert (bound(objective=lambda depths: depths * math.nan, samples=20) == 1).all()
 
@@ -137,6 +142,7 @@ def test_nan_counts_as_the_worst():
         ({"model": Smoothed(depth, 0.2)}, "has its own noise"),
         ({"confidence": 99.9}, "between 0 and 1"),
         ({"samples": 1}, "samples"),
+        ({"model": lambda x: depth(x - x.mean(0))}, "other rows of its batch"),
         ({"x": X.half()}, "round the noise"),
         ({"threat": Through(lambda x, u, _: x + u.exp(), 3)}, "none is known"),
         ({"x": torch.ones(1, 2, 4), "threat": Baseband(Rayleigh())}, "none is known"),

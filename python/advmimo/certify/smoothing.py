@@ -15,10 +15,11 @@ from advmimo.backends.dispatch import fastest
 from advmimo.certify.reach import l2_reach
 from advmimo.certify.smoothed_statistics import least_reserve
 from advmimo.errors import InputError, check_count, check_positive
-from advmimo.models.isolation import Model, check_weights, evaluating
-from advmimo.models.noise import Smoothed
+from advmimo.models.isolation import Model, check_weights, evaluating, input_dtype, weight_dtype
+from advmimo.models.noise import Smoothed, standard_noise
 from advmimo.objectives import can_select
 from advmimo.runtime.progress import Progress, silent
+from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.threats.noisy import Noisy
 from advmimo.threats.region import Chance, InputMap, Region
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
@@ -30,6 +31,7 @@ _VALUES_AT_ONCE = 2**21
 _PILOT_SHARE, _POOLED_PILOT_SHARE = 0.15, 0.6
 # Of the limits' size: float32 probabilities can sum to a little over 1.
 _ROUNDING = 1e-6
+_TRIAL_ROWS = 4
 
 
 def smoothed_bound(
@@ -121,6 +123,8 @@ def noisy_values(
         for batch in MeanScorer(fast, objective, region).on_new_draws(region.centre):
             values.append(batch)
             progress("Drawing noise", done := done + len(batch), draws)
+        if fast is model:  # A graph keeps its rows apart.
+            _check_rows_apart(model, problem.region, noise)
     return torch.cat(values).T
 
 
@@ -161,6 +165,29 @@ def _with_noise(region: Region, noise: float, draws: int, generator: torch.Gener
         raise InputError(f"{x.dtype} would round the noise coarsely; give x as float32")
     to_inputs = InputMap(Noisy.after(Threat(), x, noise), x)
     return region._replace(to_inputs=to_inputs, chance=Chance.of(generator, draws, region.centre))
+
+
+def _check_rows_apart(model: Model, region: Region, noise: float) -> None:
+    """A batch's statistics would tie the draws together, and differ from those in use."""
+    same = region.select(torch.zeros(_TRIAL_ROWS, dtype=torch.long, device=region.centre.device))
+    x, fixed = same.variable(same.centre), same.fixed_inputs
+    z = noise * standard_noise(x, stream(0, "trial", device=x.device))
+
+    def first_output(others: Tensor) -> Any:
+        inputs = torch.cat([x[:1] + z[:1], others[1:]]).to(input_dtype(weight_dtype(model), x))
+        with global_generators_at(0, x.device):
+            outputs = model(inputs) if fixed is None else fixed.call(model, inputs)
+        return outputs[0] + 0.0 if isinstance(outputs, Tensor) else None
+
+    one, again, beside_others = map(first_output, (x + z, x + z, x / 2 + 3 * z))
+    # A model with a generator of its own differs at each call, and so shows nothing.
+    if one is not None and torch.equal(one, again):
+        slack = 1e-3 * float(one.abs().max())
+        if not torch.allclose(one, beside_others, 0, slack):
+            raise InputError(
+                "the model's output for a row depends on the other rows of its batch, as under "
+                "batch normalisation with no running statistics; smoothing needs each row alone"
+            )
 
 
 def _reserves(values: Tensor, limits: tuple[float, float]) -> Tensor:
