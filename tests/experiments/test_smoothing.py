@@ -107,6 +107,7 @@ def test_attack_and_ceiling_close_on_the_exact_share():
         assert "certified_rate" not in row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [attacks.PGD, attacks.Auto, attacks.MinEps])
 def test_no_attack_profits_from_lucky_noise(kind):
     model = Smoothed(linear([[1.0, 0.0]]), 0.5)
@@ -140,6 +141,7 @@ def test_a_classifiers_floor_is_that_of_its_half_space(run, signals, threat):
     assert row["clean_accuracy"] == pytest.approx(phi(2.0), abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_regression_is_trained_bounded_and_gated(run, signals):
     data = "--task regress --data x.npy"
     run(f"train {data} --defense smoothing --noise 0.2 --steps 20 --out m.safetensors")
@@ -162,11 +164,11 @@ def smoothed_power(run):
 @pytest.mark.parametrize(
     ("options", "key", "side"),
     [
-        ("", "success_rate", "ceiling"),
         ("--aim sum_se --solver-drops 0", "sum_se", "floor"),
         *(
             pytest.param(*each, marks=pytest.mark.slow)
             for each in [
+                ("", "success_rate", "ceiling"),
                 ("--aim weakest_user --threat offset", "weakest_user_se", "floor"),
                 ("--aim own_se --spoofed-users 3", "own_se", "ceiling"),
             ]
@@ -181,6 +183,7 @@ def test_each_aim_of_power_has_its_bound(run, smoothed_power, options, key, side
     assert row["smoothing_reach"] == pytest.approx(row["eps"] * math.sqrt(moving))
 
 
+@pytest.mark.slow
 def test_options_that_would_mislead_are_refused(run, smoothed_power):
     assert "same noise" in run(f"{smoothed_power} --aim sum_se --threat per_cell", status=1)
     assert "between 0 and 1" in run(f"{smoothed_power} --confidence 99", status=1)
@@ -193,6 +196,7 @@ def test_options_that_would_mislead_are_refused(run, smoothed_power):
     assert "one draw of noise" in run(f"attack {POWER} {two}", status=1)
 
 
+@pytest.mark.slow
 def test_a_last_layer_leaves_the_noise_in_front(run, smoothed_power):
     run(f"train {POWER} --model m.safetensors --defense projection --out p.safetensors")
     model = load_checkpoint("p.safetensors").model
