@@ -108,6 +108,8 @@ def _open(source: object, name: str, others: Sequence[Source]) -> Stored:
     with parsing(check_data_file(path), _kind(path)):
         names = _names(path)
         array, columns = _split(path, part, names)
+        if vectors := _several(part, names):
+            return _usable(_side_by_side(path, vectors, name))
         found = _found(path, array, name, by_number=columns[:1].isdigit())
         # Not those of another array in the same file.
         siblings = (_split(path, each.part, names) for each in others if each.path == path)
@@ -147,10 +149,33 @@ def _split(path: Path, part: str, names: Sequence[str]) -> tuple[str, str]:
     """The array's name as the file spells it, and the columns as they were typed."""
     if path.suffix.lower() in (".npy", *TEXT_SUFFIXES):
         return "", part
+    if _several(part, names):
+        return part, ""
     array, _, columns = (part, "", "") if places_of(part, names) else part.partition(":")
     if len(names) == 1 and array[:1].isdigit() and not places_of(array, names):
         return names[0], part
     return choose_array(array, names, path), columns
+
+
+def _several(part: str, names: Sequence[str]) -> list[str]:
+    """The arrays that `lat,lon` names, if it is no single one's name."""
+    places = [places_of(each.strip(), names) for each in part.split(",")]
+    is_list = len(places) > 1 and all(len(each) == 1 for each in places)
+    return [names[at] for (at,) in places] if is_list and not places_of(part, names) else []
+
+
+def _side_by_side(path: Path, arrays: Sequence[str], name: str) -> Stored:
+    """Vectors, as the columns of a table."""
+    vectors = [_chosen(_found(path, each, each, by_number=False), "", each) for each in arrays]
+    count = max(vectors[0].shape, default=0)
+    for each in vectors:
+        if sorted(each.shape) not in ([count], [1, count]):
+            raise InputError(
+                f"{each.name} has shape {list(each.shape)}, but arrays that are named together "
+                "must be vectors of one length"
+            )
+    table = NamedArrays(arrays, [each.take(slice(None)).ravel() for each in vectors])
+    return stored_columns(table, f"#1..#{len(arrays)}", name)
 
 
 def _found(path: Path, array: str, name: str, *, by_number: bool) -> Stored | Columns:

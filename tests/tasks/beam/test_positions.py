@@ -1,10 +1,12 @@
 """Positions as the inputs of beam prediction, on a made-up road and on DeepSense 6G."""
 
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from scipy.io import savemat
 from torch import nn
 
 from advmimo.attacks import FGSM
@@ -13,6 +15,7 @@ from advmimo.experiments.evaluation import evaluate
 from advmimo.experiments.naming import open_subject
 from advmimo.io import save_checkpoint
 from advmimo.io.checkpoints import read_info
+from advmimo.settings import stored_settings
 from advmimo.tasks import beam
 from advmimo.tasks.beam.positions import Area
 
@@ -159,11 +162,13 @@ def test_private_model_takes_no_area_from_its_records(run):
         (DEGREES, "lon,lat", "positions", "give --inputs lon_lat"),
         (DEGREES, "lat,lon", "positions", "give --inputs lat_lon"),
         (DEGREES, "lat,lon,drive", "lat_lon", "'drive' holds whole numbers"),
+        (np.radians(DEGREES), "", "lat_lon", "look like radians"),
+        (DEGREES * 1e7, "", "lat_lon", "no angle in degrees"),
         (DEGREES + 70, "lat,lon", "lat_lon", "no latitude"),
         (np.r_[DEGREES[:9], [[0, 0]], DEGREES[10:]], "lat,lon", "lat_lon", "row 11 is at 0, 0"),
         (DEGREES.astype(np.float32), "", "lat_lon", "saved as float32"),
         (DEGREES, "", "positions", "span 0.000.* give --inputs lat_lon"),
-        (np.c_[ALONG, ALONG], "", "lat_lon", "positions if they are metres"),
+        (10 + np.c_[ALONG, ALONG], "", "lat_lon", "positions if they are metres"),
     ],
 )
 def test_wrong_positions_are_named(degrees, columns, kind, message):
@@ -225,3 +230,20 @@ def test_a_classifier_on_drives_that_pass_the_same_places(run):
     # Of two drives' rows at new places, which count as two trials.
     assert row["samples"] == 20
     assert row["clean_accuracy_high"] - row["clean_accuracy_low"] > 0.5
+
+
+def test_coordinates_may_be_vectors_of_their_own():
+    latitude, longitude = DEGREES.T
+    savemat("d.mat", {"lat": latitude, "Lon": longitude[:, None], "p": POWERS_DB, "drive": DRIVES})
+    users = beam.BeamTask(
+        data=["d.mat:lon,lat", "d.mat:p"], inputs="lat_lon", split_by="drive"
+    ).users
+    np.testing.assert_equal(users.positions.coordinates.numpy(), DEGREES)
+    with pytest.raises(InputError, match=r"p has shape \[400, 8\]"):
+        _ = beam.BeamTask(data=["d.mat:lat,p", "d.mat:p"], inputs="lat_lon").users
+
+
+def test_groups_in_memory_stay_out_of_the_settings():
+    task = beam.BeamTask(data=[DEGREES, POWERS_DB], inputs="lat_lon", split_by=DRIVES)
+    assert len(set(DRIVES[task.users.test])) == 2
+    assert len(json.dumps(stored_settings(task.settings)["split_by"])) < 80

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from scipy.io import savemat
 from torch import nn
 
 from advmimo import attacks, defenses
@@ -370,3 +371,12 @@ def test_powers_in_another_unit_give_the_same_model(central, truth, unit):
     gains = torch.tensor(truth[0][:20]).float()
     expected = central(gains.flatten(1)).view(20, 4, 5)
     torch.testing.assert_close(model(power.fading_to_inputs(gains)), expected, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("axes", [(3, 2, 1, 0), (1, 2, 3, 0)])
+def test_gains_as_matlab_saves_them_beside_constants(truth, tmp_path, axes):
+    gains = truth[0][:30]
+    savemat(tmp_path / "g.mat", {"beta": gains.transpose(axes), "Pmax": 500})
+    np.testing.assert_equal(
+        read_drops(tmp_path / "g.mat", power.PowerTask(**FADING)).fading_db.numpy(), gains
+    )

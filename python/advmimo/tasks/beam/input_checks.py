@@ -100,16 +100,22 @@ def _check_height(table: Samples) -> None:
 
 def _check_degrees(table: Samples, kind: str) -> None:
     latitude, other = (0, LON_LAT) if kind == LAT_LON else (1, LAT_LON)
-    limits = ((latitude, 90, f"no latitude; give --inputs {other}"), (1 - latitude, 360, ""))
-    for column, limit, verdict in limits:
-        beyond = np.abs(table.values[:, column]) > limit
+    sizes = np.abs(table.values[:, [latitude, 1 - latitude]])
+    for column, beyond in zip((latitude, 1 - latitude), (sizes > (90, 360)).T, strict=True):
         if beyond.any():
             row = int(beyond.argmax())
-            remedy = f"{verdict or 'no longitude'}; for metres, give --inputs positions"
+            is_turned = (sizes <= (360, 90)).all()
+            verdict = f"no latitude; give --inputs {other}" if is_turned else "no angle in degrees"
+            remedy = "; for metres, give --inputs positions" * bool(beyond.all())
             raise InputError(
                 f"{table.row_name(row)}, {table.column_name(column)} is "
-                f"{table.values[row, column]:g}, which is {remedy if beyond.all() else 'no angle'}"
+                f"{table.values[row, column]:g}, which is {verdict}{remedy}"
             )
+    # As degrees, all of these lie in the open Atlantic.
+    if (sizes <= (np.pi / 2, np.pi)).all():
+        raise InputError(
+            "the coordinates look like radians, or scaled; give degrees, or leave out --inputs"
+        )
     if table.values.dtype.itemsize < 8:
         raise InputError(
             "the degrees were saved as float32, which rounds a position by up to a metre; save "

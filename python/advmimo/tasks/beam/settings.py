@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from advmimo.errors import InputError, check_positive, choose, match_choice
+from advmimo.live import as_source
 from advmimo.settings import as_paths, setting, settle_choices
 from advmimo.tasks.beam.radio import Radio
 
@@ -155,6 +156,8 @@ class Settings(Radio):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "data", as_paths(self.data))
+        for name in ("split_by", "statistics"):
+            object.__setattr__(self, name, as_source(getattr(self, name)))
         settle_choices(self)
         if self.preset:
             object.__setattr__(self, "preset", choose("preset", self.preset, PRESETS))

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from advmimo.errors import InputError, check_count
+from advmimo.live import as_source
 from advmimo.settings import as_paths, setting, settle_choices
 
 CELL_WIDTH_M = 500.0
@@ -167,6 +168,7 @@ class Settings(System):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "data", as_paths(self.data))
+        object.__setattr__(self, "statistics", as_source(self.statistics))
         if len(self.data or ()) > 1:
             raise InputError("the power task takes one --data file; for other data see --task")
         settle_choices(self)

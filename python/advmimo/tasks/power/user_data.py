@@ -162,7 +162,11 @@ def _table(contents: Contents, settings: Settings) -> Samples:
     if len(names) > 1:
         names = [n for n in names if width in arrays[n].shape or arrays[n].shape[1:] == shape]
     if len(names) != 1:
-        raise InputError(f"cannot tell which array holds the positions; name it {_POSITIONS[0]}")
+        gains = f", or one of gains {GAINS[0]}" * settings.takes_fading
+        raise InputError(
+            f"cannot tell which array holds the positions; name it {_POSITIONS[0]}{gains}, or "
+            "write FILE:NAME"
+        )
     array, way = arrays[names[0]], settings.samples_in
     if array.dtype.kind == "c":
         raise InputError("the positions are complex; give every x, then every y")

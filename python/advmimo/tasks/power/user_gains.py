@@ -24,11 +24,13 @@ def name_of_gains(contents: Contents, settings: Settings) -> str | None:
     arrays = contents.arrays
     if named := [name for name in GAINS if name in arrays]:
         return named[0]
-    if len(arrays) != 1:
-        return None
-    ((name, array),) = arrays.items()
     shape = (settings.cells, settings.cells, settings.users)
     width, others = int(np.prod(shape)), settings.input_width
+    # A saved workspace has its constants too.
+    large = [name for name, each in arrays.items() if each.size >= min(width, others)] or [*arrays]
+    if len(large) != 1:
+        return None
+    name, array = large[0], arrays[large[0]]
     if array.shape[1:] == (settings.cells, settings.users, 2) and array.real.max() > 0:
         return None
     if array.shape[1:] == shape or (array.size and np.median(array.real) < _TYPICAL_DB[1]):
@@ -43,12 +45,15 @@ def read_gains(contents: Contents, name: str, settings: Settings) -> Tensor:
     if array.dtype.kind == "c":
         raise InputError("the gains are complex; give the large-scale fading in dB")
     if array.ndim > 2:
-        if array.shape[1:] != shape:
+        # The samples may come last, and in MATLAB every axis may be the other way round.
+        layouts = [] if way == "columns" else [array]
+        layouts += [] if way == "rows" else [np.moveaxis(array, -1, 0), array.T]
+        if not (fitting := [each for each in layouts if each.shape[1:] == shape]):
             raise InputError(
                 f"{name} has shape {list(array.shape)}, but gains are [n, bs, cell, ue], which is "
                 f"[n, {', '.join(map(str, shape))}]; --cells and --users set those"
             )
-        table, way = Samples(array.reshape(len(array), width)), "rows"
+        table, way = Samples(fitting[0].reshape(-1, width)), "rows"
     else:
         table = Samples(array, contents.header, contents.lines).without_numbering(width)
         if order := _order_by_header(table.header or (), width):
