@@ -13,6 +13,7 @@ from torch import nn
 from advmimo import InputError, Joint, attacks, certify
 from advmimo.experiments import TrainingRun, train_model
 from advmimo.io import load_model
+from advmimo.models.layers import SumLimit
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.tasks import beam
 from advmimo.tasks.beam import features
@@ -109,7 +110,7 @@ def test_linear_model_has_an_exact_bound_for_any_box():
     ("model", "objective", "message"),
     [
         (mlp(2, 3, 1, activation=nn.Tanhshrink), SumAbove(0), "its Tanhshrink is not supported"),
-        (nn.Sequential(nn.Linear(2, 4), nn.LayerNorm(4)), SumAbove(0), "its LayerNorm"),
+        (nn.Sequential(nn.Linear(2, 4), SumLimit(4, 1.0)), SumAbove(0), "its SumLimit"),
         (torch.sin, SumAbove(0), "sin is no nn.Module"),
         (mlp(2, 1), torch.abs, "cannot bound the objective"),
         (linear([[torch.nan, 1.0]]), SumAbove(0), "weight holds NaN"),

@@ -34,7 +34,7 @@ class After(nn.Module):
 
 def lowered_result(graph, x):
     values = [x.double()]
-    for node in relaxed(graph, CPU).nodes:
+    for node in relaxed(graph, x).nodes:
         values.append(node.op.forward(*(values[at] for at in node.inputs)))
     return values[-1]
 
@@ -51,6 +51,9 @@ FUNCTIONS = {
     "magnitude": lambda y, m: (y[:, :2].square() + y[:, 2:] * y[:, 2:]).sqrt(),
     "decibels": lambda y, m: (y.square().mean(2) + 0.01).log(),
     "unit power": lambda y, m: y / (y.square().mean((1, 2), keepdim=True) + 0.1).sqrt(),
+    "layer norm": lambda y, m: F.layer_norm(y + 3, (4, 6), m.conv.weight.view(4, 6)),
+    "group norm": lambda y, m: F.group_norm(1e-3 * y, 2, m.slopes, m.conv.bias, eps=1e-12),
+    "uneven product": lambda y, m: (1e4 * y) * (1e-4 * y.flip(2)),
     "exp": lambda y, m: y.exp(),
     "softmax": lambda y, m: y.softmax(1),
     "log softmax": lambda y, m: y.log_softmax(2),
@@ -110,6 +113,15 @@ def test_rounding_before_a_cancellation_is_allowed_for(path, pool):
     assert 1e-4 < off.max() < (most - least).max() < 0.2
 
 
+@pytest.mark.parametrize("norm", [nn.LayerNorm(12), nn.GroupNorm(1, 2)], ids=["layer", "group"])
+def test_rounding_of_a_variance_beside_a_large_mean_is_allowed_for(path, norm):
+    model, x = nn.Sequential(norm, nn.Flatten()), 30 + torch.randn(100, 2, 12)
+    computed = path(attacks.pgd, model, x, SumAbove(1e30, slice(1)), eps=0.0, steps=0).value
+    bounds = certify.affine_bounds(model, x, eps=0, backend="torch")
+    least, most = (side[:, 0] for side in bounds.interval())
+    assert ((least <= computed) & (computed <= most) & (most - least < 0.5)).all()
+
+
 @pytest.mark.parametrize("op", [Square(), Exp(), Sqrt(), Log(), Reciprocal()], ids=repr)
 def test_steep_activation_is_computed_well_within_its_allowance(path, op):
     x = torch.cat([torch.logspace(-25, 1.8, 500), torch.linspace(0.01, 4, 1000)])[:, None]
@@ -148,11 +160,11 @@ def test_patches_give_the_bound_of_whole_layers(monkeypatch, norm):
 @pytest.mark.parametrize(
     ("layers", "cause"),
     [
-        ([nn.GroupNorm(1, 2)], "its GroupNorm has no bound"),
         ([nn.Upsample(scale_factor=2, mode="linear")], "its Interpolate has no bound"),
         ([nn.BatchNorm1d(2, track_running_stats=False)], "statistics from the batch"),
         ([nn.Conv1d(2, 64, 300)], "a row takes .* products, and the limit is 33,554,432"),
         ([nn.Conv1d(2, 2, 15) for _ in range(40)], "its 40 convolutions take"),
+        ([nn.GroupNorm(1, 2), nn.Tanh()] * 2, "pairs of its neurons depend on each other"),
     ],
 )
 def test_refusal_names_the_cause_and_points_to_smoothing(layers, cause):

@@ -36,7 +36,7 @@ def seeds(quick, slow):
 def test_relaxed_graph_is_the_same_function(seed):
     graph = small_graph(seed, most_numbers=5000)
     values = [torch.randn(ROWS, *graph.input_shape, dtype=torch.float64)]
-    for node in relaxed(graph, torch.device("cpu")).nodes:
+    for node in relaxed(graph, values[0]).nodes:
         values.append(node.op.forward(*(values[at] for at in node.inputs)))
     expected = copy.deepcopy(twin(graph)).double().eval()(values[0]).reshape(ROWS, -1)
     torch.testing.assert_close(values[-1], expected, rtol=1e-9, atol=1e-9)

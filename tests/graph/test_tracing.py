@@ -79,7 +79,8 @@ def test_network_is_followed_and_left_as_it_was(name):
 
 
 BOUNDED_STRANGERS = {
-    *("resnet", "pre-activation", "vt-cnn2", "crnet", "squeeze and excite", "transmitter")
+    *("resnet", "pre-activation", "vt-cnn2", "crnet", "squeeze and excite", "transmitter"),
+    *("u-net", "time distributed"),
 }
 
 

@@ -49,7 +49,17 @@ class Cones:
         for start in range(0, len(chosen), _NEURONS_AT_ONCE):
             yield self._cone(value, chosen[start : start + _NEURONS_AT_ONCE])
 
-    def _cone(self, tip: int, neurons: NDArray[np.intp]) -> Cone:
+    def neurons_seen(self, value: int) -> int:
+        """How many earlier neurons and inputs a cone in the middle of the value has."""
+        order = np.argsort(self._places[value], kind="stable")
+        start = max(len(order) - _NEURONS_AT_ONCE, 0) // 2
+        kept, _, reached = self._reach(value, order[start : start + _NEURONS_AT_ONCE])
+        return sum(len(kept[at]) if at in kept else self._width(at) for at in reached)
+
+    def _reach(
+        self, tip: int, neurons: NDArray[np.intp]
+    ) -> tuple[dict[int, NDArray[np.intp]], dict[int, list[csr_array]], list[int]]:
+        """The kept neurons, their rows of their node's matrices, and all values that are seen."""
         kept, rows = {tip: neurons}, dict[int, list[csr_array]]()
         is_seen: dict[int, NDArray[np.bool_]] = {}
         for value in range(tip, -1, -1):
@@ -62,6 +72,10 @@ class Cones:
                 for at, matrix in zip(inputs, matrices, strict=True):
                     seen = is_seen.setdefault(at, np.zeros(self._width(at), bool))
                     seen[matrix.indices if value in kept else slice(None)] = True
+        return kept, rows, list(is_seen)
+
+    def _cone(self, tip: int, neurons: NDArray[np.intp]) -> Cone:
+        kept, rows, _ = self._reach(tip, neurons)
         transposed = {
             value: [
                 as_torch((own[:, kept[at]] if at in kept else own).T, self._device, _DENSE_SPEED)

@@ -1,7 +1,6 @@
 """From a model and a threat to what the bounds read: relaxed graphs, each with its box."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, cast
 
@@ -78,7 +77,7 @@ def relaxed_parts(model: Model, region: Region, on_logits: bool = False) -> list
     if not inputs.is_floating_point():
         raise InputError(_COMPLEX if inputs.is_complex() else "there is no bound for integers")
     dtype = _precision(model, inputs)
-    graphs = _relaxed_graphs(model, inputs.shape, inputs.device, dtype, on_logits)
+    graphs = _relaxed_graphs(model, inputs, dtype, on_logits)
     maps = _fronts(region, math.prod(inputs.shape[1:]))
     if not maps:
         box = _box(region, dtype)
@@ -120,12 +119,13 @@ def _no_bound(threat: Threat, cause: str) -> Unsupported:
 
 
 def _relaxed_graphs(
-    model: Model, shape: Sequence[int], device: torch.device, dtype: torch.dtype, on_logits: bool
+    model: Model, inputs: Tensor, dtype: torch.dtype, on_logits: bool
 ) -> list[tuple[Graph, Tensor]]:
     """Each network's graph, and the shift that it expects its input to have had."""
+    shape, device = inputs.shape, inputs.device
     try:
         return [
-            _in_float64(graph if _states_its_bounds(graph) else relaxed(graph, device), device)
+            _in_float64(graph if _states_its_bounds(graph) else relaxed(graph, inputs), device)
             for graph in fixed_graphs(model, shape, device, dtype, on_logits)
         ]
     except Unsupported as error:

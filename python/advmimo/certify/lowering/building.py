@@ -25,9 +25,11 @@ _NEVER_NEGATIVE = (
 
 
 class Builder:
-    def __init__(self, input_shape: Shape, device: torch.device) -> None:
-        self.device, self._graph = device, Graph(input_shape, [])
-        self._first_columns = [1, 1 + math.prod(input_shape)]
+    def __init__(self, samples: Tensor) -> None:
+        """`samples` `[n, ...]` are a few inputs of the usual size."""
+        self.device, self._graph = samples.device, Graph(tuple(samples.shape[1:]), [])
+        self._samples = [samples.flatten(1).double()]
+        self._first_columns = [1, 1 + self._samples[0].shape[1]]
         self._never_negative = set[int]()
 
     def form_of(self, value: int) -> Form:
@@ -51,6 +53,16 @@ class Builder:
     def is_never_negative(self, form: Form) -> bool:
         """However it is rounded: it adds up terms of which none is negative."""
         return form.sources <= self._never_negative and not (form.exact != form.sizes).nnz
+
+    def usual_size(self, form: Form) -> float:
+        """The median over the samples of its RMS; or 1, if they do not tell."""
+        values = self._samples
+        for node in self._graph.nodes[len(values) - 1 :]:
+            values.append(node.op.forward(*(values[at] for at in node.inputs)))
+        columns = torch.cat([torch.ones_like(values[0][:, :1]), *values], 1).cpu().numpy().T
+        numbers = torch.from_numpy(widened(form.exact, len(columns)) @ columns)
+        size = float(numbers.square().mean(0).sqrt().nanmedian())
+        return size if SMALLEST < size < LARGEST else 1.0
 
     def finished(self, form: Form, shape: Shape) -> Graph:
         """The graph whose output is `form`."""

@@ -158,16 +158,51 @@ def _added(op: arithmetic.Add | arithmetic.Subtract, site: Site, *inputs: Form) 
 
 @lowered.register
 def _multiplied(op: arithmetic.Multiply | arithmetic.Divide, site: Site, a: Form, b: Form) -> Form:
-    """4 a b = (a + b)² - (a - b)². Those terms' sizes are at least the product's."""
     if isinstance(op, arithmetic.Divide):
         b = site.builder.activated(b, activations.Reciprocal())
     if a is b:
         return site.builder.activated(a, activations.Square())
-    a, b = site.broadcast(*map(site.builder.lightened, (a, b)))
+    return _times(site.builder, *site.broadcast(*map(site.builder.lightened, (a, b))))
+
+
+def _times(builder: Builder, a: Form, b: Form) -> Form:
+    """4 a b = (a + b)² - (a - b)². Those terms' sizes are at least the product's.
+
+    The squares' slack is that of the larger factor, so the two are first brought to one size.
+    """
+    balance = 2.0 ** round(math.log2(builder.usual_size(b) / builder.usual_size(a)) / 2)
+    a, b = a.scaled(balance, 0), b.scaled(1 / balance, 0)
     both = Form.stacked([a.plus_exactly(b), a.plus_exactly(b, -1)])
-    squares = site.builder.activated(both, activations.Square())
+    squares = builder.activated(both, activations.Square())
     plus, minus = map(squares.taken, np.arange(squares.width).reshape(2, -1))
     return plus.plus(minus, -1).scaled(0.25, 1)
+
+
+@lowered.register
+def _standardised(
+    op: normalisation.LayerNorm | normalisation.GroupNorm, site: Site, x: Form
+) -> Form:
+    """Two passes, Welford's updates and E[x²] - E[x]² each get the mean of n numbers to within
+    2n + 8 roundings of E|x|, and their variance to within 8 (n + 2) roundings of E[x²]."""
+    builder, x = site.builder, site.builder.lightened(x)
+    if isinstance(op, normalisation.LayerNorm):
+        count, spread = math.prod(op.normalized_shape), site.each
+    else:
+        count, spread = x.width // op.num_groups, site.by_channel
+    places = np.arange(x.width)
+    average, groups = picking(places.reshape(-1, count), x.width, 1 / count), places // count
+    mean = builder.activated(x.mapped(average, 2 * count + 8), activations.Identity())
+    centred = x.plus_exactly(mean.taken(groups), -1)
+    squares = builder.activated(Form.stacked([centred, mean]), activations.Square())
+    of_centred, of_mean = map(squares.taken, np.split(np.arange(squares.width), [x.width]))
+    # The mean's square cancels, and stays among the terms' sizes.
+    variance = of_centred.mapped(average, 0).plus_exactly(of_mean).plus_exactly(of_mean, -1)
+    deviation = builder.activated(variance.shifted(op.eps, 8 * (count + 2)), activations.Sqrt())
+    gain = builder.activated(deviation, activations.Reciprocal())
+    # torch may scale x and the mean apart, with the weight in the scale.
+    x = _times(builder, centred.scaled(1.0, 8), gain.taken(groups))
+    x = x if op.weight is None else x.scaled(spread(op.weight))
+    return x if op.bias is None else x.shifted(spread(op.bias))
 
 
 @lowered.register
