@@ -1,6 +1,7 @@
 """Each op is lowered to the same function, with an allowance that holds float32's rounding."""
 
 import copy
+from contextlib import suppress
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from advmimo.certify.lowering.rules import RootOfSum
 from advmimo.graph.ops.activations import Exp, Log, Reciprocal, Sqrt, Square
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.reading import graphs_of
-from advmimo.objectives import Margin, SumAbove
+from advmimo.objectives import ChoiceCost, Margin, SumAbove
 from advmimo.threats import Threat
 
 CPU, NEVER = torch.device("cpu"), SumAbove(1e30)
@@ -170,6 +171,16 @@ def test_patches_give_the_bound_of_whole_layers(monkeypatch, norm):
 def test_refusal_names_the_cause_and_points_to_smoothing(layers, cause):
     with pytest.raises(InputError, match=f"cannot be certified: .*{cause}.*smoothing"):
         certify.upper_bound(nn.Sequential(*layers), torch.zeros(2, 2, 4096), NEVER, eps=0.1)
+
+
+def test_choices_along_the_last_axis_get_a_true_bound_or_none():
+    model, x = nn.Conv1d(2, 4, 3), torch.randn(2, 2, 8)
+    cost = ChoiceCost(1 + torch.rand(2, 4, 6))
+    with suppress(InputError):
+        assert (cost(model(x)) <= certify.upper_bound(model, x, cost, eps=0.01)).all()
+    with suppress(InputError):
+        possible = certify.possible_choices(model, x, eps=0.01).view(2, 4, 6)
+        assert possible.gather(2, model(x).argmax(2, keepdim=True)).all()
 
 
 def test_margin_of_several_choices_is_refused():
