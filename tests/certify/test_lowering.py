@@ -1,7 +1,6 @@
 """Each op is lowered to the same function, with an allowance that holds float32's rounding."""
 
 import copy
-from contextlib import suppress
 
 import pytest
 import torch
@@ -173,16 +172,10 @@ def test_refusal_names_the_cause_and_points_to_smoothing(layers, cause):
         certify.upper_bound(nn.Sequential(*layers), torch.zeros(2, 2, 4096), NEVER, eps=0.1)
 
 
-def test_choices_along_the_last_axis_get_a_true_bound_or_none():
+def test_outputs_of_several_axes_choose_along_the_last():
     model, x = nn.Conv1d(2, 4, 3), torch.randn(2, 2, 8)
-    cost = ChoiceCost(1 + torch.rand(2, 4, 6))
-    with suppress(InputError):
-        assert (cost(model(x)) <= certify.upper_bound(model, x, cost, eps=0.01)).all()
-    with suppress(InputError):
-        possible = certify.possible_choices(model, x, eps=0.01).view(2, 4, 6)
-        assert possible.gather(2, model(x).argmax(2, keepdim=True)).all()
-
-
-def test_margin_of_several_choices_is_refused():
-    with pytest.raises(InputError, match="one choice of a class for each row"):
-        certify.upper_bound(nn.Conv1d(2, 4, 3), torch.zeros(2, 2, 8), Margin(0), eps=0.1)
+    chosen = F.one_hot(model(x).argmax(2), 6).bool()
+    assert torch.equal(certify.possible_choices(model, x, eps=0.0), chosen)
+    for objective in Margin(0), ChoiceCost(torch.rand(2, 4, 6)):
+        with pytest.raises(InputError, match="one choice"):
+            certify.upper_bound(model, x, objective, eps=0.1)

@@ -139,6 +139,7 @@ def possible_choices(
             found.append(choices_within(Planes(*each, backend), seconds))
         count = len(parts[0].networks)
         possible = torch.stack([torch.cat(found[index::count]) for index in range(count)], 1)
+        possible = possible.view(*possible.shape[:2], *networks[0][0].shape())
     return possible if isinstance(model, Joint) else possible[:, 0]
 
 

@@ -12,7 +12,14 @@ _CASES_AT_ONCE = 512
 
 
 def choices_within(planes: Planes, seconds: float) -> Tensor:
-    """Bool `[n, outputs]`. A case is left once each of its choices is made somewhere in its row."""
+    """Bool `[n, outputs]`. A case is left once each of its choices is made somewhere in its row.
+
+    Outputs of several axes make a choice along the last, for each place on the others.
+    """
+    lengths = [length for length in planes.graph.shape() if length > 1]
+    if len(lengths) > 1:
+        low, high = (side.unflatten(1, (-1, lengths[-1])) for side in planes.output_interval())
+        return ~(high < low.amax(2, keepdim=True)).flatten(1)
     possible = possible_largest(planes)
     if seconds <= 0 or not is_worth_halving(planes.box):
         return possible

@@ -216,6 +216,11 @@ def proof_of(
             graph, counts = summed(on_one_box(part.networks), counts), counts.new_ones(1)
         return _OfGoal(Planes(graph, box, backend), sum_goal(counts))
     assert isinstance(objective, SquaredError | ChoiceCost)
+    if isinstance(objective, ChoiceCost) and graph.shape()[-1:] != (math.prod(graph.shape()),):
+        raise InputError(
+            "a bound on ChoiceCost needs one choice from each network, along the last axis, but a "
+            f"network's outputs have shape {list(graph.shape())}"
+        )
     data = objective.data_for(shape, box.centre)[part.rows]
     data = data.reshape(len(data), networks, math.prod(graph.shape()))
     return (_OfError if isinstance(objective, SquaredError) else _OfCost)(part, data, backend)
