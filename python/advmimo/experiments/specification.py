@@ -158,7 +158,7 @@ class AttackRun(ModelRun):
     attacks: Sequence[str] = option(
         (),
         "random_sign, fgsm, mi_fgsm, pgd, auto, min_eps, universal or spsa. Repeatable.",
-        shown="the first four; for beam on positions, five",
+        shown="the first four, and any that the task adds",
         alias="attack",
         choices="advmimo.experiments.naming:ATTACKS",
     )
