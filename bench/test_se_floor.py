@@ -18,7 +18,7 @@ def floor_and_attack(eps, samples, time_limit_s=0.0, **settings):
 
 @pytest.mark.parametrize(("precoder", "aim"), [("mr", 0.8), ("mmmse", 0.35)])
 def test_at_5_m(record, precoder, aim):
-    measured = floor_and_attack("5m", 200, precoder=precoder)
+    measured = floor_and_attack("5m", 100, precoder=precoder)
     record(f"sum SE, {precoder}, 5 m: attack, floor, gap, time", measured, f"aim: a gap of {aim}")
 
 

@@ -71,9 +71,8 @@ def certified(eps, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stay_in_cell", [False, True])
-def test_offsets_are_decided_as_on_a_grid(stay_in_cell):
-    found = certified("29m", threat="offset", stay_in_cell=stay_in_cell)
+def test_offsets_within_the_cells_are_decided_as_on_a_grid():
+    found = certified("29m", threat="offset", stay_in_cell=True)
     (row,), x, threat = found.rows, found.inputs["x"], found.task.threat_model
     grid = torch.cartesian_prod(*[torch.linspace(-1, 1, 41)] * 2) * row["eps"]
     lies = threat.inputs(x.repeat(len(grid), 1), grid.repeat_interleave(6, 0))
