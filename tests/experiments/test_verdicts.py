@@ -1,5 +1,6 @@
 """How `certify` joins attacks, bounds and the search's points, and shares its time."""
 
+import json
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
@@ -8,8 +9,9 @@ import torch
 from torch import nn
 
 from advmimo import certify
-from advmimo.experiments import CertifyRun, run_certify, verdicts
+from advmimo.experiments import CertifyRun, parse_study, run_certify, run_sweep, verdicts
 from advmimo.experiments.certify_run import certify_model
+from advmimo.io import save_checkpoint
 from advmimo.objectives import SumAbove
 from advmimo.tasks import SimpleTask, power
 from advmimo.training import Records
@@ -63,6 +65,22 @@ def test_no_budget_starves_and_spare_time_goes_to_the_rest(monkeypatch):
     rows = certify_model(run, AtZero(), needle()).rows
     assert spent == [(0.4, 10), (0.5, 10), (0.6, 14.5), (0.7, 14.5)]
     assert [row["certified_rate"] for row in rows] == [1, 1, 0, 0]
+
+
+def test_a_study_certifies_each_norm_and_says_which(tmp_path):
+    save_checkpoint(tmp_path / "sum.safetensors", linear([[1.0] * 4]))
+    study = f"""
+        task = "{__name__}:AtZero"
+        model = "{tmp_path / "sum.safetensors"}"
+        attack = "certify"
+        norm = ["linf", "l2"]
+        eps = 0.2
+        samples = 2
+    """
+    run_sweep(parse_study(study), tmp_path / "out")
+    rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
+    # The sum reaches 0.8 in the box, and 0.4 in the ball.
+    assert {row["norm"]: row["certified_rate"] for row in rows} == {"linf": 0, "l2": 1}
 
 
 def certified(eps, **settings):

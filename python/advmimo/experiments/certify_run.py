@@ -11,7 +11,7 @@ from advmimo import certify
 from advmimo.backends.dispatch import Backend
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, check_run, described
-from advmimo.experiments.evaluation import Evaluation, testbed_of
+from advmimo.experiments.evaluation import Evaluation, limited, testbed_of
 from advmimo.experiments.naming import make_attack, open_subject
 from advmimo.experiments.smoothed_run import certify_smoothed
 from advmimo.experiments.specification import CertifyRun
@@ -69,7 +69,8 @@ def certify_model(
             for eps, threat, (how, found, _) in zip(budgets, threats, levels, strict=True)
         ]
         kept = [each.x_adv for each in levels if keep_inputs]
-        return Evaluation.of(task, test_set, sampling, runs, kept)
+        evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
+    return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)
 
 
 def _limits(
