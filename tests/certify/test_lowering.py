@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from advmimo import InputError, attacks, certify
 from advmimo.certify import linear
 from advmimo.certify.lowering.graphs import relaxed
-from advmimo.certify.lowering.rules import RootOfSum
+from advmimo.certify.lowering.nonlinear_rules import RootOfSum
 from advmimo.graph.ops.activations import Exp, Log, Reciprocal, Sqrt, Square
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.reading import graphs_of

@@ -18,7 +18,9 @@ def choices_within(planes: Planes, seconds: float) -> Tensor:
     """
     lengths = [length for length in planes.graph.shape() if length > 1]
     if len(lengths) > 1:
-        low, high = (side.unflatten(1, (-1, lengths[-1])) for side in planes.output_interval())
+        low, high = (
+            torch.unflatten(side, 1, (-1, lengths[-1])) for side in planes.output_interval()
+        )
         return ~(high < low.amax(2, keepdim=True)).flatten(1)
     possible = possible_largest(planes)
     if seconds <= 0 or not is_worth_halving(planes.box):
