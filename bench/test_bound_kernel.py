@@ -41,10 +41,11 @@ def test_linear_bound(record, published, kind, eps):
     )
     assert (found.value <= own).all()
     twins = bound(network, x[:16], OBJECTIVE, backend="torch")
-    slack = (own - found.value)[:16].mean() / (twins - found.value[:16]).mean()
+    clean = OBJECTIVE(network(x[:16]))
+    rise = (own[:16] - clean).mean() / (twins - clean).mean()
     record(
-        f"linear bound, {kind}, eps {eps:.3f}: time over PGD-40's, slack over torch's",
-        f"{bound_s / pgd_s:.1f}x, {slack:.3f}x",
+        f"linear bound, {kind}, eps {eps:.3f}: time over PGD-40's, rise over torch's",
+        f"{bound_s / pgd_s:.1f}x, {rise:.3f}x",
         "aim: 12x, 1x",
     )
 

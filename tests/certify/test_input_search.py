@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from advmimo import Joint, backends, certify
+from advmimo import InputError, Joint, backends, certify
 from advmimo.backends import extensions
 from advmimo.certify import proofs
 from advmimo.certify.goals import margin_goal, sum_goal
@@ -126,6 +126,20 @@ def test_every_objective_is_searched(kind, is_joint):
     found = certify.verify(model, x, objective(most - 1e-3), eps=1)
     assert found.broken
     assert found.bound >= most
+
+
+def test_a_joint_of_scores_has_its_networks_along_the_last_axis():
+    class Score(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)[:, 0]
+
+    networks = [Score(linear([[weight]])) for weight in (1.0, -1.0, 5.0)]
+    model, x = Joint(networks), torch.zeros(2, 1)
+    for outputs, most in ((2, 5), ([0, 1], 0), (None, 5)):
+        bound = certify.upper_bound(model, x, SumAbove(9, outputs), eps=1)
+        assert bound.tolist() == pytest.approx([most] * 2, abs=1e-4)
+    with pytest.raises(InputError, match="all classes from one network"):
+        certify.upper_bound(model, x, Margin(0), eps=1)
 
 
 @pytest.mark.parametrize("seconds", [0, 5])

@@ -2,9 +2,10 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Generic, cast
+from typing import Any, Generic, cast
 
 import torch
 from torch import Tensor
@@ -53,7 +54,7 @@ class Verdict(Generic[Array]):
     @property
     def undecided(self) -> Array:
         """`[n]` bool: neither broken nor safe."""
-        return ~(self.broken | self.safe)
+        return cast(Array, ~(self.broken | self.safe))
 
 
 def upper_bound(
@@ -97,8 +98,8 @@ def verify(
     """`upper_bound`, with the worst point of `auto` and of the cases, so that each row is broken,
     safe or undecided.
 
-    Work on a row ends once it is broken. With a `time_limit_s` of 0 there is no attack, and the
-    point is x itself.
+    Work on a row ends once it is broken. `attack=False` leaves out `auto`, for rows that have met
+    an attack already. With a `time_limit_s` of 0 nothing is tried, and the point is x itself.
     """
     whole = as_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
@@ -157,13 +158,14 @@ class _Call:
         attacks: bool = True,
     ) -> None:
         check_non_negative("time_limit_s", time_limit_s)
-        self._backend: Backend = choose("backend", backend, BACKENDS)
+        self._backend = cast(Backend, choose("backend", backend, BACKENDS))
         # "native" speaks of the bounds. The attack takes a kernel wherever it has one.
         attacks_on: Backend = "torch" if self._backend == "torch" else "auto"
         problem = bounded_problem(model, x, objective, threat)._replace(backend=attacks_on)
         self._attacks = attacks and time_limit_s > 0
         self.problem, self._seconds = problem, time_limit_s
-        self._attack = lambda: Auto(threat=threat, backend=attacks_on)(model, x, objective)
+        attack = Auto(threat=threat, backend=attacks_on)
+        self._attack: Callable[[], Result[Any]] = lambda: attack(model, x, objective)
         with torch.inference_mode(False), torch.no_grad():
             self._parts = [
                 parts_of(own, aim, problem.region)

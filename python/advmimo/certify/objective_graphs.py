@@ -39,13 +39,13 @@ def on_one_box(networks: Sequence[tuple[Graph, Box]]) -> list[Graph]:
 
 
 def summed(graphs: Sequence[Graph], counts: Tensor) -> Graph:
-    """Its one output adds each graph's outputs, `counts` `[outputs]` times each, in float32."""
+    """Its one output adds their outputs in float32, each `counts` `[graphs, outputs]` times."""
     nodes: list[Node] = []
     lasts = []
     for graph in graphs:
         nodes += _renumbered(graph, source=0, start=len(nodes))
         lasts.append(len(nodes))
-    nodes.append(Node(_sum(counts.double(), len(graphs)), tuple(lasts), (1,)))
+    nodes.append(Node(_sum(counts.double().expand(len(graphs), -1)), tuple(lasts), (1,)))
     return Graph(graphs[0].input_shape, nodes)
 
 
@@ -132,14 +132,14 @@ def _shift(box: Box, moved: Box) -> AffineMap:
     return AffineMap([weight], shift, Identity(), errors)
 
 
-def _sum(counts: Tensor, networks: int) -> AffineMap:
-    terms = int(counts.sum()) * networks
+def _sum(counts: Tensor) -> AffineMap:
+    terms = int(counts.sum())
     share, zero = relative_error(terms + 2), counts.new_zeros(1)
     errors = RoundingModel(
-        shares=[share * counts[None]] * networks,
+        shares=list(share * counts[:, None]),
         constant=zero + 4 * SMALLEST * terms,
         underflow=zero,
-        bulk_weights=[(1 + share) * counts] * networks,
+        bulk_weights=list((1 + share) * counts),
         bulk_constant=1.0,
     )
-    return AffineMap([counts[None]] * networks, zero, Identity(), errors)
+    return AffineMap(list(counts[:, None]), zero, Identity(), errors)

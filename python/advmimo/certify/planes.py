@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -137,7 +137,7 @@ def functions_of(goal: Goal) -> Functions:
 
 
 def _kernel_for(graph: Graph, device: torch.device, backend: Backend) -> BoundKernel | None:
-    backend = choose("backend", backend, BACKENDS)
+    backend = cast(Backend, choose("backend", backend, BACKENDS))
     if backend == "native" and not has_cpu_kernels(device):
         extensions.kernels(device)
         raise BackendError("the bounds' kernels run on the CPU; use the backend auto or torch")

@@ -96,7 +96,7 @@ class _OfError(_OfIntervals):
             for index, graph in enumerate(graphs)
         ]
         planes = Planes(
-            summed(squares, targets.new_ones(outputs)), box.beside(targets), self._backend
+            summed(squares, torch.ones_like(self._data[0])), box.beside(targets), self._backend
         )
         mean = _OfGoal(planes, Goal(targets.new_full((1, 1, 1), 1 / terms), roundings=4))
         return mean.search(torch.arange(len(rows), device=rows.device), threshold, limits, deadline)
@@ -205,16 +205,18 @@ def proof_of(
 ) -> Proof:
     """`objective` is that of all `rows`, of which the part has some."""
     (graph, box), networks = part.networks[0], len(part.networks)
-    shape = (rows, *[networks] * is_joint, *graph.shape())
+    shape = (rows, *((*[networks] * is_joint, *graph.shape()) or (1,)))
     if isinstance(objective, Margin):
         labels = objective.labels_for(shape, box.centre.device)[part.rows, 0]
+        if networks > 1:
+            raise InputError("a bound on Margin needs all classes from one network, not a Joint")
         goal = margin_goal(labels, math.prod(graph.shape()), objective.targeted)
         return _OfGoal(Planes(graph, box, backend), goal)
     if isinstance(objective, SumAbove):
-        counts = objective.weights((1, *graph.shape()), box.centre).flatten()
+        counts = objective.weights(shape[1:], box.centre).view(networks, -1)
         if networks > 1:
-            graph, counts = summed(on_one_box(part.networks), counts), counts.new_ones(1)
-        return _OfGoal(Planes(graph, box, backend), sum_goal(counts))
+            graph, counts = summed(on_one_box(part.networks), counts), counts.new_ones(1, 1)
+        return _OfGoal(Planes(graph, box, backend), sum_goal(counts[0]))
     assert isinstance(objective, SquaredError | ChoiceCost)
     if isinstance(objective, ChoiceCost) and graph.shape()[-1:] != (math.prod(graph.shape()),):
         raise InputError(
