@@ -90,7 +90,7 @@ def test_a_search_that_is_cut_short_still_gives_a_bound(backend):
         assert ((most <= limit) & (limit <= first)).all()
 
 
-def test_verify_finds_a_needle_that_no_attack_does():
+def test_verify_finds_a_needle_that_no_attack_does(needs_kernels):
     """It is flat but for a spike of height 1 and width 0.002, in five features."""
     place, each = torch.tensor([0.3, -0.7, 0.1, 0.55, -0.2]), torch.eye(5)
     model = nn.Sequential(

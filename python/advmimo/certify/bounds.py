@@ -54,7 +54,8 @@ class Verdict(Generic[Array]):
     @property
     def undecided(self) -> Array:
         """`[n]` bool: neither broken nor safe."""
-        return cast(Array, ~(self.broken | self.safe))
+        undecided: Array = ~(self.broken | self.safe)
+        return undecided
 
 
 def upper_bound(
