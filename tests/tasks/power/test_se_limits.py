@@ -203,7 +203,7 @@ def test_the_command_gives_floors_in_its_rows_table_finding_and_figure(run):
 @pytest.mark.parametrize(
     ("options", "lower", "upper"),
     [
-        ("--aim own_se", "own_se", "own_se_ceiling"),
+        ("--aim own_se --threat per_cell", "own_se", "own_se_ceiling"),
         pytest.param(
             "--aim weakest_user --threat per_cell --norm l2",
             "weakest_user_se_floor",
