@@ -10,7 +10,8 @@ namespace advmimo::cpu {
 
 namespace ADVMIMO_ISA {
 extern const BoundKernels linear_bound;  // in bound/kernels.cpp
-}
+void bound_cases(const CaseTile&);       // in bound/case_tile.cpp
+}  // namespace ADVMIMO_ISA
 
 using namespace ADVMIMO_ISA;
 
@@ -20,7 +21,8 @@ static void attack_group(const LoopWork& work, int group) {
 }
 
 const Kernels ADVMIMO_KERNELS = {
-    kLanes,    kTileRows,   kBlock,           kHasCoarseProduct, attack_group,
-    pass_rows, write_boxes, step_rows<float>, step_rows<double>, &linear_bound};
+    kLanes,     kTileRows,   kBlock,           kHasCoarseProduct, attack_group,
+    pass_rows,  write_boxes, step_rows<float>, step_rows<double>, &linear_bound,
+    bound_cases};
 
 }  // namespace advmimo::cpu

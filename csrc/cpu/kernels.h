@@ -64,6 +64,7 @@ struct LoopWork {
 };
 
 struct BoundKernels;
+struct CaseTile;
 
 struct Kernels {
   int lanes;      // floats in a vector
@@ -79,6 +80,7 @@ struct Kernels {
   int64_t (*step_float)(const StepJob<float>&, int64_t first, int64_t last);
   int64_t (*step_double)(const StepJob<double>&, int64_t first, int64_t last);
   const BoundKernels* bounds;
+  void (*bound_cases)(const CaseTile&);
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;

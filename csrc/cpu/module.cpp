@@ -5,6 +5,8 @@
 
 #include "common/arguments.h"
 #include "cpu/bound/arguments.h"
+#include "cpu/bound/branching.h"
+#include "cpu/bound/branching_arguments.h"
 #include "cpu/crew.h"
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
@@ -121,6 +123,17 @@ void on_network(const PackedNetwork& network, const py::tuple& fields, const Tar
   if (!finished) throw py::error_already_set();
 }
 
+void search_cases(const py::list& nodes, const py::tuple& fields, const Target& target) {
+  const BranchingJob job = read_branching_job(nodes, fields);
+  const Kernels& kernels = kernels_named(target.first);
+  bool finished;
+  {
+    py::gil_scoped_release released;
+    finished = run_branching(job, kernels, target.second, is_interrupted);
+  }
+  if (!finished) throw py::error_already_set();
+}
+
 bool boxes(const py::tuple& fields, const Target& target) {
   Search s{};
   float *low, *high, *step_size;
@@ -159,6 +172,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("pack_network", pack_network);
   module.def("bound_rows", on_network<rows_job, bound_rows>);
   module.def("search_inputs", on_network<input_search_job, search_inputs>);
+  module.def("search_cases", search_cases);
   module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

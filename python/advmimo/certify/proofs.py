@@ -1,14 +1,13 @@
 """For each built-in objective: its linear bound on some rows, and the search that tightens it."""
 
 import math
-import time
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
 
 from advmimo.backends.dispatch import Backend
-from advmimo.certify.branching import Effort, split_neuron_limit
+from advmimo.certify.branching import split_neurons
 from advmimo.certify.goals import Found, Goal, margin_goal, sum_goal
 from advmimo.certify.input_search import (
     MOST_FEATURES,
@@ -18,7 +17,7 @@ from advmimo.certify.input_search import (
     split_inputs,
 )
 from advmimo.certify.limits import cost_rounding, most_cost, most_error
-from advmimo.certify.linear import Box, Interval
+from advmimo.certify.linear import Box
 from advmimo.certify.networks import Part, relaxed_parts
 from advmimo.certify.objective_graphs import against_fixed, on_one_box, summed
 from advmimo.certify.planes import Planes, outputs_at
@@ -63,10 +62,7 @@ class _OfGoal(Proof):
         thresholds = torch.full_like(limits, threshold)
         if moving_features(planes.box).sum(1).max() <= MOST_FEATURES:
             return split_inputs(planes, goal, thresholds, limits, deadline)
-        graph, box = planes.graph, planes.box
-        return split_neurons(
-            graph, box, goal, planes.intervals, thresholds, deadline, planes.backend
-        )
+        return split_neurons(planes, goal, thresholds, deadline)
 
 
 class _OfIntervals(Proof):
@@ -148,30 +144,6 @@ class _OfCost(_OfIntervals):
 
         thresholds = torch.full_like(limits, threshold)
         return halve_boxes(networks[0], assess, score, thresholds, limits, deadline)
-
-
-def split_neurons(
-    graph: Graph,
-    box: Box,
-    goal: Goal,
-    intervals: list[Interval],
-    thresholds: Tensor,
-    deadline: float,
-    backend: Backend,
-) -> Found:
-    limits = torch.full_like(thresholds, math.inf)
-    if goal.weights.shape[:2] == (1, 1) and torch.equal(goal.weights, goal.weights.abs().round()):
-        planes = Planes(summed([graph], goal.weights[0, 0]), box, backend)
-        for most_cases in (8, 64, 512):
-            for rows in (limits > thresholds).nonzero()[:, 0].split(512 // most_cases):
-                if time.monotonic() < deadline and len(rows):
-                    own, effort = (
-                        planes.over(box.select(rows)),
-                        Effort(thresholds[rows], most_cases, deadline),
-                    )
-                    found = split_neuron_limit(own.graph, own.box, own.intervals, effort)
-                    limits[rows] = torch.fmin(limits[rows], found)
-    return Found(limits, box.centre)
 
 
 def _stacked(networks: list[Planes]) -> tuple[Tensor, Tensor]:
