@@ -22,7 +22,7 @@ from advmimo.tasks.protocol import TestSet
 from advmimo.threats.threat import Threat
 
 ATTACK = "auto"
-# A search starts afresh, so it is tried again only with this many times its last share.
+# A search starts afresh, so it is tried again only with this many times as long for each row.
 _WORTH_ANOTHER_TRY = 2
 
 
@@ -64,8 +64,8 @@ class _Job:
     """Of the bound over the threshold: at most 0 if safe, and infinite if no search can help."""
     seconds_a_row: float = 0.0
     """Of the linear bound."""
-    seconds: float = 0.0
-    """The share of its last search."""
+    last_try: float = 0.0
+    """The seconds that its last search had for each row."""
 
     @property
     def undecided(self) -> Tensor:
@@ -116,7 +116,8 @@ class _Ladder:
     def search(self, level: int, seconds: float) -> None:
         """A search starts with the linear bound, which is to take at most half of its time."""
         job = self.jobs[level]
-        job.seconds, affordable = seconds, int(seconds / 2 / max(job.seconds_a_row, 1e-9))
+        job.last_try = seconds / len(job.undecided)
+        affordable = int(seconds / 2 / max(job.seconds_a_row, 1e-9))
         rows = job.undecided[: max(affordable, 1)].sort().values
         self._settle(level, rows, max(seconds - len(rows) * job.seconds_a_row, seconds / 2))
 
@@ -215,7 +216,7 @@ def _share_out(places: Sequence[tuple[_Ladder, int]], seconds: float, progress: 
             left = deadline - time.monotonic()
             waiting = sum(bool(len(own.jobs[step].undecided)) for own, step in places[at:])
             job, share = ladder.jobs[level], left / max(waiting, 1)
-            if len(job.undecided) and share > _WORTH_ANOTHER_TRY * job.seconds:
+            if (rows := len(job.undecided)) and share / rows > _WORTH_ANOTHER_TRY * job.last_try:
                 progress("Tightening", round(seconds - left), max(round(seconds), 1))
                 ladder.search(level, share)
                 has_searched = True
