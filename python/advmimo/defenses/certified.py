@@ -25,9 +25,9 @@ from advmimo.training.enclosure import Enclosure, OutputBounds
 from advmimo.training.plan import Plan, Records, Step
 from advmimo.training.propagation import enclose, zonotope_work
 
-# Multiply-adds for a row. Up to this, a zonotope's step takes about 0.2 s of one core.
+# Multiply-adds for a row. Model 2 is just below it, and its step takes some tenths of a second.
 _MOST_ZONOTOPE_WORK = 2**26
-_ZONOTOPE_ROWS, _INTERVAL_ROWS = 32, 128
+_ZONOTOPE_ROWS, _INTERVAL_ROWS = 32, 64
 _TRIAL_RECORDS = 8
 
 
@@ -46,7 +46,7 @@ class CertifiedTraining:
         bound: zonotope, interval, or auto: the first, unless the network is too large for it.
         weight: Of the bound's loss, beside 1 for the plain one. More proves more, and costs more.
         ramp: The share of the steps over which the budget grows from 0.
-        rows: How many records of a batch are bounded; by default 32, or 128 with intervals.
+        rows: How many records of a batch are bounded; by default 32, or 64 with intervals.
     """
 
     eps: Amount | None = None

@@ -15,7 +15,7 @@ from advmimo.objectives import (
     SumAbove,
     class_axis,
 )
-from advmimo.training.enclosure import OutputBounds
+from advmimo.training.enclosure import OutputBounds, compressed
 from advmimo.training.plan import Plan
 
 
@@ -30,7 +30,7 @@ def bounded_loss(plan: Plan, bounds: OutputBounds, targets: Tensor) -> Tensor:
         return plan.bounded_loss(bounds, targets)
     objective, shape = plan.objective(targets), bounds.centre.shape
     if isinstance(objective, LabelObjective):
-        return _cross_entropy(objective, bounds)
+        return compressed(_cross_entropy(objective, bounds))
     if len(shape) == 1 + bounds.is_stacked:
         bounds = bounds.reshaped(1)
     centre = bounds.centre
@@ -49,7 +49,7 @@ def bounded_loss(plan: Plan, bounds: OutputBounds, targets: Tensor) -> Tensor:
             f"certified training has no loss for the objective {type(objective).__name__}; use a "
             "built-in one, or give the task a bounded_loss"
         )
-    return (plan.attacked_loss or plan.loss)(worst.reshape(shape), targets)
+    return compressed((plan.attacked_loss or plan.loss)(worst.reshape(shape), targets))
 
 
 def _cross_entropy(objective: LabelObjective, bounds: OutputBounds) -> Tensor:

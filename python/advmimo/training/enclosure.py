@@ -138,5 +138,14 @@ BoundedLoss = Callable[[OutputBounds, Tensor], Tensor]
 """What the outputs can be, and the targets, to `[rows]`."""
 
 
+def compressed(loss: Tensor) -> Tensor:
+    """A bound's loss as it is below 1, and its logarithm far above.
+
+    A network's first intervals are wider than its outputs by orders of magnitude, and the quickest
+    way to shrink so large a loss is to become constant.
+    """
+    return loss.asinh()
+
+
 def root(squares: Tensor) -> Tensor:
     return squares.clamp_min(_LEAST_SQUARE).sqrt()

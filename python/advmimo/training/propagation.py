@@ -27,6 +27,8 @@ from advmimo.training.enclosure import Enclosure, root
 _NARROW = 1e-4
 # Under intervals, a last dense layer up to this size takes each input's error as a generator.
 _MOST_LAST_WEIGHTS = 2**15
+# Writing a number of a generator, and its gradient, takes as long as so many multiply-adds.
+_WORK_OF_A_NUMBER = 24
 
 Elementwise = Callable[[Tensor], Tensor]
 
@@ -54,8 +56,8 @@ def zonotope_work(graph: Graph, generators: int) -> int:
     total = 0
     for node in graph.nodes:
         op, size = node.op, math.prod(node.shape)
-        taps = op.weight[0].numel() if isinstance(op, Linear | Filters) else 1
-        total += generators * size * taps
+        taps = op.weight[0].numel() if isinstance(op, Linear | Filters) else 0
+        total += generators * size * (taps + _WORK_OF_A_NUMBER * (not isinstance(op, layout.View)))
         generators += taps if isinstance(op, Linear) and node is not graph.nodes[0] else 0
     return total
 

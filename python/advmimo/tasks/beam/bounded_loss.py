@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from advmimo.training.enclosure import OutputBounds
+from advmimo.training.enclosure import OutputBounds, compressed
 
 _SHARPNESS = 10.0
-_WEIGHT = 0.01
+_WEIGHT = 0.003
 
 
 def bounded_loss(bounds: OutputBounds, targets: Tensor) -> Tensor:
@@ -19,4 +19,4 @@ def bounded_loss(bounds: OutputBounds, targets: Tensor) -> Tensor:
     best, chosen = targets.max(-1, keepdim=True)
     odds = _SHARPNESS * bounds.most_leads(chosen) + (best - targets).log()
     # The 0 keeps a base station that is not heard, whose beams are all alike, finite.
-    return _WEIGHT * torch.logsumexp(F.pad(odds, (1, 0)), -1).mean(1)
+    return _WEIGHT * compressed(torch.logsumexp(F.pad(odds, (1, 0)), -1)).mean(1)
