@@ -15,8 +15,10 @@ from advmimo.io import load_checkpoint
 from advmimo.models.joint import Separate
 from advmimo.objectives import ChoiceCost, Margin, SquaredError, SumAbove
 from advmimo.tasks import SimpleTask, power
+from advmimo.tasks.beam.bounded_loss import bounded_loss as beam_loss
 from advmimo.threats import Threat, Through
 from advmimo.training import Plan, Recipe, Records, train, trainer
+from advmimo.training.enclosure import Enclosure, OutputBounds
 from tests.support import linear, seeded
 
 Certified = defenses.CertifiedTraining
@@ -161,6 +163,19 @@ def test_each_power_attacker_stays_within_the_bounded_inputs(settings, side_by_s
         assert (own <= high + 1e-5).all()
         assert (high - low).amin() < 1e-3 if "spoofed_users" in settings else (high > low).all()
     train(plan)
+
+
+def test_a_beam_that_could_be_chosen_costs_by_the_gain_that_it_loses():
+    def loss(radius, targets):
+        centre = torch.tensor([[1.0, 0, 0]], requires_grad=True)
+        bounds = OutputBounds([Enclosure(centre, radius=torch.tensor([radius]))], is_stacked=True)
+        (value := beam_loss(bounds, torch.tensor([[targets]]))).sum().backward()
+        assert centre.grad.isfinite().all()
+        return value.item()
+
+    gains = [1, 0.9, 0.1]
+    assert loss([0, 0, 1.0], gains) > 5 * loss([0, 1.0, 0], gains) > 100 * loss([0, 0, 0.0], gains)
+    assert loss([1.0, 1, 1], [0.0, 0, 0]) == 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -118,7 +118,7 @@ class Reach:
         if (meet := self._attacker.meet) is not None:
             data = tuple(each[rows] for each in self._attacker.data)
             seen = meet(self._network, self._batch.select(rows), data).to_inputs(seen)
-        return seen.to(self._batch.inputs.dtype).unflatten(0, points.shape[:2])
+        return torch.unflatten(seen.to(self._batch.inputs.dtype), 0, points.shape[:2])
 
 
 def _of_network(whole: Enclosure, index: int) -> Enclosure:

@@ -25,7 +25,6 @@ from advmimo.tasks.expectation import Expectation, parts_of, share_broken
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 from advmimo.training import Recipe, Records
-from advmimo.training.enclosure import BoundedLoss
 from advmimo.training.plan import squared_error
 
 _CHOOSING_DRAWS = 32
@@ -49,8 +48,8 @@ class SimpleTask:
     output_limit: ClassVar[tuple[int, float] | None] = None
     worst_value: ClassVar[float | None] = None
     """The most that an objective with no threshold can be, for a smoothed model's certificate."""
-    bounded_loss: ClassVar[BoundedLoss | None] = None
-    """For certified training, where the objective is not a built-in one."""
+    bounded_loss: ClassVar[Callable[..., Tensor] | None] = None
+    """A method of `(bounds, targets)`, for certified training on an objective of one's own."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
