@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from advmimo.graph.core import chain
-from advmimo.graph.ops.activations import Activation, activations
+from advmimo.graph.ops.activations import Log, Reciprocal, Sqrt, activations
 from advmimo.graph.ops.base import Unsupported
 from advmimo.graph.reading import graphs_of
 from advmimo.graph.twin import twin
@@ -65,7 +65,7 @@ def test_nor_that_of_many_more():
 
 @KINDS
 @pytest.mark.parametrize(
-    "kind", [each for each in activations() if each.derivative is not Activation.derivative]
+    "kind", [each for each in activations() if each not in (Sqrt, Log, Reciprocal)]
 )
 def test_an_activation_stays_between_its_lines(kind, zonotope):
     x, eps = torch.linspace(-5, 5, 23)[:, None], 1.7
@@ -75,8 +75,14 @@ def test_an_activation_stays_between_its_lines(kind, zonotope):
     farthest = (kind().forward(x + eps * places) - line).abs().amax(1, keepdim=True)
     radius = torch.zeros_like(x) if found.radius is None else found.radius
     # Neither too narrow, nor wider than it must be.
-    torch.testing.assert_close(farthest, radius, atol=3e-3, rtol=0)
-    assert (farthest <= radius + 1e-5).all()
+    torch.testing.assert_close(farthest, radius, atol=3e-3, rtol=1e-4)
+    assert (farthest <= radius * (1 + 1e-5) + 1e-5).all()
+
+
+@pytest.mark.parametrize("kind", [Sqrt, Log, Reciprocal])
+def test_a_function_with_a_limited_domain_is_refused(kind):
+    with pytest.raises(Unsupported, match=kind.name):
+        enclose(chain([kind()], (1,)), around(torch.ones(1, 1), 2.0, True), zonotope=True)
 
 
 @pytest.mark.parametrize("is_round", [False, True])

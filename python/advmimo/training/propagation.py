@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from advmimo.graph.core import Graph
 from advmimo.graph.ops import arithmetic, layout, pooling
-from advmimo.graph.ops.activations import Activation, Clamp, Identity, PReLU
+from advmimo.graph.ops.activations import Activation, Clamp, Identity, Log, PReLU, Reciprocal, Sqrt
 from advmimo.graph.ops.base import Op, Unsupported
 from advmimo.graph.ops.convolution import Filters
 from advmimo.graph.ops.dense import Linear
@@ -192,7 +192,8 @@ class _Rules:
 
     @through.register
     def _activation(self, op: Activation, x: Enclosure) -> Enclosure:
-        if type(op).derivative is Activation.derivative:
+        # An early bound would leave the domain of these, where there is no gradient to follow.
+        if isinstance(op, Sqrt | Log | Reciprocal) or type(op).derivative is Activation.derivative:
             raise Unsupported(f"there is no bound to train against for its {op.name} layer")
 
         def turns(low: Tensor, high: Tensor, slope: Tensor) -> Sequence[Tensor]:
