@@ -4,6 +4,7 @@ import math
 import signal
 import time
 from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch import nn
 
 from advmimo import attacks, backends, certify
 from advmimo.backends import extensions
+from advmimo.certify import branching
 from advmimo.certify.branching import search_cases, split_neurons
 from advmimo.certify.goals import margin_goal, sum_goal
 from advmimo.certify.networks import bounded_problem, relaxed_parts
@@ -134,6 +136,16 @@ def test_rounds_go_on_until_every_row_is_proven(backend):
     thresholds = worst + torch.tensor([0.2, 0.02, 0.05])
     limit = split_neurons(planes, goal, thresholds, time.monotonic() + 60).limit
     assert ((worst <= limit) & (limit <= thresholds)).all()
+
+
+def test_a_row_within_rounding_of_its_threshold_is_given_up(needs_kernels, monkeypatch):
+    model, x = nn.Sequential(linear([[1.0] * 12]), nn.Tanh()), torch.zeros(1, 12)
+    threshold = torch.tensor([math.tanh(12 / 16) + 3e-7], dtype=torch.float64)
+    rounds = mock.Mock(wraps=search_cases)
+    monkeypatch.setattr(branching, "search_cases", rounds)
+    planes = planes_of(model, x, "native", 1 / 16)
+    assert split_neurons(planes, sum_goal(torch.ones(1)), threshold, math.inf).limit > threshold
+    assert 512 <= rounds.call_args.args[3] <= 2048
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])

@@ -22,6 +22,8 @@ from advmimo.graph.rounding import Magnitude
 _ROUNDS = tuple(8 * 4**each for each in range(8))
 # A row's slack falls about as the cube root of its cases. No guess makes it sit out three rounds.
 _CASES_BY_SLACK, _MOST_GUESSED_GROWTH = 3, 64
+# A row that rounding keeps from a proof gets this many, since a case may still break it.
+_OPEN_FOR_AN_ATTACK = 512
 # The neurons of all rows whose intervals are found together, before the clock is read again.
 _NEURONS_AT_ONCE = 2**17
 
@@ -33,9 +35,9 @@ def split_neurons(planes: Planes, goal: Goal, thresholds: Tensor, deadline: floa
     effort, in order, and then those that look nearest to a proof get more. One that is not reached
     in time has an infinite limit.
     """
-    box, variable = planes.box, variable_of(planes.box)
+    box = planes.box
     neurons = sum(len(op.constant) for op, _ in nodes_of(planes.graph))
-    best, needed = Searched.nothing(variable), torch.zeros_like(thresholds)
+    best, needed = Searched.nothing(variable_of(box)), torch.zeros_like(thresholds)
     for most_open in _ROUNDS:
         due = needed.argsort(stable=True)[: int((needed <= most_open).sum())]
         for rows in due.split(max(_NEURONS_AT_ONCE // neurons, 1)):
@@ -47,10 +49,11 @@ def split_neurons(planes: Planes, goal: Goal, thresholds: Tensor, deadline: floa
             limit, score = best.limit[rows], best.score[rows]
             # One that stopped after few cases has no cut left, or no memory for more.
             goes_on = (limit > threshold) & (score <= threshold) & (found.cases > most_open / 4)
+            if most_open >= _OPEN_FOR_AN_ATTACK:
+                goes_on &= _limit_at(own, goal.select(rows), best.point[rows]) <= threshold
             guess = (most_open * _growth_needed(limit, score, threshold)).clamp_max(_ROUNDS[-1])
             needed[rows] = guess.where(goes_on, torch.inf)
-    point = variable.centre + variable.scale * best.point
-    return Found(best.limit, point.clamp(box.centre - box.radius, box.centre + box.radius))
+    return Found(best.limit, _in_box(box, best.point))
 
 
 def search_cases(
@@ -80,6 +83,17 @@ def variable_of(box: Box) -> Variable:
         for side in (-1, 1)
     )
     return Variable(centre, scale, low, high, has_ball=True)
+
+
+def _in_box(box: Box, v: Tensor) -> Tensor:
+    centre, scale, *_ = variable_of(box)
+    return (centre + scale * v).clamp(box.centre - box.radius, box.centre + box.radius)
+
+
+def _limit_at(planes: Planes, goal: Goal, v: Tensor) -> Tensor:
+    """The score at one point with its allowance for rounding. No case round it gets below that."""
+    point = _in_box(planes.box, v)
+    return goal.combine(planes.over(Box(point, torch.zeros_like(point))).limits(goal))
 
 
 def _keep_best(best: Searched, rows: Tensor, found: Searched) -> None:

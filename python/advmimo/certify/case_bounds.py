@@ -77,7 +77,7 @@ class CaseBounds:
 
     def split(self, places: Tensor) -> Sequence[Tensor]:
         """Views of the features' part, and of each node's."""
-        return places.split(self.widths, -1)
+        return torch.split(places, self.widths, -1)
 
     def functions(self, rows: Tensor) -> Tensor:
         weights = self.goal.weights
