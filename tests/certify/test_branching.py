@@ -18,10 +18,12 @@ from advmimo.certify.branching import search_cases, split_neurons
 from advmimo.certify.goals import margin_goal, sum_goal
 from advmimo.certify.networks import bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
+from advmimo.graph.twin import twin
 from advmimo.io import load_model
 from advmimo.objectives import Margin, SumAbove
 from advmimo.tasks.power import INPUT_UNIT_M
 from advmimo.threats.threat import as_threat
+from tests.certify.test_random_graphs import small_graph
 from tests.support import linear, mlp
 
 CLASSES, GROUP = 3, 16
@@ -231,6 +233,23 @@ def test_a_convolutional_classifier_is_proven_further(backend):
     loose = goal.combine(planes.limits(goal))
     limit = searched(planes, goal, worst, 16).limit
     assert ((worst <= limit) & (limit < worst + 0.9 * (loose - worst))).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_no_attack_passes_the_limit_of_a_random_graph(seed):
+    torch.manual_seed(seed)
+    graph = small_graph(seed, CLASSES)
+    model, x = twin(graph), torch.randn(2, *graph.input_shape)
+    kind, norm = GOALS[seed % 3], ("linf", "l2")[seed % 2]
+    eps, labels = (1e-6, 0.05, 0.5, 20.0)[seed // 6 % 4], torch.arange(2)
+    objective = SumAbove(1e30) if kind == "sum" else Margin(labels, targeted=kind == "targeted")
+    worst = attacks.auto(model, x, objective, eps=eps, norm=norm, restarts=1).value.double()
+    for backend in ("auto", "torch"):
+        planes = planes_of(model, x, backend, eps, norm)
+        most_open = 4 if planes.kernel is None else 64
+        limit = searched(planes, goal_of(kind, 2), worst + 1e-3, most_open).limit
+        assert ((worst <= limit) | limit.isposinf()).all()
 
 
 @pytest.mark.slow
