@@ -11,7 +11,7 @@ from timing import timed
 
 @pytest.mark.parametrize(
     ("metres", "limit_s", "most_points", "most_s"),
-    [(5, 2.0, 3, 5), (5, DEFAULT_TIME_LIMIT_S, 2, 40), (10, DEFAULT_TIME_LIMIT_S, 65, 40)],
+    [(5, 1.5, 3, 5), (5, DEFAULT_TIME_LIMIT_S, 2, 40), (10, DEFAULT_TIME_LIMIT_S / 2, 65, 25)],
 )
 def test_undecided(record, published, metres, limit_s, most_points, most_s):
     (network, *_), x = published("MR")
