@@ -25,7 +25,7 @@ from advmimo.training.enclosure import Enclosure, OutputBounds
 from advmimo.training.plan import Plan, Records, Step
 from advmimo.training.propagation import enclose, zonotope_work
 
-# Multiply-adds for a row. Model 2 is just below it, and its step takes some tenths of a second.
+# Multiply-adds for a row of one network. Model 2 is just below it.
 _MOST_ZONOTOPE_WORK = 2**26
 _ZONOTOPE_ROWS, _INTERVAL_ROWS = 32, 64
 _TRIAL_RECORDS = 8
@@ -100,7 +100,7 @@ class _Bounding:
             reach, batch = self._reach(plan, batch, step)
             reach.check(stream(0, "trial"))
             count = reach.generators()
-            work = sum(zonotope_work(graph, count) for graph in _graphs(plan, batch))
+            work = max(zonotope_work(graph, count) for graph in _graphs(plan, batch))
             is_small = work <= _MOST_ZONOTOPE_WORK
             self._zonotope = defense.bound == "zonotope" or (defense.bound == "auto" and is_small)
             self._losses(plan, reach, batch, 1)
