@@ -247,3 +247,18 @@ def test_bound_widens_for_tf32_and_bfloat16_products(precision, bits):
         bound = bound_of(model, x)
     # Cut to that many bits, every operand is 1.
     assert bound_of(model, x) < -8 <= bound < -7.98
+
+
+@pytest.mark.parametrize("size", [1e9, 1e12, 1e15, 1e20, -1e15])
+def test_large_logits_do_not_swallow_the_costs(size):
+    model, x = linear([[size], [size / 2], [size / 3]]), torch.ones(50, 1)
+    objective = ChoiceCost(torch.rand(50, 3, generator=torch.Generator().manual_seed(0)))
+    bound = bound_of(model, x, objective)
+    assert (objective(model(x)) <= bound).all()
+    assert (bound <= 1.001).all()
+
+
+def test_a_masked_logit_leaves_the_cost_tight():
+    model, x = linear([[0.1], [0.2], [-1e12]]), torch.ones(1, 1)
+    objective = ChoiceCost(torch.tensor([[0.3, 0.1, 1.0]]))
+    assert 0 <= bound_of(model, x, objective) - objective(model(x)) < 1e-4

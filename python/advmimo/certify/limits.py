@@ -34,8 +34,12 @@ def most_cost(low: Tensor, high: Tensor, cost: Tensor) -> Tensor:
         lowered = (low + logs).flip(-1).logcumsumexp(-1).flip(-1)
         return torch.logaddexp(raised, pad(lowered[..., 1:], (0, 1), value=-math.inf))
 
-    above_cheapest = (log_total((cost - cheapest).log()) - log_total(torch.zeros_like(cost))).exp()
-    return ((cheapest + above_cheapest).amax(-1) + cost_rounding(cost)).sum(1)
+    total = log_total(torch.zeros_like(cost))
+    # Beside a large logit, float64 loses digits of a cost's log, at each step of both sums.
+    lost = (cost.shape[-1] + 8) * 2.0**-50 * (total.abs() + 2**10)
+    above_cheapest = (log_total((cost - cheapest).log()) - total + lost).exp()
+    most = torch.minimum((cheapest + above_cheapest).amax(-1), cost[..., 0])
+    return (most + cost_rounding(cost)).sum(1)
 
 
 def cost_rounding(cost: Tensor) -> Tensor:
