@@ -112,7 +112,7 @@ def test_linear_model_has_an_exact_bound_for_any_box():
         (mlp(2, 3, 1, activation=nn.Tanhshrink), SumAbove(0), "its Tanhshrink is not supported"),
         (nn.Sequential(nn.Linear(2, 4), SumLimit(4, 1.0)), SumAbove(0), "its SumLimit"),
         (torch.sin, SumAbove(0), "sin is no nn.Module"),
-        (mlp(2, 1), torch.abs, "cannot bound the objective"),
+        (mlp(2, 1), torch.abs, "cannot bound the objective abs; .* certify.smoothed_bound"),
         (linear([[torch.nan, 1.0]]), SumAbove(0), "weight holds NaN"),
     ],
 )

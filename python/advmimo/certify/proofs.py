@@ -155,9 +155,11 @@ def _stacked(networks: list[Planes]) -> tuple[Tensor, Tensor]:
 def parts_of(model: Model, objective: Objective, region: Region) -> list[Part]:
     """All rows, in order, so few at a time that their intervals and goals fit in memory."""
     if type(objective) not in (SumAbove, Margin, SquaredError, ChoiceCost):
+        given = getattr(objective, "function", objective)
+        name = getattr(given, "__name__", type(given).__name__)
         raise InputError(
-            f"cannot bound the objective {objective!r}; use SumAbove, Margin, SquaredError or "
-            "ChoiceCost"
+            f"cannot bound the objective {name}; use SumAbove, Margin, SquaredError or ChoiceCost, "
+            "or certify.smoothed_bound, which takes any objective that has an upper limit"
         )
     parts, is_margin = [], isinstance(objective, Margin)
     for part in relaxed_parts(model, region, on_logits=is_margin):
