@@ -9,12 +9,12 @@ from torch import Tensor
 
 from advmimo.backends.dispatch import Backend
 from advmimo.certify.linear import Box
-from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
+from advmimo.certify.networks import Part, bounded_problem, bounded_threat, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.objectives import SumAbove
-from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.threat import Amount, Bounds, Threat
 from advmimo.threats.units import Norm
 
 
@@ -50,7 +50,7 @@ def affine_bounds(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     threat: Threat | None = None,
     backend: Backend = "auto",
 ) -> AffineBounds:
@@ -60,7 +60,8 @@ def affine_bounds(
     lie network after network; all of its networks meet the same variable. An output with no bound
     has weights of 0 and infinite offsets.
     """
-    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, norm, bounds)).region
+    whole = bounded_threat(threat, eps, norm, bounds)
+    region = bounded_problem(model, x, SumAbove(0.0), whole).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region)
         found = [_of_part(part, backend) for part in parts]

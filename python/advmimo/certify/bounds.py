@@ -17,7 +17,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.search import Search, better_of
 from advmimo.certify.choices import choices_within
-from advmimo.certify.networks import bounded_problem, relaxed_parts
+from advmimo.certify.networks import bounded_problem, bounded_threat, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.certify.proofs import Proof, parts_of, proof_of
 from advmimo.errors import check_non_negative, choose
@@ -25,7 +25,7 @@ from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import SumAbove
-from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.threat import Amount, Bounds, Threat
 from advmimo.threats.units import Norm
 
 DEFAULT_TIME_LIMIT_S = 30.0
@@ -65,7 +65,7 @@ def upper_bound(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     threat: Threat | None = None,
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
     backend: Backend = "auto",
@@ -73,12 +73,13 @@ def upper_bound(
     """Float64 `[n]`: no point within `eps` of a row, and within `bounds`, scores higher.
 
     `threat` is as the attacks take it, and may hold the three before it; its map must be affine.
+    `norm` is the threat's own by default, or else linf.
     Every row gets a linear bound. Rows that this leaves above the objective's threshold, and that
     `auto` cannot break, are split into cases for up to `time_limit_s`, until they are proven.
     A list of models adds a leading axis. The bound is infinite where float32 might overflow.
     The model is taken in eval mode; one that has no bound is refused with an `InputError`.
     """
-    whole = as_threat(threat, eps, norm, bounds)
+    whole = bounded_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend)
     return cast(Array, call.problem.as_given(call.limits))
 
@@ -90,7 +91,7 @@ def verify(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     threat: Threat | None = None,
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
     backend: Backend = "auto",
@@ -102,7 +103,7 @@ def verify(
     Work on a row ends once it is broken. `attack=False` leaves out `auto`, for rows that have met
     an attack already. With a `time_limit_s` of 0 nothing is tried, and the point is x itself.
     """
-    whole = as_threat(threat, eps, norm, bounds)
+    whole = bounded_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
     problem, run = call.problem, call.worst()
     found = problem.result(Result, run)
@@ -120,7 +121,7 @@ def possible_choices(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     threat: Threat | None = None,
     time_limit_s: float = 0.0,
     backend: Backend = "auto",
@@ -131,7 +132,8 @@ def possible_choices(
     numbers move, their range is halved for up to `time_limit_s`, until all that are left do lead.
     """
     check_non_negative("time_limit_s", time_limit_s)
-    region = bounded_problem(model, x, SumAbove(0.0), as_threat(threat, eps, norm, bounds)).region
+    whole = bounded_threat(threat, eps, norm, bounds)
+    region = bounded_problem(model, x, SumAbove(0.0), whole).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region, on_logits=True)
         networks = [each for part in parts for each in part.networks]

@@ -22,7 +22,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.threats.noisy import Noisy
 from advmimo.threats.region import Chance, InputMap, Region
-from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat, in_norm
 from advmimo.threats.units import Norm
 
 MOST_DRAWS = 10**7
@@ -71,10 +71,7 @@ def smoothed_bound(
     """
     check_sampling(samples, confidence)
     check_limits(limits)
-    if threat is not None and norm is not None:
-        norm = threat.norm_for(norm)
-        if threat.eps is not None and norm != threat.norm:
-            raise InputError("the threat has its own eps and norm; give them in one place")
+    threat = in_norm(threat, norm)
     threat = as_threat(threat, eps, norm or ("linf" if threat else "l2"), bounds, fixed_inputs)
     problem = make_problem(model, x, objective, threat)
     problem.check()

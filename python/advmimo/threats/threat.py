@@ -209,6 +209,15 @@ def as_threat(
     )
 
 
+def in_norm(threat: Threat | None, norm: Norm | None) -> Threat | None:
+    """For a call whose `norm` is None by default: `as_threat` takes linf for none given."""
+    if not isinstance(threat, Threat) or threat.norm_for(norm) == threat.norm:
+        return threat
+    if threat.eps is not None:
+        raise InputError("the threat has its own eps and norm; give them in one place")
+    return replace(threat, norm=threat.norm_for(norm))
+
+
 def check_amount(name: str, amount: Amount | None) -> None:
     """Checks a plain number at once; an array is checked with x."""
     if amount is not None and isinstance(amount, (float, int, Real, str)):
