@@ -1,6 +1,7 @@
 """For each built-in objective: its linear bound on some rows, and the search that tightens it."""
 
 import math
+import time
 from abc import ABC, abstractmethod
 
 import torch
@@ -36,6 +37,8 @@ from advmimo.objectives import (
 from advmimo.threats.region import Region
 
 _NUMBERS_IN_PART = 2**23
+# The twin is slow, so it takes over only for so long, and on networks of at most so many neurons.
+_TWIN_SECONDS, _TWIN_NEURONS = 1.0, 2048
 
 
 class Proof(ABC):
@@ -60,9 +63,40 @@ class _OfGoal(Proof):
     def search(self, rows: Tensor, threshold: float, limits: Tensor, deadline: float) -> Found:
         planes, goal = self._planes.over(self._planes.box.select(rows)), self._goal.select(rows)
         thresholds = torch.full_like(limits, threshold)
-        if moving_features(planes.box).sum(1).max() <= MOST_FEATURES:
-            return split_inputs(planes, goal, thresholds, limits, deadline)
-        return split_neurons(planes, goal, thresholds, deadline)
+        found = _split(planes, goal, thresholds, limits, deadline)
+        is_small = planes.kernel is not None and sum(planes.kernel.widths) <= _TWIN_NEURONS
+        if planes.backend == "auto" and is_small:
+            end = min(deadline, time.monotonic() + _TWIN_SECONDS)
+            _finish_in_float64(planes, goal, thresholds, found, end)
+        return found
+
+
+def _split(
+    planes: Planes, goal: Goal, thresholds: Tensor, limits: Tensor, deadline: float
+) -> Found:
+    if moving_features(planes.box).sum(1).max() <= MOST_FEATURES:
+        return split_inputs(planes, goal, thresholds, limits, deadline)
+    return split_neurons(planes, goal, thresholds, deadline)
+
+
+def _finish_in_float64(
+    planes: Planes, goal: Goal, thresholds: Tensor, found: Found, deadline: float
+) -> None:
+    """Lowers `found.limit` for rows that only the kernel's own rounding kept from a proof."""
+    scores = goal.score(outputs_at(planes.graph, found.point))
+    is_left = (found.limit > thresholds) & (scores <= thresholds)
+    twin = Planes(planes.graph, planes.box, "torch")
+    for rows in scores.argsort()[is_left[scores.argsort()], None]:
+        if time.monotonic() >= deadline:
+            return
+        own, point = goal.select(rows), found.point[rows]
+        at_point = own.combine(twin.over(Box(point, torch.zeros_like(point))).limits(own))
+        if at_point <= thresholds[rows]:
+            whole = twin.over(planes.box.select(rows))
+            limit = found.limit[rows].fmin(own.combine(whole.limits(own)))
+            if limit > thresholds[rows]:
+                limit = limit.fmin(_split(whole, own, thresholds[rows], limit, deadline).limit)
+            found.limit[rows] = limit
 
 
 class _OfIntervals(Proof):
