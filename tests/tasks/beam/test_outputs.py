@@ -113,6 +113,7 @@ def test_tables_of_logits_have_no_mse_column(task, classifier, capsys):
 
 
 @pytest.mark.slow
-def test_a_report_of_logits_draws_the_gain_alone(task, classifier, tmp_path):
+def test_a_report_of_logits_draws_no_mse(task, classifier, tmp_path):
     write_report(attacked(task, classifier).as_json(), tmp_path / "report")
-    assert [path.stem for path in tmp_path.glob("report/figures/*.png")] == ["gain_ratio"]
+    drawn = {path.stem for path in tmp_path.glob("report/figures/*.png")}
+    assert drawn == {"gain_ratio", "power_lost_db"}
