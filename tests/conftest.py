@@ -7,6 +7,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 from advmimo import backends
 from advmimo_cli.main import main
@@ -24,6 +25,9 @@ hypothesis.settings.register_profile(
     ],
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the literals of every module that has been imported, so its examples would
+# depend on which tests a process ran before. It has no setting for that.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_configure(config):

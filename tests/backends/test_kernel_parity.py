@@ -11,7 +11,7 @@ from torch import nn
 from advmimo import Joint, attacks
 from advmimo.backends import native, reference, search
 from advmimo.graph.ops.activations import Sqrt, activations
-from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
+from advmimo.objectives import CHOICE_SHARPNESS, ChoiceCost, SquaredError, SumAbove
 from tests.support import ACTIVATIONS, BOUNDED, batch_norm, linear, mlp, seeded, share_close
 
 widths = st.one_of(st.integers(1, 20), st.integers(1, 140))
@@ -68,6 +68,10 @@ def test_value_and_gradient_signs_match_float64(kernel, case):
 @given(case=cases(), momentum=st.booleans(), early_stop=st.booleans(), per_row=st.booleans())
 def test_whole_attack_matches_torch(kernel, case, momentum, early_stop, per_row):
     model, x, objective = case
+    if isinstance(objective, ChoiceCost):
+        # Where a softmax saturates, its gradient's signs are rounding, and any two paths part.
+        for network in model if isinstance(model, Joint) else [model]:
+            network.append(linear(torch.eye(network(x).shape[1]) / CHOICE_SHARPNESS))
     attack = attacks.mi_fgsm if momentum else attacks.pgd
     options = {"eps": 0.3, "steps": 6, "early_stop": early_stop}
     options |= {"decay": 0.8} if momentum else {"random_start": True}
