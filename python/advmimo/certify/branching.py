@@ -50,7 +50,8 @@ def split_neurons(planes: Planes, goal: Goal, thresholds: Tensor, deadline: floa
             # One that stopped after few cases has no cut left, or no memory for more.
             goes_on = (limit > threshold) & (score <= threshold) & (found.cases > most_open / 4)
             if most_open >= _OPEN_FOR_AN_ATTACK:
-                goes_on &= _limit_at(own, goal.select(rows), best.point[rows]) <= threshold
+                worst = _in_box(own.box, best.point[rows])
+                goes_on &= own.limit_at(goal.select(rows), worst) <= threshold
             guess = (most_open * _growth_needed(limit, score, threshold)).clamp_max(_ROUNDS[-1])
             needed[rows] = guess.where(goes_on, torch.inf)
     return Found(best.limit, _in_box(box, best.point))
@@ -88,12 +89,6 @@ def variable_of(box: Box) -> Variable:
 def _in_box(box: Box, v: Tensor) -> Tensor:
     centre, scale, *_ = variable_of(box)
     return (centre + scale * v).clamp(box.centre - box.radius, box.centre + box.radius)
-
-
-def _limit_at(planes: Planes, goal: Goal, v: Tensor) -> Tensor:
-    """The score at one point with its allowance for rounding. No case round it gets below that."""
-    point = _in_box(planes.box, v)
-    return goal.combine(planes.over(Box(point, torch.zeros_like(point))).limits(goal))
 
 
 def _keep_best(best: Searched, rows: Tensor, found: Searched) -> None:

@@ -79,6 +79,13 @@ class Planes:
         ]
         return torch.cat(parts).nan_to_num(math.inf, math.inf, math.inf)
 
+    def limit_at(self, goal: Goal, points: Tensor) -> Tensor:
+        """`[n]`: the score at `points` `[n, d]`, with its allowance for rounding.
+
+        No case round a point gets below that.
+        """
+        return goal.combine(self.over(Box(points, torch.zeros_like(points))).limits(goal))
+
     def pieces(self, functions: int = 1) -> Iterator[tuple[slice, Self]]:
         """Few enough rows at a time for their intervals and so many planes to fit in memory."""
         count, inputs = self.box.centre.shape

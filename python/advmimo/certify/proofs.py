@@ -85,13 +85,12 @@ def _finish_in_float64(
     """Lowers `found.limit` for rows that only the kernel's own rounding kept from a proof."""
     scores = goal.score(outputs_at(planes.graph, found.point))
     is_left = (found.limit > thresholds) & (scores <= thresholds)
-    twin = Planes(planes.graph, planes.box, "torch")
-    for rows in scores.argsort()[is_left[scores.argsort()], None]:
+    twin, order = Planes(planes.graph, planes.box, "torch"), scores.argsort()
+    for rows in order[is_left[order], None]:
         if time.monotonic() >= deadline:
             return
-        own, point = goal.select(rows), found.point[rows]
-        at_point = own.combine(twin.over(Box(point, torch.zeros_like(point))).limits(own))
-        if at_point <= thresholds[rows]:
+        own = goal.select(rows)
+        if twin.limit_at(own, found.point[rows]) <= thresholds[rows]:
             whole = twin.over(planes.box.select(rows))
             limit = found.limit[rows].fmin(own.combine(whole.limits(own)))
             if limit > thresholds[rows]:

@@ -18,7 +18,7 @@ from advmimo.experiments.specification import CertifyRun
 from advmimo.experiments.verdicts import ATTACK, Level, targets_of, verdicts
 from advmimo.models.isolation import evaluating
 from advmimo.models.noise import Smoothed
-from advmimo.models.origin import origin_of
+from advmimo.models.origin import is_private
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Run
 from advmimo.runtime.devices import resolve_device
@@ -53,7 +53,7 @@ def certify_model(
     if isinstance(model, Smoothed):
         return certify_smoothed(run, task, model, keep_inputs, progress)
     device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
-    withholds = not run.disclose and bool(origin_of(model).get("privacy"))
+    withholds = not run.disclose and is_private(model)
     sampling = Sampling(run.samples, run.seed, device, None, progress, withholds)
     with evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)

@@ -20,7 +20,7 @@ from advmimo.io.files import PathLike
 from advmimo.live import as_text
 from advmimo.models.isolation import evaluating
 from advmimo.models.noise import Smoothed, without_noise
-from advmimo.models.origin import origin_of
+from advmimo.models.origin import is_private
 from advmimo.results.layouts import evaluation_sheet
 from advmimo.results.metrics import UNDEFENDED, plain
 from advmimo.results.notebook import Shown, runs_frame
@@ -153,7 +153,7 @@ def evaluate(
     if surrogate is not None and feasible_for is not None:
         raise InputError("the inputs are feasible for the surrogate already; drop feasible_for")
     other = known if feasible_for is None else feasible_for
-    withholds = not disclose and any(origin_of(each).get("privacy") for each in (model, other))
+    withholds = not disclose and (is_private(model) or is_private(other))
     runs, kept, threats = [], [], []
     with interruptible(), evaluating(model.to(device)), evaluating(other.to(device)):
         if not is_fitted:

@@ -19,7 +19,7 @@ from advmimo.experiments.smoothed_test_set import SmoothedTestSet
 from advmimo.experiments.specification import CertifyRun
 from advmimo.models.isolation import evaluating
 from advmimo.models.noise import Smoothed
-from advmimo.models.origin import origin_of
+from advmimo.models.origin import is_private
 from advmimo.results import smoothed
 from advmimo.results.metrics import CLEAN, plain
 from advmimo.results.runs import Run
@@ -45,7 +45,7 @@ def certify_smoothed(
     device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
     confidence = DEFAULT_CONFIDENCE if run.confidence is None else run.confidence
     check_sampling(run.draws or 2, confidence, "draws")
-    withholds = not run.disclose and bool(origin_of(model).get("privacy"))
+    withholds = not run.disclose and is_private(model)
     sampling = Sampling(run.samples, run.seed, device, None, stopping(progress), withholds)
     with interruptible(), evaluating(model.to(device)):
         test_set = SmoothedTestSet(task, model, sampling)

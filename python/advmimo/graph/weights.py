@@ -32,8 +32,3 @@ def affine(centre: Any = 0.0, scale: Any = 1.0, shift: Any = 0.0) -> Affine:
     """(x - centre) · scale + shift in float32, from numbers or from a value for each feature."""
     parts = (torch.as_tensor(part).float().reshape(-1) for part in (centre, scale, shift))
     return Affine(*(part.clone() for part in torch.broadcast_tensors(*parts)))
-
-
-def standardising(mean: Tensor, variance: Tensor, eps: float, gain: Tensor, bias: Tensor) -> Affine:
-    """Batch normalisation with its statistics fixed."""
-    return affine(mean, gain / (variance.double() + eps).sqrt(), bias)

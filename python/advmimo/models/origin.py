@@ -60,3 +60,8 @@ def network_names(files: Sequence[tuple[Path, nn.Module]]) -> list[str]:
 def was_trained_here(info: Mapping[str, Any]) -> bool:
     """Whether advmimo trained the weights, and did not only add a layer to someone's networks."""
     return "recipe" in info
+
+
+def is_private(model: nn.Module) -> bool:
+    """Whether it was trained with differential privacy."""
+    return bool(origin_of(model).get("privacy"))

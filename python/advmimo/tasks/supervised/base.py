@@ -10,7 +10,7 @@ from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.datasets import Stored
-from advmimo.models.origin import origin_of
+from advmimo.models.origin import is_private
 from advmimo.results.rows import Row
 from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import ModelFiles, ModelSource, Training
@@ -102,7 +102,7 @@ class SupervisedTask(DataSettings):
         """Another architecture than the default one would show nothing of a defence's cost."""
         if self.iq == "complex" or split_for(self.dataset, model) == "all":
             return False
-        trainer = self.trainer(lambda: self.dataset, bool(origin_of(model).get("privacy")))
+        trainer = self.trainer(lambda: self.dataset, is_private(model))
         try:
             default = trainer.new_network(stream(0, "weights"))
         except InputError:
