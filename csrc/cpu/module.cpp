@@ -8,6 +8,7 @@
 #include "cpu/bound/branching.h"
 #include "cpu/bound/branching_arguments.h"
 #include "cpu/crew.h"
+#include "cpu/gaussian.h"
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
 #include "cpu/launch.h"
@@ -58,6 +59,14 @@ std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
   for (const InstructionSet& set : supported()) names.push_back(set.name);
   return names;
+}
+
+// The caller holds the lock of the bit generator.
+void gaussian(const py::capsule& bit_generator, const py::tuple& fields) {
+  float* values;
+  int64_t count;
+  Fields(fields).read(values, count);
+  fill_gaussian(*bit_generator.get_pointer<BitGenerator>(), values, count);
 }
 
 bool is_interrupted() {
@@ -156,6 +165,7 @@ void sign_step(const py::tuple& fields, const Target& target) {
 
 PYBIND11_MODULE(_cpu, module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("fill_gaussian", gaussian);
   module.attr("activations") = py::tuple(py::cast(kActivationNames));
   py::class_<PackedProgram>(module, "PackedProgram", py::module_local())
       .def_readonly("finite", &PackedProgram::finite)

@@ -1,6 +1,5 @@
 """DP-SGD: Poisson sampling, one clip for each record, and Gaussian noise."""
 
-import math
 import secrets
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from advmimo.backends.gaussian import standard_normal
 from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.clipping import GhostClipper
 from advmimo.defenses.mixing import failures_of
@@ -87,9 +87,9 @@ class GaussianMechanism:
         if clipped_sum.is_complex():
             return torch.complex(self.noised(clipped_sum.real), self.noised(clipped_sum.imag))
         # Coarser noise would leave the sum's last digits bare.
-        dtype = np.float64 if clipped_sum.dtype == torch.float64 else np.float32
-        noise = self._noise.standard_normal(math.prod(clipped_sum.shape), dtype=dtype)
-        shaped = torch.from_numpy(noise).view(clipped_sum.shape).to(clipped_sum)
+        dtype = torch.float64 if clipped_sum.dtype == torch.float64 else torch.float32
+        noise = standard_normal(self._noise, clipped_sum.numel(), dtype)
+        shaped = noise.view(clipped_sum.shape).to(clipped_sum)
         return torch.add(clipped_sum, shaped, alpha=self.noise_multiplier * self.clip_norm)
 
     def views(self, plan: Plan, batch: Records, step: Step) -> Records:
