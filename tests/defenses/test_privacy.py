@@ -16,6 +16,7 @@ from advmimo.defenses import (
     Denoiser,
     DifferentialPrivacy,
     IterativeTraining,
+    accounting,
     privacy,
 )
 from advmimo.defenses.accounting import calibrate
@@ -196,6 +197,28 @@ def test_accountant_agrees_with_googles(epsilon, rate, steps):
     theirs = dp_accounting.pld.PLDAccountant().compose(event, steps).get_epsilon(1e-5)
     assert 0.99 * epsilon <= spent <= epsilon
     assert theirs <= spent <= theirs + 0.03
+
+
+@pytest.mark.parametrize("estimate", [0.3, 2.0, 40.0, 1e4])
+@pytest.mark.parametrize("epsilon", [0.0101, 0.02, 1, 100])
+def test_a_wrong_estimate_of_the_noise_costs_only_time(monkeypatch, estimate, epsilon):
+    def spent(noise, *_):
+        return 0.01 + 0.5 / noise + 20 / noise**2
+
+    monkeypatch.setattr(accounting, "epsilon_spent", spent)
+    monkeypatch.setattr(accounting, "_estimated_noise", lambda *_: estimate)
+    noise, claimed = calibrate.__wrapped__(epsilon, 1e-5, 0.1, 100)
+    assert 0.99 * epsilon <= claimed == spent(noise) <= epsilon
+    assert calibrate.__wrapped__(300, 1e-5, 0.1, 100) == (0.3, spent(0.3))
+    with pytest.raises(InputError, match="too small to reach"):
+        calibrate.__wrapped__(0.01, 1e-5, 0.1, 100)
+
+
+def test_a_usual_run_asks_the_accountant_once(monkeypatch):
+    asked, spent = [], accounting.epsilon_spent
+    monkeypatch.setattr(accounting, "epsilon_spent", lambda *run: asked.append(run) or spent(*run))
+    calibrate.__wrapped__(2, 1e-5, 0.128, 250)
+    assert len(asked) == 1
 
 
 def test_what_would_void_the_guarantee_is_refused():
