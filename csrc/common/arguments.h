@@ -76,7 +76,8 @@ class LoopArguments {
     Float64Rows& f = float64_rows_;
     Fields(search).read(s.x, s.start, s.rows, s.width, s.steps, s.eps, s.low, s.high, s.step_size,
                         s.decay, s.momentum, s.early_stop, s.coarse_restarts, s.schedule,
-                        s.restarts, norm_, f.x, f.start, f.x_adv, f.low, f.high);
+                        s.restarts, norm_, f.x, f.start, f.x_adv, f.low, f.high, s.points_only,
+                        s.coarse);
     Outcome& o = outcome_;
     Fields(outcome).read(o.x_adv, o.value, o.success, o.broken, o.stuck);
   }

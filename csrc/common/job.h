@@ -74,6 +74,9 @@ struct Search {
   // size; -1 - r moves the row to restart r instead.
   const float* schedule;  // [steps], or null
   const float* restarts;  // [restarts, width], as shares of the way from low to high
+  // What a kernel may leave out, where there is no schedule and no early stop.
+  bool points_only;  // of the outcome only x_adv is read, so the last point needs no score
+  bool coarse;       // with points_only: the products of all steps may have 16 bits
 };
 
 struct Outcome {

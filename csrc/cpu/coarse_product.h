@@ -1,4 +1,4 @@
-// The backward product in 16-bit integers, which AVX2 multiplies two at a time. Each row has its
+// The product in 16-bit integers, which AVX2 multiplies two at a time. Each row has its
 // own scale, so here too no lane meets another.
 #pragma once
 
@@ -35,16 +35,16 @@ __attribute__((noinline)) void quantise(Feature* values, int count, Vector (&uni
   }
 }
 
-// Like `multiply`, to about three digits. It spoils `in`.
+// Like `multiply` with no bias, to about three digits. It spoils `in`.
 template <int kUsed, class Finish>
-__attribute__((noinline)) void multiply_coarsely(const PackedLayer& layer, Feature* in, int inputs,
-                                                 int outputs, Finish finish) {
+__attribute__((noinline)) void multiply_coarsely(const CoarseWeights& matrix, Feature* in,
+                                                 int inputs, int outputs, Finish finish) {
   using Integers = VectorOf<int32_t>::Type;
   Vector units[kUsed];
   quantise(in, inputs, units);
   const Feature* const end = in + (inputs + 1) / 2;
-  const uint32_t* weights = layer.coarse;
-  const float* const weight_units = layer.coarse_units;
+  const uint32_t* weights = matrix.pairs;
+  const float* const weight_units = matrix.units;
   for (int64_t first = 0; first < outputs; first += kBlock) {
     Integers sums[kBlock][kUsed];
     ADVMIMO_UNROLL for (int b = 0; b < kBlock; ++b) {
@@ -81,7 +81,7 @@ __attribute__((noinline)) void multiply_coarsely(const PackedLayer& layer, Featu
 constexpr bool kHasCoarseProduct = false;
 
 template <int kUsed, class Finish>
-void multiply_coarsely(const PackedLayer&, Feature*, int, int, Finish) {}
+void multiply_coarsely(const CoarseWeights&, Feature*, int, int, Finish) {}
 #endif
 
 }  // namespace advmimo::cpu::ADVMIMO_ISA

@@ -20,23 +20,10 @@ ADVMIMO_INLINE void activate_all(Feature* values, Feature* slopes, int count, Fu
   }
 }
 
-// out = activation(W in + bias), and its slopes. Only ReLU is cheap enough to gain from being
-// applied in the product's registers.
+// Replaces a layer's sums by their activations, and writes the slopes.
 template <int kUsed>
-void forward_layer(const Layer& layer, const float* packed, const Feature* in, Feature* out,
-                   Feature* slopes) {
-  using Relu = Known<activation_number("relu")>;
+void activate_layer(const Layer& layer, Feature* out, Feature* slopes) {
   using Elu = Known<activation_number("elu")>;
-  if (layer.activation == Relu::kind) {
-    return multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs,
-                                 [=](int64_t j, int v, Vector sum) {
-                                   const Activated<Vector> result = Relu::apply(sum, Vector{});
-                                   out[j][v] = result.value;
-                                   slopes[j][v] = result.slope;
-                                 });
-  }
-  multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs,
-                        [=](int64_t j, int v, Vector sum) { out[j][v] = sum; });
   if (layer.activation == Elu::kind && layer.parameter == 1.0f) {
     return activate_all<kUsed>(out, slopes, layer.outputs,
                                [](Vector x) { return Elu::apply_unit(x); });
@@ -46,6 +33,44 @@ void forward_layer(const Layer& layer, const float* packed, const Feature* in, F
                         [parameter = splat<Vector>(layer.parameter)](Vector x) {
                           return decltype(known)::apply(x, parameter);
                         });
+  });
+}
+
+// `product(finish)` calls finish(output, v, sum) with each of the layer's sums. Only ReLU is cheap
+// enough to gain from being applied in the product's registers.
+template <int kUsed, class Product>
+ADVMIMO_INLINE void activate_product(const Layer& layer, Feature* out, Feature* slopes,
+                                     Product product) {
+  using Relu = Known<activation_number("relu")>;
+  if (layer.activation == Relu::kind) {
+    return product([=](int64_t j, int v, Vector sum) {
+      const Activated<Vector> result = Relu::apply(sum, Vector{});
+      out[j][v] = result.value;
+      slopes[j][v] = result.slope;
+    });
+  }
+  product([=](int64_t j, int v, Vector sum) { out[j][v] = sum; });
+  activate_layer<kUsed>(layer, out, slopes);
+}
+
+// out = activation(W in + bias), and its slopes.
+template <int kUsed>
+void forward_layer(const Layer& layer, const float* packed, const Feature* in, Feature* out,
+                   Feature* slopes) {
+  activate_product<kUsed>(layer, out, slopes, [&](auto finish) {
+    multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs, finish);
+  });
+}
+
+// The same in 16 bits. It spoils `in`.
+template <int kUsed>
+void forward_layer_coarsely(const Layer& layer, const CoarseWeights& matrix, Feature* in,
+                            Feature* out, Feature* slopes) {
+  activate_product<kUsed>(layer, out, slopes, [&](auto finish) {
+    multiply_coarsely<kUsed>(matrix, in, layer.inputs, layer.outputs,
+                             [=, biases = matrix.biases](int64_t j, int v, Vector sum) {
+                               finish(j, v, sum + biases[j]);
+                             });
   });
 }
 
@@ -72,7 +97,12 @@ class DensePass {
       in = current_;
     }
     for (int l = 0; l < network_.layers; ++l) {
-      forward_layer<kUsed>(layers_[l], packed_[l].forward, in, spare_, slopes_);
+      if (const CoarseWeights& coarse = packed_[l].coarse_forward; coarse.pairs) {
+        // Never a first layer, so its input is `current_`.
+        forward_layer_coarsely<kUsed>(layers_[l], coarse, current_, spare_, slopes_);
+      } else {
+        forward_layer<kUsed>(layers_[l], packed_[l].forward, in, spare_, slopes_);
+      }
       slopes_ += round_up(layers_[l].outputs, kBlock);
       swap();
       in = current_;
@@ -107,8 +137,8 @@ class DensePass {
   template <class Finish>
   void pull_back(int l, Finish finish) {
     const Layer& layer = layers_[l];
-    if (work_.sweep.coarse) {
-      multiply_coarsely<kUsed>(packed_[l], current_, layer.outputs, layer.inputs, finish);
+    if (const CoarseWeights& coarse = packed_[l].coarse_backward; coarse.pairs) {
+      multiply_coarsely<kUsed>(coarse, current_, layer.outputs, layer.inputs, finish);
     } else {
       multiply<kUsed, false>(packed_[l].backward, current_, layer.outputs, layer.inputs, finish);
     }

@@ -26,22 +26,29 @@ struct Scratch {
   BallScratch ball;                              // null under L-infinity
 };
 
-// Gradients are scaled to this for the coarse product, which leaves 18 bits for the weights' sum.
+// Values are scaled to this for the coarse product, which leaves 18 bits for the weights' sum.
 constexpr float kLargestCoarseValue = 8191;
+
+// A matrix for the coarse product.
+struct CoarseWeights {
+  const uint32_t* pairs;  // [blocks of results][pairs of terms][block], as two 16-bit integers
+  const float* units;     // [results], what a 1 is worth
+  const float* biases;    // [results], going forward
+};
 
 // A layer's weights, padded to whole blocks. Those that a job does not need are null.
 struct PackedLayer {
-  const float* forward;       // [output blocks][bias, then inputs][block]
-  const float* backward;      // [input blocks][outputs][block]
-  const uint32_t* coarse;     // [input blocks][pairs of outputs][block], as two 16-bit integers
-  const float* coarse_units;  // [inputs], what a 1 is worth
+  const float* forward;                           // [output blocks][bias, then inputs][block]
+  const float* backward;                          // [input blocks][outputs][block]
+  CoarseWeights coarse_forward, coarse_backward;  // where there are any, they are used instead
 };
 
 // The steps of one pass over the rows. A tile has one kind of arithmetic, so coarse restarts are
 // a second sweep: it begins with a restart, and takes up the results of the first.
 struct Sweep {
   int32_t first_step, last_step;
-  bool coarse;
+  bool coarse;  // it goes backward in 16 bits
+  bool scored;  // at its last point too
 };
 
 // How many rows a thread carries at once, so that the threads finish together.

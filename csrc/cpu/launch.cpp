@@ -14,6 +14,10 @@ namespace {
 
 // What stepping one element costs, in multiply-adds.
 constexpr double kStepCost = 20;
+// The same for packing one weight.
+constexpr double kPackingCost = 50;
+// A narrower layer gains nothing from 16 bits, and a wider one's sums leave each weight too few.
+constexpr int kNarrowestCoarse = 32, kWidestCoarse = 2048;
 
 // What a job needs, in features for each row of a tile.
 struct Needs {
@@ -82,13 +86,48 @@ Scratch make_scratch(Arrays& arrays, const Needs& needs, const LoopJob& job,
           {ball(), ball(), ball(), ball(), ball()}};
 }
 
+bool needs_scores(const Search& search) {
+  return !search.points_only || search.early_stop || search.schedule;
+}
+
+// Packs each layer for the first sweep, on as many threads as there are `arrays`. A first layer
+// goes forward in float32: its inputs may have any scales, and a budget may be small beside them.
+std::vector<PackedLayer> pack_layers(const LoopJob& job, const Kernels& kernels,
+                                     std::vector<Arrays>& arrays) {
+  const Search& search = job.search;
+  const bool coarse = search.coarse && kernels.has_coarse_product && !needs_scores(search);
+  std::vector<PackedLayer> packed(job.layer_count);
+  std::vector<bool> is_first(coarse ? job.layer_count : 0);
+  for (int g = 0; coarse && job.layer_count && g < job.group_count; ++g) {
+    for (int n = 0; n < job.groups[g].networks; ++n) {
+      is_first[job.networks[job.groups[g].first_network + n].first_layer] = true;
+    }
+  }
+  std::atomic<int> next{0};
+  const auto pack = [&](int t) {
+    for (int l; (l = next++) < job.layer_count;) {
+      const Layer& layer = job.layers[l];
+      const auto [narrow, wide] = std::minmax(layer.inputs, layer.outputs);
+      const bool is_coarse = coarse && narrow >= kNarrowestCoarse && wide <= kWidestCoarse;
+      const auto forward = is_coarse && !is_first[l] ? pack_coarse_forward : pack_forward;
+      const auto backward = is_coarse ? pack_coarse_backward : pack_backward;
+      forward(layer, kernels.block, arrays[t], packed[l]);
+      if (search.steps > 0) backward(layer, kernels.block, arrays[t], packed[l]);
+    }
+  };
+  run_on_threads(static_cast<int>(arrays.size()), pack, [] {});
+  return packed;
+}
+
 std::vector<Sweep> plan_sweeps(const Search& search, bool has_coarse_product) {
   if (search.coarse_restarts && has_coarse_product && search.schedule && !search.momentum) {
     for (int32_t step = 0; step < search.steps; ++step) {
-      if (search.schedule[step] < 0) return {{0, step, false}, {step + 1, search.steps, true}};
+      if (search.schedule[step] < 0) {
+        return {{0, step, false, true}, {step + 1, search.steps, true, true}};
+      }
     }
   }
-  return {{0, search.steps, false}};
+  return {{0, search.steps, false, needs_scores(search)}};
 }
 
 // Cuts a group into tiles of nearly one size, the same number for each thread that it will have.
@@ -123,11 +162,9 @@ Status run_loop(const LoopJob& job, const Programs& programs, const Kernels& ker
   if (search.rows == 0) return Status::kDone;
 
   Arrays arrays;
-  std::vector<PackedLayer> packed(job.layer_count);
-  for (int l = 0; l < job.layer_count; ++l) {
-    pack_forward(job.layers[l], kernels.block, arrays, packed[l]);
-    if (search.steps > 0) pack_backward(job.layers[l], kernels.block, arrays, packed[l]);
-  }
+  std::vector<Arrays> weights(
+      threads_for(needs.multiply_adds * kPackingCost, job.layer_count, threads));
+  std::vector<PackedLayer> packed = pack_layers(job, kernels, weights);
 
   const int64_t padded_rows = round_up(search.rows, kernels.lanes);
   const int64_t vectors = padded_rows / kernels.lanes * job.group_count;
@@ -155,7 +192,7 @@ Status run_loop(const LoopJob& job, const Programs& programs, const Kernels& ker
   };
   for (const Sweep& sweep : plan_sweeps(search, kernels.has_coarse_product && programs.empty())) {
     for (int l = 0; l < job.layer_count && sweep.coarse; ++l) {
-      pack_coarse(job.layers[l], kernels.block, arrays, packed[l]);
+      pack_coarse_backward(job.layers[l], kernels.block, arrays, packed[l]);
     }
     for (LoopWork& each : works) each.sweep = sweep;
     std::fill(next_row.begin(), next_row.end(), 0);

@@ -8,6 +8,7 @@ namespace advmimo::cpu {
 
 void pack_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
 void pack_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
-void pack_coarse(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+void pack_coarse_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+void pack_coarse_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
 
 }  // namespace advmimo::cpu

@@ -183,9 +183,10 @@ class Tile {
 
     region_.template settle<kUsed>();
     Vector values[kUsed] = {};
-    if (work_.programs) {
+    const bool scoring = stepping || sweep_.scored;
+    if (scoring && work_.programs) {
       score_networks<GraphPass<kUsed>>(values, stepping);
-    } else {
+    } else if (scoring) {
       score_networks<DensePass<kUsed>>(values, stepping);
     }
     if (starts_to_try_ > 0 && change_starts(values)) return;

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 
 from advmimo.attacks.base import BudgetedAttack, as_function
-from advmimo.attacks.problem import Problem
+from advmimo.attacks.problem import Models, Problem
+from advmimo.attacks.protocol import Attack
 from advmimo.attacks.schedules import settling
 from advmimo.backends.dispatch import Run
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
+from advmimo.objectives import Objective
 from advmimo.threats.region import Operand, Region
 from advmimo.threats.threat import Amount, check_amount
 from advmimo.threats.units import TimesRms
@@ -144,6 +146,33 @@ class MIFGSM(_Iterative):
 
     def _run(self, problem: Problem) -> Run:
         return problem.run(self._search(problem, travel=1.0)._replace(decay=float(self.decay)))
+
+
+def examples(
+    attack: Attack, model: Models, x: Tensor, objective: Objective, coarse: bool = False
+) -> Tensor:
+    """`attack(model, x, objective).x_adv`, with less work where the attack is one of these.
+
+    Args:
+        attack: Any attack.
+        model: A model, or a list of them.
+        x: `[n, ...]`, in the model's input units.
+        objective: What the attack maximises.
+        coarse: Lets the backend `auto` compute the directions of sign steps in 16 bits.
+
+    Returns:
+        What the model sees, `[n, ...]`, or `[models, n, ...]` for a list. It is not scored.
+    """
+    if type(attack) not in (FGSM, PGD, MIFGSM):
+        return attack(model, x, objective).x_adv
+    assert isinstance(attack, BudgetedAttack)
+    problem = attack._problem(model, x, objective)
+    run = attack._run(
+        problem._replace(points_only=True, coarse=coarse and attack.backend == "auto")
+    )
+    problem = problem.drawn()
+    found: Tensor = problem.as_given(problem.inputs_at(problem.region.variable(run.outcome.points)))
+    return found
 
 
 fgsm = as_function(FGSM, "fgsm")

@@ -33,7 +33,9 @@ class Problem(NamedTuple):
     given_as_tensor: bool
     backend: Backend
     can_query: bool = False
-    """See `Search`."""
+    points_only: bool = False
+    coarse: bool = False
+    """These three are as in `Search`."""
 
     @property
     def has_threshold(self) -> bool:
@@ -59,6 +61,8 @@ class Problem(NamedTuple):
 
     def run(self, search: Search) -> Run:
         search = search._replace(can_query=True) if self.can_query else search
+        if self.points_only:
+            search = search._replace(points_only=True, coarse=self.coarse)
         return run_search(self.models, self.objectives, search, self.backend)
 
     def check(self) -> None:
@@ -96,6 +100,14 @@ class Problem(NamedTuple):
         values = stacked if self.given_as_list else stacked[0]
         return values if self.given_as_tensor else values.cpu().numpy()
 
+    def inputs_at(self, variables: Tensor) -> Tensor:
+        """`[models, n, ...]`: what each model sees, from the attacker's variable for each."""
+        if (to_inputs := self.region.to_inputs) is None:
+            return variables
+        if isinstance(to_inputs.threat, Noisy):  # The model adds that itself.
+            to_inputs = InputMap(to_inputs.threat.attacker, to_inputs.x)
+        return torch.stack(list(map(to_inputs.checked, variables)))
+
     def result(self, kind: type[AnyResult], run: Run, **extras: Tensor) -> AnyResult:
         """`extras` are the further fields of `kind`, each `[models, ...]`."""
         if self.is_random:
@@ -104,11 +116,8 @@ class Problem(NamedTuple):
         points, value, success, broken, stuck = run.outcome
         region, as_given, has_threshold = self.region, self.as_given, self.has_threshold
         shaped = region.variable(points)
-        x_adv = variable = as_given(shaped)
-        if (to_inputs := region.to_inputs) is not None:
-            if isinstance(to_inputs.threat, Noisy):  # The model adds that itself.
-                to_inputs = InputMap(to_inputs.threat.attacker, to_inputs.x)
-            x_adv = as_given(torch.stack(list(map(to_inputs.checked, shaped))))
+        variable = as_given(shaped)
+        x_adv = variable if region.to_inputs is None else as_given(self.inputs_at(shaped))
         return kind(
             x_adv=x_adv,
             variable=variable,

@@ -92,8 +92,10 @@ def _search(scorer: Scorer, search: Search, limits: Limits, group: int, step: St
         if not (rows.restart(int(-1 - scale)) if scale < 0 else rows.step(scale, taken == 0)):
             break
     points = rows.finish()
+    # The two searches of a model that rounds are compared by their values.
+    is_read = not search.points_only or scorer.rounding.rounded or not scales
     with torch.no_grad():
-        value = scorer.value(points)
+        value = scorer.value(points) if is_read else points.new_zeros(len(points))
     success = is_broken(value, iterate.threshold)
     return Outcome(points, value, success, step(iterate, value, None), rows.stuck & ~success)
 

@@ -67,6 +67,8 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
         pointers.readable(restarts),
         _NORMS.index(search.region.norm),
         *float64_rows,
+        search.points_only,
+        search.coarse,
     )
     function, *tables = _tables(groups, pointers, rows, width)
     status = kernels.call(function, *tables, job, results)

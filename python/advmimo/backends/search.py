@@ -40,6 +40,10 @@ class Search(NamedTuple):
     schedule: Schedule | None = None
     can_query: bool = False
     """The caller goes on to queries, so a discrete model with no gradient at all is no error."""
+    points_only: bool = False
+    """The caller reads only the outcome's points, so a backend need not score the last of them."""
+    coarse: bool = False
+    """With `points_only`, a backend may compute the steps' directions in 16 bits."""
 
 
 class Outcome(NamedTuple):

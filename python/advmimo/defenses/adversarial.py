@@ -88,6 +88,9 @@ class AdversarialTraining:
     ) -> Records:
         """`[batch, attack, ...]`, for the augmented records at `places` of all."""
         network, adversary = plan.network, prepared(plan, places, batch.inputs)
+        if self.clean_target:
+            # The outputs' distance from the clean ones could be lost in their rounding.
+            adversary = replace(adversary, coarse=False)
         if adversary.attacker.augment is not None:
             batch = plan.all_records.select(places).to(batch.inputs.device)
 

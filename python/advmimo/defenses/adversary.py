@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.gradient_sign import examples
 from advmimo.attacks.one_for_all import Universal
 from advmimo.attacks.protocol import Attack
 from advmimo.backends.logits import OnLogits
@@ -36,6 +37,8 @@ class Adversary:
     attacks: Sequence[Attack]
     attacker: Attacker
     count: int
+    coarse: bool = True
+    """Its steps may take their directions from 16-bit products."""
 
     @classmethod
     def against(cls, plan: Plan, attacks: Sequence[Attack]) -> Self:
@@ -63,11 +66,8 @@ class Adversary:
         data = tuple(each[rows].to(inputs.device) for each in self.attacker.data)
         # The attacks have the threat by now.
         attacker = replace(self.attacker, threat=Threat(), data=data)
-        return type(self)(
-            list(map(own, self.attacks)),
-            attacker,
-            len(range(self.count)[rows] if isinstance(rows, slice) else rows),
-        )
+        count = len(range(self.count)[rows] if isinstance(rows, slice) else rows)
+        return replace(self, attacks=list(map(own, self.attacks)), attacker=attacker, count=count)
 
     def augmented(self, batch: Records, generator: torch.Generator) -> tuple[Self, Records]:
         """By the attacker's own `augment`, if it has one."""
@@ -117,7 +117,7 @@ class Adversary:
                 attack.threat_model.targets(model) if isinstance(attack, BudgetedAttack) else model
             )
             models = list(map(guarded, met)) if isinstance(met, list) else guarded(met)
-            return attack(models, x, objective).x_adv
+            return examples(attack, models, x, objective, self.coarse)
 
         if self.attacker.meet is not None:
             model, x, objective, to_inputs = self.attacker.meet(network, batch, self.attacker.data)
