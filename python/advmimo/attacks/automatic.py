@@ -109,7 +109,7 @@ class Auto(BudgetedAttack):
         if self.generator is None:
             points = fixed_shares(count, x.shape[1], x.device)
         else:
-            points = draw_shares((count, x.shape[1]), self.generator).to(x.device)
+            points = draw_shares((count, x.shape[1]), self._generator(x)).to(x.device)
         visits = -1 - torch.arange(count, dtype=torch.float32, device=x.device)
         # A row that starts broken stops at once.
         start = torch.where(so_far.success[..., None], so_far.points, x)
@@ -134,7 +134,7 @@ class Auto(BudgetedAttack):
         """The same for every row, so that a row's result does not depend on its place."""
         shape = (self.restarts, x.shape[1])
         if self.generator is not None:
-            return draw_shares(shape, self.generator).to(x.device)
+            return draw_shares(shape, self._generator(x)).to(x.device)
         # A quadratic Weyl sequence: as good as random here, and the same at every call.
         index = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=x.device)
         return (index.square() * (math.sqrt(5) - 1) / 2).frac().float().view(shape)

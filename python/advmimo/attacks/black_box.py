@@ -9,6 +9,7 @@ from typing import Any, Unpack
 import torch
 from torch import Tensor
 
+from advmimo.arrays import can_read
 from advmimo.attacks.base import BudgetedAttack, SharedOptions
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.result import Array, Result
@@ -17,7 +18,7 @@ from advmimo.backends.dispatch import Run, not_stuck_if_frozen
 from advmimo.backends.reference import Projector
 from advmimo.backends.scoring import Scorer
 from advmimo.backends.search import Outcome, fixed_shares, usable_step
-from advmimo.errors import BackendError, check_count
+from advmimo.errors import BackendError, InputError, check_count
 from advmimo.models.isolation import check_weights, evaluating
 from advmimo.objectives import CrossEntropy, Objective, as_objective, can_select, is_broken
 from advmimo.results.runs import Execution
@@ -31,7 +32,8 @@ _PROBE_SHARE = 0.25
 @dataclass(frozen=True, eq=False, repr=False)
 class SPSAResult(Result[Array]):
     queries: Array
-    """`[n]`: how many inputs the model was given for each row."""
+    """`[n]`: how many inputs the model was given for each row. A CUDA graph cannot drop a broken
+    row, but stops counting for it."""
 
     @staticmethod
     def execution(runs: Sequence[Sequence[Any]]) -> Execution:
@@ -73,6 +75,11 @@ class SPSA(BudgetedAttack):
         return self._counted_run(problem)[0]
 
     def _counted_run(self, problem: Problem) -> tuple[Run, Tensor]:
+        if problem.is_random and not can_read(problem.region.centre):
+            raise InputError(
+                "a CUDA graph cannot capture spsa under a random threat, since a step's probes "
+                "could not share their draws; call it outside the graph"
+            )
         problem.check()
         start = problem.region.centre.expand(len(problem.models), -1, -1)
         everywhere = start.new_ones(start.shape[:2], dtype=torch.bool)
@@ -104,11 +111,13 @@ class SPSA(BudgetedAttack):
         stuck = wanted & (self.steps > 0)
         with evaluating(model):
             value = whole.value(best) if len(best) else best.new_empty(0)
-            for step in range(self.steps):
+            for step in range(self.steps if len(best) else 0):
                 active = wanted if chance else wanted & ~is_broken(value, threshold)
-                if not active.any():
+                asked = active if can_select(objective) else active.any().expand_as(active)
+                # A graph's shapes are fixed, so there every row takes every step.
+                rows = asked.nonzero()[:, 0] if can_read(asked) else slice(None)
+                if isinstance(rows, Tensor) and not len(rows):
                     break
-                rows = (active | (not can_select(objective))).nonzero()[:, 0]
                 part = problem.select(group, rows)
                 # All of a step's probes share their draws, or chance would drown the difference.
                 region = part.region._replace(chance=chance and chance.renewed())
@@ -124,13 +133,13 @@ class SPSA(BudgetedAttack):
                 onward = point + projector.direction(direction) * size
                 current[rows] = point = projector.confine(torch.where(is_flat, elsewhere, onward))
                 point = projector.project(point)
-                queries[rows] += 2 * self.pairs + (chance is None)
-                if chance:
-                    best[rows[active[rows]]] = point[active[rows]]
-                    continue
-                reached = Scorer(model, aimed, region).value(point)
-                better = is_broken(reached, value[rows]) & active[rows]
-                best[rows[better]], value[rows[better]] = point[better], reached[better]
+                queries.add_(asked, alpha=2 * self.pairs + (chance is None))
+                is_kept = active[rows]
+                if not chance:
+                    reached = Scorer(model, aimed, region).value(point)
+                    is_kept = is_kept & is_broken(reached, value[rows])
+                    value[rows] = torch.where(is_kept, reached, value[rows])
+                best[rows] = torch.where(is_kept[:, None], point, best[rows])
             if chance and len(best):
                 value, queries = whole.value(best), (queries + 1) * chance.draws * chance.rounds
         success = is_broken(value, threshold)

@@ -14,7 +14,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.testbed import Aim, Parts, Testbed
 from advmimo.backends.averaging import scorer_for
 from advmimo.backends.dispatch import Run, fastest, not_stuck_if_frozen
-from advmimo.backends.scoring import Scorer
+from advmimo.backends.scoring import Scorer, may_look
 from advmimo.backends.search import Search, fixed_shares
 from advmimo.errors import InputError, check_count
 from advmimo.models.isolation import Model, check_weights, differentiable, evaluating
@@ -35,8 +35,15 @@ class UniversalResult(Result[Array]):
 class _Fit(NamedTuple):
     unit: Tensor
     """`[1, d]` in units of eps, where the budget is the unit ball."""
-    merit: float
-    stuck: bool
+    merit: Tensor
+    stuck: Tensor
+    """Both are `[]`, and stay on the device so that the host never waits for them."""
+
+    def or_better(self, unit: Tensor, merit: Tensor) -> "_Fit":
+        is_better = merit > self.merit
+        return _Fit(
+            unit.where(is_better, self.unit), merit.where(is_better, self.merit), self.stuck
+        )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -96,7 +103,7 @@ class Universal(BudgetedAttack):
         units = torch.stack([fit.unit for fit in fits])
         run = problem.run(Search(region, start=region.centre + (units * eps).to(region.centre)))
         success = run.outcome.success
-        stuck = success.new_tensor([[fit.stuck] for fit in fits]) & ~success
+        stuck = torch.stack([fit.stuck for fit in fits])[:, None] & ~success
         run = run._replace(outcome=not_stuck_if_frozen(run.outcome._replace(stuck=stuck), eps))
         return run, units
 
@@ -123,12 +130,13 @@ class Universal(BudgetedAttack):
             if not scorer.rounding.rounded:
                 return fit
             true = self._ascend(scorer_for(model, objective, region, rounding_slope=0))
-        return (true if true.merit > fit.merit else fit)._replace(stuck=fit.stuck and true.stuck)
+        return fit.or_better(true.unit, true.merit)._replace(stuck=fit.stuck & true.stuck)
 
     def _ascend(self, scorer: Scorer) -> _Fit:
         objective, region, x = scorer.objective, scorer.region, scorer.region.centre
         unit = x.new_zeros(1, x.shape[1], dtype=torch.float64)
-        best, best_merit, stuck = unit, -math.inf, True
+        stuck = unit.new_ones((), dtype=torch.bool)
+        best = _Fit(unit, unit.new_full((), -math.inf), stuck)
         spread = None
 
         def placed(unit: Tensor) -> Tensor:
@@ -137,30 +145,31 @@ class Universal(BudgetedAttack):
         for step in range(self.steps if len(x) else 0):
             value, gradient = scorer.value_and_gradient(placed(unit))
             if objective.threshold is not None and region.chance is None:
-                spread = spread or _spread(value.double(), objective.threshold)
+                if spread is None:
+                    spread = _spread(value.double(), objective.threshold)
                 # In logarithms, so that rows far from the threshold do not all weigh 0.
                 margin = ((value.double() - objective.threshold) / spread).nan_to_num(0)
                 broken, unbroken = (F.logsigmoid(side * margin) for side in (1, -1))
                 gradient = gradient * (broken + unbroken).softmax(0)[:, None]
                 value = broken.logsumexp(0)
-            if (merit := float(value.mean())) > best_merit:
-                best, best_merit = unit, merit
+            best = best.or_better(unit, value.mean())
             direction = (gradient.nan_to_num(0).double() * region.eps).sum(0, keepdim=True)
-            stuck = stuck and not direction.any()
+            stuck = stuck & ~direction.any()
             size = (1 + math.cos(math.pi * step / self.steps)) / 8
-            if stuck:
-                unit = 2 * fixed_shares(1, x.shape[1], x.device, first=step).double() - 1
-            elif region.norm == "linf":
+            if region.norm == "linf":
                 unit = (unit + size * direction.sign()).clamp(-1, 1)
             else:
                 unit = unit + size * direction / direction.norm().clamp_min(1e-300)
+            if not may_look(stuck) or stuck:
+                spare = 2 * fixed_shares(1, x.shape[1], x.device, first=step).double() - 1
+                unit = spare.where(stuck, unit)
             if region.norm == "l2":
                 unit = unit / unit.norm().clamp_min(1)
         if region.chance is not None and len(x):
             # The best step would be the luckiest.
             with torch.no_grad():
-                best, best_merit = unit, float(scorer.value(placed(unit)).mean())
-        return _Fit(best, best_merit, stuck)
+                return _Fit(unit, scorer.value(placed(unit)).mean(), stuck)
+        return best._replace(stuck=stuck)
 
 
 def _holds_rows(threat: Threat, region: Region) -> bool:
@@ -173,11 +182,12 @@ def _is_by_row(budget: Operand) -> bool:
     return isinstance(budget, Tensor) and len(budget) > 1
 
 
-def _spread(values: Tensor, threshold: float) -> float:
+def _spread(values: Tensor, threshold: float) -> Tensor:
     """The width of the smooth count, in the values' own scale even where all are the same."""
-    deviation = float(values.std(correction=0).nan_to_num(1))
-    distance = float((values - threshold).abs().nan_to_num(0, 0).median())
-    return (max(deviation, distance / 1000) or 1.0) / 4
+    deviation = values.std(correction=0).nan_to_num(1)
+    distance = (values - threshold).abs().nan_to_num(0, 0).median()
+    spread = torch.maximum(deviation, distance / 1000)
+    return spread.where(spread > 0, 1.0) / 4
 
 
 def universal(

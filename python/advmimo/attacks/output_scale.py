@@ -28,6 +28,7 @@ def scaled_module(module: nn.Module, factor: float, device: torch.device) -> nn.
 
 
 def _scale(factor: float, device: torch.device) -> nn.Module:
-    layer = Affine(1).to(device, torch.float32)
+    with device:  # A copy from the host would make it wait.
+        layer = Affine(1).float()
     layer.scale.fill_(factor)
     return layer

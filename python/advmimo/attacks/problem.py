@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import as_tensor
+from advmimo.arrays import as_tensor, can_read
 from advmimo.attacks.result import Result
 from advmimo.backends.dispatch import Backend, Run, run_search
 from advmimo.backends.search import Search, check_values
@@ -73,8 +73,13 @@ class Problem(NamedTuple):
         """A search over budgets needs a verdict on each row, and to drop those that are settled."""
         if not self.has_threshold or not all(map(can_select, self.objectives)):
             raise InputError(f"{attack} needs an objective with a threshold and select(rows)")
+        if not can_read(self.region.centre):
+            raise InputError(
+                f"a CUDA graph cannot capture {attack}, whose next search depends on which rows "
+                "the last one broke; call it outside the graph"
+            )
 
-    def select(self, group: int, rows: Tensor) -> "Problem":
+    def select(self, group: int, rows: Tensor | slice) -> "Problem":
         """One of the models, on some of the rows; a plain callable's objective needs them all."""
         objective = self.objectives[group]
         chosen = objective.select(rows) if can_select(objective) else objective
@@ -154,7 +159,10 @@ def make_problem(
 
     rows, is_tensor = as_tensor(x, "x", allow_complex=True), isinstance(x, Tensor)
     if not is_tensor and isinstance(models[0], nn.Module):
-        rows = rows.to(next(models[0].parameters(), rows).device)
+        weight = next(models[0].parameters(), rows)
+        if not can_read(weight):
+            raise InputError("in a CUDA graph, x must be a tensor on the model's device")
+        rows = rows.to(weight.device)
     region = region_around(rows, threat, weight_dtype(models[0]) if threat.fixed_inputs else None)
     for each in objectives:
         # Some attacks select rows before they score any.

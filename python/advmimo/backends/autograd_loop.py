@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from advmimo.arrays import can_read
 from advmimo.backends import reference
 from advmimo.backends.averaging import scorer_for
 from advmimo.backends.reference import Iterate, Limits, Projector
@@ -19,6 +20,7 @@ from advmimo.backends.search import (
     check_values,
     fixed_shares,
 )
+from advmimo.errors import InputError
 from advmimo.models.isolation import (
     Model,
     check_weights,
@@ -42,6 +44,11 @@ def attack_loop(
     limits_of: Callable[[Search], Limits],
 ) -> tuple[Outcome, bool]:
     """The outcome, and whether a model has a step that its gradient does not show."""
+    if search.schedule is not None and not can_read(search.schedule.scales):
+        raise InputError(
+            "a CUDA graph can capture auto only on the whole-loop kernel; outside the graph, the "
+            "result's `reason` says why that did not run"
+        )
     if not check_values(search, [weight for each in models for _, weight in named_weights(each)]):
         for model in models:
             check_weights(model)
