@@ -5,7 +5,9 @@
 #include "common/activations.h"
 #include "cpu/coarse_product.h"
 #include "cpu/kernels.h"
+#include "cpu/masks.h"
 #include "cpu/product.h"
+#include "cpu/sparse_product.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
@@ -53,12 +55,22 @@ ADVMIMO_INLINE void activate_product(const Layer& layer, Feature* out, Feature* 
   activate_layer<kUsed>(layer, out, slopes);
 }
 
+template <int kUsed>
+ADVMIMO_INLINE Columns columns_of(const Feature* tile) {
+  return {{*tile, *tile + 1, *tile + 2}, kVectors, kUsed};
+}
+
 // out = activation(W in + bias), and its slopes.
 template <int kUsed>
-void forward_layer(const Layer& layer, const float* packed, const Feature* in, Feature* out,
+void forward_layer(const Layer& layer, const PackedLayer& packed, const Feature* in, Feature* out,
                    Feature* slopes) {
   activate_product<kUsed>(layer, out, slopes, [&](auto finish) {
-    multiply<kUsed, true>(packed, in, layer.inputs, layer.outputs, finish);
+    const float* const panels = packed.forward_panels;
+    if (panels && multiply_sparse_inputs(panels, columns_of<kUsed>(in), layer.inputs, layer.outputs,
+                                         finish)) {
+      return;
+    }
+    multiply<kUsed, true>(packed.forward, in, layer.inputs, layer.outputs, finish);
   });
 }
 
@@ -101,7 +113,7 @@ class DensePass {
         // Never a first layer, so its input is `current_`.
         forward_layer_coarsely<kUsed>(layers_[l], coarse, current_, spare_, slopes_);
       } else {
-        forward_layer<kUsed>(layers_[l], packed_[l].forward, in, spare_, slopes_);
+        forward_layer<kUsed>(layers_[l], packed_[l], in, spare_, slopes_);
       }
       slopes_ += round_up(layers_[l].outputs, kBlock);
       swap();
@@ -139,9 +151,22 @@ class DensePass {
     const Layer& layer = layers_[l];
     if (const CoarseWeights& coarse = packed_[l].coarse_backward; coarse.pairs) {
       multiply_coarsely<kUsed>(coarse, current_, layer.outputs, layer.inputs, finish);
-    } else {
+    } else if (!pull_back_sparsely(l, finish)) {
       multiply<kUsed, false>(packed_[l].backward, current_, layer.outputs, layer.inputs, finish);
     }
+  }
+
+  // A layer has forward panels only behind a ReLU, whose slopes are `slopes_`.
+  template <class Finish>
+  ADVMIMO_INLINE bool pull_back_sparsely(int l, Finish finish) {
+    const Layer& layer = layers_[l];
+    const Columns in = columns_of<kUsed>(current_);
+    const auto is_live = [slopes = slopes_](int64_t i, int v) {
+      return where_above(slopes[i][v], Vector{}) != Mask{};
+    };
+    const float *const own = packed_[l].backward_panels, *const forward = packed_[l].forward_panels;
+    if (own && multiply_sparse_inputs(own, in, layer.outputs, layer.inputs, finish)) return true;
+    return forward && pull_back_to_live(forward, in, layer.inputs, layer.outputs, is_live, finish);
   }
 
   void swap() {

@@ -41,6 +41,7 @@ struct PackedLayer {
   const float* forward;                           // [output blocks][bias, then inputs][block]
   const float* backward;                          // [input blocks][outputs][block]
   CoarseWeights coarse_forward, coarse_backward;  // where there are any, they are used instead
+  const float *forward_panels, *backward_panels;  // beside a ReLU; see panels.h
 };
 
 // The steps of one pass over the rows. A tile has one kind of arithmetic, so coarse restarts are

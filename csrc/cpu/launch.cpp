@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "common/activations.h"
 #include "cpu/arrays.h"
 #include "cpu/packing.h"
 #include "cpu/threads.h"
@@ -18,6 +19,9 @@ constexpr double kStepCost = 20;
 constexpr double kPackingCost = 50;
 // A narrower layer gains nothing from 16 bits, and a wider one's sums leave each weight too few.
 constexpr int kNarrowestCoarse = 32, kWidestCoarse = 2048;
+// With fewer passes of a row, the sparse products would not repay their packing.
+constexpr double kFewestSparsePasses = 512;
+constexpr Activation kRelu = Known<activation_number("relu")>::kind;
 
 // What a job needs, in features for each row of a tile.
 struct Needs {
@@ -97,8 +101,9 @@ std::vector<PackedLayer> pack_layers(const LoopJob& job, const Kernels& kernels,
   const Search& search = job.search;
   const bool coarse = search.coarse && kernels.has_coarse_product && !needs_scores(search);
   std::vector<PackedLayer> packed(job.layer_count);
-  std::vector<bool> is_first(coarse ? job.layer_count : 0);
-  for (int g = 0; coarse && job.layer_count && g < job.group_count; ++g) {
+  const bool sparse = search.rows * (search.steps + 1.0) >= kFewestSparsePasses;
+  std::vector<bool> is_first(coarse || sparse ? job.layer_count : 0);
+  for (int g = 0; !is_first.empty() && g < job.group_count; ++g) {
     for (int n = 0; n < job.groups[g].networks; ++n) {
       is_first[job.networks[job.groups[g].first_network + n].first_layer] = true;
     }
@@ -113,6 +118,13 @@ std::vector<PackedLayer> pack_layers(const LoopJob& job, const Kernels& kernels,
       const auto backward = is_coarse ? pack_coarse_backward : pack_backward;
       forward(layer, kernels.block, arrays[t], packed[l]);
       if (search.steps > 0) backward(layer, kernels.block, arrays[t], packed[l]);
+      if (!sparse || is_coarse) continue;
+      if (!is_first[l] && job.layers[l - 1].activation == kRelu) {
+        pack_forward_panels(layer, kernels.lanes, arrays[t], packed[l]);
+      }
+      if (search.steps > 0 && layer.activation == kRelu) {
+        pack_backward_panels(layer, kernels.lanes, arrays[t], packed[l]);
+      }
     }
   };
   run_on_threads(static_cast<int>(arrays.size()), pack, [] {});

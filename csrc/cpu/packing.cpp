@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/panels.h"
+
 namespace advmimo::cpu {
 namespace {
 
@@ -151,6 +153,20 @@ void pack_coarse_backward(const Layer& layer, int block, Arrays& arrays, PackedL
     }
   }
   packed.coarse_backward = {array, units, nullptr};
+}
+
+void pack_forward_panels(const Layer& layer, int lanes, Arrays& arrays, PackedLayer& packed) {
+  packed.forward_panels = pack_panels(
+      layer.inputs, layer.outputs, lanes, arrays,
+      [&](int64_t input, int64_t output) { return layer.weight[output * layer.inputs + input]; },
+      [&](int output) { return layer.bias ? layer.bias[output] : 0.0f; });
+}
+
+void pack_backward_panels(const Layer& layer, int lanes, Arrays& arrays, PackedLayer& packed) {
+  packed.backward_panels = pack_panels(
+      layer.outputs, layer.inputs, lanes, arrays,
+      [&](int64_t output, int64_t input) { return layer.weight[output * layer.inputs + input]; },
+      [](int) { return 0.0f; });
 }
 
 }  // namespace advmimo::cpu

@@ -10,5 +10,8 @@ void pack_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& pa
 void pack_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
 void pack_coarse_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
 void pack_coarse_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed);
+// For the sparse products, where a ReLU comes before the layer, or after it.
+void pack_forward_panels(const Layer& layer, int lanes, Arrays& arrays, PackedLayer& packed);
+void pack_backward_panels(const Layer& layer, int lanes, Arrays& arrays, PackedLayer& packed);
 
 }  // namespace advmimo::cpu

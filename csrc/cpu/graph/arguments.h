@@ -30,6 +30,7 @@ inline Instruction read_instruction(pybind11::handle item, PackedProgram& owner)
   more.read(c.weight, c.input_gain, c.output_gain, c.inputs, c.outputs, c.groups, c.transposed);
   for (Axis& a : c.axes) more.read(a.inputs, a.outputs, a.taps, a.stride, a.dilation, a.padding);
   s.product = pack_product(c, s.shift, owner);
+  if (c.groups == 1) s.product.sparse = pack_sparse_product(s, owner);
   return s;
 }
 

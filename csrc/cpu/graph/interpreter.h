@@ -5,6 +5,7 @@
 #include "cpu/graph/elementwise.h"
 #include "cpu/graph/normalisation.h"
 #include "cpu/graph/pooling.h"
+#include "cpu/graph/sparse.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
@@ -46,7 +47,7 @@ class Interpreter {
   void run(const Instruction* step, const Instruction* end) const {
     for (; step < end; ++step) {
       if (step->kind == Kind::kProduct) {
-        convolve(*step, memories_, vectors_);
+        if (!multiply_sparsely(*step, memories_, vectors_)) convolve(*step, memories_, vectors_);
         continue;
       }
       for (int v = 0; v < vectors_; ++v) {

@@ -5,6 +5,8 @@
 #include <map>
 #include <utility>
 
+#include "cpu/panels.h"
+
 namespace advmimo::cpu {
 namespace {
 
@@ -154,6 +156,19 @@ class Packer {
   const int sources_, results_, group_sources_, group_results_, taps_;  // channels, and all taps
 };
 
+bool ends_in_relu(const Instruction& step) {
+  const bool rectifies = step.ending == Ending::kRectify || step.ending == Ending::kRectifyBackward;
+  return rectifies && step.parameter == 0;
+}
+
+// Only a guide to speed, since the products count the zeros for themselves.
+bool is_rectified(Place place, const std::vector<Instruction>& earlier) {
+  const auto writer = std::find_if(earlier.rbegin(), earlier.rend(), [&](const Instruction& each) {
+    return each.result.offset == place.offset && each.result.on_tape == place.on_tape;
+  });
+  return writer != earlier.rend() && ends_in_relu(*writer);
+}
+
 }  // namespace
 
 PackedProduct pack_product(const Convolution& convolution, const float* bias,
@@ -167,6 +182,47 @@ PackedProduct pack_product(const Convolution& convolution, const float* bias,
   product.window_count = static_cast<int32_t>(windows.size());
   packer.fill_blocks(bias, product);
   return product;
+}
+
+SparseProduct pack_sparse_product(const Instruction& step, PackedProgram& owner) {
+  const PackedProduct& product = step.product;
+  const Window* const window = product.windows;
+  if (product.window_count != 1 || window->site_count != 1 || window->run_count != 1) return {};
+  const bool from_relu = is_rectified(step.source, owner.instructions);
+  const bool into_relu = step.ending == Ending::kRectifyBackward && ends_in_relu(step) &&
+                         step.addend.offset < 0 && !step.shift;
+  if (!from_relu && !into_relu) return {};
+
+  // From the blocks, so that the weights have the same gains and rounding.
+  struct Column {
+    const float* bias;
+    int64_t stride;
+  };
+  std::vector<Column> columns(step.size);
+  const Run& run = *window->runs;
+  const Site& site = *window->sites;
+  SparseProduct sparse{nullptr, nullptr, site.input + run.input, site.output, run.length, 0};
+  for (int w = 0; w < kBlockWidths; ++w) {
+    for (int b = 0; b < product.block_counts[w]; ++b) {
+      const Block& block = product.blocks[w][b];
+      for (int c = 0; c < 1 << w; ++c, ++sparse.results) {
+        columns[block.first_output + c] = {block.weights + c, 1 << w};
+      }
+    }
+  }
+  const auto weight = [&](int term, int result) {
+    return columns[result].bias[(run.term + term + 1) * columns[result].stride];
+  };
+  const int lanes = owner.kernels->lanes;
+  if (from_relu) {
+    sparse.panels = pack_panels(sparse.terms, sparse.results, lanes, owner.arrays, weight,
+                                [&](int result) { return *columns[result].bias; });
+  } else {
+    sparse.transposed_panels = pack_panels(
+        sparse.results, sparse.terms, lanes, owner.arrays,
+        [&](int result, int term) { return weight(term, result); }, [](int) { return 0.0f; });
+  }
+  return sparse;
 }
 
 // Several fill the blocks that one leaves part empty; one alone takes least of the cache.

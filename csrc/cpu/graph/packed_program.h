@@ -29,6 +29,9 @@ struct PackedProgram {
 // `bias` has a number for each channel of the result, or is null.
 PackedProduct pack_product(const Convolution& convolution, const float* bias, PackedProgram& owner);
 
+// Of a packed product with one group, which follows the instructions that `owner` has so far.
+SparseProduct pack_sparse_product(const Instruction& step, PackedProgram& owner);
+
 // How many vectors of rows to run together.
 int best_vectors(const PackedProgram& packed);
 

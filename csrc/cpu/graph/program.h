@@ -74,11 +74,19 @@ struct Block {
 // Blocks of 1, 2, 4 and 8 channels.
 constexpr int kBlockWidths = 4, kWidestBlock = 8;
 
+// A dense layer beside a ReLU, for the sparse products. Panels that do not apply are null.
+struct SparseProduct {
+  const float* panels;             // where the source is rectified
+  const float* transposed_panels;  // where only the result is, going backward
+  int32_t first_input, first_output, terms, results;
+};
+
 struct PackedProduct {
   const Window* windows;
   const Block* blocks[kBlockWidths];
   int32_t window_count, block_counts[kBlockWidths];
   bool depthwise;  // each channel reads only its own, and a block spans groups
+  SparseProduct sparse;
 };
 
 struct Instruction {
