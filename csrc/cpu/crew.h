@@ -16,6 +16,11 @@ namespace advmimo::cpu {
 // From `enter` to `leave`, the launches of that thread use it.
 class Crew {
  public:
+  // OpenMP's GOMP_parallel: calls a function on each thread of the caller's team.
+  using Team = void (*)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+
+  // With a team, it borrows those threads and starts none.
+  explicit Crew(Team team = nullptr) : team_(team) {}
   ~Crew() { dismiss(); }
 
   static Crew*& current() {
@@ -33,7 +38,7 @@ class Crew {
   // The caller takes any part that no other has, so it never waits for a thread to wake.
   template <class Poll>
   void run(int count, const std::function<void(int)>& work, const Poll& poll) {
-    hire(count - 1);
+    if (!team_) hire(count - 1);
     work_ = &work;
     unfinished_ = count - 1;
     {
@@ -41,10 +46,17 @@ class Crew {
       unclaimed_ = count - 1;
     }
     wake_.notify_all();
-    work(0);
-    while (work_on_a_part()) {
-    }
-    for (; unfinished_ > 0; std::this_thread::yield()) poll();
+    const std::thread::id caller = std::this_thread::get_id();
+    auto take_parts = [&] {
+      const bool leads = std::this_thread::get_id() == caller;
+      if (leads) work(0);
+      while (work_on_a_part()) {
+      }
+      for (; leads && unfinished_ > 0; std::this_thread::yield()) poll();
+    };
+    if (!team_) return take_parts();
+    // The whole team, since a smaller one would end the other threads.
+    team_([](void* body) { (*static_cast<decltype(take_parts)*>(body))(); }, &take_parts, 0, 0);
   }
 
  private:
@@ -91,6 +103,7 @@ class Crew {
     threads_.clear();
   }
 
+  const Team team_;
   Crew* outer_ = nullptr;
   std::vector<std::thread> threads_;
   const std::function<void(int)>* work_ = nullptr;

@@ -12,6 +12,7 @@
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
 #include "cpu/launch.h"
+#include "cpu/training/bindings.h"
 
 namespace advmimo::cpu {
 namespace {
@@ -24,6 +25,7 @@ using Target = std::pair<std::string, int>;
 struct InstructionSet {
   std::string name;
   const Kernels* kernels;
+  const training::Kernels* training;
 };
 
 // Those that this processor runs, fastest first.
@@ -36,10 +38,10 @@ std::vector<InstructionSet> detect() {
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #endif
-  if (avx512) sets.push_back({"avx512", &avx512_kernels});
-  if (avx2) sets.push_back({"avx2", &avx2_kernels});
+  if (avx512) sets.push_back({"avx512", &avx512_kernels, &avx512::training_kernels});
+  if (avx2) sets.push_back({"avx2", &avx2_kernels, &avx2::training_kernels});
 #endif
-  sets.push_back({"baseline", &baseline_kernels});
+  sets.push_back({"baseline", &baseline_kernels, &baseline::training_kernels});
   return sets;
 }
 
@@ -48,11 +50,17 @@ const std::vector<InstructionSet>& supported() {
   return sets;
 }
 
-const Kernels& kernels_named(const std::string& name) {
+const InstructionSet& set_named(const std::string& name) {
   for (const InstructionSet& set : supported()) {
-    if (set.name == name) return *set.kernels;
+    if (set.name == name) return set;
   }
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+const Kernels& kernels_named(const std::string& name) { return *set_named(name).kernels; }
+
+const training::Kernels& training_kernels(const Target& target) {
+  return *set_named(target.first).training;
 }
 
 std::vector<std::string> instruction_sets() {
@@ -172,6 +180,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("tape_floats", tape_floats);
   py::class_<Crew>(module, "Crew", py::module_local())
       .def(py::init<>())
+      .def(py::init([](uintptr_t team) { return new Crew(reinterpret_cast<Crew::Team>(team)); }))
       .def("__enter__", &Crew::enter)
       .def("__exit__", [](Crew& crew, const py::args&) { crew.leave(); });
   module.def("pack_program", pack_program);
@@ -183,6 +192,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("bound_rows", on_network<rows_job, bound_rows>);
   module.def("search_inputs", on_network<input_search_job, search_inputs>);
   module.def("search_cases", search_cases);
+  training::define_step(module, training_kernels);
   module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

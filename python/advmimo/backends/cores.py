@@ -2,12 +2,13 @@
 
 After each parallel operation torch's threads spin for milliseconds, and halve the speed of a
 kernel that follows. So while the kernel has most of the work, torch keeps to the calling thread.
+In training, where no result may depend on the clock, the kernels borrow torch's threads instead.
 """
 
 import ctypes
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from time import perf_counter
 from typing import Self
 
@@ -38,6 +39,19 @@ class Turns:
         waited_s, self._ended = began - (self._ended or began), perf_counter()
         self._lead_s += self._ended - began - waited_s
         _torch_thread_setter()(1 if self._lead_s > 0 else self._threads)
+
+
+def on_torch_threads() -> AbstractContextManager[object]:
+    """Inside it, this thread's CPU kernels run on torch's OpenMP team, or else on a crew."""
+    kernels = extensions.load(torch.device("cpu"))
+    return nullcontext() if isinstance(kernels, str) else kernels.module.Crew(_torch_team())
+
+
+@functools.cache
+def _torch_team() -> int:
+    """The address of the function that runs it, or 0. GCC's, LLVM's and Intel's OpenMP have it."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return 0 if function is None else ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 @functools.cache

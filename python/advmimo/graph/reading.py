@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
+from advmimo.errors import InputError
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import NO_ACTIVATION, are_plain, can_fold_whole, check_weights, fold
 from advmimo.graph.logits import without_softmax
@@ -45,7 +46,7 @@ def graphs_of(
     """
     if not isinstance(model, nn.Module):
         raise Unsupported(f"{getattr(model, '__name__', type(model).__name__)} is no nn.Module")
-    if _is_intercepted(device):
+    if is_intercepted(device):
         raise Unsupported("a global hook or autocast is active")
     members = list(model) if type(model) is Joint and is_untouched(model) else [model]
     graphs = []
@@ -63,7 +64,7 @@ def plain_layers(model: Model, row: Shape, device: torch.device) -> list[Dense] 
     A short cut: reading and then folding would add a quarter to an attack on one row. It gives
     None for any other model, and leaves it to them to say what is wrong.
     """
-    if type(model) is not nn.Sequential or not _is_standard(model) or _is_intercepted(device):
+    if type(model) is not nn.Sequential or not _is_standard(model) or is_intercepted(device):
         return None
     layers: list[Dense] = []
     for module in model._modules.values():
@@ -143,6 +144,32 @@ def graph_for_any_batch(model: Model, row: Shape, dtype: torch.dtype) -> Graph:
     return found[0][0]
 
 
+def training_graph(module: nn.Module, row: Shape) -> Graph:
+    """What one network does in training mode, to float32 rows on the CPU; or `Unsupported`.
+
+    Its `Dropout` drops, and the `BatchNorm` of a layer takes the batch's statistics.
+    """
+    if not all(part.training for part in module.modules()):
+        raise Unsupported("a part of it is in eval mode")
+    if any(_has_unused_statistics(part) for part in module.modules()):
+        raise Unsupported("its BatchNorm has statistics that it does not track")
+    graphs = []
+    for rows in _OTHER_BATCH_SIZES[1:]:
+        recording = Recording((rows, *row), torch.device("cpu"), torch.float32, in_training=True)
+        try:
+            graphs.append(recording.graph_to(readable(_read(module, recording.input()))))
+        except InputError as error:
+            raise Unsupported(str(error)) from error
+    if not all(_are_equal(graphs[0], other) for other in graphs[1:]):
+        raise Unsupported("it depends on the batch's size")
+    return graphs[0]
+
+
+def _has_unused_statistics(module: nn.Module) -> bool:
+    tracks = vars(module).get("track_running_stats", True)
+    return not tracks and module._buffers.get("running_mean") is not None
+
+
 def _are_equal(one: object, other: object) -> bool:
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         same_shape = one.shape == other.shape
@@ -205,7 +232,8 @@ def _is_standard(module: nn.Module) -> bool:
     return kind in _FORWARDS and _FORWARDS[kind] is kind.forward and is_untouched(module)
 
 
-def _is_intercepted(device: torch.device) -> bool:
+def is_intercepted(device: torch.device) -> bool:
+    """Whether a global hook or autocast would change what any module does."""
     # Another thread's attack on a plain callable must not change the path of this one.
     before = torch_module._global_forward_pre_hooks
     return bool(

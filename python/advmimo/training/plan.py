@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
@@ -113,7 +114,21 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 def record_losses(plan: "Plan", views: Records) -> Tensor:
     """`[batch]` from `[batch, view, ...]`. The first view is clean, and has half the weight."""
     inputs, targets = views
-    outputs = plan.network(inputs.flatten(0, 1)).unflatten(0, inputs.shape[:2])
+    outputs = (_kernel_of(plan) or plan.network)(inputs.flatten(0, 1))
+    return losses_of(plan, outputs.unflatten(0, inputs.shape[:2]), targets)
+
+
+def losses_of(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
+    """The loss of each record, from what the network made of its views.
+
+    Args:
+        plan: Has the losses.
+        outputs: `[batch, view, ...]`. The first view is clean, and has half the weight.
+        targets: `[batch, view, ...]`.
+
+    Returns:
+        `[batch]`.
+    """
     clean = plan.loss(outputs[:, 0], targets[:, 0])
     if outputs.shape[1] == 1:
         return clean
@@ -137,7 +152,28 @@ def clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
 
 
 def _mean_gradient(plan: "Plan", views: Records) -> None:
-    torch.autograd.backward(record_losses(plan, views).mean())
+    (inputs, targets), kernel = views, _kernel_of(plan)
+    rows = inputs.flatten(0, 1)
+    if kernel is None or not kernel.takes(rows):
+        return torch.autograd.backward(record_losses(plan, views).mean())
+    outputs = kernel(rows)
+    in_views = outputs.unflatten(0, inputs.shape[:2])
+    is_squared = plan.loss is squared_error and plan.attacked_loss in (None, squared_error)
+    is_alike = in_views.shape == targets.shape and outputs.dtype is targets.dtype
+    if not is_squared or not is_alike or targets.requires_grad:
+        return torch.autograd.backward(losses_of(plan, in_views, targets).mean())
+    # Two passes in place. Autograd would take ten, which is a tenth of the kernel's step.
+    errors, attacked = in_views.detach().sub_(targets), inputs.shape[1] - 1
+    errors.mul_((1 if attacked else 2) / errors[:, 0].numel())
+    if attacked > 1:
+        errors[:, 1:].div_(attacked)
+    return torch.autograd.backward(outputs, errors.view_as(outputs))
+
+
+def _kernel_of(plan: "Plan") -> KernelNetwork | None:
+    """Privacy follows the network's own operations, or calls the kernel itself."""
+    kernel = None if plan.privacy else plan.kernel
+    return kernel if kernel is not None and kernel.network is plan.network else None
 
 
 def _never(plan: "Plan", steps_done: int) -> bool:
@@ -183,6 +219,8 @@ class Plan:
     privacy: Privacy | None = None
     taken_from: Selection | None = None
     """Where `records` are not those first given, to which a threat's arrays belong."""
+    kernel: KernelNetwork | None = None
+    """Set by `train`, where the CPU kernel can stand in for `network`."""
 
     @property
     def all_records(self) -> Records:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from advmimo.arrays import check_finite
+from advmimo.backends.training_kernel import on_kernel
 from advmimo.errors import InputError
 from advmimo.io.files import Format
 from advmimo.models.state import State, put_state, state_of, within
@@ -48,9 +49,20 @@ def train(
         isinstance(m, nn.BatchNorm1d) for m in network.modules()
     ):
         raise InputError("a network with BatchNorm needs a batch of two records or more")
-    parameters = trainable(network)
-    if not parameters:
+    if not trainable(network):
         raise InputError("the network has no weight to train")
+    with on_kernel(network, inputs) as kernel:
+        _take_steps(
+            replace(plan, kernel=kernel), Records(inputs, targets), seed, state_file, progress
+        )
+    return plan.wrap(network).eval()
+
+
+def _take_steps(
+    plan: Plan, records: Records, seed: int, state_file: Path | None, progress: Progress
+) -> None:
+    (inputs, targets), device = records, records.inputs.device
+    network, parameters = plan.network, trainable(plan.network)
     optimiser = OPTIMISERS[plan.recipe.optimiser](parameters, plan.recipe.weight_decay)
     privacy = plan.privacy
     account = None if privacy is None else privacy.start(plan)
@@ -96,7 +108,6 @@ def train(
         if finished:
             break
     optimiser.zero_grad()
-    return plan.wrap(network).eval()
 
 
 @dataclass(frozen=True)

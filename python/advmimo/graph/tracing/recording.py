@@ -33,7 +33,15 @@ class Memory:
 class Recording:
     """The graph of a model so far, for a batch of some shape."""
 
-    def __init__(self, shape: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        device: torch.device,
+        dtype: torch.dtype,
+        in_training: bool = False,
+    ) -> None:
+        self.in_training = in_training
+        """The model stays in its mode, and its weights will change."""
         self.graph = Graph(tuple(shape[1:]), [])
         self.rows, self.device, self.dtype = shape[0], device, dtype
         self._input_memory = Memory()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 from torch.overrides import resolve_name
 
 from advmimo.errors import InputError
-from advmimo.graph.ops.base import OPS_BY_FUNCTION, Unsupported
+from advmimo.graph.ops.base import OPS_BY_FUNCTION, Op, Unsupported
+from advmimo.graph.ops.layout import Dropout
 from advmimo.graph.purity import call_watched, unwatched
 from advmimo.graph.tracing.constants import FILLS, Constants
 from advmimo.graph.tracing.recording import JOINS_THE_BATCH, Flow, Traced, readable
@@ -36,16 +38,20 @@ _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
 def trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
-    """Records what `module`, made of `parts`, does in eval mode, and returns its result."""
+    """Records what `module`, made of `parts`, does, and returns its result.
+
+    It does so in eval mode, unless the recording is in training.
+    """
     # The watch must see the user's own bytecode, which torch's compiler would rewrite.
     return eager(_trace)(module, parts, given)
 
 
 def _trace(module: nn.Module, parts: Sequence[nn.Module], given: Flow) -> Flow:
     constants = Constants(_attributes(parts))
-    tracer = _Tracer(constants)
+    in_training = isinstance(given, Traced) and given.recording.in_training
+    tracer = _Tracer(constants, in_training)
     try:
-        with evaluating(module), differentiable(module):
+        with nullcontext() if in_training else evaluating(module), differentiable(module):
             stand_ins = tracer.stand_ins(given)
             with tracer:
                 result = call_watched(module, stand_ins, constants.reached)
@@ -72,8 +78,8 @@ def _attributes(parts: Sequence[nn.Module]) -> list[object]:
 
 
 class _Tracer(Interceptor):
-    def __init__(self, constants: Constants) -> None:
-        self._constants = constants
+    def __init__(self, constants: Constants, in_training: bool) -> None:
+        self._constants, self._in_training = constants, in_training
         self.traced: dict[int, Traced] = {}
         """By the id of its stand-in."""
         self._alive: list[Tensor] = []
@@ -117,6 +123,8 @@ class _Tracer(Interceptor):
         if name in FILLS or name in _LIKE_ANOTHER:
             constants = []
             read = [] if name in FILLS else [x for x in operands[:1] if isinstance(x, Traced)]
+        if not read and self._in_training:
+            raise Unsupported(f"it calls {name} on what may change with its weights")
         if not read:
             return self._constants.compute(name, func, args, kwargs)
         is_in_place = options.pop("inplace", False) or out_of_place(name) != name
@@ -173,7 +181,13 @@ def _record(
         return RULES[plain](*operands, **named)
     if len(read) > 1 or operands[0] is not read[0]:
         raise Unsupported(f"it calls {name} with an argument that depends on the input")
-    return read[0].through(OPS_BY_FUNCTION[plain].from_call(*operands[1:], **named))
+    is_drawn = recording.in_training and plain == "dropout"
+    make: Callable[..., Op] = _training_dropout if is_drawn else OPS_BY_FUNCTION[plain].from_call
+    return read[0].through(make(*operands[1:], **named))
+
+
+def _training_dropout(p: float, training: bool) -> Dropout:
+    return Dropout(p if training else 0.0)
 
 
 def _written(name: str, target: Traced | Tensor, result: Traced) -> Traced:

@@ -1,0 +1,134 @@
+// From a layer's inputs and deltas to its weights' gradients, and to each record's norm of them.
+#pragma once
+
+#include "cpu/training/batch_norm.h"
+
+namespace advmimo::cpu::ADVMIMO_ISA::train {
+
+// Rows are summed in runs of at most so many, whose operands stay in the first cache.
+constexpr int kRunRows = 256;
+
+// Of two rows of a layer's values or deltas. In float64 no product of floats is rounded or lost.
+inline double dot(const Layer& layer, const float* array, int64_t one, int64_t other) {
+  constexpr int kSums = 8;
+  double sums[kSums] = {};
+  for (int64_t first = 0; first < layer.width; first += kSums) {
+    const float* const panel = array + first / kPanel * layer.panel_stride * kPanel;
+    const float* const a = panel + one * kPanel + first % kPanel;
+    const float* const b = panel + other * kPanel + first % kPanel;
+    if (first + kSums <= layer.width) {
+      ADVMIMO_ROLLED for (int j = 0; j < kSums; ++j) sums[j] += double{a[j]} * b[j];
+    } else {
+      double tail = 0;
+      for (int j = 0; j < layer.width - first; ++j) tail += double{a[j]} * b[j];
+      sums[0] += tail;
+    }
+  }
+  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
+}
+
+// A record's gradient is the sum of d x^T over its rows, so its squared norm is that of
+// (d . d')(x . x') over their pairs. The bias is a weight whose input is 1.
+inline void add_squared_norms(const Layer* layer, Range records, int64_t views, double* norms) {
+  // Views that cancel here leave their rounding in the float32 sum, so the norm allows for that.
+  const double allowance = views > 1 ? (1.0 * layer->width + layer[-1].width) * 0x1p-23 : 0;
+  for (int64_t record = records.first; record < records.end; ++record) {
+    double sum = 0;
+    for (int64_t one = record * views; one < (record + 1) * views; ++one) {
+      for (int64_t other = record * views; other <= one; ++other) {
+        const double inputs =
+            layer->trains_weight ? dot(layer[-1], layer[-1].values, one, other) : 0;
+        sum += dot(*layer, layer->deltas, one, other) * (inputs + layer->trains_bias) *
+               (one == other ? 1 + allowance : 2);
+      }
+    }
+    norms[record] += sum;
+  }
+}
+
+// A run's share of the gradient of a panel of outputs by a panel of inputs.
+struct Share {
+  const Panel *deltas, *inputs;
+  int rows, input_count;
+  float* gradient;
+  int64_t stride;
+  bool adds;
+};
+
+template <int kOutputs>
+__attribute__((noinline)) void add_block(const Share& share, int64_t output) {
+  float* const gradient = share.gradient + output * share.stride;
+  Vector sums[kOutputs][2];
+  ADVMIMO_UNROLL for (int m = 0; m < kOutputs; ++m) {
+    __builtin_prefetch(gradient + m * share.stride, 1);
+    sums[m][0] = sums[m][1] = Vector{};
+  }
+  add_terms<1, kPanel>(sums, share.deltas->numbers() + output, share.inputs, share.rows);
+  Panel block[kOutputs];
+  ADVMIMO_UNROLL for (int m = 0; m < kOutputs; ++m) put(block[m], {{sums[m][0], sums[m][1]}});
+  ADVMIMO_ROLLED for (int m = 0; m < kOutputs; ++m) {
+    float* const at = gradient + m * share.stride;
+    store(share.adds ? load(at, share.input_count) + block[m] : block[m], share.input_count, at);
+  }
+}
+
+// The part that has the first panel of inputs also writes the bias's gradient.
+inline void add_run(const Layer* layer, Range rows, const float* factors, bool adds, Range panels,
+                    Range input_panels) {
+  const int count = static_cast<int>(rows.end - rows.first);
+  const int64_t inputs = layer[-1].width;
+  for (int64_t panel = panels.first; panel < panels.end; ++panel) {
+    const int outputs = features_in(*layer, panel);
+    const Panel* const deltas = deltas_of(*layer, panel) + rows.first;
+    Panel scaled[kRunRows], sum{};
+    for (int row = 0; row < count; ++row) {
+      put(scaled[row], deltas[row] * all(factors[row]));
+      put(sum, sum + scaled[row]);
+    }
+    if (layer->trains_bias && input_panels.first == 0) {
+      float* const at = layer->bias_gradient + panel * kPanel;
+      store(adds ? load(at, outputs) + sum : sum, outputs, at);
+    }
+    for (int64_t from = input_panels.first; layer->trains_weight && from < input_panels.end;
+         ++from) {
+      const Share share{scaled,
+                        values_of(layer[-1], from) + rows.first,
+                        count,
+                        features_in(layer[-1], from),
+                        layer->weight_gradient + (panel * inputs + from) * kPanel,
+                        inputs,
+                        adds};
+      in_blocks({0, outputs}, [&](auto height, int64_t at) { add_block<height()>(share, at); });
+    }
+  }
+}
+
+// A record whose factor is 0 ends a run and is never read, since 0 times NaN would be NaN.
+inline void sum_gradients(const Layer* layer, const training::Records& records, Range panels,
+                          Range input_panels) {
+  const int64_t rows = records.count * records.views;
+  if (layer->kind == Kind::kBatchNorm) {
+    for (int64_t panel = panels.first; panel < panels.end; ++panel) {
+      const BatchNormGradients sums = batch_norm_gradients(layer, panel, rows);
+      const int count = features_in(*layer, panel);
+      if (layer->trains_weight) store(sums.weight, count, layer->weight_gradient + panel * kPanel);
+      if (layer->trains_bias) store(sums.bias, count, layer->bias_gradient + panel * kPanel);
+    }
+    return;
+  }
+  float factors[kRunRows];
+  bool adds = false;
+  for (int64_t first = 0; first < rows;) {
+    int count = 0;
+    for (; count < kRunRows && first + count < rows; ++count) {
+      factors[count] = records.factors ? records.factors[(first + count) / records.views] : 1;
+      if (factors[count] == 0) break;
+    }
+    if (count) add_run(layer, {first, first + count}, factors, adds, panels, input_panels);
+    adds |= count > 0;
+    first += at_least(count, 1);
+  }
+  if (!adds) add_run(layer, {0, 0}, factors, false, panels, input_panels);
+}
+
+}  // namespace advmimo::cpu::ADVMIMO_ISA::train
