@@ -51,6 +51,8 @@ class PretendGpu(TorchFunctionMode):
         patches = [
             (torch, "Generator", Generator),
             (torch.cuda, "is_current_stream_capturing", lambda: self.graph is not None),
+            (torch.cuda, "is_available", lambda: True),
+            (torch.cuda, "default_generators", [torch.default_generator]),
             (extensions, "load", lambda device: on_host if device.type == "cpu" else kernels),
         ]
         with ExitStack() as stack:
@@ -129,7 +131,7 @@ class PretendGpu(TorchFunctionMode):
             self.is_at_work = False
         for each in _tensors(result) if place == GPU else ():
             if not any(each is operand for operand in operands):
-                each.untyped_storage().place = GPU
+                _memory(each).place = GPU
         return result
 
 
@@ -196,7 +198,11 @@ def _as_they_lie(values):
 
 
 def _place(tensor):
-    return getattr(tensor.untyped_storage(), "place", tensor.device)
+    return getattr(_memory(tensor), "place", tensor.device)
+
+
+def _memory(tensor):
+    return tensor.untyped_storage() if tensor.layout is torch.strided else tensor
 
 
 def _place_named(device):
