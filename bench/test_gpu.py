@@ -1,9 +1,7 @@
 """PGD-40 on a GPU beside eager torch and the stacked, compiled, graph-captured loop.
 
-`bench/gpu.sh` runs this. ADVMIMO_REHEARSAL=1 runs it on the CPU, small and without graphs.
+`bench/gpu.sh` runs this.
 """
-
-import os
 
 import pytest
 import torch
@@ -13,17 +11,15 @@ from advmimo import attacks
 from advmimo.objectives import SquaredError
 from advmimo.tasks import power
 from advmimo.tasks.beam.networks import new_networks
+from on_gpu import DEVICE, REHEARSAL, captured, finished, needs_gpu
 from peers import advmimo_pgd, broken_share
 
-REHEARSAL = bool(os.environ.get("ADVMIMO_REHEARSAL"))
-DEVICE = "cpu" if REHEARSAL else "cuda"
-pytestmark = pytest.mark.skipif(not (REHEARSAL or torch.cuda.is_available()), reason="needs a GPU")
-
-captured = (lambda attack: attack) if REHEARSAL else peers.captured
+pytestmark = needs_gpu
 EAGER, GRAPH = "eager torch", "stacked, compiled, captured"
 CONTENDERS = {
     "advmimo": advmimo_pgd,
     "advmimo, captured": lambda *case: captured(advmimo_pgd(*case)),
+    "advmimo, whole loop": lambda *case: advmimo_pgd(*case, backend="native"),
     # A plain callable does not lower, which leaves cuBLAS and the step kernel.
     "advmimo, step kernel": lambda *case: advmimo_pgd(*case, peers.OBJECTIVE.__call__),
     EAGER: peers.torch_loop,
@@ -51,6 +47,7 @@ def contest(request, record):
         rivals = {EAGER: times[EAGER], "the fastest peer": min(times[EAGER], times[GRAPH])}
         for (rival, time), aim in zip(rivals.items(), AIMS[arch, rows], strict=True):
             record(f"{title}: against {rival}", f"{time / times['advmimo']:.2f}x", f"aim: {aim}")
+        record_choice(record, title, times)
         for name in ("advmimo, captured", "advmimo, step kernel"):
             ratio = rivals["the fastest peer"] / times[name]
             record(f"{title}: the same for {name}", f"{ratio:.2f}x", "")
@@ -65,12 +62,21 @@ def test_pgd(benchmark, contest, name):
     assert broken_share(networks, x_adv) == pytest.approx(expected, abs=0.005)
 
 
-def advmimo_beam(model, x, objective):
-    return lambda: attacks.pgd(model, x, objective, eps=0.01).x_adv
+def record_choice(record, title, times):
+    """Whether the plan's estimate took the faster kernel."""
+    best = min(times["advmimo, whole loop"], times["advmimo, step kernel"])
+    record(f"{title}: against its faster kernel", f"{best / times['advmimo']:.2f}x", "aim: 1x")
+
+
+def advmimo_beam(model, x, objective, **options):
+    return lambda: attacks.pgd(model, x, objective, eps=0.01, **options).x_adv
 
 
 BEAM_CONTENDERS = {
     "advmimo": lambda model, x, targets: advmimo_beam(model, x, SquaredError(targets)),
+    "advmimo, whole loop": lambda model, x, targets: advmimo_beam(
+        model, x, SquaredError(targets), backend="native"
+    ),
     "advmimo, step kernel": lambda model, x, targets: advmimo_beam(
         model, x, SquaredError(targets).__call__
     ),
@@ -88,7 +94,8 @@ def beam_contest(request, record):
     case, title = (model, x, model(x.roll(1, 0))), f"beam, 2 x {rows:,}"
     yield title, case, BEAM_CONTENDERS[EAGER](*case)(), times
     if times.keys() == BEAM_CONTENDERS.keys():
-        for rival in list(BEAM_CONTENDERS)[1:]:
+        record_choice(record, title, times)
+        for rival in (EAGER, "compiled, captured"):
             record(
                 f"{title}: against {rival}", f"{times[rival] / times['advmimo']:.2f}x", "aim: 1x"
             )
@@ -108,11 +115,6 @@ def test_beam_pgd(benchmark, beam_contest, name):
 
 def measure(benchmark, attack, rows):
     """Its x_adv, and the median seconds from the call until the device has finished."""
-
-    def finished():
-        x_adv = attack()
-        torch.get_device_module(DEVICE).synchronize()
-        return x_adv
-
     rounds = 1 if REHEARSAL else 15 if rows <= 1000 else 3
-    return benchmark.pedantic(finished, warmup_rounds=1, rounds=rounds), benchmark.stats["median"]
+    x_adv = benchmark.pedantic(finished(attack), warmup_rounds=1, rounds=rounds)
+    return x_adv, benchmark.stats["median"]

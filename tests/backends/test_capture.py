@@ -117,12 +117,22 @@ def _labels():
     return torch.randint(3, (ROWS,)).cuda()
 
 
+class Convolutional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolve, self.norm = nn.Conv1d(1, 2, 3, padding=1), nn.BatchNorm1d(2)
+
+    def forward(self, x):
+        return (x[:, None] + 2 * self.norm(self.convolve(x[:, None])).tanh()).flatten(1)
+
+
 # Thresholds are out of reach, or of a callable: a row that spsa drops shifts the others' probes.
 CASES = {
     "array limits": _array_limits,
     "through a channel": _through,
     "power": lambda: (network(), SumAbove(9.0), {"threat": Threat(norm="l2", fixed_norm=True)}),
     "classifier": lambda: (network().append(nn.Softmax(1)), CrossEntropy(_labels()), {}),
+    "convolutional": lambda: (Convolutional().cuda(), SumAbove(9.0), {}),
     "margin": lambda: (network(), _WholeBatch(Margin(_labels())), {}),
     "rounding": lambda: (Headed(network(), torch.round), SumAbove(9.0), {}),
     "flat": lambda: (Headed(network(), lambda y: (y - 9).relu()), SumAbove(9.0), {}),
@@ -137,7 +147,9 @@ class _WholeBatch:
         return self._objective(outputs)
 
 
-@pytest.mark.parametrize("name", ["pgd", "universal", "spsa"])
+@pytest.mark.parametrize(
+    "name", ["pgd", *(pytest.param(each, marks=pytest.mark.slow) for each in ("universal", "spsa"))]
+)
 @pytest.mark.parametrize("case", CASES)
 def test_other_models_and_threats(gpu, name, case):
     model, objective, options = CASES[case]()
