@@ -7,7 +7,7 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from advmimo.defenses.clipping import clip_factors
+from advmimo.defenses.per_record.gradients import clip_factors
 from advmimo.defenses.privacy import GaussianMechanism
 from advmimo.errors import InputError
 from advmimo.models.isolation import evaluating

@@ -6,8 +6,15 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
+from advmimo.defenses.kernel_clipping import clipped_on_kernel, clipping_kernel
 from advmimo.defenses.per_record.alone import has_backward_hooks, on_one
-from advmimo.defenses.per_record.gradients import Gradients, WrittenOut, gradients_of, widened
+from advmimo.defenses.per_record.gradients import (
+    Gradients,
+    WrittenOut,
+    clip_factors,
+    gradients_of,
+    widened,
+)
 from advmimo.defenses.per_record.snapshot import Snapshot, unchanged
 from advmimo.defenses.per_record.tracing import Trace, batch_gradients, trace_record
 from advmimo.errors import InputError
@@ -18,15 +25,12 @@ _CPU_ELEMENTS = 2**23
 _GPU_ELEMENTS = 2**27
 
 
-def clip_factors(norms: Tensor, clip_norm: float) -> Tensor:
-    return clip_norm / norms.clamp_min(clip_norm)
-
-
 class GhostClipper:
     """The network and the loss only ever see one record, with its views as their batch.
 
     `torch.vmap` runs many records at once. A weight whose only use is in dense layers gets ghost
     clipping, which never writes out a record's gradient. What `vmap` cannot follow runs in a loop.
+    Where the plan has a kernel, only the loss is left to `vmap`.
     """
 
     def __init__(self, network: nn.Module) -> None:
@@ -38,6 +42,9 @@ class GhostClipper:
 
         A record whose gradient has no finite norm adds nothing.
         """
+        if len(views.inputs) and (kernel := clipping_kernel(plan, views.inputs[0])):
+            with suppress(Exception):
+                return clipped_on_kernel(kernel, plan, views, clip_norm)
         with (
             torch.enable_grad(),
             unchanged(self._network, plan.loss, plan.attacked_loss) as snapshot,

@@ -12,6 +12,10 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
+def clip_factors(norms: Tensor, clip_norm: float) -> Tensor:
+    return clip_norm / norms.clamp_min(clip_norm)
+
+
 @dataclass(frozen=True)
 class WrittenOut:
     gradients: Tensor
