@@ -165,6 +165,29 @@ def test_each_records_norm_and_factor(each_set, name, views):
     assert not any(part.any() for part in tape.gradients(torch.zeros(6)))
 
 
+def rectified(rectifier, bias):
+    """A LeakyReLU of slope 0 is a ReLU whose zeros the kernel does not skip."""
+    torch.manual_seed(1)
+    network = dense(140, 300, 131, 270, 135, between=lambda width: [rectifier(), nn.Dropout(0.1)])
+    for layer in network[::3]:
+        nn.init.constant_(layer.bias, bias * (1 if layer is network[0] else 0.15))
+    return network
+
+
+@pytest.mark.parametrize("bias", [-9.0, -0.6, -0.2, 0.5])
+def test_skipping_zeros_changes_no_bit(each_set, bias):
+    x, behind, factors = torch.randn(300, 140), torch.randn(300, 135), torch.rand(300)
+    # The rows that a tile is judged by are not like the others.
+    x[20:66] *= 9
+    x[280], factors[280] = math.nan, 0
+    skipping, whole = (
+        taped(rectified(kind, bias), x, behind) for kind in (nn.ReLU, lambda: nn.LeakyReLU(0.0))
+    )
+    assert torch.equal(skipping.outputs[:280], whole.outputs[:280])
+    assert skipping.outputs[280].isnan().all()
+    assert all(map(torch.equal, skipping.gradients(factors), whole.gradients(factors)))
+
+
 def test_no_rows_have_no_gradient():
     tape = taped(APART["joint"][0](), torch.empty(0, 6))
     assert tape.outputs.shape == (0, 2, 3)

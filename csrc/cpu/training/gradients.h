@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/training/batch_norm.h"
+#include "cpu/training/sparse.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA::train {
 
@@ -46,6 +47,11 @@ inline void add_squared_norms(const Layer* layer, Range records, int64_t views, 
   }
 }
 
+// The first run writes a gradient, and the others add to it.
+ADVMIMO_INLINE void write_sum(const Panel& sum, bool adds, int count, float* gradient) {
+  store(adds ? load(gradient, count) + sum : sum, count, gradient);
+}
+
 // A run's share of the gradient of a panel of outputs by a panel of inputs.
 struct Share {
   const Panel *deltas, *inputs;
@@ -67,9 +73,42 @@ __attribute__((noinline)) void add_block(const Share& share, int64_t output) {
   Panel block[kOutputs];
   ADVMIMO_UNROLL for (int m = 0; m < kOutputs; ++m) put(block[m], {{sums[m][0], sums[m][1]}});
   ADVMIMO_ROLLED for (int m = 0; m < kOutputs; ++m) {
-    float* const at = gradient + m * share.stride;
-    store(share.adds ? load(at, share.input_count) + block[m] : block[m], share.input_count, at);
+    write_sum(block[m], share.adds, share.input_count, gradient + m * share.stride);
   }
+}
+
+// As `add_block`, for a panel's outputs and the whole groups of input panels, if the deltas are
+// sparse. Returns the first input panel that is left.
+inline int64_t add_sparsely(const Layer* layer, int64_t panel, const Panel* deltas, Range rows,
+                            bool adds, Range input_panels) {
+  const int count = static_cast<int>(rows.end - rows.first), outputs = features_in(*layer, panel);
+  const int64_t end = input_panels.end - (input_panels.end - input_panels.first) % kGroupPanels;
+  if (!leaves_zeros(*layer) || end == input_panels.first || count < kLeastTerms ||
+      count_nonzeros(deltas, count) > kMostDensity * count * outputs) {
+    return input_panels.first;
+  }
+  // They fit, by the count above; the list that is being written needs room for one term more.
+  static_assert(kMostDensity * kRunRows * kPanel + 1 < kListedTerms);
+  Lists lists;
+  for (int j = 0; j < outputs; ++j)
+    lists.add<kPanel>(deltas->numbers() + j, kPanel * kPanel, count);
+  const Layer in = layer[-1];
+  for (int64_t from = input_panels.first; from < end; from += kGroupPanels) {
+    for (int j = 0; j < outputs; ++j) {
+      float* const gradient =
+          layer->weight_gradient + (panel * kPanel + j) * in.width + from * kPanel;
+      Panel sums[kGroupPanels];
+      ADVMIMO_UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+        __builtin_prefetch(gradient + p * kPanel, 1);
+        put(sums[p], Panel{});
+      }
+      lists.multiply(j, values_of(in, from) + rows.first, in.panel_stride, sums);
+      ADVMIMO_UNROLL for (int p = 0; p < kGroupPanels; ++p) {
+        write_sum(sums[p], adds, features_in(in, from + p), gradient + p * kPanel);
+      }
+    }
+  }
+  return end;
 }
 
 // The part that has the first panel of inputs also writes the bias's gradient.
@@ -86,11 +125,11 @@ inline void add_run(const Layer* layer, Range rows, const float* factors, bool a
       put(sum, sum + scaled[row]);
     }
     if (layer->trains_bias && input_panels.first == 0) {
-      float* const at = layer->bias_gradient + panel * kPanel;
-      store(adds ? load(at, outputs) + sum : sum, outputs, at);
+      write_sum(sum, adds, outputs, layer->bias_gradient + panel * kPanel);
     }
-    for (int64_t from = input_panels.first; layer->trains_weight && from < input_panels.end;
-         ++from) {
+    if (!layer->trains_weight) continue;
+    const int64_t left = add_sparsely(layer, panel, scaled, rows, adds, input_panels);
+    for (int64_t from = left; from < input_panels.end; ++from) {
       const Share share{scaled,
                         values_of(layer[-1], from) + rows.first,
                         count,

@@ -89,17 +89,27 @@ ADVMIMO_INLINE Panel per_feature(const Layer& layer, const float* array, int64_t
   return load(array + panel * kPanel, features_in(layer, panel));
 }
 
+template <int kRowStep, int kRows>
+ADVMIMO_INLINE void add_term(Vector (&sums)[kRows][2], const float* a, const Panel& b) {
+  const Vector low = in_register(b.half[0]), high = in_register(b.half[1]);
+  ADVMIMO_UNROLL for (int m = 0; m < kRows; ++m) {
+    const Vector factor = splat<Vector>(a[m * kRowStep]);
+    add_product(sums[m][0], factor, low);
+    add_product(sums[m][1], factor, high);
+  }
+}
+
 // sums[m] += the sum over k of a[m * kRowStep + k * kTermStep] * b[k].
 template <int kRowStep, int kTermStep, int kRows>
 ADVMIMO_INLINE void add_terms(Vector (&sums)[kRows][2], const float* a, const Panel* b, int terms) {
-  _Pragma("GCC unroll 4") for (int k = 0; k < terms; ++k, a += kTermStep, ++b) {
-    const Vector low = in_register(b->half[0]), high = in_register(b->half[1]);
-    ADVMIMO_UNROLL for (int m = 0; m < kRows; ++m) {
-      const Vector factor = splat<Vector>(a[m * kRowStep]);
-      add_product(sums[m][0], factor, low);
-      add_product(sums[m][1], factor, high);
-    }
+  const Panel *const whole = b + terms / 4 * 4, *const end = b + terms;
+  for (; b < whole; a += 4 * kTermStep, b += 4) {
+    add_term<kRowStep>(sums, a, b[0]);
+    add_term<kRowStep>(sums, a + kTermStep, b[1]);
+    add_term<kRowStep>(sums, a + 2 * kTermStep, b[2]);
+    add_term<kRowStep>(sums, a + 3 * kTermStep, b[3]);
   }
+  for (; terms % 4 && b < end; a += kTermStep, ++b) add_term<kRowStep>(sums, a, *b);
 }
 
 template <int kRows = kMostBlockRows, class Body>
@@ -149,7 +159,7 @@ __attribute__((noinline)) void multiply_block(const Product& product, int64_t ro
     add_terms<kPanel, 1>(sums, in->numbers(), weights, kPanel);
   }
   ADVMIMO_ROLLED for (int k = 0; k < left; ++k) {
-    add_terms<kPanel, 1>(sums, in->numbers() + k, weights + k, 1);
+    add_term<kPanel>(sums, in->numbers() + k, weights[k]);
   }
   if (product.scales_out) {
     ADVMIMO_UNROLL for (int m = 0; m < kRows; ++m) {

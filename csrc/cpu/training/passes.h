@@ -4,6 +4,7 @@
 #include "common/activations.h"
 #include "cpu/training/batch_norm.h"
 #include "cpu/training/dropout.h"
+#include "cpu/training/sparse.h"
 #include "cpu/transpose.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA::train {
@@ -62,6 +63,27 @@ ADVMIMO_INLINE void for_outside(const Layer layer, Range rows, Range panels, con
   }
 }
 
+inline Product forward_product(const Layer* layer, int64_t panel) {
+  const int inputs = layer[-1].width;
+  return {values_of(layer[-1], 0),
+          layer->panel_stride,
+          inputs,
+          panels_at(layer->forward_weights) + panel * inputs,
+          per_feature(*layer, layer->bias, panel, 0),
+          values_of(*layer, panel),
+          false};
+}
+
+inline Product backward_product(const Layer* layer, int64_t panel) {
+  return {deltas_of(*layer, 0),
+          layer->panel_stride,
+          layer->width,
+          panels_at(layer->backward_weights) + panel * layer->width,
+          Panel{},
+          deltas_of(layer[-1], panel),
+          layer[-1].has_slopes};
+}
+
 inline void forward(const Layer* layer, Range rows, Range panels) {
   if (layer->kind == Kind::kInput) {
     for_outside(*layer, rows, panels, [own = *layer](auto row, auto panel, float* at, int count) {
@@ -73,14 +95,12 @@ inline void forward(const Layer* layer, Range rows, Range panels) {
     });
     return;
   }
+  const bool may_skip = layer->kind == Kind::kDense && leaves_zeros(layer[-1]);
+  const int64_t done = may_skip ? multiply_sparsely(forward_product, layer, rows, panels.end) : 0;
   for (int64_t panel = panels.first; panel < panels.end; ++panel) {
     Panel* const out = values_of(*layer, panel);
     if (layer->kind == Kind::kDense) {
-      const int inputs = layer[-1].width;
-      multiply({values_of(layer[-1], 0), layer->panel_stride, inputs,
-                panels_at(layer->forward_weights) + panel * inputs,
-                per_feature(*layer, layer->bias, panel, 0), out, false},
-               rows);
+      if (panel >= done) multiply(forward_product(layer, panel), rows);
     } else if (layer->kind == Kind::kBatchNorm) {
       normalise(layer, panel, rows.end);
     } else if (layer->kind != Kind::kInput) {
@@ -108,12 +128,11 @@ inline void backward(const Layer* layer, Range rows, Range panels) {
       finish(row, panel, load(at, count));
     });
   }
+  const bool may_skip = layer->kind == Kind::kDense && leaves_zeros(*layer);
+  const int64_t done = may_skip ? multiply_sparsely(backward_product, layer, rows, panels.end) : 0;
   for (int64_t panel = panels.first; panel < panels.end; ++panel) {
     if (layer->kind == Kind::kDense) {
-      multiply({deltas_of(*layer, 0), layer->panel_stride, layer->width,
-                panels_at(layer->backward_weights) + panel * layer->width, Panel{},
-                deltas_of(in, panel), in.has_slopes},
-               rows);
+      if (panel >= done) multiply(backward_product(layer, panel), rows);
     } else if (layer->kind == Kind::kBatchNorm) {
       pull_through_batch_norm(layer, panel, rows.end, [&](int64_t row, const Panel& gradient) {
         finish(row, panel, gradient);
