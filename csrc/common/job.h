@@ -16,12 +16,12 @@ enum class Objective : int32_t {
   kSum,
   kSquaredError,
   kChoiceCost,
-  // From here on they take labels, and only the CPU has them.
+  // From here on they take labels.
   kCrossEntropy,
   kMargin,
   kTargetedMargin
 };
-// Only the CPU has L2.
+// The numbers are those of backends/native.py.
 enum class Norm : int32_t { kLinf, kL2 };
 
 // A value for each row and feature. A stride of 0 repeats it; with no data it is `constant`.

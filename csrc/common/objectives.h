@@ -2,8 +2,6 @@
 // network, forward and backward, before it starts the next.
 #pragma once
 
-#include <type_traits>
-
 #include "common/class_objectives.h"
 #include "common/job.h"
 #include "common/math.h"
@@ -18,10 +16,9 @@ constexpr float kChoiceSharpness = 10.0f;
 template <class T, class Data, class Team>
 ADVMIMO_INLINE T score(Objective kind, Column<T> outputs, const Data& data, int width, int networks,
                        const Team& team) {
-  if constexpr (std::is_same_v<Team, Alone>) {
-    if (kind == Objective::kCrossEntropy) return cross_entropy(outputs, T(data[0]), width);
-    if (kind == Objective::kMargin) return margin(outputs, T(data[0]), width, 1.0f);
-    if (kind == Objective::kTargetedMargin) return margin(outputs, T(data[0]), width, -1.0f);
+  if (kind == Objective::kCrossEntropy) return cross_entropy(outputs, T(data[0]), width, team);
+  if (kind == Objective::kMargin || kind == Objective::kTargetedMargin) {
+    return margin(outputs, T(data[0]), width, kind == Objective::kMargin ? 1.0f : -1.0f, team);
   }
   const T zero{};
   T total{};

@@ -69,8 +69,8 @@ ADVMIMO_INLINE bool needs_gradient(const Search& search, int64_t taken) {
 
 // An unbroken row with no such feature at its start begins at the spare start instead. If it has
 // none there either, it goes back and is stuck.
-ADVMIMO_INLINE bool has_direction(float gradient, Interval box) {
-  return magnitude(gradient) > 0.0f && box.low < box.high;
+ADVMIMO_INLINE bool has_direction(float gradient, bool is_free) {
+  return magnitude(gradient) > 0.0f && is_free;
 }
 
 // A hash of the feature's number, so the same for every row. Its twin is in backends/search.py.

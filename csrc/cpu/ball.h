@@ -5,6 +5,7 @@
 // The iterate is the offset from the centre, in double, where steps too short for a float add up.
 #pragma once
 
+#include "common/ball_rules.h"
 #include "cpu/region.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
@@ -86,7 +87,7 @@ class Ball {
     });
     for (int lane = 0; lane < kUsed * kLanes; ++lane) {
       const double norm = sqrt(factors[lane / kHalf][lane % kHalf]);
-      factors[lane / kHalf][lane % kHalf] = norm > 1 - kSlack ? (1 - 2 * kSlack) / norm : 1;
+      factors[lane / kHalf][lane % kHalf] = factor_into_ball(norm);
     }
     const bool is_float64 = exact_.x;
     each_part<kUsed>([&](int64_t at, int part) {
@@ -121,8 +122,6 @@ class Ball {
   using Doubles = VectorOf<double>::Type;
   typedef float Floats __attribute__((vector_size(ADVMIMO_VECTOR_BYTES / 2)));
   static constexpr int kHalf = kLanes / 2;
-  // The norm keeps this far below 1, so that it holds in whatever order it is added up.
-  static constexpr double kSlack = 1e-10;
 
   static Doubles* parts(double* array) { return reinterpret_cast<Doubles*>(array); }
 
@@ -148,27 +147,8 @@ class Ball {
     }
   }
 
-  // The largest offset, up to eps, whose sum with the centre is within the bound.
-  static ADVMIMO_INLINE double room_above(double centre, double eps, double bound) {
-    const double room = project(bound - centre, 0.0, eps);
-    return centre + room > bound ? room * (1 - __DBL_EPSILON__) : room;
-  }
-
-  // centre + offset, rounded toward the centre, so that the norm holds for the rounded point.
   static ADVMIMO_INLINE Floats floats_within(Doubles centre, Doubles offset) {
-    const Doubles nearest = widen(narrow(centre + offset));
-    // From 0.6 to 1.2 times the spacing of floats there, which rounds to the next one.
-    const Doubles spacing =
-        at_least(magnitude(nearest) * (0.6 * 0x1p-23), splat<Doubles>(0x1p-149));
-    const Doubles back = offset > Doubles{} ? nearest - spacing : nearest + spacing;
-    return narrow(magnitude(nearest - centre) > magnitude(offset) ? back : nearest);
-  }
-
-  static ADVMIMO_INLINE double double_within(double centre, double offset) {
-    const double nearest = centre + offset;
-    const uint64_t too_far = magnitude(nearest - centre) > magnitude(offset);
-    const uint64_t bits = bit_cast<uint64_t>(nearest);
-    return bit_cast<double>((nearest > 0) == (offset > 0) ? bits - too_far : bits + too_far);
+    return narrow(toward_centre(widen(narrow(centre + offset)), centre, offset));
   }
 
   template <class Number>
