@@ -61,11 +61,6 @@ def loop(request):
     yield from _activated(request.param)
 
 
-@pytest.fixture(params=[AttackPath("loop", each) for each in TARGETS if each.threaded], ids=str)
-def cpu_loop(request):
-    yield from _activated(request.param)
-
-
 @pytest.fixture
 def needs_kernels():
     if not backends.instruction_sets():

@@ -1,4 +1,4 @@
-pybind11_add_module(_cuda NO_EXTRAS module.cpp plan.cpp launch.cu)
+pybind11_add_module(_cuda NO_EXTRAS module.cpp plan.cpp estimate.cpp launch.cu)
 # The static runtime loads without a driver, and does not depend on torch's CUDA version.
 set_target_properties(_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -60,8 +60,12 @@ struct WarpTeam {
     return own;
   }
 
+  // NaN for all, if any has it.
   ADVMIMO_INLINE float max(float own) const {
-    for (int gap = 1; gap < size; gap *= 2) own = at_least(own, __shfl_xor_sync(~0u, own, gap));
+    for (int gap = 1; gap < size; gap *= 2) {
+      const float other = __shfl_xor_sync(~0u, own, gap);
+      own = other == other ? at_least(own, other) : other;
+    }
     return own;
   }
 };

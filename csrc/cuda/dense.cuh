@@ -90,8 +90,7 @@ class Dense {
   // A thread's rows are runs of neighbours, each of which moves in one access.
   static constexpr int kRun = kRows / kRowSlots < kQuad ? kRows / kRowSlots : kQuad;
   static constexpr int kRuns = kRows / kRowSlots / kRun;
-  // Weights are loaded this many features before their use, as far as the registers allow.
-  static constexpr int kAhead = kRows == 16 || kRows == 32 ? kDepthUnit / 2 : kDepthUnit;
+  static constexpr int kAhead = weights_ahead(kRows);
   // Later activations go through `out` in a loop. Unrolled, they would take a fifth more registers.
   static constexpr int kUnrolled = activation_number("gelu");
   using Run = Pack<float, kRun>;

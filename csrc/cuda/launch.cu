@@ -23,8 +23,6 @@ int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
-int capped(int value, int cap) { return cap > 0 ? std::min(value, cap) : value; }
-
 unsigned blocks_for(int64_t items, int items_a_block) {
   const int64_t blocks = round_up(items, items_a_block) / items_a_block;
   if (blocks > INT32_MAX) throw std::length_error("too many rows for one launch");
@@ -49,7 +47,7 @@ template <size_t... kIndex>
 LoopKernel loop_kernel_for(const Tiling& tiling, std::index_sequence<kIndex...>) {
   const LoopKernel kernels[] = {loop_kernel<kTileRows[kIndex]>...};
   const int* found = std::find(std::begin(kTileRows), std::end(kTileRows), tiling.rows);
-  if (found == std::end(kTileRows) || tiling.rows > tiling.warps * kWarp) {
+  if (found == std::end(kTileRows) || tiling.warps * kWarp > kThreads) {
     throw std::invalid_argument("the kernel has no such tiling");
   }
   return kernels[found - kTileRows];
@@ -71,12 +69,11 @@ int* allocate(std::vector<PlannedLaunch>& launches, const Target& target) {
   return reinterpret_cast<int*>(next);
 }
 
-void launch_packing(const PlannedLaunch& planned, int* not_finite, const Limits& limits,
-                    const Target& target) {
+void launch_packing(const PlannedLaunch& planned, int* not_finite, const Target& target) {
   const Launch& launch = planned.launch;
   const int64_t floats = planned.packed_floats + launch.search.rows * launch.search.width;
   const unsigned blocks = std::min<unsigned>(
-      blocks_for(floats, 8 * kThreads * launch.network_count), 4 * limits.multiprocessors);
+      blocks_for(floats, 8 * kThreads * launch.network_count), 4 * target.limits.multiprocessors);
   const auto config = configuration(dim3(blocks, launch.network_count), kThreads, 0, target);
   check(cudaLaunchKernelEx(&config, pack_kernel, launch, not_finite), "to pack the weights");
 }
@@ -93,10 +90,11 @@ bool is_set(const int* flag, const Target& target) {
   return value != 0;
 }
 
-void launch_loop(const PlannedLaunch& planned, int most_shared, const Target& target) {
+void launch_loop(const PlannedLaunch& planned, const Target& target) {
   const LoopKernel kernel =
       loop_kernel_for(planned.tiling, std::make_index_sequence<std::size(kTileRows)>{});
   // Always the device's most, so that two threads cannot undo each other's setting.
+  const int most_shared = limits_of(target.device).shared_bytes;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_shared),
         "to reserve shared memory");
   const auto config = configuration(dim3(planned.blocks), planned.tiling.warps * kWarp,
@@ -135,26 +133,21 @@ std::string probe(int device) {
   return "";
 }
 
+Limits limits_of(int device) {
+  return {attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, device),
+          attribute(cudaDevAttrMultiProcessorCount, device)};
+}
+
 Status run_loop(const LoopJob& job, const Target& target) {
-  const auto takes_labels = [](const Group& g) { return g.objective >= Objective::kCrossEntropy; };
-  if (job.norm != Norm::kLinf ||
-      std::any_of(job.groups, job.groups + job.group_count, takes_labels)) {
-    throw std::invalid_argument("the CUDA kernel has neither L2 nor objectives with labels");
-  }
   check(cudaSetDevice(target.device), "to select the device");
-  const int most_shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, target.device);
-  const int multiprocessors = attribute(cudaDevAttrMultiProcessorCount, target.device);
-  const Limits limits{capped(most_shared, target.caps.shared_bytes),
-                      capped(multiprocessors, target.caps.multiprocessors)};
-  auto launches = plan(job, limits, target.tiling);
+  auto launches = plan(job, target.limits, target.tiling);
   if (!launches) return Status::kDoesNotFit;
   int* const not_finite = allocate(*launches, target);
   check(cudaMemsetAsync(not_finite, 0, sizeof(int), stream_of(target)), "to clear a flag");
-  for (const PlannedLaunch& planned : *launches)
-    launch_packing(planned, not_finite, limits, target);
+  for (const PlannedLaunch& planned : *launches) launch_packing(planned, not_finite, target);
   if (is_set(not_finite, target)) return Status::kNotFinite;
   if (job.search.rows == 0) return Status::kDone;
-  for (const PlannedLaunch& planned : *launches) launch_loop(planned, most_shared, target);
+  for (const PlannedLaunch& planned : *launches) launch_loop(planned, target);
   return Status::kDone;
 }
 

@@ -24,7 +24,7 @@ struct Tiling {
 struct Target {
   int device;
   void* stream;
-  Limits caps;                   // plan for no more than this, where it is not 0
+  Limits limits;                 // what to plan for: the device's, or less
   std::optional<Tiling> tiling;  // in place of the plan's own choice
   // Device memory for that many floats, which stays the job's until the stream has run it.
   std::function<float*(int64_t)> allocate;
@@ -32,6 +32,8 @@ struct Target {
 
 // Why the kernels cannot run on a device; empty if they can.
 std::string probe(int device);
+
+Limits limits_of(int device);
 
 // Waits for the check that x and the weights are finite, unless a graph is being captured, and
 // never for the attack.

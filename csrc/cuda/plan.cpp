@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "cuda/estimate.h"
+
 namespace advmimo::cuda {
 namespace {
 
@@ -31,18 +33,20 @@ Needs survey(const Launch& launch) {
   return needs;
 }
 
-std::optional<Layout> lay_out(const Search& search, const Needs& needs, const Tiling& tiling,
+std::optional<Layout> lay_out(const Launch& launch, const Needs& needs, const Tiling& tiling,
                               int shared_bytes) {
   int64_t used[2] = {0, 0};  // of the scratch, and of shared memory
   const auto take = [&used](int64_t floats, bool on_chip = true) {
     return Place{static_cast<int>((used[on_chip] += floats) - floats), on_chip};
   };
-  const int64_t rows = tiling.rows, iterate_arrays = search.momentum ? 5 : 4;
+  const int64_t rows = tiling.rows,
+                iterate_arrays = 2 + region_floats(launch.norm) + launch.search.momentum;
   Layout layout{};
   layout.values[0] = take(needs.values[0] * value_pitch(tiling.rows)).offset;
   layout.values[1] = take(needs.values[1] * value_pitch(tiling.rows)).offset;
   layout.row_state = take(rows * sizeof(RowState<1>) / sizeof(float)).offset;
-  layout.iterate = take(iterate_arrays * padded(search.width) * rows, tiling.iterate_on_chip);
+  layout.iterate =
+      take(iterate_arrays * padded(launch.search.width) * rows, tiling.iterate_on_chip);
   layout.slopes = take(needs.slopes * rows, tiling.slopes_on_chip);
   if (used[true] > shared_bytes / static_cast<int>(sizeof(float))) return std::nullopt;
   layout.shared_floats = static_cast<int>(used[true]);
@@ -54,7 +58,7 @@ std::optional<Layout> lay_out(const Search& search, const Needs& needs, const Ti
 int resident_blocks(const Tiling& tiling, const Layout& layout, const Limits& limits) {
   constexpr int kReservedBytes = 1024;  // by the driver, for each block
   const int bytes = layout.shared_floats * static_cast<int>(sizeof(float)) + kReservedBytes;
-  return std::min(full_blocks(tiling.rows) * (kThreads / kWarp) / tiling.warps,
+  return std::min(kFullBlocks * (kThreads / kWarp) / tiling.warps,
                   (limits.shared_bytes + kReservedBytes) / bytes);
 }
 
@@ -64,34 +68,49 @@ int64_t count_tiles(const Launch& launch, int tile_rows) {
 
 bool adopt(PlannedLaunch& planned, const Tiling& tiling, const Limits& limits) {
   Launch& launch = planned.launch;
-  const auto layout = lay_out(launch.search, survey(launch), tiling, limits.shared_bytes);
+  const auto layout = lay_out(launch, survey(launch), tiling, limits.shared_bytes);
   if (!layout) return false;
   launch.layout = *layout;
   planned.tiling = tiling;
-  const int64_t places = resident_blocks(tiling, *layout, limits) * limits.multiprocessors;
-  planned.blocks = static_cast<int>(std::min(count_tiles(launch, tiling.rows), places));
+  const int resident = resident_blocks(tiling, *layout, limits);
+  const int64_t tiles = count_tiles(launch, tiling.rows);
+  planned.blocks = static_cast<int>(std::min<int64_t>(tiles, resident * limits.multiprocessors));
+  planned.step_seconds = loop_step_seconds(launch, tiling, tiles, resident, limits);
   return true;
 }
 
-// The largest tile that gives most of the device's schedulers a warp, or else the smallest; with
-// as much on chip as costs the device no block.
-bool choose_tiling(PlannedLaunch& planned, const Limits& limits) {
-  constexpr int kSchedulers = 4;  // of a multiprocessor
+// Tiles of that many rows, with as much on chip as costs the device no block.
+bool adopt_rows(PlannedLaunch& planned, int rows, const Limits& limits) {
   const int warps = std::min(survey(planned.launch).most_panels, kThreads / kWarp);
-  for (const int rows : {32, 16, 8, 4}) {
-    const int64_t busy = count_tiles(planned.launch, rows) * std::min(warps, kSchedulers);
-    if (rows > 4 && 4 * busy < 3 * kSchedulers * limits.multiprocessors) continue;
-    if (!adopt(planned, {rows, warps, false, false}, limits)) continue;
-    for (const Tiling& nearer : {Tiling{rows, warps, true, true}, {rows, warps, true, false}}) {
-      PlannedLaunch trial = planned;
-      if (adopt(trial, nearer, limits) && trial.blocks == planned.blocks) {
-        planned = trial;
-        break;
-      }
+  if (!adopt(planned, {rows, warps, false, false}, limits)) return false;
+  for (const Tiling& nearer : {Tiling{rows, warps, true, true}, {rows, warps, true, false}}) {
+    PlannedLaunch trial = planned;
+    if (adopt(trial, nearer, limits) && trial.blocks == planned.blocks) {
+      planned = trial;
+      break;
     }
-    return true;
   }
-  return false;
+  return true;
+}
+
+// The tile that is fastest by the estimate.
+bool choose_tiling(PlannedLaunch& planned, const Limits& limits) {
+  bool fits = false;
+  for (const int rows : kTileRows) {
+    // From the L2 cache, weights come no faster than 8 rows use them.
+    if (fits && rows < 8 && streams_weights(planned.launch, limits)) break;
+    PlannedLaunch trial = planned;
+    if (!adopt_rows(trial, rows, limits)) continue;
+    if (!fits || trial.step_seconds < planned.step_seconds) planned = trial;
+    fits = true;
+  }
+  return fits;
+}
+
+// A null array stays null.
+template <class Number>
+void skip(Number*& array, int64_t count) {
+  if (array) array += count;
 }
 
 // As many groups from `first` on as one kernel argument holds; possibly none.
@@ -117,10 +136,17 @@ Launch gather(const LoopJob& job, int first) {
   launch.network_count = networks;
   const int64_t row = first * job.search.rows;
   launch.search = job.search;
-  if (launch.search.start) launch.search.start += row * job.search.width;
-  const Outcome& all = job.outcome;
-  launch.outcome = {all.x_adv + row * job.search.width, all.value + row, all.success + row,
-                    all.broken + first, all.stuck + row};
+  launch.norm = job.norm;
+  Float64Rows& exact = launch.float64_rows = job.float64_rows;
+  Outcome& outcome = launch.outcome = job.outcome;
+  skip(launch.search.start, row * job.search.width);
+  skip(exact.start, row * job.search.width);
+  skip(exact.x_adv, row * job.search.width);
+  skip(outcome.x_adv, row * job.search.width);
+  skip(outcome.value, row);
+  skip(outcome.success, row);
+  skip(outcome.stuck, row);
+  skip(outcome.broken, first);
   return launch;
 }
 

@@ -13,7 +13,7 @@ constexpr int kWarp = 32, kThreads = 256;
 // A warp computes a panel of features for all of a tile's rows: each of its threads a quad of
 // those features, for one of kRowSlots shares of the rows.
 constexpr int kPanel = 32, kQuad = 4, kRowSlots = kWarp / (kPanel / kQuad);
-constexpr int kTileRows[] = {4, 8, 16, 32, 64};
+constexpr int kTileRows[] = {32, 16, 8, 4};
 // Sums run over a multiple of this many features, and read as many weights past their end.
 constexpr int kDepthUnit = 8;
 
@@ -38,8 +38,16 @@ ADVMIMO_PLAN int64_t packed_floats(const Layer& layer) {
 // The floats between a layer's features in shared memory; the extra quad spreads them over banks.
 ADVMIMO_PLAN int value_pitch(int tile_rows) { return tile_rows + kQuad; }
 
+// Weights are loaded this many features before their use, as far as the registers allow.
+ADVMIMO_PLAN int weights_ahead(int tile_rows) {
+  return tile_rows >= 16 ? kDepthUnit / 2 : kDepthUnit;
+}
+
 // The most blocks of kThreads that a multiprocessor's registers hold.
-ADVMIMO_PLAN int full_blocks(int tile_rows) { return tile_rows > 32 ? 1 : 2; }
+constexpr int kFullBlocks = 2;
+
+// The floats that a region keeps for each feature of a row: a box's ends, or three doubles.
+ADVMIMO_PLAN int region_floats(Norm norm) { return norm == Norm::kL2 ? 6 : 2; }
 
 // An offset in floats, into shared memory or the block's scratch.
 struct Place {
@@ -51,7 +59,7 @@ struct Layout {
   int values[2];  // on chip, [features][value_pitch]: layers write to each in turn
   int row_state;  // on chip
   // These are [features][tile rows].
-  Place iterate;  // x, gradient, low, high, and momentum if there is any
+  Place iterate;  // x, gradient, the region's arrays, and momentum if there is any
   Place slopes;   // of one network's activations
   int shared_floats, scratch_floats;
 };
@@ -74,6 +82,8 @@ struct Launch {
   float *packed, *scratch;
   Search search;
   Outcome outcome;
+  Float64Rows float64_rows;
+  Norm norm;
   Layout layout;
 };
 static_assert(sizeof(Launch) + sizeof(void*) <= 4096);
@@ -82,6 +92,7 @@ struct PlannedLaunch {
   Launch launch;  // without `packed` and `scratch`
   Tiling tiling;
   int blocks;
+  double step_seconds;  // by the estimate
   int64_t packed_floats;
 };
 

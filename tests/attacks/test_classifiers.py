@@ -36,11 +36,6 @@ def confident():
     return layer
 
 
-def on(path, attack, *case, **options):
-    """A GPU's whole-loop kernel takes no labels."""
-    return path(attack, *case, lowers=path.target is None or path.target.threaded, **options)
-
-
 @pytest.mark.parametrize("classes", [2, 11, 70])
 def test_values_and_steps_match_torchs_own(path, classes):
     model, x, labels = mlp(6, 9, classes), 9 * torch.randn(50, 6), torch.randint(classes, (50,))
@@ -49,7 +44,7 @@ def test_values_and_steps_match_torchs_own(path, classes):
         (Margin(labels), lambda z: margin(z, labels)),
         (Margin(labels.numpy(), targeted=True), lambda z: -margin(z, labels)),
     ):
-        result = on(path, attacks.fgsm, model, x, objective, eps=0.01)
+        result = path(attacks.fgsm, model, x, objective, eps=0.01)
         assert torch.allclose(result.value, expected(model(result.x_adv)), atol=1e-5)
         leaf = x.clone().requires_grad_()
         logits = model(leaf)
@@ -78,23 +73,21 @@ def test_cross_entropy_is_accurate_and_has_a_direction_at_any_confidence(path):
     x = torch.stack([leads, 0 * leads, 0 * leads - 1], 1)
     case = linear(torch.eye(3)), x, CrossEntropy(0)
     exact = (x[:, 1:] - x[:, :1]).double().logsumexp(1).logaddexp(torch.zeros(()))
-    value = on(path, attacks.pgd, *case, eps=0.0, steps=0).value
+    value = path(attacks.pgd, *case, eps=0.0, steps=0).value
     assert torch.allclose(value.double(), exact, rtol=1e-5, atol=1e-37)
-    result = on(path, attacks.fgsm, *case, eps=0.5)
+    result = path(attacks.fgsm, *case, eps=0.5)
     assert torch.allclose(result.x_adv - x, torch.tensor([-0.5, 0.5, 0.5]))
 
 
 def test_a_tie_is_not_broken_and_an_overflow_is(path):
     model = linear([[0.0], [1.0], [-1.0]])
-    assert not on(path, attacks.pgd, model, torch.zeros(1, 1), Margin(0), eps=0.0, steps=0).success
-    assert on(path, attacks.fgsm, model, torch.zeros(1, 1), Margin(0), eps=1.0).x_adv == 1
+    assert not path(attacks.pgd, model, torch.zeros(1, 1), Margin(0), eps=0.0, steps=0).success
+    assert path(attacks.fgsm, model, torch.zeros(1, 1), Margin(0), eps=1.0).x_adv == 1
     for place in range(3):
         model = nn.Sequential(linear([[1e30], [1e30]]), linear(torch.ones(3, 2)))
         model[1].weight.data[:] = torch.where(torch.arange(3)[:, None] == place, 0, -1)
         for objective in (Margin(1), Margin(1, targeted=True), CrossEntropy(1, threshold=1e9)):
-            result = on(
-                path, attacks.pgd, model, torch.full((1, 1), 1e30), objective, eps=0.0, steps=0
-            )
+            result = path(attacks.pgd, model, torch.full((1, 1), 1e30), objective, eps=0.0, steps=0)
             assert result.value.isnan()
             assert result.success
 
@@ -103,7 +96,7 @@ def test_a_joints_cross_entropies_add_up(path):
     bodies, x = [mlp(4, 3), mlp(4, 5, 3)], torch.randn(20, 4)
     joint = Joint([nn.Sequential(bodies[0], nn.Softmax(1)), bodies[1]])
     for labels in (torch.randint(3, (20, 2)), torch.randint(3, (20, 1))):
-        result = on(path, attacks.pgd, joint, x, CrossEntropy(labels), eps=0.1, steps=2)
+        result = path(attacks.pgd, joint, x, CrossEntropy(labels), eps=0.1, steps=2)
         logits = Joint(bodies)(result.x_adv).transpose(1, 2)
         expected = F.cross_entropy(logits, labels.expand(20, 2), reduction="none").sum(1)
         assert torch.allclose(result.value, expected, atol=1e-5)
@@ -199,7 +192,7 @@ def test_a_softmax_that_was_written_to_is_kept(mode):
 @pytest.mark.parametrize("aim", AIMS)
 def test_a_saturated_softmax_is_attacked_on_its_logits(path, aim):
     model, x = nn.Sequential(confident(), nn.Softmax(1), nn.Flatten()), torch.zeros(2, 2)
-    result = on(path, attacks.pgd, model, x, aim([0, 0]), eps=0.75, steps=4)
+    result = path(attacks.pgd, model, x, aim([0, 0]), eps=0.75, steps=4)
     assert result.value.tolist() == [500, 500]
 
 

@@ -10,6 +10,7 @@ from advmimo.experiments import TrainingRun, train_model
 from advmimo.io import load_model
 from advmimo.objectives import ChoiceCost, SumAbove
 from advmimo.tasks import power
+from advmimo.threats import Threat
 from advmimo_cli.main import main
 from tests.support import Foreign, mlp, seeded
 
@@ -67,6 +68,17 @@ def test_a_captured_graph_follows_its_input(run):
         x.normal_()
         graph.replay()
         assert_same(captured, run(x))
+
+
+def test_a_schedule_on_the_host_is_captured():
+    model, x = mlp(40, 64, 6).cuda(), torch.randn(500, 40, device="cuda")
+    options = {"eps": 0.2, "threat": Threat(norm="l2", fixed_norm=True), "steps": 5}
+    expected, graph = attacks.pgd(model, x, SumAbove(0.1), **options), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = attacks.pgd(model, x, SumAbove(0.1), **options)
+    graph.replay()
+    assert captured.kernel == "loop"
+    assert_same(captured, expected)
 
 
 def test_nan_is_found(run):

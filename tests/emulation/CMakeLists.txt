@@ -2,6 +2,6 @@
 set(cuda ${PROJECT_SOURCE_DIR}/csrc/cuda)
 set_source_files_properties(${cuda}/launch.cu PROPERTIES LANGUAGE CXX)
 pybind11_add_module(_cuda NO_EXTRAS
-  ${cuda}/module.cpp ${cuda}/plan.cpp ${cuda}/launch.cu emulation.cpp)
+  ${cuda}/module.cpp ${cuda}/plan.cpp ${cuda}/estimate.cpp ${cuda}/launch.cu emulation.cpp)
 target_include_directories(_cuda PRIVATE .)
 target_compile_options(_cuda PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing)

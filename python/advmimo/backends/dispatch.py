@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from advmimo.backends import autograd_loop, extensions, loop_operator, native, reference
+from advmimo.backends import autograd_loop, cuda_plan, extensions, loop_operator, native, reference
 from advmimo.backends.lowering import Group, NoProgram, has_cpu_kernels, lower_groups
 from advmimo.backends.packing import packed_model, packed_search
 from advmimo.backends.pass_kernel import pass_models
@@ -47,10 +47,6 @@ def run_search(
     region = search.region
     x = region.centre
     fused = backend != "torch" and _has_kernels(x.device, x.dtype, backend == "native")
-    if fused and region.norm != "linf" and not has_cpu_kernels(x.device):
-        if backend == "native":
-            raise BackendError(f"{_why_no_kernel(region)}; use the backend auto or torch")
-        fused = False
     can_pass = fused
     if not fused:
         reason = None if backend == "torch" else _why_no_kernel(region)
@@ -115,8 +111,6 @@ def _why_no_kernel(region: Region) -> str:
     x = region.centre
     if x.dtype not in native.STEP_DTYPES:
         return f"the kernels do not take {x.dtype}"
-    if region.norm != "linf" and _has_kernels(x.device, x.dtype, False):
-        return f"the CUDA kernels have no {region.norm} norm"
     return f"there are no kernels for the device {x.device.type}"
 
 
@@ -144,7 +138,10 @@ def _lowered_loop(
 ) -> Outcome:
     x, row_shape, fixed = search.region.centre, search.region.row_shape, search.region.fixed_inputs
     if fixed is None:
-        return _whole_loop(lower_groups(models, objectives, x, row_shape, only_if_faster), search)
+        groups = lower_groups(models, objectives, x, row_shape, only_if_faster)
+        if only_if_faster:
+            cuda_plan.refuse_if_slower(groups, search)
+        return _whole_loop(groups, search)
     if not x.is_cpu:
         raise Unsupported("the CUDA kernels take no fixed inputs")
     packed = [packed_model(each, fixed, row_shape) for each in models]

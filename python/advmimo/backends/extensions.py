@@ -42,6 +42,14 @@ class Tiling(NamedTuple):
     iterate_on_chip: bool
 
 
+class GpuLimits(NamedTuple):
+    """What a plan knows of a GPU."""
+
+    shared_bytes: int
+    """The most for one block."""
+    multiprocessors: int
+
+
 class BackendStatus(NamedTuple):
     name: str
     available: bool
@@ -74,6 +82,7 @@ class CpuKernels:
 class CudaKernels:
     def __init__(self, module: ModuleType, index: int) -> None:
         self.module, self._index = module, index
+        self._limits = module.limits(index)
 
     def call(self, function: str, *arguments: Any) -> Any:
         """Enqueues on torch's current stream for the device."""
@@ -86,10 +95,15 @@ class CudaKernels:
 
         with self._on_device() as stream:
             try:
-                target = (self._index, stream, *_cuda_caps.get(), _cuda_tiling.get(), allocate)
+                target = (self._index, stream, *self.limits(), _cuda_tiling.get(), allocate)
                 return getattr(self.module, function)(*arguments, target)
             except RuntimeError as error:
                 raise BackendError(str(error)) from error
+
+    def limits(self) -> GpuLimits:
+        """The device's, or those of `use_smaller_gpu`."""
+        pairs = zip(self._limits, _cuda_caps.get(), strict=True)
+        return GpuLimits(*(min(own, cap or own) for own, cap in pairs))
 
     def describe(self) -> str:
         return f"CUDA kernels on {torch.cuda.get_device_name(self._index)}"

@@ -69,8 +69,6 @@ def lower_groups(
     for objective in objectives:
         if type(objective) not in _OBJECTIVES:
             raise Unsupported("the objective is not a built-in one")
-        if isinstance(objective, LabelObjective) and not has_cpu_kernels(x.device):
-            raise Unsupported(f"the CUDA kernels have no {type(objective).__name__}")
     pairs, device = list(zip(models, objectives, strict=True)), x.device
     if all(plain := [plain_layers(model, row_shape, device) for model in models]):
         return [
@@ -169,7 +167,7 @@ def _activations_on(device: torch.device) -> tuple[str, ...]:
 
 
 def has_cpu_kernels(device: torch.device) -> bool:
-    """Only they have the L2 norm, and the objectives that take labels."""
+    """Only they run programs, passes and bounds."""
     return isinstance(extensions.load(device), extensions.CpuKernels)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from advmimo.arrays import can_read
 from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
@@ -43,6 +44,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     pointers = _Pointers(device, torch.float32)
     shape = rows, width = x.shape
     scales, restarts, coarse_restarts = search.schedule or (None, None, False)
+    scales = None if scales is None else _beside(scales, x)
     start = pointers.readable(search.start, (len(groups), rows, width), x.dtype)
     # On the CPU a row's start is read before its result is written, so one array serves both.
     reusable = search.start is not None and x.is_cpu and search.start.data_ptr() == start
@@ -126,6 +128,14 @@ def new_outcome(x: Tensor, groups: int, x_adv: Tensor | None = None) -> Outcome:
         x.new_zeros(groups, dtype=torch.int64),
         x.new_empty(groups, rows, dtype=torch.bool),
     )
+
+
+def _beside(scales: Tensor, x: Tensor) -> Tensor:
+    """A schedule's scales, which may be on the host for autograd's sake, on x's device."""
+    if scales.device == x.device or can_read(x):
+        return scales.to(x.device)
+    # A CUDA graph can capture a fill, but no copy from the host.
+    return torch.stack([x.new_full((), scale, dtype=scales.dtype) for scale in scales.tolist()])
 
 
 def _tables(
