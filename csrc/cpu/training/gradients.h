@@ -1,4 +1,4 @@
-// From a layer's inputs and deltas to its weights' gradients, and to each record's norm of them.
+// From a layer's inputs and deltas to its weights' gradients.
 #pragma once
 
 #include "cpu/training/batch_norm.h"
@@ -8,44 +8,6 @@ namespace advmimo::cpu::ADVMIMO_ISA::train {
 
 // Rows are summed in runs of at most so many, whose operands stay in the first cache.
 constexpr int kRunRows = 256;
-
-// Of two rows of a layer's values or deltas. In float64 no product of floats is rounded or lost.
-inline double dot(const Layer& layer, const float* array, int64_t one, int64_t other) {
-  constexpr int kSums = 8;
-  double sums[kSums] = {};
-  for (int64_t first = 0; first < layer.width; first += kSums) {
-    const float* const panel = array + first / kPanel * layer.panel_stride * kPanel;
-    const float* const a = panel + one * kPanel + first % kPanel;
-    const float* const b = panel + other * kPanel + first % kPanel;
-    if (first + kSums <= layer.width) {
-      ADVMIMO_ROLLED for (int j = 0; j < kSums; ++j) sums[j] += double{a[j]} * b[j];
-    } else {
-      double tail = 0;
-      for (int j = 0; j < layer.width - first; ++j) tail += double{a[j]} * b[j];
-      sums[0] += tail;
-    }
-  }
-  return ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]));
-}
-
-// A record's gradient is the sum of d x^T over its rows, so its squared norm is that of
-// (d . d')(x . x') over their pairs. The bias is a weight whose input is 1.
-inline void add_squared_norms(const Layer* layer, Range records, int64_t views, double* norms) {
-  // Views that cancel here leave their rounding in the float32 sum, so the norm allows for that.
-  const double allowance = views > 1 ? (1.0 * layer->width + layer[-1].width) * 0x1p-23 : 0;
-  for (int64_t record = records.first; record < records.end; ++record) {
-    double sum = 0;
-    for (int64_t one = record * views; one < (record + 1) * views; ++one) {
-      for (int64_t other = record * views; other <= one; ++other) {
-        const double inputs =
-            layer->trains_weight ? dot(layer[-1], layer[-1].values, one, other) : 0;
-        sum += dot(*layer, layer->deltas, one, other) * (inputs + layer->trains_bias) *
-               (one == other ? 1 + allowance : 2);
-      }
-    }
-    norms[record] += sum;
-  }
-}
 
 // The first run writes a gradient, and the others add to it.
 ADVMIMO_INLINE void write_sum(const Panel& sum, bool adds, int count, float* gradient) {

@@ -1,5 +1,6 @@
 // A training step's kernels, compiled once for each instruction set.
 #include "cpu/training/gradients.h"
+#include "cpu/training/norms.h"
 #include "cpu/training/passes.h"
 
 namespace advmimo::cpu::ADVMIMO_ISA {
