@@ -12,6 +12,7 @@
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
 #include "cpu/launch.h"
+#include "cpu/planes/bindings.h"
 #include "cpu/training/bindings.h"
 
 namespace advmimo::cpu {
@@ -26,6 +27,7 @@ struct InstructionSet {
   std::string name;
   const Kernels* kernels;
   const training::Kernels* training;
+  const planes::Kernels* planes;
 };
 
 // Those that this processor runs, fastest first.
@@ -38,10 +40,15 @@ std::vector<InstructionSet> detect() {
 #else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #endif
-  if (avx512) sets.push_back({"avx512", &avx512_kernels, &avx512::training_kernels});
-  if (avx2) sets.push_back({"avx2", &avx2_kernels, &avx2::training_kernels});
+  if (avx512) {
+    sets.push_back({"avx512", &avx512_kernels, &avx512::training_kernels, &planes::avx512_kernels});
+  }
+  if (avx2) {
+    sets.push_back({"avx2", &avx2_kernels, &avx2::training_kernels, &planes::avx2_kernels});
+  }
 #endif
-  sets.push_back({"baseline", &baseline_kernels, &baseline::training_kernels});
+  sets.push_back(
+      {"baseline", &baseline_kernels, &baseline::training_kernels, &planes::baseline_kernels});
   return sets;
 }
 
@@ -61,6 +68,10 @@ const Kernels& kernels_named(const std::string& name) { return *set_named(name).
 
 const training::Kernels& training_kernels(const Target& target) {
   return *set_named(target.first).training;
+}
+
+const planes::Kernels& plane_kernels(const Target& target) {
+  return *set_named(target.first).planes;
 }
 
 std::vector<std::string> instruction_sets() {
@@ -193,6 +204,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("search_inputs", on_network<input_search_job, search_inputs>);
   module.def("search_cases", search_cases);
   training::define_step(module, training_kernels);
+  planes::define_layers(module, plane_kernels);
   module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

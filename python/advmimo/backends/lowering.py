@@ -17,6 +17,7 @@ from advmimo.graph.folding import dense_layers, fold
 from advmimo.graph.logits import without_softmax
 from advmimo.graph.ops.activations import Exp, Log, Reciprocal, Sqrt
 from advmimo.graph.ops.base import Shape, Unsupported
+from advmimo.graph.ops.convolution import Filters
 from advmimo.graph.ops.dense import Dense, Linear
 from advmimo.graph.reading import graphs_of, plain_layers
 from advmimo.models.isolation import Model, eager, weight_dtype
@@ -106,7 +107,9 @@ def scored_graphs(model: Model, objective: Objective, shape: Shape, x: Tensor) -
 
 
 def _folded_layers(graph: Graph, device: torch.device) -> list[Dense]:
-    layers = dense_layers(fold(graph, device, torch.float32))
+    # A convolution is refused either way, and folding round it would be a fifth of its lowering.
+    convolves = any(isinstance(op, Filters) for op in graph.ops)
+    layers = dense_layers(graph if convolves else fold(graph, device, torch.float32))
     for op, following in pairwise(graph.ops):
         # What follows may be folded into an identity matrix, whose zeros times infinity are NaN.
         if isinstance(op, _MAY_NOT_BE_FINITE) and type(following) is not Linear:

@@ -205,7 +205,7 @@ def _read(module: nn.Module, *inputs: Flow) -> Flow:
                 values.append(_read(layer, *(values[value] for value in own)))
             return values[-1]
         parts = list(module.modules())
-        if all(is_untouched(part) and not _is_opaque(part) for part in parts):
+        if all(is_untouched(part) and not is_opaque(part) for part in parts):
             return trace(module, parts, *inputs)
         raise Unsupported("it has a hook, compiled code or a parametrised weight")
     except Unsupported as error:
@@ -219,7 +219,7 @@ def _applied(op: Op, inputs: Sequence[Flow], is_in_place: bool = False) -> Trace
     return x.overwritten(result) if is_in_place else result
 
 
-def _is_opaque(module: nn.Module) -> bool:
+def is_opaque(module: nn.Module) -> bool:
     """Compiled code, whose operations a trace would not see, or a parametrised weight."""
     if isinstance(module, torch.jit.ScriptModule) or module._compiled_call_impl is not None:
         return True

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from advmimo.backends.plane_layers import plane_layers
 from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.objectives import Objective, SquaredError
@@ -155,7 +156,9 @@ def _mean_gradient(plan: "Plan", views: Records) -> None:
     (inputs, targets), kernel = views, _kernel_of(plan)
     rows = inputs.flatten(0, 1)
     if kernel is None or not kernel.takes(rows):
-        return torch.autograd.backward(record_losses(plan, views).mean())
+        with plane_layers(plan.network):
+            losses = record_losses(plan, views)
+        return torch.autograd.backward(losses.mean())
     outputs = kernel(rows)
     in_views = outputs.unflatten(0, inputs.shape[:2])
     is_squared = plan.loss is squared_error and plan.attacked_loss in (None, squared_error)
