@@ -125,3 +125,13 @@ def test_training_toward_the_clean_outputs_stays_in_float32(clean_target):
         train(AdversarialTraining(attacks.FGSM(eps=0.1), clean_target).apply(plan))
     search = spy.call_args.args[1]
     assert (search.points_only, search.coarse) == (True, not clean_target)
+
+
+def test_a_random_start_is_the_same_on_the_kernel(cpu_loop):
+    x = torch.rand(29, 6)
+    options = {"eps": torch.rand(29, 1), "bounds": (0, 1), "steps": 0, "random_start": True}
+    starts = [
+        attacks.pgd(mlp(6, 3), x, SumAbove(0.0), generator=seeded(), backend=each, **options).x_adv
+        for each in ("native", "torch")
+    ]
+    assert torch.equal(*starts)

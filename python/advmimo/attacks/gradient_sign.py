@@ -1,7 +1,9 @@
 """FGSM, PGD, MI-FGSM and the random-sign control: one loop, with different settings."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import torch
@@ -11,7 +13,9 @@ from advmimo.attacks.base import BudgetedAttack, as_function
 from advmimo.attacks.problem import Models, Problem
 from advmimo.attacks.protocol import Attack
 from advmimo.attacks.schedules import settling
-from advmimo.backends.dispatch import Run
+from advmimo.backends import native
+from advmimo.backends.dispatch import Backend, Run
+from advmimo.backends.lowering import has_cpu_kernels
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import Objective
@@ -107,7 +111,8 @@ class PGD(_Iterative):
     def _run(self, problem: Problem) -> Run:
         search = self._search(problem, travel=2.0)
         if self.random_start:
-            start = _placed(_random_point, problem.region, self._uniform(problem))
+            place = partial(_random_point, backend=problem.backend)
+            start = _placed(place, problem.region, self._uniform(problem))
             search = search._replace(start=start)
         return problem.run(settling(search) if self._settles(problem) else search)
 
@@ -120,10 +125,18 @@ class PGD(_Iterative):
         return (problem.is_random or is_power) and self.step_size is None
 
 
-def _random_point(region: Region, uniform: Tensor) -> Tensor:
+def _box(region: Region, backend: Backend) -> tuple[Tensor, Tensor]:
+    """In torch, its exact rounding would be a tenth of an attack of a few steps."""
+    x = region.centre
+    is_fused = backend != "torch" and x.dtype == torch.float32 and has_cpu_kernels(x.device)
+    if is_fused and not torch.compiler.is_compiling():
+        return native.limits(Search(region, math.inf))[:2]
+    return region.box(x.dtype)
+
+
+def _random_point(region: Region, uniform: Tensor, backend: Backend) -> Tensor:
     if region.norm == "linf":
-        low, high = region.box(region.centre.dtype)
-        return torch.lerp(low, high, uniform)
+        return torch.lerp(*_box(region, backend), uniform)
     movable = _movable(region)
     normal = torch.special.ndtri(uniform.double().clamp(2**-25, 1 - 2**-25)) * movable
     length, dimensions = normal.norm(dim=-1, keepdim=True), movable.sum(1, keepdim=True).double()

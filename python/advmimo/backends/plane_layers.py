@@ -20,9 +20,9 @@ from advmimo.graph.reading import is_opaque
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
 _CPU = torch.device("cpu")
-# Past either of these, or on shorter lines, torch is as fast.
-_MOST_FEWER_CHANNELS, _MOST_CHANNELS = 16, 64
-_SHORTEST_LINE = 16
+# With more pairs of channels, or on shorter lines, torch can be as fast. And it shares out a large
+# image among its threads, which the kernel does not.
+_MOST_CHANNEL_PAIRS, _SHORTEST_LINE, _MOST_PIXELS = 512, 16, 2**14
 Pair = tuple[int, int]
 Sizes = int | Sequence[int]
 
@@ -71,7 +71,7 @@ def _convolution(
     if not _are_images(rank, input, weight) or groups != 1 or _pair(stride, rank, 1) != (1, 1):
         return None
     outputs, inputs = weight.shape[:2]
-    if min(inputs, outputs) > _MOST_FEWER_CHANNELS or max(inputs, outputs) > _MOST_CHANNELS:
+    if inputs * outputs > _MOST_CHANNEL_PAIRS:
         return None
     if bias is not None and not (_is_plain(bias) and bias.shape == (outputs,)):
         return None
@@ -85,7 +85,7 @@ def _convolution(
     if margins is None or not all(0 <= margins[axis] <= reach[axis] for axis in (0, 1)):
         return None
     height, width = (_plane(input)[axis] + 2 * margins[axis] - reach[axis] for axis in (0, 1))
-    if height < 1 or width < _SHORTEST_LINE:
+    if width < _SHORTEST_LINE or not 0 < height * width <= _MOST_PIXELS:
         return None
     through: Callable[..., Tensor] = _Convolve.apply
     return through(input, weight, bias, _Geometry(spacing, margins, (height, width)[-rank:]))
