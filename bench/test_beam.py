@@ -51,15 +51,21 @@ def test_inputs_and_targets(record, users, aim):
     record(f"beam data, {users:,} users: memory over result", f"{growth:.2f}x", "")
 
 
-def test_first_and_later_run(record):
-    for run, aim_s in (("first", 90), ("later", 10)):
-        began, line = time.perf_counter(), "attack --task beam --eps 0.01"
-        subprocess.run(
-            [sys.executable, "-m", "advmimo_cli", *line.split()], capture_output=True, check=True
-        )
-        record(
-            f"advmimo {line}, {run} run", f"{time.perf_counter() - began:.1f} s", f"aim: {aim_s} s"
-        )
+def time_of(line, *more):
+    began, command = time.perf_counter(), [sys.executable, "-m", "advmimo_cli", *line.split()]
+    subprocess.run([*command, *more], capture_output=True, check=True)
+    return f"{time.perf_counter() - began:.1f} s"
+
+
+def test_first_run(record):
+    line = "attack --task beam --eps 0.01"
+    record(f"advmimo {line}, first run", time_of(line), "aim: 8 s")
+
+
+@pytest.mark.slow
+def test_quick_study(record, tmp_path):
+    line = "reproduce beam --quick"
+    record(f"advmimo {line}", time_of(line, "--out", tmp_path / "study"), "aim: 120 s")
 
 
 @pytest.fixture(scope="module")

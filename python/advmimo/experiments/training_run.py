@@ -74,6 +74,8 @@ def default_model(
     shipped = task.model_source.shipped(name)
     if shipped is not None:
         return shipped
+    if (file := task.model_source.pretrained()) is not None:
+        return load_checkpoint(file, own_factories(task, private=False)).model
     # A user's own task can be edited in ways that no key would notice.
     make = cached_model if is_built_in(task) else train_model
     return make(task, TrainingRun(device=str(device)), progress=progress).model

@@ -99,6 +99,9 @@ class ModelSource:
     shipped_names: Sequence[str] = ()
     has_default_beside: Callable[[nn.Module], bool] = lambda model: True
     """False where the default model is no fair match, or would train on this one's test rows."""
+    pretrained: Callable[[], Path | None] = lambda: None
+    """A checkpoint of what the default training gives with seed 0, to take in its place. Unlike a
+    `shipped` model it does not serve a study's other seeds."""
 
 
 class Sampling(NamedTuple):

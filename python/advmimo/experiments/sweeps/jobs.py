@@ -23,7 +23,7 @@ from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import CertifyRun, ModelRun
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
-from advmimo.io.files import SUFFIX
+from advmimo.io.files import SUFFIX, write_atomically
 from advmimo.results import metrics
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file
@@ -102,6 +102,10 @@ class TrainingJob:
         spec = self.spec
         with one_thread():
             task, count = unpack_task(self.task), spec.count
+            is_default = not (spec.asks_for_training or spec.seed)
+            if is_default and (file := task.model_source.pretrained()) is not None:
+                write_atomically(out, file.read_bytes())
+                return
             if spec.share is not None:
                 records, _ = task.training_setup.records(None, resolve_device(self.device), silent)
                 count = max(round(spec.share * len(records.inputs)), 1)

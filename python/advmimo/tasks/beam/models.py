@@ -1,4 +1,4 @@
-"""The beam model that a user's files make. None ships.
+"""The beam model that a user's files make.
 
 Each network takes the task's flat rows. Layers in front bring those to what it was made for.
 """

@@ -63,8 +63,12 @@ def beam_gains(paths: Paths, radio: Radio) -> Tensor:
     overlap = gains @ gains.mH / radio.used_subcarriers
     first, second = torch.triu_indices(*overlap.shape[-2:], device=overlap.device)
     weights = overlap[..., first, second] * torch.where(first == second, 1, 2)
-    pairs_z = weights[..., None] * along_z[..., first, :] * along_z[..., second, :].conj()
-    pairs_y = along_y[..., first, :] * along_y[..., second, :].conj()
+    # Twice as fast as by indexing.
+    (z, other_z), (y, other_y) = (
+        (along.index_select(-2, first), along.index_select(-2, second))
+        for along in (along_z, along_y)
+    )
+    pairs_z, pairs_y = weights[..., None] * z * other_z.conj(), y * other_y.conj()
     total = pairs_z.real.mT @ pairs_y.real - pairs_z.imag.mT @ pairs_y.imag
     return (total.clamp_min_(0) * strongest**2).flatten(-2)
 

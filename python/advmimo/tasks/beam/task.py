@@ -17,6 +17,7 @@ from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.air_test_set import AirTestSet
 from advmimo.tasks.beam.array_data import Arrays
 from advmimo.tasks.beam.models import area_of, assemble, on_flat_rows
+from advmimo.tasks.beam.pretrained import pretrained_file
 from advmimo.tasks.beam.reporting import REPORTING
 from advmimo.tasks.beam.scenario import Scenario
 from advmimo.tasks.beam.settings import Settings
@@ -87,6 +88,7 @@ class BeamTask(Settings):
                 self._with_codebook_of(file.model for _, file in files).users, files
             ),
             shipped=lambda name: check_trainable(self.settings),
+            pretrained=lambda: pretrained_file(self.settings),
         )
 
     @property
