@@ -4,9 +4,11 @@ import json
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
+from torch import nn
 
 from advmimo import attacks
 from advmimo.experiments import default_model
@@ -14,6 +16,7 @@ from advmimo.objectives import SquaredError
 from advmimo.tasks import beam
 from advmimo.tasks.protocol import Sampling
 from peers import beam_loop
+from timing import fastest, threads
 
 # In a process of its own, so that the peak memory is this job's.
 FEATURES = """
@@ -116,4 +119,25 @@ def test_over_the_air(record, knowledge):
         f"beam over the air, {knowledge}, PGD-40 x 500: pass kernel against plain torch",
         f"{seconds['torch'] / seconds['auto']:.2f}x",
         f"{seconds['auto']:.1f} s against {seconds['torch']:.1f} s",
+    )
+
+
+@pytest.mark.parametrize("kernel", ["loop", "pass"])
+def test_relus_that_are_off(record, kernel):
+    task = beam.BeamTask()
+    users, shipped, firing = task.users.test[:480], default_model(task), default_model(task)
+    for network in firing:
+        layers = (each for each in network.modules() if isinstance(each, nn.Linear))
+        for depth, layer in enumerate(layers, 1):
+            nn.init.constant_(layer.bias, 30.0**depth)
+    x, error = task.users.inputs[users], SquaredError(task.users.targets(users))
+    objective, steps = (error, 20) if kernel == "loop" else (error.__call__, 10)
+    runs = [partial(attacks.pgd, m, x, objective, eps=0.01, steps=steps) for m in (shipped, firing)]
+    with threads(1):
+        (result, sparse_s), (_, full_s) = fastest(*runs, rounds=3)
+    assert result.kernel == kernel
+    record(
+        f"beam, PGD on the {kernel} kernel: gain from ReLUs that are off",
+        f"{full_s / sparse_s:.2f}x",
+        "",
     )

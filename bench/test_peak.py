@@ -33,10 +33,13 @@ def case(name, rows, whole):
     """The model, rows and objective; unless `whole`, for one cell or base station."""
     generator = torch.Generator().manual_seed(0)
     if name == "beam":
-        # Untrained, since full work takes the same time with any weights.
         model = new_networks(
             2 if whole else 1, inputs=256, beams=512, batch_norm=False, generator=generator
         )
+        # Nearly all ReLUs fire, since terms that the kernel skipped would count as its work.
+        for network in model:
+            for depth, layer in enumerate(network[:-1:3], 1):
+                nn.init.constant_(layer.bias, 3.0**depth)
         target = torch.rand(rows if whole else 1, len(model), 512, generator=generator)
         return model, torch.randn(rows, 256, generator=generator).mul_(0.2), SquaredError(target)
     positions = power.draw_positions(power.System(), 500, generator)
