@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from advmimo import Joint, attacks
+from advmimo import InputError, Joint, attacks
 from advmimo.backends import extensions
 from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.defenses import (
@@ -187,6 +187,25 @@ def test_a_loss_that_mixes_rows_still_meets_one_record_at_a_time():
     assert_clipped_by_hand(*plan_of(chain(), loss=loss))
 
 
+def test_it_holds_where_the_kernel_skips_the_zeros_of_wide_layers(monkeypatch):
+    """The kernel chooses that by a count over many records."""
+    monkeypatch.setattr(GhostClipper, "_at_once", None)
+    torch.manual_seed(0)
+    network = mlp(INPUTS, 256, 256, 256, OUTPUTS, activation=nn.ReLU)
+    for layer, shift in zip(network[:-1:2], (0.4, 0.1, 0.04), strict=True):
+        layer.bias.data -= shift
+    plan, batch = plan_of(network, views=2, records=64)
+    for end in (2, 4, 6):
+        assert 0.05 < (network[:end](batch.inputs) > 0).float().mean() < 0.35
+    assert_clipped_by_hand(plan, batch)
+    whole, others = clipped(plan, batch, 1e-3), torch.arange(64) != 40
+    rest = clipped(plan, batch.select(others), 1e-3)
+    assert 0.999e-3 < (whole - rest).norm() < 1.00001e-3
+    for value in (math.nan, math.inf):
+        batch.inputs[40, 0, 0] = value
+        assert (clipped(plan, batch, 1e-3) - rest).norm() < 1e-8
+
+
 def branching(outputs, targets):
     return (outputs - targets).abs().mean(1) * (2 if targets.sum() > 0 else 1)
 
@@ -237,6 +256,30 @@ def test_a_batch_norm_never_meets_records_on_the_kernel():
     whole, rest = clipped(plan, batch, 1e-3), clipped(plan, batch.select(slice(1, None)), 1e-3)
     assert (whole - rest).norm() < 1.0001e-3
     assert not plan.network[1].running_mean.any()
+
+
+def test_a_network_that_the_kernel_takes_is_still_refused_for_mixing_in_eval_mode():
+    class Centred(Strangers):
+        def forward(self, x):
+            return super().forward(x if self.training else x - x.mean(0))
+
+    plan, _ = plan_of(Centred())
+    with pytest.raises(InputError, match="mixes the records"):
+        train(DifferentialPrivacy(1).apply(plan))
+
+
+def test_a_loss_with_state_still_runs_once_a_step_on_zeros(monkeypatch):
+    class Counting:
+        calls = 0
+
+        def __call__(self, outputs, targets):
+            self.calls += 1
+            return (outputs - targets).square().mean(1)
+
+    monkeypatch.setattr(privacy, "calibrate", lambda epsilon, *_: (1.0, epsilon))
+    plan, _ = plan_of(chain(), loss=Counting())
+    train(DifferentialPrivacy(1).apply(plan))
+    assert plan.loss.calls == plan.recipe.steps
 
 
 @pytest.mark.parametrize("also", [[], [AdversarialTraining(PGD)], [IterativeTraining(PGD)]])

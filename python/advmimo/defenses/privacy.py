@@ -11,13 +11,14 @@ from torch import Tensor
 from advmimo.backends.gaussian import standard_normal
 from advmimo.defenses.accounting import calibrate
 from advmimo.defenses.clipping import GhostClipper
+from advmimo.defenses.kernel_clipping import clipping_kernel
 from advmimo.defenses.mixing import failures_of
 from advmimo.defenses.per_record.alone import on_zeros
 from advmimo.defenses.private_plan import check_plan, private_views
 from advmimo.errors import InputError, check_positive
 from advmimo.results.rows import Row
 from advmimo.runtime.seeding import global_generators_at
-from advmimo.training.plan import Plan, Records, Step, record_losses, trainable
+from advmimo.training.plan import Plan, Records, Step, has_squared_error, record_losses, trainable
 
 MAX_EPSILON = 100.0
 
@@ -105,6 +106,8 @@ class GaussianMechanism:
         # Afresh, in case an attack has seeded it.
         with global_generators_at(secrets.randbits(63), views.inputs.device):
             sums = self._clipper.clipped_sum(plan, views, self.clip_norm)
-            on_zeros(lambda *zeros: record_losses(plan, Records(*zeros)), *views)
+            # Neither a network that the kernel takes nor squared error has any state to move.
+            if not (has_squared_error(plan) and clipping_kernel(plan, views.inputs.flatten(0, 1))):
+                on_zeros(lambda *zeros: record_losses(plan, Records(*zeros)), *views)
         for weight, clipped_sum in zip(trainable(plan.network), sums, strict=True):
             weight.grad = self.noised(clipped_sum).div_(expected_batch).to(weight.dtype)

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
+from advmimo.backends.cuda_plan import keep_whole_loop
 from advmimo.backends.lowering import lower_groups
 from advmimo.defenses.adversary import Adversary, Aim, one_networks
 from advmimo.defenses.per_record.alone import (
@@ -53,7 +54,8 @@ def apart(
     )
     if is_ours and not has_backward_hooks(network):
         whole = replace(adversary, attacks=list(map(_under_vmap, adversary.attacks)))
-        with suppress(Exception):
+        # On a GPU the choice of kernel, and so a row's rounding, would follow the batch's size.
+        with suppress(Exception), keep_whole_loop():
             return work(whole, batch, aim_of_each, _row_by_row)
 
     def alone(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
@@ -124,10 +126,10 @@ def has_users_hooks(attacker: Attacker) -> bool:
 def _row_by_row(network: nn.Module, inputs: Tensor) -> nn.Module:
     if type(network) is Separate:
         return Separate(map(_row_by_row, network, inputs.unbind(1)))
-    return network if _is_standard(network, inputs) else RowByRow(network)
+    return network if is_standard(network, inputs) else RowByRow(network)
 
 
-def _is_standard(network: nn.Module, inputs: Tensor) -> bool:
+def is_standard(network: nn.Module, inputs: Tensor) -> bool:
     """A graph with no code of the user's, which cannot mix rows, and keeps its kernel."""
     homes = (type(module).__module__ for module in network.modules())
     if not all(home.startswith(("torch.nn.", "advmimo.")) for home in homes):

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.attacks.protocol import Attack
+from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
 from advmimo.defenses.adversary import Adversary, one_networks
 from advmimo.defenses.clipping import record_gradient
+from advmimo.defenses.kernel_clipping import clipping_kernel
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
 from advmimo.defenses.per_record.snapshot import unchanged
-from advmimo.defenses.private_attacks import has_users_hooks, is_built_in
+from advmimo.defenses.private_attacks import has_users_hooks, is_built_in, is_standard
 from advmimo.defenses.smoothing import NoisyViews
 from advmimo.errors import InputError
 from advmimo.runtime.seeding import global_generators_at, stream
@@ -61,13 +63,21 @@ def check_plan(plan: Plan) -> None:
         if any(map(nn.parameter.is_lazy, network.parameters())):
             with mixing.failures_of("the network"):
                 network(torch.zeros_like(records.inputs))
-        mixing.check_network(network, trials)
+        if not _is_proven(plan, records.inputs):
+            mixing.check_network(network, trials)
         with unchanged(network):
             outputs = network.train()(records.inputs.clone()).detach()
             _check_losses(plan, Records(outputs, records.targets))
         with unchanged(network):
             _check_views(plan, trials)
         _check_gradients(plan, trials.batch)
+
+
+def _is_proven(plan: Plan, inputs: Tensor) -> bool:
+    """Standard layers that the kernels take row by row in both modes need no trial."""
+    with unchanged(plan.network):
+        on_kernel = replace(plan, kernel=KernelNetwork(plan.network.train()))
+        return bool(clipping_kernel(on_kernel, inputs)) and is_standard(plan.network, inputs)
 
 
 def _augment(plan: Plan, batch: Records, generator: torch.Generator) -> Records:

@@ -144,6 +144,35 @@ def losses_of(plan: "Plan", outputs: Tensor, targets: Tensor) -> Tensor:
     return (clean.reshape(-1) + attacked.reshape(outputs[:, 1:].shape[:2]).mean(1)) / 2
 
 
+def has_squared_error(plan: "Plan") -> bool:
+    """Whether `squared_error` is the loss of every view."""
+    return plan.loss is squared_error and plan.attacked_loss in (None, squared_error)
+
+
+def squared_error_gradient(
+    plan: "Plan", outputs: Tensor, targets: Tensor, divisor: int = 1
+) -> Tensor | None:
+    """The gradient of the sum of `losses_of` in closed form, where autograd would take ten passes.
+
+    Args:
+        plan: Has the losses.
+        outputs: `[batch, view, ...]`, with no gradient. The result takes their place.
+        targets: `[batch, view, ...]`.
+        divisor: Of the sum; the batch's size gives the mean.
+
+    Returns:
+        None unless the plan `has_squared_error`, on constant targets that are like the outputs.
+    """
+    is_alike = outputs.shape == targets.shape and outputs.dtype is targets.dtype
+    if not has_squared_error(plan) or not is_alike or targets.requires_grad:
+        return None
+    errors, attacked = outputs.sub_(targets), outputs.shape[1] - 1
+    errors.mul_((1 if attacked else 2) / (divisor * errors.shape[2:].numel()))
+    if attacked > 1:
+        errors[:, 1:].div_(attacked)
+    return errors
+
+
 def unaugmented(batch: Records, generator: torch.Generator) -> Records:
     return batch
 
@@ -161,15 +190,9 @@ def _mean_gradient(plan: "Plan", views: Records) -> None:
         return torch.autograd.backward(losses.mean())
     outputs = kernel(rows)
     in_views = outputs.unflatten(0, inputs.shape[:2])
-    is_squared = plan.loss is squared_error and plan.attacked_loss in (None, squared_error)
-    is_alike = in_views.shape == targets.shape and outputs.dtype is targets.dtype
-    if not is_squared or not is_alike or targets.requires_grad:
+    errors = squared_error_gradient(plan, in_views.detach(), targets, len(inputs))
+    if errors is None:
         return torch.autograd.backward(losses_of(plan, in_views, targets).mean())
-    # Two passes in place. Autograd would take ten, which is a tenth of the kernel's step.
-    errors, attacked = in_views.detach().sub_(targets), inputs.shape[1] - 1
-    errors.mul_((1 if attacked else 2) / errors[:, 0].numel())
-    if attacked > 1:
-        errors[:, 1:].div_(attacked)
     return torch.autograd.backward(outputs, errors.view_as(outputs))
 
 
