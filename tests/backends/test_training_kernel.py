@@ -299,6 +299,7 @@ LEFT_TO_TORCH = {
     "a cumulative mean": lambda: changed(lambda n: n.append(batch_norm(4, momentum=None))),
     "a softmax": lambda: changed(lambda n: n.append(nn.Softmax(1))),
     "a layer along an axis": lambda: nn.Sequential(nn.Unflatten(1, (2, 2)), nn.Linear(2, 2)),
+    "a very wide layer": lambda: nn.Linear(4, 2**18 + 1),
     "another width": lambda: nn.Linear(5, 2),
     "noise in training": lambda: Noisy(4, 4),
     "a number from a weight": lambda: Leaking(4, 4),

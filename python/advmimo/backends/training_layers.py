@@ -17,6 +17,9 @@ from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.layout import Dropout, Reshape
 from advmimo.graph.ops.normalisation import BatchNorm
 
+# Past this a layer's weights do not stay in the cache, and torch's products are as fast.
+_MOST_LAYER_WEIGHTS = 2**20
+
 
 class Kind(IntEnum):
     """The numbers are those of csrc/cpu/training/job.h."""
@@ -104,7 +107,7 @@ def layers_of(graph: Graph, activations: Collection[str]) -> list[Layer]:
 
 def _weighted(op: Op, row: Shape) -> Layer:
     width = math.prod(row)
-    if type(op) is Linear and width == row[-1]:
+    if type(op) is Linear and width == row[-1] and op.weight.numel() <= _MOST_LAYER_WEIGHTS:
         return Layer(Kind.DENSE, len(op.weight), op.weight, op.bias)
     if type(op) is Affine:
         sizes = {part.numel() for part in (op.centre, op.scale, op.shift)}
@@ -116,4 +119,4 @@ def _weighted(op: Op, row: Shape) -> Layer:
         if op.running_mean is None or (batches is not None and batches.dtype is torch.int64):
             tensors = op.weight, op.bias, op.running_mean, op.running_var, batches
             return Layer(Kind.BATCH_NORM, width, *tensors, op.momentum, op.eps)
-    raise Unsupported(f"the training kernel does not have its {op.name} layer")
+    raise Unsupported(f"the training kernel does not take its {op.name} layer")
