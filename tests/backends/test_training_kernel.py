@@ -58,7 +58,19 @@ class Strangers(nn.Module):
         return self.last(x) if self.training else self.last(x).sigmoid()
 
 
+class Standardising(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean, self.spread = nn.Buffer(torch.randn(19)), nn.Buffer(torch.rand(19) + 0.5)
+        self.first, self.last = nn.Linear(19, 19), nn.Linear(19, 3)
+
+    def forward(self, x):
+        x = torch.tanh(self.first((x - self.mean) / self.spread) / self.spread)
+        return self.last(x / 3 + self.mean) * 20 - 0.5
+
+
 APART = {
+    "constants": (Standardising, (19,)),
     "one layer": (lambda: nn.Linear(1, 1), (1,)),
     "odd widths": (lambda: dense(7, 33, 16, 1, 65, 3), (7,)),
     "wide": (lambda: dense(300, 70, 290), (300,)),
@@ -285,7 +297,13 @@ class Masked(nn.Linear):
         return F.linear(x, self.weight.tril(), self.bias)
 
 
+class BiasedTwice(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + self.bias)
+
+
 LEFT_TO_TORCH = {
+    "a bias that is added twice": lambda: BiasedTwice(4, 4),
     "a hook": lambda: changed(lambda n: n[1].register_forward_hook(lambda *_: None)),
     "a shared weight": lambda: changed(lambda n: setattr(n[2], "weight", n[0].weight)),
     "a shared network": lambda: Joint([nn.Linear(4, 4)] * 2),

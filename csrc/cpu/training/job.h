@@ -11,12 +11,13 @@
 namespace advmimo::cpu::training {
 
 // What a layer does before its activation and dropout. As `Kind` in backends/training_layers.py.
-enum class Kind : int32_t { kInput, kDense, kAffine, kBatchNorm, kCopy, kOutput };
+enum class Kind : int32_t { kInput, kDense, kAffine, kBatchNorm, kCopy, kOutput, kDivide };
 
 struct Layer {
   Kind kind;
   int32_t width;
   // Dense: [width, inputs] and [width]. Affine and batch norm: the scale and the shift.
+  // Divide: the divisor.
   const float *weight, *bias;
   bool trains_weight, trains_bias;
   float *mean, *variance;  // an affine layer's centre, or a batch norm's running statistics

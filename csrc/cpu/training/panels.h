@@ -35,6 +35,10 @@ ADVMIMO_INLINE Panel operator*(const Panel& a, const Panel& b) {
   return {{a.half[0] * b.half[0], a.half[1] * b.half[1]}};
 }
 
+ADVMIMO_INLINE Panel operator/(const Panel& a, const Panel& b) {
+  return {{a.half[0] / b.half[0], a.half[1] / b.half[1]}};
+}
+
 ADVMIMO_INLINE Panel all(float number) { return {{splat<Vector>(number), splat<Vector>(number)}}; }
 
 // By halves: GCC copies a whole struct 16 bytes at a time.

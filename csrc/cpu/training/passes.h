@@ -103,6 +103,10 @@ inline void forward(const Layer* layer, Range rows, Range panels) {
       if (panel >= done) multiply(forward_product(layer, panel), rows);
     } else if (layer->kind == Kind::kBatchNorm) {
       normalise(layer, panel, rows.end);
+    } else if (layer->kind == Kind::kDivide) {
+      const Panel* const in = values_of(layer[-1], panel);
+      const Panel divisor = per_feature(*layer, layer->weight, panel, 1);
+      for (int64_t row = rows.first; row < rows.end; ++row) put(out[row], in[row] / divisor);
     } else if (layer->kind != Kind::kInput) {
       const Panel* const in = values_of(layer[-1], panel);
       const Panel centre = per_feature(*layer, layer->mean, panel, 0);
@@ -140,7 +144,8 @@ inline void backward(const Layer* layer, Range rows, Range panels) {
     } else {
       const Panel scale = per_feature(*layer, layer->weight, panel, 1);
       for (int64_t row = rows.first; row < rows.end; ++row) {
-        finish(row, panel, deltas_of(*layer, panel)[row] * scale);
+        const Panel& delta = deltas_of(*layer, panel)[row];
+        finish(row, panel, layer->kind == Kind::kDivide ? delta / scale : delta * scale);
       }
     }
   }

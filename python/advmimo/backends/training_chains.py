@@ -79,8 +79,10 @@ class Chains:
         changing = [*self.trained, *(e.variance for e in self.layers if e.variance is not None)]
         if len(set(changing)) < len(changing):
             raise Unsupported("it uses a weight or a BatchNorm twice")
-        if not tensors <= {*network.parameters(), *network.buffers()}:
+        literals = (each for layer in self.layers if layer.is_literal for each in layer.tensors())
+        if not tensors <= {*network.parameters(), *network.buffers(), *literals}:
             raise Unsupported("it has a weight that is not its own")
-        wanted = {*self.parameters, *(each for each in tensors if each.requires_grad)}
-        if not wanted or wanted != set(self.trained) or wanted != set(self.parameters):
+        # Each use counts: a bias that is also added elsewhere has a gradient from there too.
+        uses = sum(each.requires_grad for each in self._tensors)
+        if not uses or uses != len(self.trained) or set(self.trained) != set(self.parameters):
             raise Unsupported("the weights that it trains are not those of its layers")

@@ -108,8 +108,8 @@ class Tape:
 class KernelNetwork:
     """Stands in for a network in training mode, on its live weights.
 
-    It takes chains of `Linear`, `BatchNorm1d`, `Affine`, `Dropout`, reshapes and the kernels'
-    activations: alone, or in a `Joint` or a `Separate`.
+    It takes chains of `Linear`, `BatchNorm1d`, `Dropout`, fixed shifts and scales, reshapes and the
+    kernels' activations: alone, or in a `Joint` or a `Separate`.
 
     Attributes:
         network: The one that it stands in for.

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import NO_ACTIVATION
+from advmimo.graph.ops import arithmetic
 from advmimo.graph.ops.activations import Activation, Identity
-from advmimo.graph.ops.arithmetic import Affine
 from advmimo.graph.ops.base import Op, Shape, Unsupported
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.layout import Dropout, Reshape
@@ -30,6 +30,16 @@ class Kind(IntEnum):
     BATCH_NORM = 3
     COPY = 4
     OUTPUT = 5
+    DIVIDE = 6
+
+
+# The kind of layer for each, and the field that holds its constant.
+_CONSTANTS: dict[type[Op], tuple[Kind, str]] = {
+    arithmetic.AddConstant: (Kind.AFFINE, "bias"),
+    arithmetic.SubtractConstant: (Kind.AFFINE, "mean"),
+    arithmetic.MultiplyByConstant: (Kind.AFFINE, "weight"),
+    arithmetic.DivideByConstant: (Kind.DIVIDE, "weight"),
+}
 
 
 @dataclass
@@ -49,6 +59,8 @@ class Layer:
     epsilon: float = 0.0
     activation: Activation = NO_ACTIVATION
     dropout: float = 0.0
+    is_literal: bool = False
+    """Its one tensor was a Python number."""
 
     def tensors(self) -> Iterator[Tensor]:
         """Those that the kernel reads."""
@@ -56,7 +68,7 @@ class Layer:
 
     def trained(self) -> list[Tensor]:
         """Those that the kernel has a gradient for, in its order."""
-        own = () if self.kind is Kind.AFFINE else (self.weight, self.bias)
+        own = (self.weight, self.bias) if self.kind in (Kind.DENSE, Kind.BATCH_NORM) else ()
         return [tensor for tensor in own if tensor is not None and tensor.requires_grad]
 
     def fields(self) -> tuple[object, ...]:
@@ -66,7 +78,7 @@ class Layer:
             for tensor in (self.weight, self.bias, self.mean, self.variance)
         )
         trains = (t is not None and t.requires_grad for t in (self.weight, self.bias))
-        stride = int(self.weight is None or self.weight.numel() > 1)
+        stride = int(any(tensor.numel() > 1 for tensor in self.tensors()))
         statistics = mean, variance, stride, self.momentum, self.epsilon
         after = self.activation.name, self.activation.parameter, self.dropout
         return int(self.kind), self.width, weight, bias, *trains, *statistics, *after
@@ -109,10 +121,19 @@ def _weighted(op: Op, row: Shape) -> Layer:
     width = math.prod(row)
     if type(op) is Linear and width == row[-1] and op.weight.numel() <= _MOST_LAYER_WEIGHTS:
         return Layer(Kind.DENSE, len(op.weight), op.weight, op.bias)
-    if type(op) is Affine:
+    if type(op) is arithmetic.Affine:
         sizes = {part.numel() for part in (op.centre, op.scale, op.shift)}
         if sizes in ({1}, {width}):
             return Layer(Kind.AFFINE, width, op.scale, op.shift, op.centre)
+    if isinstance(op, arithmetic.WithConstant) and type(op) in _CONSTANTS:
+        (kind, name), is_literal = _CONSTANTS[type(op)], not isinstance(op.other, Tensor)
+        other = (
+            torch.tensor(op.other, dtype=torch.float32, device="cpu") if is_literal else op.other
+        )
+        if isinstance(other, Tensor) and other.numel() in (1, width):
+            layer = Layer(kind, width, is_literal=is_literal)
+            setattr(layer, name, other)
+            return layer
     if type(op) is BatchNorm and len(row) == 1 and op.momentum is not None:
         # With statistics but no count it was called as a function, and uses them.
         batches = op.num_batches_tracked

@@ -115,7 +115,7 @@ def squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
 def record_losses(plan: "Plan", views: Records) -> Tensor:
     """`[batch]` from `[batch, view, ...]`. The first view is clean, and has half the weight."""
     inputs, targets = views
-    outputs = (_kernel_of(plan) or plan.network)(inputs.flatten(0, 1))
+    outputs = plan.network(inputs.flatten(0, 1))
     return losses_of(plan, outputs.unflatten(0, inputs.shape[:2]), targets)
 
 
@@ -182,9 +182,9 @@ def clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
 
 
 def _mean_gradient(plan: "Plan", views: Records) -> None:
-    (inputs, targets), kernel = views, _kernel_of(plan)
+    (inputs, targets), kernel = views, plan.kernel
     rows = inputs.flatten(0, 1)
-    if kernel is None or not kernel.takes(rows):
+    if kernel is None or kernel.network is not plan.network or not kernel.takes(rows):
         with plane_layers(plan.network):
             losses = record_losses(plan, views)
         return torch.autograd.backward(losses.mean())
@@ -194,12 +194,6 @@ def _mean_gradient(plan: "Plan", views: Records) -> None:
     if errors is None:
         return torch.autograd.backward(losses_of(plan, in_views, targets).mean())
     return torch.autograd.backward(outputs, errors.view_as(outputs))
-
-
-def _kernel_of(plan: "Plan") -> KernelNetwork | None:
-    """Privacy follows the network's own operations, or calls the kernel itself."""
-    kernel = None if plan.privacy else plan.kernel
-    return kernel if kernel is not None and kernel.network is plan.network else None
 
 
 def _never(plan: "Plan", steps_done: int) -> bool:
