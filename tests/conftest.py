@@ -61,6 +61,12 @@ def loop(request):
     yield from _activated(request.param)
 
 
+@pytest.fixture(params=[each for each in TARGETS if each.threaded], ids=lambda each: each.name)
+def cpu_target(request):
+    with request.param.active():
+        yield request.param
+
+
 @pytest.fixture
 def needs_kernels():
     if not backends.instruction_sets():

@@ -2,12 +2,12 @@ find_package(Threads REQUIRED)
 pybind11_add_module(_cpu NO_EXTRAS module.cpp launch.cpp packing.cpp
   graph/launch.cpp graph/packed_program.cpp
   bound/packed_network.cpp bound/rows.cpp bound/input_case.cpp bound/input_search.cpp
-  bound/branching.cpp bound/reduction.cpp planes/launch.cpp training/launch.cpp)
+  bound/branching.cpp bound/reduction.cpp images/launch.cpp training/launch.cpp)
 target_link_libraries(_cpu PRIVATE Threads::Threads)
 
 function(add_instruction_set name vector_bytes)
   add_library(kernels_${name} OBJECT kernels.cpp bound/kernels.cpp bound/case_tile.cpp
-    planes/kernels.cpp training/kernels.cpp)
+    images/kernels.cpp training/kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE
     ADVMIMO_ISA=${name} ADVMIMO_KERNELS=${name}_kernels ADVMIMO_VECTOR_BYTES=${vector_bytes})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})

@@ -11,8 +11,8 @@
 #include "cpu/gaussian.h"
 #include "cpu/graph/arguments.h"
 #include "cpu/graph/launch.h"
+#include "cpu/images/bindings.h"
 #include "cpu/launch.h"
-#include "cpu/planes/bindings.h"
 #include "cpu/training/bindings.h"
 
 namespace advmimo::cpu {
@@ -27,7 +27,7 @@ struct InstructionSet {
   std::string name;
   const Kernels* kernels;
   const training::Kernels* training;
-  const planes::Kernels* planes;
+  const images::Kernels* images;
 };
 
 // Those that this processor runs, fastest first.
@@ -41,14 +41,14 @@ std::vector<InstructionSet> detect() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f");
 #endif
   if (avx512) {
-    sets.push_back({"avx512", &avx512_kernels, &avx512::training_kernels, &planes::avx512_kernels});
+    sets.push_back({"avx512", &avx512_kernels, &avx512::training_kernels, &images::avx512_kernels});
   }
   if (avx2) {
-    sets.push_back({"avx2", &avx2_kernels, &avx2::training_kernels, &planes::avx2_kernels});
+    sets.push_back({"avx2", &avx2_kernels, &avx2::training_kernels, &images::avx2_kernels});
   }
 #endif
   sets.push_back(
-      {"baseline", &baseline_kernels, &baseline::training_kernels, &planes::baseline_kernels});
+      {"baseline", &baseline_kernels, &baseline::training_kernels, &images::baseline_kernels});
   return sets;
 }
 
@@ -70,8 +70,8 @@ const training::Kernels& training_kernels(const Target& target) {
   return *set_named(target.first).training;
 }
 
-const planes::Kernels& plane_kernels(const Target& target) {
-  return *set_named(target.first).planes;
+const images::Kernels& image_kernels(const Target& target) {
+  return *set_named(target.first).images;
 }
 
 std::vector<std::string> instruction_sets() {
@@ -204,7 +204,7 @@ PYBIND11_MODULE(_cpu, module) {
   module.def("search_inputs", on_network<input_search_job, search_inputs>);
   module.def("search_cases", search_cases);
   training::define_step(module, training_kernels);
-  planes::define_layers(module, plane_kernels);
+  images::define_layers(module, image_kernels);
   module.def("boxes", boxes);
   module.def("step_float32", sign_step<float>);
   module.def("step_float64", sign_step<double>);

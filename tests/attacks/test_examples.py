@@ -33,7 +33,7 @@ def assert_same_points(kind, options, model, x):
 
 
 @pytest.mark.parametrize(("kind", "options"), ATTACKS)
-def test_the_points_are_those_of_the_whole_attack(cpu_loop, kind, options):
+def test_the_points_are_those_of_the_whole_attack(cpu_target, kind, options):
     convolutional = nn.Sequential(nn.Unflatten(1, (1, 6)), nn.Conv1d(1, 2, 3), nn.Flatten())
     for model in mlp(6, 40, 40, 3), convolutional, [mlp(6, 3), mlp(6, 5, 3)]:
         assert_same_points(kind, options, model, torch.randn(29, 6))
@@ -75,7 +75,7 @@ def test_a_subclass_is_called_as_it_is():
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e12])
-def test_coarse_steps_follow_the_float32_gradient(cpu_loop, size):
+def test_coarse_steps_follow_the_float32_gradient(cpu_target, size):
     # Odd widths, like-signed terms that would overflow 32 bits, inputs of unlike sizes, a layer too
     # narrow for 16 bits, and two networks to be added.
     model = Joint([mlp(33, 301, 67, 35, activation=nn.Softplus), mlp(33, 41, 9, 32, 35)])
@@ -96,7 +96,7 @@ def test_coarse_steps_follow_the_float32_gradient(cpu_loop, size):
     assert torch.equal((found - x).sign()[clear], gradient.sign()[clear])
 
 
-def test_coarse_steps_keep_rows_apart_and_need_the_backend_auto(cpu_loop):
+def test_coarse_steps_keep_rows_apart_and_need_the_backend_auto(cpu_target):
     model, x = mlp(64, 128, 128, 64, activation=nn.ReLU), torch.randn(200, 64)
     targets = torch.randn(200, 64)
 
@@ -105,7 +105,7 @@ def test_coarse_steps_keep_rows_apart_and_need_the_backend_auto(cpu_loop):
         return examples(attack, model, x, SquaredError(targets), coarse)
 
     coarse, exact = found(x, targets), found(x, targets, coarse=False)
-    assert torch.equal(coarse, exact) == (cpu_loop.target.name != "avx2")
+    assert torch.equal(coarse, exact) == (cpu_target.name != "avx2")
     gains = [
         SquaredError(targets)(model(each)) - SquaredError(targets)(model(x))
         for each in (coarse, exact)
@@ -127,7 +127,7 @@ def test_training_toward_the_clean_outputs_stays_in_float32(clean_target):
     assert (search.points_only, search.coarse) == (True, not clean_target)
 
 
-def test_a_random_start_is_the_same_on_the_kernel(cpu_loop):
+def test_a_random_start_is_the_same_on_the_kernel(cpu_target):
     x = torch.rand(29, 6)
     options = {"eps": torch.rand(29, 1), "bounds": (0, 1), "steps": 0, "random_start": True}
     starts = [

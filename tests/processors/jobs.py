@@ -24,7 +24,7 @@ from advmimo.graph.twin import twin
 from advmimo.objectives import ChoiceCost, CrossEntropy, Margin, SquaredError, SumAbove
 from tests.backends.random_graphs import random_graph
 from tests.backends.test_sparse_products import network as quiet_network
-from tests.processors import bound_jobs, training_jobs
+from tests.processors import bound_jobs, image_jobs, training_jobs
 from tests.support import Path, batch_norm, linear, mlp
 from tests.targets import Cpu
 
@@ -203,4 +203,5 @@ JOBS = {
     **_named(training_jobs.step, *product(training_jobs.NETWORKS | training_jobs.NORMED)),
     **_named(training_jobs.step, ("dropout", 530), ("batch norm", 530), ("wide", 60, 3)),
     **_named(training_jobs.dropped_record, []),
+    **_named(image_jobs.layers, ["real"], ["whole"]),
 }

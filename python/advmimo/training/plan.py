@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from advmimo.backends.plane_layers import plane_layers
+from advmimo.backends.image_layers import image_layers
 from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
 from advmimo.objectives import Objective, SquaredError
@@ -185,7 +185,7 @@ def _mean_gradient(plan: "Plan", views: Records) -> None:
     (inputs, targets), kernel = views, plan.kernel
     rows = inputs.flatten(0, 1)
     if kernel is None or kernel.network is not plan.network or not kernel.takes(rows):
-        with plane_layers(plan.network):
+        with image_layers(plan.network):
             losses = record_losses(plan, views)
         return torch.autograd.backward(losses.mean())
     outputs = kernel(rows)

@@ -27,7 +27,7 @@ Pair = tuple[int, int]
 Sizes = int | Sequence[int]
 
 
-def plane_layers(network: nn.Module) -> AbstractContextManager[object]:
+def image_layers(network: nn.Module) -> AbstractContextManager[object]:
     """Inside it, the convolutions and max pools that suit the CPU kernel run there.
 
     Args:
@@ -150,7 +150,7 @@ class _Geometry(NamedTuple):
     """One size for each of the layer's own axes."""
 
     def sizes(self, x: Tensor, weight: Tensor) -> tuple[int, ...]:
-        """In the order of csrc/cpu/planes/bindings.h."""
+        """In the order of csrc/cpu/images/bindings.h."""
         channels = *x.shape[:2], len(weight)
         return *channels, *_plane(x), *_plane(weight), *self.dilation, *self.padding
 

@@ -1,9 +1,9 @@
 // Shares a layer's rows among threads. No result depends on how many there are.
 #pragma once
 
-#include "cpu/planes/job.h"
+#include "cpu/images/job.h"
 
-namespace advmimo::cpu::planes {
+namespace advmimo::cpu::images {
 
 // `bias` may be null.
 void forward(const Convolution& layer, const float* x, const float* weight, const float* bias,
@@ -19,4 +19,4 @@ void weight_gradients(const Convolution& layer, const float* x, const float* out
 // `places` are in a plane. As in torch, the first of equals wins, but the last NaN.
 void max_pool(const Pool& pool, const float* x, float* outputs, int64_t* places, int threads);
 
-}  // namespace advmimo::cpu::planes
+}  // namespace advmimo::cpu::images

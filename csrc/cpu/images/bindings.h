@@ -1,12 +1,12 @@
-// The Python face of these layers. backends/plane_layers.py has checked every dtype and shape.
+// The Python face of these layers. backends/image_layers.py has checked every dtype and shape.
 #pragma once
 
 #include <utility>
 
 #include "common/arguments.h"
-#include "cpu/planes/launch.h"
+#include "cpu/images/launch.h"
 
-namespace advmimo::cpu::planes {
+namespace advmimo::cpu::images {
 
 // The instruction set, and the most threads to use.
 using Target = std::pair<std::string, int>;
@@ -50,4 +50,4 @@ inline void define_layers(pybind11::module_& module, KernelsFor kernels_for) {
   });
 }
 
-}  // namespace advmimo::cpu::planes
+}  // namespace advmimo::cpu::images

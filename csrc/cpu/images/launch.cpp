@@ -1,4 +1,4 @@
-#include "cpu/planes/launch.h"
+#include "cpu/images/launch.h"
 
 #include <algorithm>
 #include <atomic>
@@ -7,7 +7,7 @@
 #include "cpu/arrays.h"
 #include "cpu/threads.h"
 
-namespace advmimo::cpu::planes {
+namespace advmimo::cpu::images {
 namespace {
 
 // A copy has rows enough for this many sites, so that a sum's ends take little of its time.
@@ -192,4 +192,4 @@ void max_pool(const Pool& pool, const float* x, float* outputs, int64_t* places,
   run_on_threads(threads, work, [] {});
 }
 
-}  // namespace advmimo::cpu::planes
+}  // namespace advmimo::cpu::images

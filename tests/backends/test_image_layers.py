@@ -10,14 +10,14 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from advmimo.backends import plane_layers as module
-from advmimo.backends.plane_layers import plane_layers
+from advmimo.backends import image_layers as module
+from advmimo.backends.image_layers import image_layers
 from advmimo.training import Plan, Recipe, Records, train
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
 
 
-def gradients(network, x, context=plane_layers, call=None):
+def gradients(network, x, context=image_layers, call=None):
     x = x.clone().requires_grad_()
     with context(network):
         y = (call or network)(x)
@@ -48,7 +48,7 @@ def launches(network, x, call=None):
         (lambda: nn.Conv2d(2, 5, (3, 2), padding="valid"), (35, 2, 34, 25)),
     ],
 )
-def test_a_convolution_has_the_gradients_of_torch(cpu_loop, layer, shape):
+def test_a_convolution_has_the_gradients_of_torch(cpu_target, layer, shape):
     ran = launches(layer(), torch.randn(shape))
     assert ran == {"convolve", "convolve_backward", "convolution_gradients"}
 
@@ -80,7 +80,7 @@ def test_other_layers_stay_with_torch(layer, shape):
 
 def test_torch_names_a_fault():
     layer = nn.Conv1d(2, 4, 3)
-    with pytest.raises(RuntimeError, match="to have 2 channels"), plane_layers(layer):
+    with pytest.raises(RuntimeError, match="to have 2 channels"), image_layers(layer):
         layer(torch.randn(3, 5, 64))
 
 
@@ -97,7 +97,7 @@ def test_a_pool_breaks_ties_as_torch_does(pool, window, shape):
     values = torch.tensor([0.0, 0.0, 1.0, 1.0, -1.0, -math.inf, math.nan])
     x = values[torch.randint(len(values), shape)].requires_grad_()
     with (
-        plane_layers(nn.Conv1d(1, 1, 1)),
+        image_layers(nn.Conv1d(1, 1, 1)),
         mock.patch.object(module, "_launch", wraps=module._launch) as spy,
     ):
         ours = pool(x, window)
@@ -126,7 +126,7 @@ def test_a_checkpoint_may_run_the_layers_again_in_torch():
 
 def test_a_gradient_can_be_differentiated_again():
     def penalty_gradients(network, x):
-        with plane_layers(network):
+        with image_layers(network):
             y = network(x.requires_grad_())
         (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
         return [each.float() for each in torch.autograd.grad(slope.norm(), network.parameters())]
@@ -138,7 +138,7 @@ def test_a_gradient_can_be_differentiated_again():
 
 def test_vmap_stays_with_torch():
     layer, x = nn.Conv1d(2, 3, 3), torch.randn(4, 5, 2, 32)
-    with plane_layers(layer):
+    with image_layers(layer):
         found = torch.vmap(layer)(x)
     torch.testing.assert_close(found[1], layer(x[1]))
 

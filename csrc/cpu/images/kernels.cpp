@@ -1,8 +1,8 @@
 // A convolution and its weights' gradient, compiled once for each instruction set.
-#include "cpu/planes/job.h"
+#include "cpu/images/job.h"
 #include "cpu/vector.h"
 
-namespace advmimo::cpu::planes {
+namespace advmimo::cpu::images {
 namespace {
 
 using namespace ADVMIMO_ISA;
@@ -166,4 +166,4 @@ void add_gradients(const Layout& layout, const float* padded, int64_t rows,
 
 const Kernels ADVMIMO_KERNELS = {kLanes, pad, convolve, add_gradients};
 
-}  // namespace advmimo::cpu::planes
+}  // namespace advmimo::cpu::images

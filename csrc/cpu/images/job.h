@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace advmimo::cpu::planes {
+namespace advmimo::cpu::images {
 
 // With a stride of 1, output o reads input o - padding + tap * dilation.
 struct Axis {
@@ -55,4 +55,4 @@ struct Kernels {
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
-}  // namespace advmimo::cpu::planes
+}  // namespace advmimo::cpu::images
