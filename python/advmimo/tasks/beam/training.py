@@ -65,7 +65,7 @@ def beam_training(
         from_classes=from_classes,
         objective=SquaredError,
         bounded_loss=bounded_loss,
-        attack_steps=10 if settings.knowledge == "no_user" else 3,
+        attack_steps=_attack_steps(settings),
         attacker=attacker if settings.is_over_the_air else None,
         public_facts=("source", "split", "area"),
         units_depend_on_data=not (
@@ -74,6 +74,13 @@ def beam_training(
             or settings.budget_against == "user"
         ),
     )
+
+
+def _attack_steps(settings: Settings) -> int:
+    """On the pilots themselves a third step adds a sixth to the time, and nothing to the rate."""
+    if settings.knowledge == "no_user":
+        return 10
+    return 3 if settings.is_over_the_air or settings.takes_positions else 2
 
 
 def check_trainable(settings: Settings) -> None:
