@@ -48,7 +48,7 @@ def pgd(model, x, targets, kernel):
 
 @pytest.mark.parametrize("kernel", ["loop", "pass"])
 @pytest.mark.parametrize("widths", [*WIDTHS, "residual"], ids=str)
-def test_a_row_fares_the_same_among_rows_that_fire_little_or_much(cpu_loop, widths, kernel):
+def test_a_row_fares_the_same_among_rows_that_fire_little_or_much(cpu_target, widths, kernel):
     model = network((70, 128, 128, 125), Residual) if widths == "residual" else network(widths)
     x, targets = torch.randn(ROWS, model[0].in_features), torch.randn(ROWS, model[-1].out_features)
     crowded = torch.full_like(x, 100.0)
@@ -70,7 +70,7 @@ def test_a_row_fares_the_same_among_rows_that_fire_little_or_much(cpu_loop, widt
     assert share_close(sparse.value.double(), exact.value, 1e-3) > 0.97
 
 
-def test_a_gradient_that_overflows_fares_the_same_too(cpu_loop):
+def test_a_gradient_that_overflows_fares_the_same_too(cpu_target):
     model = network(WIDTHS[0])
     model[-1].weight.data *= 1e6
     x, targets = torch.randn(ROWS, 128), torch.randn(ROWS, 128)
