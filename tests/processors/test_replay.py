@@ -55,15 +55,16 @@ def test_16_bit_products_elsewhere_would_show():
         ("planes, ReLU, 3, linf", lambda found: np.nextafter(found, -np.inf), "other bits"),
         ("case_search, relu, 1, margin, l2", lambda found: found - 0.1, "below a point"),
         ("case_search, relu, 1, margin, l2", lambda found: found + 0.1, "not proven"),
+        ("step_with_momentum, torch.float32", lambda found: found * 1.001, "step is another"),
     ],
 )
-def test_other_bounds_show(name, change, fault):
+def test_other_results_show(name, change, fault):
     (job,) = recorded(name)
     (answers,) = answers_on("avx2", [job])
     assert judge(job, answers) == (True, None)
     for number, content in job.recording.calls[-1].written.items():
-        if job.recording.memories[number].dtype == np.float64:
-            answers[-1][1][number] = change(np.frombuffer(content)).tobytes()
+        if (dtype := job.recording.memories[number].dtype).kind == "f":
+            answers[-1][1][number] = change(np.frombuffer(content, dtype)).tobytes()
     assert fault in judge(job, answers).fault
 
 

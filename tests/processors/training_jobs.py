@@ -7,11 +7,13 @@ from advmimo.backends import extensions
 from advmimo.backends.training_kernel import on_kernel
 from advmimo.graph.ops.activations import activations
 from advmimo.models.joint import Joint
+from tests.backends.test_sparse_products import network as quiet_network
 from tests.backends.test_training_kernel import APART, NORMED, dense
 
 VIEWS = 2
 NETWORKS = APART | {
     "dropout": (lambda: dense(7, 45, 18, 3, between=lambda _: [nn.ReLU(), nn.Dropout(0.3)]), (7,)),
+    "sparse": (lambda: quiet_network((9, 131, 135, 130)), (9,)),
     "activations": (lambda: Joint([two_layers(kind()) for kind in activations()]), (3,)),
 }
 
@@ -20,7 +22,7 @@ def two_layers(activation):
     return nn.Sequential(nn.Linear(3, 9), activation.module(), nn.Linear(9, 2))
 
 
-def step(name, rows=26, threads=1):
+def step(name, rows=34, threads=1):
     """The outputs, any running statistics, the gradients, and where there are any, the records'."""
     make, row = (NETWORKS | NORMED)[name]
     x = torch.randn(rows, *row)
