@@ -23,6 +23,8 @@ CASE_SEARCHES = (
     ("elu", 3, "sum", "linf"),
     ("bent back", GROUP, "targeted", "l2"),
 )
+# No float32 above 1e-24 can change by so little.
+UNDERFLOW = 1e-32
 # An emulator is slow, and a search must end by its verdicts.
 SECONDS = 1e6
 
@@ -31,19 +33,28 @@ def planes(curve, inputs, norm):
     """With few inputs the kernel also follows them forward. In row 0 all the slack is rounding."""
     eps = torch.tensor([[0.0], [0.01], [0.3]])
     model, x = mlp(inputs, 53, 19, 4, activation=curve), torch.randn(3, inputs)
-    _bound(planes_of(model, x, "native", eps, norm), functions=50 if inputs == 3 else 5)
+    return _bound(planes_of(model, x, "native", eps, norm), functions=50 if inputs == 3 else 5)
 
 
 def graph_planes(seed):
     graph = small_graph(seed, classes=3, most_numbers=300)
-    _bound(planes_of(twin(graph), torch.randn(2, *graph.input_shape), "native", 0.05), 3)
+    return _bound(planes_of(twin(graph), torch.randn(2, *graph.input_shape), "native", 0.05), 3)
 
 
 def _bound(planes, functions):
+    """The allowance for underflow counts the lanes of padding too, which shows in a dead neuron."""
     kernel, regions = planes.kernel, regions_of(planes.box)
     weights = torch.randn(len(regions.centre), functions, kernel.widths[-1], dtype=torch.float64)
-    for known in (None, kernel.intervals(regions)):
-        assert kernel.planes(regions, Functions(weights), known).limits.isfinite().all()
+    found = [intervals := kernel.intervals(regions)]
+    for known in (None, intervals):
+        found += kernel.planes(regions, Functions(weights), known)
+    expected = [each.clone() for each in found]
+
+    def check():
+        for own, other in zip(found, expected, strict=True):
+            assert (own - other).abs().max() < UNDERFLOW, "a bound is off by more than underflow"
+
+    return check
 
 
 def input_search(kind, norm):

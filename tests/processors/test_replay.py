@@ -52,7 +52,7 @@ def test_16_bit_products_elsewhere_would_show():
 @pytest.mark.parametrize(
     ("name", "change", "fault"),
     [
-        ("planes, ReLU, 3, linf", lambda found: np.nextafter(found, -np.inf), "other bits"),
+        ("planes, ReLU, 3, linf", lambda found: np.nextafter(found, -np.inf), "than underflow"),
         ("case_search, relu, 1, margin, l2", lambda found: found - 0.1, "below a point"),
         ("case_search, relu, 1, margin, l2", lambda found: found + 0.1, "not proven"),
         ("step_with_momentum, torch.float32", lambda found: found * 1.001, "step is another"),
