@@ -75,3 +75,9 @@ def check_finite(values: Tensor, name: str) -> None:
     if can_read(values) and not all_finite(values):
         index = values.isfinite().logical_not().nonzero()[0].tolist()
         raise InputError(f"{name} holds NaN or infinity" + (f", first at {index}" if index else ""))
+
+
+def in_memory(gradient: Tensor) -> Tensor:
+    """For a kernel to read. Autograd may give a lazy negation, or zeros that have no memory."""
+    plain = gradient.resolve_neg().contiguous()
+    return plain if plain.data_ptr() else plain.clone()

@@ -12,6 +12,10 @@ from torch.utils.checkpoint import checkpoint
 
 from advmimo.backends import image_layers as module
 from advmimo.backends.image_layers import image_layers
+from advmimo.backends.pass_kernel import PassModel
+from advmimo.backends.program.compiled import Program
+from advmimo.backends.training_kernel import KernelNetwork
+from advmimo.graph.reading import graphs_of
 from advmimo.training import Plan, Recipe, Records, train
 
 pytestmark = pytest.mark.usefixtures("needs_kernels")
@@ -164,3 +168,15 @@ def test_training_takes_the_steps_of_a_torch_loop():
         (twin(x.expand(4, -1, -1)) - y).square().mean().backward()
         optimiser.step()
     torch.testing.assert_close(network.state_dict(), twin.state_dict())
+
+
+def test_every_kernel_takes_a_gradient_of_zeros_that_have_no_memory():
+    convolution, dense = nn.Conv1d(2, 3, 3), nn.Sequential(nn.Linear(20, 3))
+    x = torch.randn(4, 2, 20, requires_grad=True)
+    with image_layers(convolution):
+        convolution(x).sgn().sum().backward()
+    (graph,) = graphs_of(convolution, x.shape, x.device, x.dtype)
+    PassModel([Program(graph)])(x).sgn().sum().backward()
+    rows = torch.randn(4, 20)
+    KernelNetwork.of(dense, rows)(rows).sgn().sum().backward()
+    assert not any(each.grad.any() for each in (x, convolution.weight, dense[0].weight))

@@ -124,7 +124,9 @@ _LAYERS: dict[object, tuple[Callable[..., Tensor | None], int]] = {
 
 def _is_plain(tensor: Tensor) -> bool:
     is_dense = are_plain((tensor,), _CPU) and not tensor.is_nested
-    return is_dense and tensor.is_contiguous() and not tensor.is_neg()
+    # The zeros that autograd gives behind a sign have no memory.
+    is_lazy = tensor.is_neg() or tensor._is_zerotensor()
+    return is_dense and tensor.is_contiguous() and not is_lazy
 
 
 def _are_images(rank: int, *tensors: Tensor) -> bool:

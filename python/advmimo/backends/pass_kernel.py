@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from advmimo.arrays import in_memory
 from advmimo.backends.cores import Turns
 from advmimo.backends.lowering import scored_graphs
 from advmimo.backends.packing import packed_model
@@ -97,7 +98,7 @@ class _Pass(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, behind: Tensor) -> tuple[Tensor, None, None, None]:
         (x,) = ctx.saved_tensors
-        ctx.run(x, behind.resolve_neg().contiguous(), gradient := torch.empty_like(x))
+        ctx.run(x, in_memory(behind), gradient := torch.empty_like(x))
         return gradient, None, None, None
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from advmimo.arrays import in_memory
 from advmimo.backends import extensions
 from advmimo.backends.cores import on_torch_threads
 from advmimo.backends.training_chains import CPU, Chains
@@ -230,4 +231,4 @@ class _Taped(torch.autograd.Function):
 def _as_floats(values: Tensor, *shape: int) -> Tensor:
     if values.shape != shape:
         raise BackendError(f"the kernel needs shape {list(shape)}, not {list(values.shape)}")
-    return values.detach().to(CPU, torch.float32).resolve_neg().contiguous()
+    return in_memory(values.detach().to(CPU, torch.float32))
