@@ -12,12 +12,13 @@ from torch.nn import functional as F
 import networks
 from advmimo import attacks
 from advmimo.defenses import AdversarialTraining, IterativeTraining
-from advmimo.experiments import TrainingRun, plan_for
+from advmimo.experiments import TrainingRun, default_model, plan_for
 from advmimo.objectives import CrossEntropy
 from advmimo.tasks import beam
 from advmimo.training import Plan, Recipe, Records, train
 
 CLOCK = time.perf_counter
+BEAM_STEPS = 40
 
 
 def step_seconds(plan):
@@ -91,8 +92,12 @@ def csinet_plan(batch_size):
 )
 def test_convolutional(record, name, make_plan, batch_size, attack_steps):
     plan = make_plan(batch_size)
-    ours = step_seconds(AdversarialTraining(pgd(0.05, attack_steps)).apply(plan))
-    theirs = torch_step_seconds(plan, 0.05, attack_steps)
+    defended = AdversarialTraining(pgd(0.05, attack_steps)).apply(plan)
+    # Whichever runs first also pays for the heap's growth.
+    rounds = [
+        (step_seconds(defended), torch_step_seconds(plan, 0.05, attack_steps)) for _ in range(2)
+    ]
+    ours, theirs = map(min, zip(*rounds, strict=True))
     record(
         f"{name}: PGD-{attack_steps} training at batch {batch_size}, against torch",
         f"{theirs / ours:.2f}x ({ours * 1e3:.0f} ms a step)",
@@ -101,11 +106,15 @@ def test_convolutional(record, name, make_plan, batch_size, attack_steps):
 
 
 def test_beam(record):
-    task, steps = beam.BeamTask(), 30
+    task, steps = beam.BeamTask(), BEAM_STEPS
     default = task.training_setup.attack_steps
 
     def plan(*defenses):
-        return plan_for(task, TrainingRun(recipe={"steps": steps}, defenses=defenses))[0]
+        # Like most of a training, and unlike its first steps, its ReLUs are mostly off.
+        run = TrainingRun(
+            start_from=default_model(task), recipe={"steps": steps}, defenses=defenses
+        )
+        return plan_for(task, run)[0]
 
     theirs = torch_step_seconds(plan(), 0.01, 3)
     for attack_steps in sorted({default, 3}):
