@@ -46,6 +46,18 @@ ADVMIMO_INLINE Pack<float, 4> load_early(const float* source) {
 #endif
 }
 
+// threadIdx.x, read here and now. The compiler would work out the addresses that follow from a
+// plain one before the attack's loop, and keep them in registers that the products need.
+ADVMIMO_INLINE unsigned thread_here() {
+#ifdef __CUDACC__
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+#else
+  return threadIdx.x;
+#endif
+}
+
 ADVMIMO_INLINE bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % 16 == 0;
 }

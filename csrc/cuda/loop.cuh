@@ -21,25 +21,22 @@ class Tile {
     // Thread r leads row r.
     const int row = threadIdx.x;
     const bool leads = row < kRows && rows_.first_row + row < search_.rows;
-    float kept = 0.0f;
-    bool stuck = false;
+    if (leads) rows_.state().flat[row] = false;
     int starts_to_try = needs_gradient(search_, 0) ? 2 : 0;
     for (int taken = 0;;) {
       evaluate(needs_gradient(search_, taken));
       if (starts_to_try > 0) {
         const bool back = --starts_to_try == 0;
-        if (move_flat_rows(back)) {
-          stuck = back && leads && rows_.state().flat[row] != 0.0f;
-          continue;
-        }
+        if (move_flat_rows(back)) continue;
         starts_to_try = 0;
       }
       in_region([](auto region) { region.prepare_step(); });
       bool frozen = false;
       if (row < kRows) {
         const float value = rows_.state().value[row];
+        float& kept = rows_.state().kept[row];
         const bool keeps = !search_.schedule || taken == 0 || is_better(value, kept);
-        kept = keeps ? value : kept;
+        if (keeps) kept = value;
         // A frozen row scores the same at every later step.
         frozen = search_.early_stop && is_broken(value, rows_.group().threshold);
         rows_.state().frozen[row] = frozen;
@@ -53,13 +50,13 @@ class Tile {
       ++taken;
     }
     const Outcome& outcome = rows_.launch.outcome;
-    const bool broken = is_broken(kept, rows_.group().threshold);
+    const bool broken = leads && is_broken(rows_.state().kept[row], rows_.group().threshold);
     if (leads) {
-      outcome.value[rows_.outcome_row(row)] = kept;
+      outcome.value[rows_.outcome_row(row)] = rows_.state().kept[row];
       outcome.success[rows_.outcome_row(row)] = broken;
-      outcome.stuck[rows_.outcome_row(row)] = stuck && !broken;
+      outcome.stuck[rows_.outcome_row(row)] = rows_.state().flat[row] != 0.0f && !broken;
     }
-    count_into(outcome.broken + rows_.group_index, leads && broken);
+    count_into(outcome.broken + rows_.group_index, broken);
   }
 
  private:
@@ -175,9 +172,9 @@ class Tile {
 template <int kRows>
 __global__ void __launch_bounds__(kThreads, kFullBlocks)
     loop_kernel(const __grid_constant__ Launch launch) {
-  const int64_t tiles = round_up(launch.search.rows, kRows) / kRows;
-  for (int64_t tile = blockIdx.x; tile < tiles * launch.group_count; tile += gridDim.x) {
-    Tile<kRows>(launch, static_cast<int>(tile / tiles), tile % tiles * kRows).run();
+  const int tiles = static_cast<int>(round_up(launch.search.rows, kRows) / kRows);
+  for (int tile = blockIdx.x; tile < tiles * launch.group_count; tile += gridDim.x) {
+    Tile<kRows>(launch, tile / tiles, int64_t{tile % tiles} * kRows).run();
   }
 }
 

@@ -69,11 +69,12 @@ int64_t count_tiles(const Launch& launch, int tile_rows) {
 bool adopt(PlannedLaunch& planned, const Tiling& tiling, const Limits& limits) {
   Launch& launch = planned.launch;
   const auto layout = lay_out(launch, survey(launch), tiling, limits.shared_bytes);
-  if (!layout) return false;
+  constexpr int64_t kMostTiles = int64_t{1} << 30;  // the kernel counts them in 32 bits
+  const int64_t tiles = count_tiles(launch, tiling.rows);
+  if (!layout || tiles > kMostTiles) return false;
   launch.layout = *layout;
   planned.tiling = tiling;
   const int resident = resident_blocks(tiling, *layout, limits);
-  const int64_t tiles = count_tiles(launch, tiling.rows);
   planned.blocks = static_cast<int>(std::min<int64_t>(tiles, resident * limits.multiprocessors));
   planned.step_seconds = loop_step_seconds(launch, tiling, tiles, resident, limits);
   return true;

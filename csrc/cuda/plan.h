@@ -64,10 +64,10 @@ struct Layout {
   int shared_floats, scratch_floats;
 };
 
-// What the threads of a block tell each other about its rows.
+// What the threads of a block tell each other about its rows, or have no register to spare for.
 template <int kRows>
 struct RowState {
-  float value[kRows], gradient_norm[kRows], flat[kRows], frozen[kRows], keeps[kRows];
+  float value[kRows], kept[kRows], gradient_norm[kRows], flat[kRows], frozen[kRows], keeps[kRows];
 };
 
 // The kernels' one argument. It holds the job's arrays itself, so that nothing is copied to the

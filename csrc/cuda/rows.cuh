@@ -64,15 +64,16 @@ class Rows {
   // Calls visit(row, team) on each thread of the row's team.
   template <class Visit>
   static ADVMIMO_INLINE void each_row(const Visit& visit) {
-    const WarpTeam team{static_cast<int>(threadIdx.x % kTeam), kTeam};
-    for (int row = threadIdx.x / kTeam; row < kRows; row += blockDim.x / kTeam) visit(row, team);
+    const unsigned thread = thread_here();
+    const WarpTeam team{static_cast<int>(thread % kTeam), kTeam};
+    for (int row = thread / kTeam; row < kRows; row += blockDim.x / kTeam) visit(row, team);
   }
 
   // Calls visit(feature, first of four rows, offset in the iterate). A thread gets the same quads
   // each time, so it needs no barrier to read what it wrote in an earlier call.
   template <class Visit>
   static ADVMIMO_INLINE void each_quad(int features, const Visit& visit) {
-    for (unsigned at = threadIdx.x * kQuad; at < unsigned(features * kRows);
+    for (unsigned at = thread_here() * kQuad; at < unsigned(features * kRows);
          at += blockDim.x * kQuad) {
       visit(at / kRows, at % kRows, at);
     }
