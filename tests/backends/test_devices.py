@@ -9,6 +9,7 @@ from advmimo.defenses import AdversarialTraining, IterativeTraining
 from advmimo.experiments import TrainingRun, train_model
 from advmimo.objectives import Margin, SumAbove
 from advmimo.tasks import beam, power
+from advmimo.training import Plan, Recipe, Records, train
 from tests.pretend_gpu import PretendGpu
 from tests.support import mlp
 
@@ -52,3 +53,12 @@ def test_the_searches_over_cases(width):
         low = attacks.pgd(model, x, SumAbove(0.0), eps=0.5, steps=10).value.item()
         objective = SumAbove((low + high) / 2)
         assert certify.verify(model, x, objective, eps=0.5, attack=False).safe.item()
+
+
+def test_adversarial_training_of_narrow_convolutions():
+    layers = nn.Conv1d(2, 8, 3), nn.ReLU(), nn.MaxPool1d(2), nn.Flatten(), nn.Linear(8 * 15, 3)
+    records = Records(torch.randn(64, 2, 32), torch.randn(64, 3))
+    plan = Plan(network=nn.Sequential(*layers), records=records, recipe=Recipe(steps=2))
+    with PretendGpu().active():
+        trained = train(AdversarialTraining(ATTACK).apply(plan), device="cuda")
+        assert all(each.is_cuda for each in trained.parameters())
