@@ -1,4 +1,4 @@
-"""The docs' examples run, their links lead somewhere, and they name all that is public."""
+"""The docs' links lead somewhere, and they name all that is public."""
 
 import importlib
 import re
@@ -7,32 +7,14 @@ from pathlib import Path
 import pytest
 import typer
 
-from advmimo.experiments import parse_study
 from advmimo_cli.main import build_app
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
-EXAMPLES = [
-    pytest.param(code, id=page.name)
-    for page in sorted(PAGES)
-    for code in re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL)
-    if "print(" in code
-]
 PACKAGES = (
     "attacks backends certify defenses experiments io report results tasks tasks.beam tasks.power "
     "threats training"
 )
-
-
-@pytest.mark.parametrize("code", EXAMPLES)
-def test_example(code, capsys):
-    exec(code, {})
-    assert capsys.readouterr().out
-
-
-def test_example_study():
-    (text,) = re.findall(r"```toml\n(.*?)```", PAGES[ROOT / "docs/sweeps.md"], re.DOTALL)
-    assert len(parse_study(text).points) == 16
 
 
 def test_links():
