@@ -5,13 +5,24 @@ import re
 from collections.abc import Collection
 from numbers import Integral, Real
 
+__all__ = ["AdvmimoError", "BackendError", "InputError", "InputWarning"]
+
 
 class AdvmimoError(Exception):
-    """A fault that the user can mend; the message names the cause."""
+    """The base of the errors that a user can mend. The message names the cause in one line."""
 
 
 class InputError(AdvmimoError, ValueError):
-    """An argument, a setting or a file's content is not valid."""
+    """An argument, a setting or a file's content is not valid. It is also a `ValueError`.
+
+    Example:
+        >>> from advmimo import InputError, threats
+        >>> try:
+        ...     threats.Threat(eps=-1)
+        ... except InputError as error:
+        ...     print(error)
+        eps must be finite and not negative, not -1
+    """
 
 
 class InputWarning(UserWarning):
@@ -19,7 +30,7 @@ class InputWarning(UserWarning):
 
 
 class BackendError(AdvmimoError, RuntimeError):
-    """The backend or device that was asked for cannot do the job."""
+    """The backend or device that was asked for cannot do the job. It is also a `RuntimeError`."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,4 +1,9 @@
-"""What an attacker maximises, and what counts as broken."""
+"""Objectives: the score that an attack raises, and the threshold past which a row is broken.
+
+An objective maps a model's outputs `[n, ...]` to one score for each row, `[n]`. Any such function
+will do for an attack. Those here also run in the compiled kernels, and all but `CrossEntropy` have
+bounds in `advmimo.certify`.
+"""
 
 import copy
 import math
@@ -15,6 +20,8 @@ from torch.nn import functional as F
 from advmimo.arrays import as_parts, as_tensor, can_read, check_finite, check_outputs
 from advmimo.errors import InputError
 
+__all__ = ["ChoiceCost", "CrossEntropy", "Margin", "Objective", "SquaredError", "SumAbove"]
+
 Rows = Tensor | slice
 CHOICE_SHARPNESS = 10.0
 # The least weight of a cross-entropy's gradient. Its twin is in csrc/common/class_objectives.h.
@@ -23,39 +30,56 @@ _LEAST_DOUBT = 1e-12
 
 @runtime_checkable
 class Objective(Protocol):
-    """What an attack maximises."""
+    """What an attack maximises: a score for each row, with a threshold.
+
+    Any object with these three members is one. A plain function of the outputs serves most attacks
+    too, but is always given the whole batch, so finished rows cannot be dropped.
+    """
 
     @property
     def threshold(self) -> float | None:
-        """A row is broken when its score is above this, or NaN."""
+        """A row is broken when its score is above this, or NaN. None if no score counts so."""
 
     def __call__(self, outputs: Tensor, /) -> Tensor:
-        """`[n, ...]` to one score a row, `[n]`."""
+        """Returns the scores `[n]` of a model's `outputs` `[n, ...]`. Higher is more harmful."""
 
     def select(self, rows: Tensor | slice, /) -> "Objective":
-        """The objective for a batch of only these rows."""
+        """Returns the objective for a batch of only these `rows`: indices, or a slice."""
 
 
 @dataclass(frozen=True)
 class SumAbove:
-    """The sum of the chosen `outputs` (along the last axis), broken past `threshold`."""
+    """The sum of some outputs, which must stay within a limit, as a cell's transmit powers must.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.objectives import SumAbove
+        >>> over_budget = SumAbove(500.0, outputs=slice(0, 2))
+        >>> over_budget(torch.tensor([[200.0, 250.0, 9.0], [300.0, 250.0, 9.0]]))
+        tensor([450., 550.])
+    """
 
     threshold: float
+    """A row is broken when the sum is above this, in the outputs' unit."""
     outputs: slice | int | Sequence[int] | None = None
+    """Which outputs are added, along the last axis; by default all. Any further axes, such as that
+    of a `Joint`'s networks, are added too."""
 
     def __post_init__(self) -> None:
         _check_threshold(self.threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
+        """Returns the sums `[n]` of `outputs` `[n, ...]`."""
         outputs = _with_feature_axis(outputs)
         parts = [outputs[..., piece] for piece in self._pieces(outputs.shape[-1])]
         return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).flatten(1).sum(1)
 
     def select(self, rows: Rows) -> Self:
+        """Returns itself, since it is the same for any `rows`."""
         return self
 
     def weights(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """How many times each of the outputs of `shape` is counted."""
+        """Returns how often each output of `shape` is counted, typed and placed as `like` is."""
         weights = like.new_zeros(shape)
         for piece in self._pieces(shape[-1]):
             weights[..., piece].add_(1)
@@ -96,6 +120,7 @@ class RowObjective:
         check_finite(self._data, name)
 
     def select(self, rows: Rows) -> Self:
+        """Returns the objective for a batch of only these `rows`: indices, or a slice."""
         if self._data.ndim < 2 or len(self._data) == 1:
             return self
         subset = copy.copy(self)
@@ -103,7 +128,7 @@ class RowObjective:
         return subset
 
     def data_for(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """The data, broadcast to outputs of `shape`, with the dtype and device of `like`."""
+        """Returns the data, broadcast to outputs of `shape`, in the dtype and device of `like`."""
         own = self._data.shape
         fits = len(own) in (0, 1, len(shape)) and all(
             size in (1, wanted) for size, wanted in zip(own[::-1], shape[::-1], strict=False)
@@ -121,7 +146,19 @@ class RowObjective:
 
 
 class SquaredError(RowObjective):
-    """The mean of |output - target|² over a row's outputs, which may be complex."""
+    """The mean of |output − target|² over a row's outputs, which may be complex.
+
+    Args:
+        target: What the outputs should be, `[n, ...]` as they are. An axis of size 1 is broadcast,
+            and one axis alone is the outputs' last, the same for every row.
+        threshold: A row is broken when its error is above this, in the outputs' unit squared.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.objectives import SquaredError
+        >>> SquaredError([[1.0, 1.0]])(torch.tensor([[1.0, 3.0]]))
+        tensor([2.])
+    """
 
     _may_be_complex = True
 
@@ -129,6 +166,7 @@ class SquaredError(RowObjective):
         super().__init__(target, "target", threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
+        """Returns the mean squared errors `[n]` of `outputs` `[n, ...]`."""
         outputs = _with_feature_axis(outputs)
         error = outputs - self.data_for(outputs.shape, outputs)
         power = as_parts(error).square().sum(-1) if error.is_complex() else error.square()
@@ -136,15 +174,28 @@ class SquaredError(RowObjective):
 
 
 class ChoiceCost(RowObjective):
-    """Σ softmax(10 · output) · cost: a smooth stand-in for the cost of the argmax.
+    """The cost of choosing the largest output, as when a network picks a beam.
 
+    That choice has no gradient, so the score is a smooth stand-in: Σ softmax(10 · output) · cost.
     The softmax is along the last axis, so the choices of a `Joint`'s networks add their costs.
+
+    Args:
+        cost: What each choice would cost, in any unit: `[n, ...]` as the outputs are, or
+            `[choices]` for all rows. An axis of size 1 is broadcast.
+        threshold: A row is broken when the smooth cost is above this.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.objectives import ChoiceCost
+        >>> ChoiceCost([0.0, 4.0])(torch.tensor([[0.0, 2.0], [1.0, 1.0]]))  # a clear lead; a tie
+        tensor([4., 2.])
     """
 
     def __init__(self, cost: Tensor | ArrayLike, threshold: float | None = None) -> None:
         super().__init__(cost, "cost", threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
+        """Returns the smooth costs `[n]` of `outputs` `[n, ..., choices]`."""
         outputs = _with_feature_axis(_real(outputs, self))
         shares = torch.softmax(CHOICE_SHARPNESS * outputs, -1)
         return (shares * self.data_for(outputs.shape, outputs)).flatten(1).sum(1)
@@ -158,6 +209,7 @@ class LabelObjective:
     """
 
     on_logits = True
+    """Tells attacks to leave out a model's last softmax or log-softmax."""
 
     def __init__(self, labels: Tensor | ArrayLike, threshold: float | None) -> None:
         if threshold is not None:
@@ -180,6 +232,7 @@ class LabelObjective:
                 raise InputError(f"labels must be class numbers from 0 up, not {smallest}")
 
     def select(self, rows: Rows) -> Self:
+        """Returns the objective for a batch of only these `rows`: indices, or a slice."""
         labels = self._labels
         if labels.shape[:1] in ((), (1,)):
             return self
@@ -188,11 +241,12 @@ class LabelObjective:
         return subset
 
     def check_rows(self, count: int) -> None:
+        """Raises an `InputError` unless the labels fit a batch of `count` rows."""
         if self._labels.shape[:1] not in ((), (1,), (count,)):
             raise InputError(f"there are {len(self._labels)} labels for {count} rows")
 
     def labels_for(self, shape: Sequence[int], device: torch.device) -> Tensor:
-        """Int64 `[n, choices]`, for outputs of `shape` that make so many choices of a class."""
+        """Returns the labels on `device`, as int64 `[n, choices]` for outputs of `shape`."""
         name, axis = type(self).__name__, class_axis(shape)
         if axis is None:
             raise InputError(
@@ -235,11 +289,22 @@ class LabelObjective:
 
 
 class Margin(LabelObjective):
-    """The best other logit less the label's, so that a misclassified row is broken, above 0.
+    """How far a classifier is from the right answer: the best other logit less the label's.
+
+    Logits are a classifier's scores before its softmax. The threshold is 0, so a row is broken when
+    it is misclassified. Attacks and bounds leave out a model's last softmax or log-softmax.
 
     Args:
         labels: `[n]` class numbers from 0, or one for all rows.
-        targeted: Reverses the sign: a row is broken once its label's logit is the largest.
+        targeted: Takes the labels for the classes that the attacker wants. The sign is reversed, so
+            a row is broken once its label's logit is the largest.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.objectives import Margin
+        >>> logits = torch.tensor([[3.0, 1.0, 0.0], [3.0, 1.0, 0.0]])
+        >>> Margin([0, 1])(logits)  # right by 2, and wrong by 2
+        tensor([-2.,  2.])
     """
 
     def __init__(self, labels: Tensor | ArrayLike, targeted: bool = False) -> None:
@@ -247,6 +312,7 @@ class Margin(LabelObjective):
         self.targeted = bool(targeted)
 
     def __call__(self, outputs: Tensor) -> Tensor:
+        """Returns the margins `[n]` of `outputs` `[n, classes]`, which it takes for logits."""
         own, others = self._split(outputs)
         # Not `amax`, which shares the gradient among ties: their directions could cancel.
         best = others.gather(2, _constant(others).argmax(2, keepdim=True))[..., 0]
@@ -260,18 +326,28 @@ class Margin(LabelObjective):
 
 
 class CrossEntropy(LabelObjective):
-    """-log softmax(logits)[label], in nats. Its gradient keeps its direction at any confidence.
+    """A classifier's usual training loss: −log softmax(logits)[label], in nats.
+
+    Its gradient keeps its direction at any confidence. Attacks leave out a model's last softmax or
+    log-softmax. It has no bound in `advmimo.certify`; `Margin` has.
 
     Args:
-        labels: `[n]` class numbers from 0, or one for all rows. For outputs `[n, k, classes]`,
-            as a `Joint` gives, `[n, k]` or `[n, 1]`; the k cross-entropies are added.
-        threshold: A row is broken above it.
+        labels: `[n]` class numbers from 0, or one for all rows. For outputs `[n, k, classes]`, as a
+            `Joint` gives, they are `[n, k]` or `[n, 1]`, and the k cross-entropies are added.
+        threshold: A row is broken when its loss is above this, in nats.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.objectives import CrossEntropy
+        >>> CrossEntropy([0])(torch.zeros(1, 2))  # log 2, for an even guess
+        tensor([0.6931])
     """
 
     def __init__(self, labels: Tensor | ArrayLike, threshold: float | None = None) -> None:
         super().__init__(labels, threshold)
 
     def __call__(self, outputs: Tensor) -> Tensor:
+        """Returns the losses `[n]` of `outputs` `[n, classes]`, which it takes for logits."""
         # From the odds against the label, the slope 1 - p is the sum of the other classes' shares.
         odds = self._log_odds(outputs)
         least = max(_LEAST_DOUBT, torch.finfo(odds.dtype).tiny ** (1 / 3))
@@ -279,7 +355,7 @@ class CrossEntropy(LabelObjective):
         return (F.softplus(odds) + lacking * (odds - _constant(odds)).nan_to_num(0)).sum(1)
 
     def logarithm(self, outputs: Tensor) -> Tensor:
-        """Of the value, `[n]`. It still tells points apart where the value underflows."""
+        """Returns the log of the loss of `outputs`, `[n]`, which still differs where that is 0."""
         odds = self._log_odds(outputs)
         return torch.where(odds < -20, odds, F.softplus(odds.double()).log()).logsumexp(1)
 

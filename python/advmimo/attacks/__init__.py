@@ -1,4 +1,13 @@
-"""Attacks on any torch model, for any objective."""
+"""Attacks: searches for a small change of a model's input that does the most harm.
+
+Each one raises an objective of the model's outputs, for every row (sample) of `x`, within a budget
+`eps`. A row whose score passes the objective's threshold is *broken*. `pgd` is the standard attack,
+and describes in full the arguments that all of them share. `auto` is the strongest.
+
+An attack that fails proves nothing; `advmimo.certify` gives proofs. The classes are the same
+attacks as frozen values, for an evaluation or a defence to hold:
+`PGD(eps=0.1)(model, x, objective)`.
+"""
 
 from advmimo.attacks.automatic import Auto, MinEps, MinEpsResult, auto, min_eps
 from advmimo.attacks.black_box import SPSA, SPSAResult, spsa

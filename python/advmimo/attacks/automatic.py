@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.attacks.base import BudgetedAttack, SharedOptions, as_function, draw_shares
+from advmimo.attacks.base import BudgetedAttack, SharedOptions, draw_shares
 from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
@@ -38,18 +38,12 @@ _COST_UNDER_CHANCE = 16
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Auto(BudgetedAttack):
-    """PGD as the papers run it, restarts whose step decays from eps, and a climb from the best of
-    many sampled points. Where gradients are missing or may mislead, it goes on to queries.
-    For a `ChoiceCost` it also runs PGD on smaller outputs, in case they saturate its softmax.
-    A row with at most three numbers to choose is also searched on a grid over all of their range.
-
-    The best point is kept. A row stops once it is broken, so it breaks every row that `PGD` does.
-    With no threshold, every row's value is at least PGD's.
-    """
+    """The attack of `auto`, several searches that need no tuning, as a frozen value."""
 
     restarts: int = 7
+    """The number of further searches, each from another point within the budget."""
     steps: int = 40
-    """Of each restart, and of the climb."""
+    """The steps of each restart, and of the climb from the best sample."""
     samples: int = 512
     """Random points that are scored, with no gradient; 0 leaves out the climb and the grid."""
     coarse_restarts: bool = True
@@ -142,20 +136,28 @@ class Auto(BudgetedAttack):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class MinEpsResult(Result[Array]):
-    """`x_adv` is each row's smallest perturbation that breaks it."""
+    """What `min_eps` found. `x_adv` has each row's smallest perturbation that breaks it."""
 
     eps: Array
-    """`[n]` float64: its size, or infinity if none was found. Where the budget differs by
-    feature, it is that of the feature with the largest. A threat's `free` is no part of it."""
+    """`[n]` float64: the size of that perturbation, or infinity if none was found. Where the budget
+    differs by feature, it is that of the feature with the largest. A threat's `free` is no part of
+    it."""
 
     def success_rate(self, budgets: Amount) -> Tensor:
-        """`[budgets]`: the share of rows that each budget breaks, after any leading axis."""
+        """Reads the success curve from the smallest budgets, with no further attack.
+
+        Args:
+            budgets: A number or a list of them, in the units of `eps`.
+
+        Returns:
+            The share of rows that each budget breaks: `[budgets]`, or `[models, budgets]`.
+        """
         smallest = as_tensor(self.eps, "eps")
         limits = as_tensor(budgets, "budgets").to(smallest).reshape(-1, 1)
         return (smallest[..., None, :] <= limits).double().mean(-1)
 
     def plot(self) -> "Figure":
-        """The share of broken rows against the budget, up to the largest that a row needed."""
+        """Returns a figure of the share of broken rows against the budget."""
         smallest = self._by_row()["eps"]
         budgets = torch.cat([smallest.new_zeros(1), smallest[smallest.isfinite()]]).unique()
         places = torch.searchsorted(
@@ -167,13 +169,10 @@ class MinEpsResult(Result[Array]):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MinEps(Auto):
-    """For each row, the smallest budget up to `eps` that breaks it: `Auto`, then bisection.
-
-    Under a random threat the attacker cannot know that budget. The result is `Auto`'s, and `eps`
-    tells how far its perturbation could have been turned down, on the draw that it was scored on.
-    """
+    """The search of `min_eps`, `Auto` and then bisection, as a frozen value."""
 
     bisections: int = 10
+    """How often the range that holds a row's smallest budget is halved."""
     needs_threshold: ClassVar[bool] = True
     serves_smaller_budgets: ClassVar[bool] = True
 
@@ -203,7 +202,10 @@ class MinEps(Auto):
         return problem.result(MinEpsResult, run, eps=torch.where(outcome.success, sizes, math.inf))
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
-        """One search serves several budgets, and `eps` picks from what it found."""
+        """Returns the findings on `testbed` at `eps`, and shows progress under `label`.
+
+        One search serves several budgets, and `eps` picks from what it found.
+        """
         # To press on would lose each row's smallest perturbation.
         aim, x = testbed.aims[0]._replace(further=()), testbed.x
         threat = self.threat_model.within(aim.threat or testbed.threat)
@@ -267,7 +269,62 @@ def _share_used(region: Region, points: Tensor) -> Tensor:
     return shares.amax(-1) if region.norm == "linf" else shares.square().sum(-1).sqrt()
 
 
-auto = as_function(Auto, "auto")
+def auto(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    restarts: int = Auto.restarts,
+    steps: int = Auto.steps,
+    samples: int = Auto.samples,
+    coarse_restarts: bool = Auto.coarse_restarts,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """The strongest attack: several searches with nothing to tune, of which the best point is kept.
+
+    It runs the default `pgd`, restarts whose step decays from eps, and a climb from the best of
+    many sampled points. Where gradients are missing or may mislead, it goes on to queries, as in
+    `spsa`. For a `ChoiceCost` it also runs PGD on smaller outputs, in case they saturate its
+    softmax. A row with at most three numbers to choose is also searched on a grid over all of their
+    range.
+
+    Unless the threat is random, it breaks every row that `pgd` does. A row stops once it is broken,
+    so its score may be below PGD's; every other row's is at least PGD's. With no `generator`, the
+    restarts and the samples are the same at every call.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to raise, `[n]` from the model's outputs.
+        eps: The budget in the units of x, unless the threat has one.
+        restarts: The number of further searches, each from another point within the budget.
+        steps: The steps of each restart, and of the climb.
+        samples: The number of points that are scored with no gradient; 0 leaves out the climb and
+            the grid.
+        coarse_restarts: Lets the restarts use 16-bit gradients where a kernel has them. Scores stay
+            in float32.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        The best attacked inputs that were found, their scores `[n]`, and which rows are broken.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> attacks.auto(model, x, objectives.SumAbove(1.0), eps=0.1).success
+        tensor([False,  True])
+    """
+    attack = Auto(
+        eps=eps,
+        restarts=restarts,
+        steps=steps,
+        samples=samples,
+        coarse_restarts=coarse_restarts,
+        **shared,
+    )
+    return attack(model, x, objective)
 
 
 def min_eps(
@@ -279,5 +336,29 @@ def min_eps(
     bisections: int = MinEps.bisections,
     **shared: Unpack[SharedOptions],
 ) -> MinEpsResult[Array]:
-    """The smallest budget, up to `eps`, that breaks each row; see `MinEps`."""
+    """Finds how small a perturbation breaks each row: `auto` at `eps`, and then bisection.
+
+    The answer is the smallest that the search found, so a smaller one may exist. Under a random
+    threat the attacker cannot know that budget. The result is then `auto`'s, and its `eps` tells
+    how far the perturbation could have been turned down, on the draw that it was scored on.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: An `Objective` that has a threshold.
+        eps: The largest budget to try, in the units of x, unless the threat has one.
+        bisections: How often the range that holds a row's smallest budget is halved.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        A `Result` that also has each row's `eps` `[n]`, which is infinite for an unbroken row.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> found = attacks.min_eps(model, x, objectives.SumAbove(1.0), eps=0.2)
+        >>> [round(eps, 2) for eps in found.eps.tolist()]
+        [inf, 0.05]
+    """
     return MinEps(eps=eps, bisections=bisections, **shared)(model, x, objective)

@@ -1,9 +1,8 @@
 """What all attacks share: a threat, a call on some rows, and a run over a test set."""
 
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, ParamSpec, Protocol, Self, TypedDict, cast
+from typing import Any, ClassVar, Self, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -19,8 +18,6 @@ from advmimo.objectives import Objective
 from advmimo.threats.region import Chance
 from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import NORMS, Norm
-
-Options = ParamSpec("Options")
 
 
 class SharedOptions(TypedDict, total=False):
@@ -39,26 +36,31 @@ class BudgetedAttack:
     """An attack within a threat: `threat`, or the plain one of `eps`, `norm` and `bounds`."""
 
     eps: Amount | None = None
+    """The budget: how far the input may move, in its own units. A number or an array."""
     bounds: Bounds | None = None
+    """`(low, high)`: the range that the attacked input must stay in."""
     norm: Norm = "linf"
-    """These three are as in `Threat`, and give what `threat` leaves open."""
+    """Under "linf" each feature may move by `eps`; under "l2" that is a row's whole move."""
     threat: Threat | None = None
+    """What the attacker may do. `eps`, `bounds` and `norm` give what it leaves open."""
     fixed_inputs: Any = field(default=None, repr=False)
     """The model's further arguments; see `FixedInputs`."""
     generator: torch.Generator | None = None
     """For whatever is random. Without one, each call is seeded by the operating system."""
     backend: Backend = "auto"
+    """Where it runs: "native" on a compiled kernel, "torch" on none, or "auto" to choose."""
     threat_model: Threat = field(init=False, repr=False, compare=False)
     """The whole threat, with its budget."""
     row_by_row: ClassVar[bool] = True
     """A row's result does not depend on the other rows' values, as privacy needs."""
     needs_threshold: ClassVar[bool] = False
+    """Whether it works only on an objective that has a threshold."""
     serves_smaller_budgets: ClassVar[bool] = False
     """One search of a test set answers for every budget up to the attack's own."""
     is_aimed: ClassVar[bool] = True
     """False for noise, which runs once: the worse of a draw for each aim would flatter it."""
     comparing_rounds: ClassVar[int] = 1
-    """See `Chance.rounds`; more for an attack that chooses among its runs."""
+    """Under a random threat, points are compared on this many times the draws of one step."""
 
     def __post_init__(self) -> None:
         if self.norm not in NORMS or self.backend not in BACKENDS:
@@ -74,21 +76,36 @@ class BudgetedAttack:
         return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
-        """Maximises `objective(model(x_adv))` for each row of `x` `[n, ...]`.
+        """Maximises `objective(model(x_adv))` for each row of `x`.
 
-        Each model of a list gets its own perturbation, and may have its own objective.
+        Args:
+            model: A module, a function of a batch, or a list of them, as in `pgd`.
+            x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+            objective: The score to raise, `[n]` from the model's outputs.
+
+        Returns:
+            What the attack's function returns: the attacked inputs, with their scores.
         """
         problem = self._problem(model, x, objective)
         return problem.result(Result, self._run(problem))
 
     def under(self, threat: Threat) -> Self:
-        """The same attack, with `threat` and its budget in place of its own."""
+        """Returns the same attack, with `threat` and its budget in place of its own."""
         rest = replace(threat, eps=None, bounds=None)
         limits: dict[str, Any] = {"eps": threat.eps, "norm": threat.norm, "bounds": threat.bounds}
         return replace(self, **limits, threat=rest, fixed_inputs=None)
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
-        """Attacks a test set within its task's threat. `eps` is the budget to answer for."""
+        """Attacks a test set within its task's threat, as `experiments.evaluate` asks.
+
+        Args:
+            testbed: The test inputs, with the task's threat and aims.
+            eps: The budget to answer for, in input units.
+            label: What the progress display calls this attack.
+
+        Returns:
+            The attacked inputs for each aim, which the test set then measures.
+        """
         threat = self.threat_model.within(testbed.threat)
         aims = testbed.aims if self.is_aimed and not testbed.rehearsal else testbed.aims[:1]
         threats = [self.threat_model.within(aim.threat or testbed.threat) for aim in aims]
@@ -112,13 +129,23 @@ class BudgetedAttack:
 
     @property
     def stops_when_broken(self) -> bool:
+        """Whether the search leaves a row as soon as it is broken."""
         return False
 
     def pressed_on(
         self, model: Models, x: Tensor, further: Sequence[Objective], broken: Tensor
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Of the rows that are `broken` `[n]`, those that each of `further` breaks in its turn:
-        their places, their `x_adv` and their variable."""
+        """Attacks broken rows again, for a greater harm than the one at which the search stopped.
+
+        Args:
+            model: The model that was attacked.
+            x: All of the clean inputs, `[n, ...]`.
+            further: Objectives to try in turn, each on the rows that the earlier ones left.
+            broken: `[n]` bool, the rows to attack.
+
+        Yields:
+            For each objective, the indices, `x_adv` and `variable` of the rows that it breaks.
+        """
         rows = broken.nonzero()[:, 0]
         for objective in further:
             attack = self._follow_up().under(self.threat_model.select(x, rows))
@@ -201,26 +228,6 @@ class BudgetedAttack:
             generator = torch.Generator(x.device)
             generator.seed()
         return generator
-
-
-class AttackFunction(Protocol[Options]):
-    def __call__(
-        self, model: Models, x: Array, objective: Objectives, *_: Options.args, **__: Options.kwargs
-    ) -> Result[Array]: ...
-
-
-def as_function(kind: Callable[Options, BudgetedAttack], name: str) -> AttackFunction[Options]:
-    """`kind(**options)(model, x, objective)` as one call, with the class's options and text."""
-
-    def attack(model: Models, x: Array, objective: Objectives, **options: Any) -> Result[Array]:
-        return kind(**options)(model, x, objective)  # type: ignore[call-arg]
-
-    call, options = inspect.signature(attack), inspect.signature(kind).parameters.values()
-    *arguments, _ = call.parameters.values()
-    attack.__signature__ = call.replace(parameters=[*arguments, *options])  # type: ignore[attr-defined]
-    attack.__name__ = attack.__qualname__ = name
-    attack.__module__, attack.__doc__ = kind.__module__, kind.__doc__
-    return attack  # type: ignore[return-value]
 
 
 def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:

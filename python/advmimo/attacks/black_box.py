@@ -31,6 +31,8 @@ _PROBE_SHARE = 0.25
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SPSAResult(Result[Array]):
+    """What `spsa` found, and how often it had to ask the model."""
+
     queries: Array
     """`[n]`: how many inputs the model was given for each row. A CUDA graph cannot drop a broken
     row, but stops counting for it."""
@@ -44,16 +46,12 @@ class SPSAResult(Result[Array]):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class SPSA(BudgetedAttack):
-    """Momentum steps along a gradient that is estimated from pairs of random probes.
-
-    Every probe is within the budget. The best iterate is kept, and a broken row asks no more.
-    Until some probes differ, each step tries a new random point. Under a random threat each probe
-    is a mean over draws, and the last iterate is kept.
-    """
+    """The attack of `spsa`, which needs only the model's outputs, as a frozen value."""
 
     steps: int = 30
+    """The number of steps."""
     pairs: int = 10
-    """Of probes, for each step."""
+    """The pairs of probes from which each step estimates the gradient."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -193,5 +191,35 @@ def spsa(
     pairs: int = SPSA.pairs,
     **shared: Unpack[SharedOptions],
 ) -> SPSAResult[Array]:
-    """Simultaneous perturbation stochastic approximation; see `SPSA`."""
+    """Simultaneous perturbation stochastic approximation (SPSA): an attack with no gradients.
+
+    It needs only the model's outputs. It takes momentum steps along a gradient that it estimates
+    from pairs of random probes, all within the budget. Until some probes differ, each step tries a
+    new random point. The best point is kept, and a broken row asks no more. Under a random threat
+    each probe is a mean over draws, and the last point is kept.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to raise, `[n]` from the model's outputs.
+        eps: The budget in the units of x, unless the threat has one.
+        steps: The number of steps.
+        pairs: The pairs of probes for each step. A step costs a row 2 · pairs + 1 queries.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        A `Result` that also has `queries` `[n]`: how many inputs the model was given for each row.
+
+    Raises:
+        BackendError: The backend is "native"; this attack has no kernel.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> seeded = torch.Generator().manual_seed(0)
+        >>> result = attacks.spsa(model, x, objectives.SumAbove(1.0), eps=0.1, generator=seeded)
+        >>> result.success, int(result.queries[0])
+        (tensor([False,  True]), 631)
+    """
     return SPSA(eps=eps, steps=steps, pairs=pairs, **shared)(model, x, objective)

@@ -31,9 +31,10 @@ _PROBE_STEPS = 6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CurveResult(Result[Array]):
-    """`x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the top budget.
+    """What `success_curve` found: the share of broken rows at each budget.
 
-    A row is `stuck` if it could not be moved at the largest budget that did not break it.
+    `x_adv` breaks a row within its `eps`; for an unbroken row it is PGD's at the largest budget. A
+    row is `stuck` if it could not be moved at the largest budget that did not break it.
     """
 
     eps: Array
@@ -41,10 +42,13 @@ class CurveResult(Result[Array]):
     rates: Array
     """`[budgets]` float64, in the order given: the share of rows that each breaks."""
     budgets: Array
-    """Shaped as `rates`."""
+    """The budgets that were asked for, shaped as `rates`."""
 
     def to_pandas(self, by_row: bool = False) -> Any:
-        """A DataFrame with a line for each budget, or else for each row; and for each model."""
+        """Returns a DataFrame with a line for each budget, or with `by_row` for each row of x.
+
+        Each model of a list has lines of its own.
+        """
         if by_row:
             return super().to_pandas()
         budgets, rates = self._curves()
@@ -53,7 +57,7 @@ class CurveResult(Result[Array]):
         return data_frame({name: each.flatten().numpy() for name, each in columns.items()})
 
     def plot(self) -> "Figure":
-        """The share of broken rows against the budget."""
+        """Returns a figure of the share of broken rows against the budget."""
         budgets, rates = self._curves()
         return success_figure(budgets[0].tolist(), rates.tolist())
 
@@ -90,16 +94,36 @@ def success_curve(
     unit: Amount | None = None,
     **shared: Unpack[SharedOptions],
 ) -> CurveResult[Array]:
-    """The success rate at `eps = budget · unit` for each of `budgets`.
+    """Measures the share of rows that each of several budgets breaks, in one search.
 
-    `unit` broadcasts to x; by default it is the eps of the threat, or else 1.
     A row that one budget breaks counts as broken at all larger ones. Short attacks bisect the
-    budgets for each row, and it counts as unbroken only once it has withstood the default `pgd`
-    at that budget or at a larger one, and `auto` too where gradients are missing or may mislead.
+    budgets for each row, and it counts as unbroken only once it has withstood the default `pgd` at
+    that budget or at a larger one, and `auto` too where gradients are missing or may mislead.
 
     Under a random threat an attacker cannot tell which budget a row needs. So each budget gets an
-    attack of its own, and its rate is of that attack alone, on one draw that none of them met.
-    A row's `eps` is then the budget from which on all break it, and `x_adv` is the largest's.
+    attack of its own, and its rate is of that attack alone, on one draw that none of them met. A
+    row's `eps` is then the budget from which on all break it, and `x_adv` is the largest's.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: An `Objective` that has a threshold.
+        budgets: A list of numbers, in any order. Each stands for `eps = budget · unit`.
+        unit: The `eps` of a budget of 1, in the units of x: a number, or an array that broadcasts
+            to x. By default it is the threat's `eps`, or else 1.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        A `Result` that also has `rates` `[budgets]`, each row's smallest budget `eps` `[n]`, and a
+        `plot()`.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> limit = objectives.SumAbove(1.0)
+        >>> attacks.success_curve(model, x, limit, budgets=[0.01, 0.1, 0.5]).rates.tolist()
+        [0.0, 0.5, 1.0]
     """
     check_amount("unit", unit)
     if unit is None and getattr(shared.get("threat"), "eps", None) is None:

@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import torch
 from torch import Tensor
 
-from advmimo.attacks.base import BudgetedAttack, as_function
-from advmimo.attacks.problem import Models, Problem
+from advmimo.attacks.base import BudgetedAttack, SharedOptions
+from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.protocol import Attack
+from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import settling
 from advmimo.backends import native
 from advmimo.backends.dispatch import Backend, Run
@@ -20,13 +21,13 @@ from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import Objective
 from advmimo.threats.region import Operand, Region
-from advmimo.threats.threat import Amount, check_amount
-from advmimo.threats.units import TimesRms
+from advmimo.threats.threat import Amount, Bounds, Threat, check_amount
+from advmimo.threats.units import Norm, TimesRms
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class FGSM(BudgetedAttack):
-    """The fast gradient sign method, one step: x + eps · sign(∇ objective)."""
+    """The attack of `fgsm`, one step along the gradient's sign, as a frozen value."""
 
     def _run(self, problem: Problem) -> Run:
         # In a box a longer step ends at the same corner, and gets there from the spare start too.
@@ -36,7 +37,7 @@ class FGSM(BudgetedAttack):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class RandomSign(BudgetedAttack):
-    """The control: x ± eps, with each sign from a fair coin; under L2, scaled to the ball."""
+    """The noise of `random_sign`, a control for the real attacks, as a frozen value."""
 
     is_aimed: ClassVar[bool] = False
 
@@ -67,7 +68,9 @@ def _movable(region: Region) -> Tensor:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class _Iterative(BudgetedAttack):
     steps: int
+    """The number of gradient steps."""
     step_size: Amount | None = None
+    """The length of a step, in the units of `eps`. None scales it to the budget and the steps."""
     early_stop: bool = False
     """Lets a row stop as soon as it is broken."""
 
@@ -98,10 +101,14 @@ class _Iterative(BudgetedAttack):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class PGD(_Iterative):
-    """Projected gradient descent: sign steps, by default of 2 eps / steps; gives the last.
+    """The attack of `pgd`, projected gradient descent, as a frozen value.
 
-    Under a random threat, or an L2 budget behind a channel, the default steps have momentum, start
-    longer, and decay.
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> attack = attacks.PGD(eps=0.1, steps=10)
+        >>> attack(torch.nn.ReLU(), torch.tensor([[0.4, 0.5]]), objectives.SumAbove(1.0)).success
+        tensor([True])
     """
 
     steps: int = 40
@@ -148,10 +155,11 @@ def _random_point(region: Region, uniform: Tensor, backend: Backend) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class MIFGSM(_Iterative):
-    """Sign steps, by default of eps / steps, along m ← decay · m + g / ‖g‖₁, row by row."""
+    """The attack of `mi_fgsm`, sign steps with momentum, as a frozen value."""
 
     steps: int = 10
     decay: float = 0.1
+    """The share of the momentum that each step keeps."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -188,7 +196,185 @@ def examples(
     return found
 
 
-fgsm = as_function(FGSM, "fgsm")
-random_sign = as_function(RandomSign, "random_sign")
-pgd = as_function(PGD, "pgd")
-mi_fgsm = as_function(MIFGSM, "mi_fgsm")
+def pgd(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    bounds: Bounds | None = None,
+    norm: Norm = "linf",
+    threat: Threat | None = None,
+    fixed_inputs: Any = None,
+    generator: torch.Generator | None = None,
+    backend: Backend = "auto",
+    steps: int = PGD.steps,
+    step_size: Amount | None = None,
+    early_stop: bool = False,
+    random_start: bool = False,
+) -> Result[Array]:
+    """Projected gradient descent (PGD): many short steps that raise the objective.
+
+    Each step follows the sign of the gradient, or under L2 its direction, and is then brought back
+    within the budget. The result is the last point. Under a random threat, or an L2 budget behind a
+    channel, the default steps have momentum, start longer and decay, and the best point is kept.
+
+    Args:
+        model: A module, or a function of a batch. It runs in eval mode, and is left as it was. Each
+            model of a list gets a perturbation of its own, and the result gains a leading axis. For
+            one perturbation that meets them all, give a `Joint`.
+        x: The clean inputs `[n, ...]`, one sample a row: a tensor or a NumPy array, real or
+            complex.
+        objective: The score to raise: one of `advmimo.objectives`, or any function from the model's
+            outputs to `[n]`. A list of models may have a list of objectives.
+        eps: The budget: how far the input may move, in the units of x. It is a number, or an array
+            that broadcasts to x, such as `[n, 1]` for a budget for each row; 0 freezes a feature.
+            It is needed unless the threat has one.
+        bounds: `(low, high)`, the range that the attacked input must stay in. Each is a number, an
+            array or None. x must lie within it.
+        norm: "linf" lets each feature move by up to `eps`. "l2" limits the length of a row's whole
+            move, to ‖(x_adv − x) / eps‖₂ ≤ 1.
+        threat: A `Threat`, for an attacker who has further limits or who acts through a channel.
+            `eps`, `bounds` and `norm` give what it leaves open, and apply to what that attacker
+            chooses. A limit that is given in both places is an error.
+        fixed_inputs: The model's arguments after x, which are not attacked: one array, a tuple of
+            them, a dict of keywords, or a `FixedInputs`.
+        generator: The source of whatever is random. Without one, the operating system seeds each
+            call; torch's global generator is never used.
+        backend: "auto" takes a compiled kernel where one fits, "native" insists on one, and "torch"
+            uses autograd alone. They agree to rounding.
+        steps: The number of gradient steps.
+        step_size: The length of a step, in the units of `eps`; by default 2 · eps / steps.
+        early_stop: Lets a row stop as soon as it is broken. The objective needs a threshold.
+        random_start: Starts at a uniformly random point within the budget, and not at x.
+
+    Returns:
+        The attacked inputs `x_adv`, their scores `value` `[n]`, and in `success` `[n]` the rows
+        that are broken. They are NumPy arrays if x was one.
+
+    Raises:
+        InputError: An argument is not valid, x holds NaN, or the model has no gradient.
+        BackendError: The backend is "native", and there is no kernel for the job.
+
+    Example:
+        A model's two outputs must not sum to more than 1. A move of 0.1 breaks the second row.
+
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> result = attacks.pgd(model, x, objectives.SumAbove(1.0), eps=0.1)
+        >>> result.x_adv
+        tensor([[0.2000, 0.3000],
+                [0.5000, 0.6000]])
+        >>> result.value, result.success
+        (tensor([0.5000, 1.1000]), tensor([False,  True]))
+    """
+    return PGD(
+        eps=eps,
+        bounds=bounds,
+        norm=norm,
+        threat=threat,
+        fixed_inputs=fixed_inputs,
+        generator=generator,
+        backend=backend,
+        steps=steps,
+        step_size=step_size,
+        early_stop=early_stop,
+        random_start=random_start,
+    )(model, x, objective)
+
+
+def fgsm(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """The fast gradient sign method (FGSM): one step, to x + eps · sign(∇ objective).
+
+    It is the quickest attack, and usually weaker than `pgd`. Under L2 the step follows the
+    gradient's direction.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to raise, `[n]` from the model's outputs.
+        eps: The budget in the units of x, unless the threat has one.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        The attacked inputs, their scores `[n]`, and which rows are broken.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> attacks.fgsm(model, x, objectives.SumAbove(1.0), eps=0.1, bounds=(0, 0.55)).x_adv
+        tensor([[0.2000, 0.3000],
+                [0.5000, 0.5500]])
+    """
+    return FGSM(eps=eps, **shared)(model, x, objective)
+
+
+def mi_fgsm(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    steps: int = MIFGSM.steps,
+    step_size: Amount | None = None,
+    early_stop: bool = False,
+    decay: float = MIFGSM.decay,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """Momentum iterative FGSM: sign steps along a running sum of the gradients.
+
+    For each row, the momentum follows m ← decay · m + g / ‖g‖₁, where g is the gradient.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to raise, `[n]` from the model's outputs.
+        eps: The budget in the units of x, unless the threat has one.
+        steps: The number of gradient steps.
+        step_size: The length of a step, in the units of `eps`; by default eps / steps.
+        early_stop: Lets a row stop as soon as it is broken. The objective needs a threshold.
+        decay: The share of the momentum that each step keeps.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        The attacked inputs, their scores `[n]`, and which rows are broken.
+    """
+    attack = MIFGSM(
+        eps=eps, steps=steps, step_size=step_size, early_stop=early_stop, decay=decay, **shared
+    )
+    return attack(model, x, objective)
+
+
+def random_sign(
+    model: Models,
+    x: Array,
+    objective: Objectives,
+    *,
+    eps: Amount | None = None,
+    **shared: Unpack[SharedOptions],
+) -> Result[Array]:
+    """Noise of the attack's size: x ± eps, with each sign from a fair coin.
+
+    It is the control, which shows how much of an attack's harm any error of that size would do.
+    Under L2 the move is scaled to the length `eps`.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to report, `[n]` from the model's outputs. It does not guide the noise.
+        eps: The budget in the units of x, unless the threat has one.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        The noisy inputs, their scores `[n]`, and which rows are broken.
+    """
+    return RandomSign(eps=eps, **shared)(model, x, objective)

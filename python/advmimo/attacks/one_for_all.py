@@ -27,9 +27,12 @@ FitOn = tuple[Amount, Objectives] | tuple[Amount, Objectives, Threat]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class UniversalResult(Result[Array]):
+    """What `universal` found: one perturbation, and what it does to each row."""
+
     delta: Array
-    """Shaped as one row of the attacker's variable, to which it is added within the bounds. Where
-    the threat scales each row's budget, that row gets it times its scale."""
+    """The perturbation, shaped as one row of x, or of the threat's own variable. It is added to
+    each row within the bounds. Where the threat scales each row's budget, that row gets it times
+    its scale."""
 
 
 class _Fit(NamedTuple):
@@ -48,13 +51,10 @@ class _Fit(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Universal(BudgetedAttack):
-    """Fits one perturbation to some rows, by sign steps on their mean, and adds it to every row.
-
-    With a threshold it maximises a smooth count of broken rows, else the objective's mean, as it
-    does under a random threat.
-    """
+    """The attack of `universal`, one perturbation for all rows, as a frozen value."""
 
     steps: int = 60
+    """The number of gradient steps of the fit."""
     row_by_row: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -64,10 +64,16 @@ class Universal(BudgetedAttack):
     def __call__(
         self, model: Models, x: Array, objective: Objectives, fit_on: FitOn | None = None
     ) -> UniversalResult[Array]:
-        """`fit_on` is other rows and their objective, so that `x` is unseen; by default `x`.
+        """Fits one perturbation, and adds it to every row of `x`.
 
-        A threat with data for each row, or with `fixed_inputs` that have rows, needs a third entry
-        there: the threat for those rows.
+        Args:
+            model: A module, a function of a batch, or a list of them, as in `pgd`.
+            x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+            objective: The score to raise, `[n]` from the model's outputs.
+            fit_on: `(rows, objective)` or `(rows, objective, threat)` to fit on, as in `universal`.
+
+        Returns:
+            A `Result` that also has the perturbation, `delta`.
         """
         problem = seen = self._problem(model, x, objective)
         region = problem.region
@@ -200,5 +206,30 @@ def universal(
     steps: int = Universal.steps,
     **shared: Unpack[SharedOptions],
 ) -> UniversalResult[Array]:
-    """One perturbation for all rows; see `Universal`."""
+    """Fits one perturbation and adds it to every row, for an attacker who cannot see the input.
+
+    The fit takes sign steps on a mean over the rows. With a threshold it maximises a smooth count
+    of the broken rows. With none, or under a random threat, it maximises the objective's mean.
+
+    Args:
+        model: A module, a function of a batch, or a list of them, as in `pgd`.
+        x: The clean inputs `[n, ...]`, as a tensor or a NumPy array.
+        objective: The score to raise, `[n]` from the model's outputs.
+        eps: The budget in the units of x, the same for all rows, unless the threat has one.
+        fit_on: `(rows, objective)`: other inputs to fit on, so that x stays unseen; by default x
+            itself. A threat with data for each row, or `fixed_inputs` that have rows, needs a third
+            entry: the threat for those rows.
+        steps: The number of gradient steps of the fit.
+        **shared: `bounds`, `norm`, `threat`, `fixed_inputs`, `generator`, `backend`: as in `pgd`.
+
+    Returns:
+        A `Result` on x that also has the perturbation `delta`, shaped as one row.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> attacks.universal(model, x, objectives.SumAbove(1.0), eps=0.1).delta
+        tensor([0.1000, 0.1000])
+    """
     return Universal(eps=eps, steps=steps, **shared)(model, x, objective, fit_on)

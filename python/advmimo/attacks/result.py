@@ -25,40 +25,50 @@ _BY_ROW = ("value", "success", "stuck", "eps", "queries")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Result(Shown, Generic[Array]):
-    """Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis."""
+    """What an attack found, for each of the n rows of x. It prints as a short table.
+
+    The arrays are tensors, or NumPy arrays if x was one. For a list of models each gains a leading
+    axis.
+    """
 
     x_adv: Array
-    """What the model saw; for a random threat, on a draw that the search never met. That of a
-    `Smoothed` model is without its noise, and its `value` is on a new draw of that."""
+    """`[n, ...]`: the attacked inputs, as the model saw them. Under a random threat they are on a
+    draw that the search never met. Those of a `Smoothed` model are without its noise, and `value`
+    is on a new draw of that."""
     value: Array
     """`[n]`: the objective at `x_adv`."""
     success: Array | None
-    """`[n]` bool: past the threshold, or NaN. None for an objective with no threshold."""
+    """`[n]` bool: the row is broken, which means that its `value` is past the objective's
+    threshold, or NaN. None for an objective with no threshold."""
     broken: Array | None
-    """The count of successes, with no axis of its own."""
+    """The number of broken rows, with no axis of its own. None where `success` is."""
     backend: str
     """"cpu" or "cuda" where a kernel ran, else "torch"."""
     kernel: Kernel | None
+    """What was compiled: the whole attack ("loop"), the network's passes ("pass"), only the step
+    ("step"), or nothing (None)."""
     stuck: Array | None = field(default=None, kw_only=True)
     """`[n]` bool: the attack found no way to move the row, so its survival is no evidence of
     robustness. Every built-in attack gives it."""
     reason: str | None = field(default=None, kw_only=True)
     """Why the whole-loop kernel did not run. None if it did, or with `backend="torch"`."""
     variable: Array = field(default=cast(Any, None), kw_only=True)
-    """What the attacker chose. It is `x_adv`, unless the threat has a variable of its own."""
+    """`[n, ...]`: what the attacker chose. It is `x_adv`, unless the threat has a variable of its
+    own, such as a transmitted waveform."""
 
     def __post_init__(self) -> None:
         if self.variable is None:
             object.__setattr__(self, "variable", self.x_adv)
 
     def to_pandas(self) -> Any:
-        """A DataFrame with a line for each row, and for each model of a list."""
+        """Returns a DataFrame with a line for each row of x, and for each model of a list."""
         columns = {name: values.flatten().numpy() for name, values in self._by_row().items()}
         models, rows = self._by_row()["value"].shape
         places = {"model": np.arange(models).repeat(rows)} if self.value.ndim > 1 else {}
         return data_frame(places | {"row": np.tile(np.arange(rows), models)} | columns)
 
     def sheet(self) -> "Sheet":
+        """Returns the summary that `print` and a notebook show."""
         from advmimo.results.sheet import Sheet  # rich is slow to import
 
         found, cells = self._by_row(), {}
@@ -88,7 +98,7 @@ class Result(Shown, Generic[Array]):
 
     @staticmethod
     def execution(runs: Sequence[Sequence[Any]]) -> Execution:
-        """How an attack on a test set went, from its results on the parts, for each aim."""
+        """Returns how an attack on a test set ran, from `runs`: each aim's results, in parts."""
         first, stuck_rate = runs[0][0], None
         if getattr(first, "stuck", None) is not None:
             stuck = torch.stack([torch.cat([part.stuck for part in parts], -1) for parts in runs])

@@ -1,4 +1,7 @@
-"""Where attacks run: the torch reference, and the compiled kernels."""
+"""Where attacks run: in torch, or on the compiled kernels for a CPU or a GPU.
+
+An attack's `backend="auto"` chooses by itself. These names tell what this machine has.
+"""
 
 from advmimo.backends.extensions import (
     BackendStatus,

@@ -51,8 +51,12 @@ class GpuLimits(NamedTuple):
 
 
 class BackendStatus(NamedTuple):
+    """Whether one backend can run on this machine."""
+
     name: str
+    """Either "torch", or "cpu" or "cuda" for the compiled kernels."""
     available: bool
+    """True if it can run here."""
     detail: str
     """What it runs on, or why it is not available."""
 
@@ -151,7 +155,12 @@ def kernels(device: torch.device) -> Kernels:
 
 
 def instruction_sets() -> list[str]:
-    """Those that the CPU kernels can use on this processor, fastest first."""
+    """Lists the builds of the CPU kernels that this processor can run.
+
+    Returns:
+        Names such as "avx2", fastest first; none if the kernels were not built. The kernels use the
+        first, unless `use_instruction_set` or the variable `ADVMIMO_ISA` names another.
+    """
     found = load(torch.device("cpu"))
     return list(found.instruction_sets) if isinstance(found, CpuKernels) else []
 
@@ -166,7 +175,15 @@ def _holding(variable: ContextVar[Held], value: Held) -> Iterator[None]:
 
 
 def use_instruction_set(name: str) -> AbstractContextManager[None]:
-    """Makes the CPU kernels use one of `instruction_sets()` inside the block."""
+    """Makes the CPU kernels use one build of theirs, inside a `with` block.
+
+    Args:
+        name: One of `instruction_sets()`. For any other, a kernel that is called inside the block
+            raises a `BackendError`.
+
+    Returns:
+        The context manager. It affects only the thread that enters it.
+    """
     return _holding(_chosen_isa, name)
 
 
@@ -188,7 +205,16 @@ def use_tiling(tiling: Tiling | None) -> AbstractContextManager[None]:
 
 
 def available() -> list[BackendStatus]:
-    """Every backend, with whether it can run here and why."""
+    """Tells which backends can run on this machine, and why the others cannot.
+
+    Returns:
+        The status of torch, of the CPU kernels and of the CUDA kernels, in that order.
+
+    Example:
+        >>> from advmimo import backends
+        >>> [(status.name, status.available) for status in backends.available()]
+        [('torch', True), ('cpu', ...), ('cuda', ...)]
+    """
     statuses = [BackendStatus("torch", True, f"torch {torch.__version__}; any model and device")]
     gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
     for device in (torch.device("cpu"), torch.device("cuda", gpu)):

@@ -19,27 +19,35 @@ from advmimo.threats.units import Norm
 
 
 class AffineFunction(NamedTuple):
-    """weights · v + offset for each row and output, of the flat variable v; float64."""
+    """The function weights · v + offset, for each row and output, in float64.
+
+    v is the attacker's variable as d flat numbers: the attacked input itself, and not its change,
+    unless the threat has a variable of its own.
+    """
 
     weights: Tensor
-    """`[n, outputs, d]`."""
+    """`[n, outputs, d]`: the slope of each output along each number of v."""
     offset: Tensor
-    """`[n, outputs]`."""
+    """`[n, outputs]`: the value where v is 0, in the outputs' unit."""
 
     def at(self, variable: Tensor) -> Tensor:
-        """`[..., n, outputs]`, for points `[..., n, d]`."""
+        """Returns the values `[..., n, outputs]` at the points `variable` `[..., n, d]`."""
         return (self.weights @ variable.double()[..., None])[..., 0] + self.offset
 
 
 class AffineBounds(NamedTuple):
-    """lower ≤ output ≤ upper wherever the variable is in `box`, which holds the whole budget."""
+    """What `affine_bounds` proved: lower ≤ output ≤ upper, everywhere within the budget."""
 
     lower: AffineFunction
+    """The function that is never above an output."""
     upper: AffineFunction
+    """The function that is never below an output."""
     box: Box
+    """Where they hold: within `box.radius` of `box.centre`, `[n, d]` each, and under L2 also within
+    `box.ball`. That region holds the whole budget."""
 
     def interval(self) -> tuple[Tensor, Tensor]:
-        """The least and the most of each output, `[n, outputs]` each."""
+        """Returns the least and the most that each output can be, `[n, outputs]` each."""
         lower, upper, box = self
         return lower.offset - box.most(-lower.weights), upper.offset + box.most(upper.weights)
 
@@ -54,11 +62,31 @@ def affine_bounds(
     threat: Threat | None = None,
     backend: Backend = "auto",
 ) -> AffineBounds:
-    """Affine functions of the attacker's variable below and above each output, rounding included.
+    """Encloses each output between two affine functions of the attacker's variable.
 
-    The arguments are those of `upper_bound`. A row's outputs are flattened, and those of a `Joint`
-    lie network after network; all of its networks meet the same variable. An output with no bound
-    has weights of 0 and infinite offsets.
+    Use them to build a bound on a quantity of your own. They allow for the model's rounding.
+
+    Args:
+        model: A network or a `Joint`, as in `upper_bound`. All of a `Joint`'s networks meet the
+            same variable.
+        x: The clean inputs `[n, ...]`, real.
+        eps: The budget in the units of x, unless the threat has one.
+        bounds: `(low, high)`, the range that the attacked input stays in.
+        norm: "linf" or "l2"; by default the threat's own, or else "linf".
+        threat: An affine `Threat` that is not random, as in `upper_bound`.
+        backend: "auto", "native" or "torch", as in `upper_bound`.
+
+    Returns:
+        The `lower` and `upper` functions. A row's outputs are flattened, and those of a `Joint` lie
+        network after network. An output with no bound has weights of 0 and infinite offsets.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import certify
+        >>> lines = certify.affine_bounds(torch.nn.ReLU(), torch.tensor([[0.5, 2.0]]), eps=0.1)
+        >>> least, most = lines.interval()
+        >>> least.float(), most.float()
+        (tensor([[0.4000, 1.9000]]), tensor([[0.6000, 2.1000]]))
     """
     whole = bounded_threat(threat, eps, norm, bounds)
     region = bounded_problem(model, x, SumAbove(0.0), whole).region

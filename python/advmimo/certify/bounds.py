@@ -33,9 +33,10 @@ DEFAULT_TIME_LIMIT_S = 30.0
 
 @dataclass(frozen=True, eq=False)
 class Verdict(Generic[Array]):
-    """The worst case of each row lies between `value` and `bound`.
+    """What `verify` decided: the worst case of each row lies between `value` and `bound`.
 
-    Tensors, or NumPy arrays if x was one. For a list of models each gains a leading axis.
+    The arrays are tensors, or NumPy arrays if x was one. For a list of models each gains a leading
+    axis.
     """
 
     bound: Array
@@ -43,7 +44,7 @@ class Verdict(Generic[Array]):
     value: Array
     """`[n]`: the objective at `x_adv`, as the model itself gives it."""
     x_adv: Array
-    """What the model saw at the worst point that was found."""
+    """`[n, ...]`: what the model saw at the worst point that was found."""
     variable: Array
     """What the attacker chose there. It is `x_adv`, unless the threat has a variable of its own."""
     broken: Array
@@ -70,14 +71,42 @@ def upper_bound(
     time_limit_s: float = DEFAULT_TIME_LIMIT_S,
     backend: Backend = "auto",
 ) -> Array:
-    """Float64 `[n]`: no point within `eps` of a row, and within `bounds`, scores higher.
+    """Proves a ceiling on the objective: no point within the budget of a row scores higher.
 
-    `threat` is as the attacks take it, and may hold the three before it; its map must be affine.
-    `norm` is the threat's own by default, or else linf.
     Every row gets a linear bound. Rows that this leaves above the objective's threshold, and that
-    `auto` cannot break, are split into cases for up to `time_limit_s`, until they are proven.
-    A list of models adds a leading axis. The bound is infinite where float32 might overflow.
-    The model is taken in eval mode; one that has no bound is refused with an `InputError`.
+    `auto` cannot break, are split into cases until they are proven or the time is up. A search
+    stops once its row is proven, so that bound is often just under the threshold. The bound allows
+    for the rounding of float32.
+
+    Args:
+        model: A network of operations that have bounds, or a `Joint` of them, taken in eval mode. A
+            list of models adds a leading axis to the result.
+        x: The clean inputs `[n, ...]`, real, as a tensor or a NumPy array.
+        objective: A `SumAbove`, `SquaredError`, `ChoiceCost` or `Margin`; or a list with one for
+            each model.
+        eps: The budget in the units of x: a number, or an array that broadcasts to x. It is needed
+            unless the threat has one.
+        bounds: `(low, high)`, the range that the attacked input stays in.
+        norm: "linf" or "l2"; by default the threat's own, or else "linf".
+        threat: A `Threat`, as the attacks take it. It must not be random, and the model's input
+            must be an affine function of what the attacker chooses.
+        time_limit_s: The seconds for the search over cases, for all rows together. The linear bound
+            and the attack come on top. 0 gives the linear bound alone.
+        backend: "auto" takes the CPU kernel where it can, "native" insists on it, and "torch" works
+            in torch alone.
+
+    Returns:
+        Float64 `[n]`, in the objective's unit. It is infinite where float32 might overflow.
+
+    Raises:
+        InputError: The model, the objective or the threat has no bound. The message says why.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import certify, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> certify.upper_bound(model, x, objectives.SumAbove(1.0), eps=0.1)
+        tensor([0.5000, 1.1000], dtype=torch.float64)
     """
     whole = bounded_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend)
@@ -97,11 +126,38 @@ def verify(
     backend: Backend = "auto",
     attack: bool = True,
 ) -> Verdict[Array]:
-    """`upper_bound`, with the worst point of `auto` and of the cases, so that each row is broken,
-    safe or undecided.
+    """Decides for each row whether it is broken, proven safe, or undecided in the time given.
 
-    Work on a row ends once it is broken. `attack=False` leaves out `auto`, for rows that have met
-    an attack already. With a `time_limit_s` of 0 nothing is tried, and the point is x itself.
+    It gives the bound of `upper_bound`, with the worst point that `auto` or the search over cases
+    found. Work on a row ends once it is broken.
+
+    Args:
+        model: A network, a `Joint` or a list of them, as in `upper_bound`.
+        x: The clean inputs `[n, ...]`, real, as a tensor or a NumPy array.
+        objective: A `SumAbove`, `SquaredError`, `ChoiceCost` or `Margin`. If it has no threshold,
+            no row is safe.
+        eps: The budget in the units of x, unless the threat has one.
+        bounds: `(low, high)`, the range that the attacked input stays in.
+        norm: "linf" or "l2"; by default the threat's own, or else "linf".
+        threat: An affine `Threat` that is not random, as in `upper_bound`.
+        time_limit_s: The seconds for the search over cases. With 0 no attack is tried either, and
+            the point is x itself.
+        backend: "auto", "native" or "torch", as in `upper_bound`.
+        attack: False leaves out `auto`, for rows that have met an attack already.
+
+    Returns:
+        The masks `safe`, `broken` and `undecided`, `[n]` each, with the bound and the worst point.
+
+    Raises:
+        InputError: The model, the objective or the threat has no bound. The message says why.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import certify, objectives
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.1, 0.2], [0.4, 0.5]])
+        >>> verdict = certify.verify(model, x, objectives.SumAbove(1.0), eps=0.1)
+        >>> verdict.safe, verdict.broken
+        (tensor([ True, False]), tensor([False,  True]))
     """
     whole = bounded_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
@@ -126,10 +182,31 @@ def possible_choices(
     time_limit_s: float = 0.0,
     backend: Backend = "auto",
 ) -> Tensor:
-    """Bool, shaped as the outputs: those that could be the largest somewhere within the budget.
+    """Finds the outputs that could be the largest within the budget: the beams or classes at risk.
 
-    Of a model that ends in a softmax, they are the logits that could be. Where at most eight
-    numbers move, their range is halved for up to `time_limit_s`, until all that are left do lead.
+    An output that is False is proven never to lead. One that is True could not be ruled out. Of a
+    model that ends in a softmax, the logits are compared.
+
+    Args:
+        model: A network or a `Joint`, as in `upper_bound`. The choice is along its outputs' last
+            axis.
+        x: The clean inputs `[n, ...]`, real.
+        eps: The budget in the units of x, unless the threat has one.
+        bounds: `(low, high)`, the range that the attacked input stays in.
+        norm: "linf" or "l2"; by default the threat's own, or else "linf".
+        threat: An affine `Threat` that is not random, as in `upper_bound`.
+        time_limit_s: Where at most eight numbers move, their range is halved for up to so many
+            seconds, until all the outputs that are left do lead somewhere.
+        backend: "auto", "native" or "torch", as in `upper_bound`.
+
+    Returns:
+        Bool, shaped as the outputs. A row with one True makes that choice under any attack.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import certify
+        >>> certify.possible_choices(torch.nn.ReLU(), torch.tensor([[0.9, 0.8, 0.2]]), eps=0.1)
+        tensor([[ True,  True, False]])
     """
     check_non_negative("time_limit_s", time_limit_s)
     whole = bounded_threat(threat, eps, norm, bounds)

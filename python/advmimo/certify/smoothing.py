@@ -50,24 +50,48 @@ def smoothed_bound(
     fixed_inputs: Any = None,
     generator: torch.Generator | None = None,
 ) -> Array:
-    """Float64 `[n]`: no change within `eps` lifts E[objective(model(x + noise))] higher.
+    """Bounds an objective's mean over Gaussian noise on the input, for any model.
 
-    It is a statement about the model with noise on its input, and says nothing of it without.
+    With the stated confidence, no change within `eps` lifts E[objective(model(x + noise))] above
+    the result. That is a statement about the model with noise on its input, and says nothing of it
+    without. For a floor, negate the objective.
 
     Args:
-        model: Any model that treats each row alone; it needs no gradient. It may be `Smoothed`.
-            A list of models adds a leading axis.
-        x: `[n, ...]`, real or complex.
-        objective: As attacks take it. For a probability, give one whose values are 0 and 1.
+        model: Any model that treats each row alone; it needs no gradient. It may be `Smoothed`. A
+            list of models adds a leading axis to the result.
+        x: The clean inputs `[n, ...]`, real or complex.
+        objective: A score `[n]` from the outputs. For a probability, give one that is 0 or 1.
         limits: The least and the most that the objective can be, on any input. The least may be
             -inf. A value outside them is refused, and NaN counts as the most.
-        eps: The budget, in input units.
-        noise: The standard deviation on each real number of the input; by default the model's.
-        samples: The draws of noise for each row.
+        eps: The budget in the units of x, unless the threat has one.
+        noise: The standard deviation on each real number of the input, in the units of x; by
+            default that of a `Smoothed` model.
+        samples: The draws of noise for each row. More give a tighter bound.
         confidence: The probability that all of the numbers hold at once, for all rows and models.
-        norm: l2 by default, or the threat's own. A linf budget is held by the ball round it.
-        bounds, threat, fixed_inputs: As attacks take them.
+        norm: "l2" by default, or the threat's own. A "linf" budget is held by the ball round it.
+        bounds: `(low, high)`, the range that the attacked input stays in, before the noise.
+        threat: A `Threat`, as the attacks take it, if it has a known limit on the input's change.
+        fixed_inputs: The model's arguments after x, which get no noise; see `FixedInputs`.
         generator: For the noise. Without one, each call is seeded by the operating system.
+
+    Returns:
+        The ceilings, float64 `[n]`, in the objective's unit.
+
+    Example:
+        A detector errs below 0. From 1, with noise of 0.4, a move of 0.2 makes it err 2.3% of
+        the time. The bound is a little above that.
+
+        >>> import torch
+        >>> from advmimo import Smoothed, certify
+        >>> model, x = Smoothed(torch.nn.Identity(), noise=0.4), torch.tensor([[1.0]])
+        >>> def is_wrong(outputs):
+        ...     return (outputs[:, 0] < 0).float()
+        >>> seeded = torch.Generator().manual_seed(0)
+        >>> ceiling = certify.smoothed_bound(
+        ...     model, x, is_wrong, limits=(0, 1), eps=0.2, generator=seeded
+        ... )
+        >>> 0.023 < float(ceiling) < 0.06
+        True
     """
     check_sampling(samples, confidence)
     check_limits(limits)

@@ -1,4 +1,4 @@
-"""Reading and writing models."""
+"""Reading models from Keras, ONNX and torch files, and advmimo's own files: checkpoints."""
 
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint, loading_advice, save_checkpoint
 from advmimo.io.models import load_model

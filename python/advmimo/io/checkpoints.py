@@ -30,6 +30,8 @@ FORMAT = Format("checkpoint", 2)
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model that was read from advmimo's own file format, with the record of how it was made."""
+
     model: nn.Module
     """A network, or a `Joint` of them, in eval mode; `Smoothed`, if it was stored so."""
     info: dict[str, Any]
@@ -47,10 +49,27 @@ def save_checkpoint(
     *,
     input_shape: Sequence[int] | None = None,
 ) -> None:
-    """Stores any module, or a `Joint` of them: as its graph if it is one, or else as weights.
+    """Writes a model to one safetensors file, which loads without running any code from it.
 
-    `input_shape` is that of one row. Without it, a module whose first dense layer does not tell
-    the shape is stored as weights.
+    A network whose operations advmimo knows is stored as a graph of them, and loads with no class.
+    Any other is stored as weights, and needs its `model_class` to load.
+
+    Args:
+        path: The file, usually named `*.safetensors`. One that exists is replaced atomically, and
+            missing folders are made.
+        model: Any module, a `Joint` of them, or either one `Smoothed`.
+        info: What to record beside it, in values that JSON can hold.
+        input_shape: The shape of one row of the input, such as `(2, 128)`. Without it, a module
+            whose first dense layer does not tell the shape is stored as weights.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import io
+        >>> model = torch.nn.Sequential(torch.nn.Linear(4, 2), torch.nn.ReLU())
+        >>> io.save_checkpoint("model.safetensors", model, {"note": "untrained"})
+        >>> stored = io.load_checkpoint("model.safetensors")
+        >>> stored.info, torch.equal(stored.model[0].weight, model[0].weight)
+        ({'note': 'untrained'}, True)
     """
     header, tensors = _packed(model, input_shape)
     if any(each.get("module", {}).get("lacks") == NO_SHAPE for each in header["networks"]):
@@ -74,9 +93,20 @@ def check_storable(
 def load_checkpoint(
     path: PathLike, model_class: Factories = None, *, known: Sequence[Factory] = ()
 ) -> Checkpoint:
-    """A network that is no graph needs `model_class`, as in `load_model`.
+    """Reads a file that `save_checkpoint` or `advmimo train` wrote, with its record.
 
-    `known` are further factories, such as a task's, for a network that its graph does not replace.
+    Args:
+        path: The checkpoint.
+        model_class: What makes the module, as in `load_model`. A network that was stored as weights
+            needs it. One that was stored as a graph too then loads as that module.
+        known: Further factories to try, such as a task's, for a network that its graph does not
+            replace.
+
+    Returns:
+        The `model`, on the CPU and in eval mode, and its `info`.
+
+    Raises:
+        InputError: The file is damaged or is no checkpoint, or it needs another `model_class`.
     """
     with _opened(path) as (header, stored):
         is_joint, info = header["joint"], dict(header["info"])
@@ -100,7 +130,17 @@ def load_checkpoint(
 
 
 def loading_advice(path: PathLike) -> str | None:
-    """What a checkpoint needs to load, if anything. It raises if the file is damaged."""
+    """Tells whether a checkpoint needs a `model_class` to load, without building its networks.
+
+    Args:
+        path: The checkpoint.
+
+    Returns:
+        A sentence that names the class and says why it is needed, or None if none is.
+
+    Raises:
+        InputError: The file is damaged, or is no checkpoint.
+    """
     with _opened(path) as (_, stored):
         return _needs(stored)
 

@@ -89,12 +89,30 @@ def _read(path: PathLike, model_class: Factories, known: Sequence[Factory] = ())
 
 
 def load_model(path: PathLike, model_class: Factories = None) -> nn.Module:
-    """A checkpoint, or a Keras, ONNX or torch file, as a module in eval mode.
+    """Reads a checkpoint, or a Keras, ONNX or torch file, as a torch module.
 
-    Weights alone need `model_class`: a callable, or "package.module:factory", that makes the model.
-    So does a checkpoint of a module that is no graph; give a list if its networks differ.
-    A checkpoint with a network for each cell gives a `Joint`; `list(model)` is the networks.
-    Keras and ONNX networks are float32, whatever width of float the file has. No code from the
-    file is run.
+    No code from the file is run. Keras need not be installed; ONNX needs the `onnx` extra. Keras
+    and ONNX networks are float32, whatever width of float the file has.
+
+    Args:
+        path: A checkpoint, a `.keras`, `.h5` or `.onnx` file, or a torch state dict under any name.
+        model_class: What makes the module: a callable with no arguments, or its name as
+            "package.module:factory". A state dict needs it, and so does a checkpoint of a module
+            that is no graph; give a list if that one's networks differ.
+
+    Returns:
+        The module, in eval mode. A checkpoint with a network for each cell gives a `Joint`, and
+        `list(model)` is then the networks.
+
+    Raises:
+        InputError: The file is damaged, holds pickled objects, has a layer that is not supported,
+            or needs another `model_class`.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import io
+        >>> torch.save(torch.nn.Linear(4, 2).state_dict(), "weights.pt")
+        >>> io.load_model("weights.pt", model_class=lambda: torch.nn.Linear(4, 2))
+        Linear(in_features=4, out_features=2, bias=True)
     """
     return _read(path, model_class).model

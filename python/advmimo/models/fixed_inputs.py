@@ -19,6 +19,7 @@ class Shared:
     """Marks an array among `FixedInputs` that is the same for all rows, such as a codebook."""
 
     array: Any
+    """The tensor or NumPy array, of any shape. The model always gets it whole."""
 
 
 class _Array(NamedTuple):
@@ -37,13 +38,24 @@ class _Place:
 
 
 class FixedInputs:
-    """The arguments that follow x in `model(x, *args, **kwargs)`.
-
-        fixed = FixedInputs(snr, mask=mask, pilots=Shared(pilots), mode="fast")
-        attacks.pgd(model, x, objective, eps=0.1, fixed_inputs=fixed)
+    """The arguments that follow x in `model(x, *args, **kwargs)`, which no attack moves.
 
     An array, also within a tuple, list or dict, has a row for each row of x unless it is `Shared`,
     and follows when rows are dropped or repeated. Anything else is passed as it is.
+
+    Args:
+        *args: The model's positional arguments after x.
+        **kwargs: Its keywords.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import FixedInputs, Shared, attacks, objectives
+        >>> def receiver(y, gain, *, pilots):
+        ...     return gain[:, None] * y * pilots
+        >>> fixed = FixedInputs(torch.tensor([1.0, 2.0]), pilots=Shared(torch.ones(3)))
+        >>> y, limit = torch.zeros(2, 3), objectives.SumAbove(1.0)
+        >>> attacks.pgd(receiver, y, limit, eps=0.1, fixed_inputs=fixed).value
+        tensor([0.3000, 0.6000])
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -53,7 +65,7 @@ class FixedInputs:
 
     @classmethod
     def of(cls, given: Any) -> "FixedInputs":
-        """From one argument, a tuple of them, or a dict of keywords."""
+        """Returns the fixed inputs that are `given` as one argument, a tuple or a dict."""
         if isinstance(given, FixedInputs):
             return given
         if isinstance(given, dict):
@@ -66,7 +78,7 @@ class FixedInputs:
         return [each.values for each in self._arrays if each.is_by_row]
 
     def beside(self, x: Tensor, precision: torch.dtype | None = None) -> Self:
-        """Checked against the rows `x`, on their device, and for weights of that `precision`."""
+        """Returns a copy that is checked against `x`, on its device, for weights of `precision`."""
 
         def placed(array: _Array) -> Tensor:
             values = array.values
@@ -83,15 +95,15 @@ class FixedInputs:
         return self._changed(placed)
 
     def select(self, rows: Tensor | slice) -> Self:
-        """Those of `x[rows]`."""
+        """Returns the fixed inputs that go with these `rows` of x."""
         return self._changed(lambda each: each.values[rows] if each.is_by_row else each.values)
 
     def call(self, model: Callable[..., Any], x: Tensor) -> Any:
-        """The model's outputs. It gets copies, in case it writes to one."""
+        """Returns the outputs of `model` at `x`. It gets copies, in case it writes to one."""
         return self._call(model, x, [each.values.clone() for each in self._arrays])
 
     def packed(self, x: Tensor) -> Tensor:
-        """`[n, width]`: each row of `x`, flat, and then its own of each array."""
+        """Returns `[n, width]`: each row of `x`, flat, and then its own row of each array."""
         parts = (part[:, None] if part.ndim < 2 else part.flatten(1) for part in (x, *self.by_row))
         return torch.cat(list(parts), 1)
 

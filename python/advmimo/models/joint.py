@@ -16,10 +16,20 @@ _WRAPS = "_advmimo_wraps"
 
 
 class Joint(nn.ModuleList):
-    """Networks side by side: `[n, ...]` in, `[n, models, out]` out.
+    """Networks side by side that see the same input, such as one for each base station.
 
     An attack on it finds one perturbation for all of them. To give each network its own, attack
     `list(joint)`.
+
+    Args:
+        models: One module or more, whose outputs have the same shape.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import Joint
+        >>> joint = Joint(torch.nn.Linear(8, 5) for _ in range(4))
+        >>> joint(torch.zeros(100, 8)).shape
+        torch.Size([100, 4, 5])
     """
 
     def __init__(self, models: Iterable[nn.Module]) -> None:
@@ -29,6 +39,16 @@ class Joint(nn.ModuleList):
         self.training = any(model.training for model in self)
 
     def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        """Runs every network on the same input.
+
+        Args:
+            x: The inputs `[n, ...]`.
+            *args: Further arguments, which each network gets.
+            **kwargs: Further keywords, likewise.
+
+        Returns:
+            The networks' outputs, stacked as `[n, models, ...]`.
+        """
         # A copy for each, in case one writes to its input.
         given = [model(x.clone(), *args, **kwargs) for model in self]
         outputs = [with_batch_axis(check_outputs(each), x) for each in given]

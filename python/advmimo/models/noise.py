@@ -10,16 +10,27 @@ from advmimo.errors import InputError, check_non_negative
 
 
 class Smoothed(nn.Module):
-    """`network(x + noise · z)`, with a new standard normal z at each call, in eval mode too.
+    """A model that adds Gaussian noise to its input, so that no small change moves its mean far.
 
-    It is one pass, and no vote. All networks of a `Joint` hear the same z. Attacks average over
-    the noise where this is the outermost module. z comes from torch's global generator, whose
-    seed an attacker must not know.
+    It computes `network(x + noise · z)`, with a new standard normal z at each call, in eval mode
+    too. That is one pass, with no vote. All networks of a `Joint` hear the same z. z comes from
+    torch's global generator, whose seed an attacker must not know.
+
+    Attacks average over the noise where this is the outermost module, and `certify.smoothed_bound`
+    bounds the mean.
 
     Args:
         network: Any model. Its further arguments get no noise.
         noise: The standard deviation, in input units, of each real number: so of each part of a
             complex one.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import Smoothed
+        >>> _ = torch.manual_seed(0)
+        >>> model = Smoothed(torch.nn.Identity(), noise=0.5)
+        >>> round(float(model(torch.zeros(10_000, 1)).std()), 1)
+        0.5
     """
 
     def __init__(self, network: Callable[..., Any], noise: float) -> None:
@@ -32,9 +43,20 @@ class Smoothed(nn.Module):
         self.training = getattr(network, "training", False)
 
     def forward(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the network once, on a new draw of the noise.
+
+        Args:
+            x: The inputs `[n, ...]`, without noise.
+            *args: The network's further arguments.
+            **kwargs: Its further keywords.
+
+        Returns:
+            The network's outputs.
+        """
         return self.network(x + self.noise * standard_noise(x), *args, **kwargs)
 
     def extra_repr(self) -> str:
+        """Returns the noise, as `print` shows it."""
         return f"noise={self.noise}"
 
 

@@ -16,22 +16,31 @@ from advmimo.threats.units import Norm, PowerRatio
 
 @dataclass(frozen=True)
 class Baseband(Threat):
-    """One antenna sends a waveform of limited power, and the model sees x plus what arrives of it.
+    """A transmitter of limited power, whose waveform is added to a model's I/Q samples.
 
-        threat = Baseband([Rayleigh([0, -3, -6]), TimeShift()])
-        attacks.pgd(model, x, objective, eps=threat.parse("-10dB"), threat=threat)
-
-    A row of x is complex, or has an axis of I and Q. Beside its T samples, any further axes are
-    the receiver's antennas. The variable u is `[n, 2, T]`, I and then Q, with ‖u‖₂ ≤ eps.
+    I and Q are the real and imaginary parts of a received signal. A row of x is complex, or has an
+    axis of length 2 for them. Beside its T samples, any further axes are the receiver's antennas.
+    The attacker has one antenna. Its variable u is `[n, 2, T]`, I and then Q, with ‖u‖₂ ≤ eps.
 
     Args:
-        channel: A `KnownChannel`, `Rayleigh`, `UnknownPhase` or `TimeShift`, or a list of them.
-            With none, the waveform arrives as it was sent.
+        channel: What befalls the waveform on its way: a `KnownChannel`, `Rayleigh`, `UnknownPhase`
+            or `TimeShift`, or a list of them. With none, it arrives as it was sent.
         relative: `eps` is the waveform's RMS over that of the row itself, so 0.1 is -20 dB.
             Otherwise it is the waveform's L2 norm, in the units of x.
-        iq_axis: Of a real row, not counting the rows' own axis; by default the one of length 2.
-        time_axis: Likewise; by default the only other one that is longer than 1.
-        draws: How many of a random channel are averaged at each step.
+        iq_axis: The axis of I and Q in a real row, not counting the rows' own axis; by default the
+            one of length 2.
+        time_axis: The axis of the samples, counted likewise; by default the only other one that is
+            longer than 1.
+        draws: How many draws of a random channel are averaged at each step.
+
+    Example:
+        >>> import torch
+        >>> from advmimo import attacks, objectives, threats
+        >>> threat, x = threats.Baseband(threats.UnknownPhase(most_deg=30)), torch.ones(1, 2, 8)
+        >>> model, limit = torch.nn.Flatten(), objectives.SumAbove(17.0)
+        >>> result = attacks.pgd(model, x, limit, eps=threat.parse("-20dB"), threat=threat)
+        >>> round(float((result.x_adv - x).square().sum() / x.square().sum()), 3)  # of the power
+        0.01
     """
 
     channel: Stage | Sequence[Stage] = ()
@@ -41,10 +50,11 @@ class Baseband(Threat):
     time_axis: int | None = None
     draws: int = 8
     norm: Norm = "l2"
+    """Always "l2", since a waveform's budget is its power."""
     fixed_norm: bool = True
     variable_name: str = field(default="the transmitted waveform", repr=False)
     fixed_draw: tuple[Tensor | None, ...] | None = field(default=None, repr=False)
-    """Each stage's, in the threat that `drawn` returns."""
+    """What each stage drew, in the threat that `drawn` returns."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,6 +73,7 @@ class Baseband(Threat):
 
     @property
     def stages(self) -> tuple[Stage, ...]:
+        """The stages of `channel`, in order."""
         assert isinstance(self.channel, tuple)
         return self.channel
 
@@ -70,7 +81,15 @@ class Baseband(Threat):
         return x.real.new_zeros(len(x), 2, self._layout(x).shape[2])
 
     def waveform(self, x: Tensor, variable: Tensor) -> Tensor:
-        """Complex `[n, T]`: what is sent against each row, in the units of x."""
+        """Works out what the attacker sends, before the channel.
+
+        Args:
+            x: The clean rows `[n, ...]`.
+            variable: The attacker's u, `[n, 2, T]`, such as a result's `variable`.
+
+        Returns:
+            The waveform against each row, complex `[n, T]`, in the units of x.
+        """
         sent = torch.complex(variable[:, 0], variable[:, 1])
         if not self.relative:
             return sent

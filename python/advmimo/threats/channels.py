@@ -21,6 +21,7 @@ class Stage:
     """One step of the way. `shape` is that of the received signals, `(n, antennas, T)`."""
 
     is_random: ClassVar[bool] = True
+    """Whether the stage is left to chance, and so is unknown to the attacker."""
 
     @property
     def has_data(self) -> bool:
@@ -28,25 +29,36 @@ class Stage:
         return False
 
     def draw(self, shape: Sequence[int], generator: torch.Generator) -> Tensor:
-        """`[n, ...]`: what the attacker does not know."""
+        """Returns one draw `[n, ...]` from `generator`, for signals of `shape` (n, antennas, T)."""
         raise NotImplementedError
 
     def apply(self, signal: Tensor, drawn: Tensor | None, shape: Sequence[int]) -> Tensor:
+        """Passes a waveform through this stage.
+
+        Args:
+            signal: Complex `[n, antennas or 1, T]`.
+            drawn: What `draw` gave, or None for a stage that is not random.
+            shape: That of the received signals, `(n, antennas, T)`.
+
+        Returns:
+            The signal after the stage, complex `[n, antennas or 1, T]`.
+        """
         raise NotImplementedError
 
     def select(self, count: int, rows: Tensor | slice) -> Self:
-        """For some `rows` of `count`."""
+        """Returns the stage for only these `rows`, of a batch of `count`."""
         return self
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class KnownChannel(Stage):
-    """A channel that the attacker knows. Give one of:
+    """A stage of a `Baseband`: a channel that the attacker knows. Give `gains` or `taps`.
 
     Args:
-        gains: Complex, for a flat channel: one number, `[n]`, or `[n or 1, antennas]`.
-        taps: A complex impulse response, a sample apart: `[L]`, `[n, L]`, or
-            `[n or 1, antennas, L]`.
+        gains: For a flat channel, which only scales and turns the waveform: its complex amplitude
+            gain, not in dB. One number, `[n]`, or `[n or 1, antennas]`.
+        taps: For a channel with echoes: its complex impulse response, with the L taps a sample
+            apart. `[L]`, `[n, L]`, or `[n or 1, antennas, L]`. Delays are cyclic.
     """
 
     gains: Amount | None = None
@@ -94,11 +106,14 @@ class KnownChannel(Stage):
 
 @dataclass(frozen=True)
 class Rayleigh(Stage):
-    """Fading that the attacker does not know: new for each row and antenna, with a mean gain of 1.
+    """A stage of a `Baseband`: random fading, which the attacker does not know.
+
+    Each tap of the channel is a complex Gaussian number, drawn anew for each row and antenna. The
+    mean power gain is 1.
 
     Args:
         profile_db: The mean power of each tap, a sample apart, in dB; `-inf` leaves one out. Only
-            their ratios count. By default the fading is flat.
+            their ratios count. By default there is one tap, so the fading is flat.
     """
 
     profile_db: Sequence[float] = (0.0,)
@@ -122,7 +137,11 @@ class Rayleigh(Stage):
 
 @dataclass(frozen=True)
 class UnknownPhase(Stage):
-    """The carrier's phase, the same at all antennas: uniform within ± `most_deg` degrees."""
+    """A stage of a `Baseband`: a random turn of the carrier's phase, the same at all antennas.
+
+    Args:
+        most_deg: The turn is uniform within ± this many degrees. The default, 180, is any phase.
+    """
 
     most_deg: float = 180.0
 
@@ -145,7 +164,11 @@ class UnknownPhase(Stage):
 
 @dataclass(frozen=True)
 class TimeShift(Stage):
-    """Unknown timing, the same at all antennas: uniform within ± `most` samples, by default any."""
+    """A stage of a `Baseband`: a random cyclic delay, the same at all antennas.
+
+    Args:
+        most: The delay is uniform within ± this many whole samples. By default it is any.
+    """
 
     most: int | None = None
 

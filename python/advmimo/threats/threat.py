@@ -22,31 +22,42 @@ AnyModel = TypeVar("AnyModel")
 
 @dataclass(frozen=True, kw_only=True)
 class Threat:
-    """What an attacker may do to each row of x. As it stands, it moves the model's input itself:
-
-        first_two = Threat(free=[True, True, False], bounds=(0, 1))
-        attacks.pgd(model, x, objective, eps=0.1, threat=first_two)
+    """What an attacker may do to each row of x. This plain kind moves the model's input itself.
 
     For an attacker who chooses something else, such as a waveform, use `Through`; or override
     `variable` and `inputs`, and `select` if the threat has data for each row.
+
+    Example:
+        Only the first two features may move, and none may leave the range from 0 to 1.
+
+        >>> import torch
+        >>> from advmimo import attacks, objectives, threats
+        >>> threat = threats.Threat(free=[True, True, False], bounds=(0, 1))
+        >>> model, x = torch.nn.ReLU(), torch.tensor([[0.5, 0.95, 0.5]])
+        >>> attacks.pgd(model, x, objectives.SumAbove(2.0), eps=0.1, threat=threat).x_adv
+        tensor([[0.6000, 1.0000, 0.5000]])
     """
 
     eps: Amount | None = None
-    """How far the variable may move; 0 freezes a feature. None leaves it to the attack."""
+    """The budget: how far the attacker's variable may move, in its own units. It is a number, or an
+    array that broadcasts to the variable; 0 freezes a feature. None leaves it to the attack."""
     norm: Norm = "linf"
-    """linf limits each feature, and each part of a complex one; l2 limits ‖move / eps‖₂ to 1."""
+    """How a move is measured. "linf" holds each feature, and each part of a complex one, to `eps`.
+    "l2" limits a row's whole move, to ‖move / eps‖₂ ≤ 1."""
     fixed_norm: bool = False
     """The budget has a meaning only in `norm`, as a transmitter's power has in l2."""
     bounds: Bounds | None = None
-    """The variable's lowest and highest values; None leaves a side open."""
+    """`(low, high)`: the variable's range. Each is a number or an array; None leaves a side
+    open."""
     free: Amount | None = None
     """A factor on eps: true or 1 for the features that may move, and 0 for the rest; or
     `[n, 1, ...]`, a scale for each row."""
     per_network: bool = False
     """Each network of a `Joint` gets a perturbation of its own, and results a leading axis."""
     unit: Unit | None = None
+    """What the budget means physically, such as `Metres`, for `parse` and `physical_eps`."""
     variable_name: str = field(default="the attacker's variable", repr=False)
-    """What results call it, where it is not the model's input."""
+    """What results call the variable, where it is not the model's input."""
     fixed_inputs: Any = field(default=None, repr=False)
     """The model's further arguments, which the attacker cannot move: `FixedInputs`, one array, a
     tuple of them, or a dict of keywords."""
@@ -62,19 +73,27 @@ class Threat:
             raise InputError(f"bounds must be a pair (low, high), not {bounds!r}")
 
     def variable(self, x: Tensor) -> Tensor:
-        """`[n, ...]`: what the attacker chooses, where it makes no attack on `x` `[n, ...]`."""
+        """Returns the attacker's variable `[n, ...]` where it leaves the rows `x` unattacked."""
         return x
 
     def inputs(self, x: Tensor, variable: Tensor) -> Tensor:
-        """What the model sees. Each row follows from its own, and by operations with a gradient."""
+        """Works out what the model sees, by operations with a gradient, each row from its own.
+
+        Args:
+            x: The clean rows `[n, ...]`.
+            variable: What the attacker chose for each, `[n, ...]`.
+
+        Returns:
+            The model's input `[n, ...]`.
+        """
         return variable
 
     def row_scale(self, x: Tensor) -> Tensor | None:
-        """`[n, 1, ...]`: a factor on eps that follows from each row of `x`, such as its RMS."""
+        """Returns a factor `[n, 1, ...]` on eps from each row of `x`, such as its RMS; or None."""
         return None
 
     def select(self, x: Tensor, rows: Tensor | slice) -> Self:
-        """The threat for `x[rows]`."""
+        """Returns the threat for only these `rows` of `x`, with their own limits and data."""
         axes = self.variable(x).ndim
 
         def own(amount: Any) -> Any:
@@ -104,11 +123,11 @@ class Threat:
         return 1
 
     def drawn(self, x: Tensor, generator: torch.Generator) -> Self:
-        """The same threat, with its chance fixed for the rows `x`."""
+        """Returns the threat with its chance fixed for the rows `x`, by a draw of `generator`."""
         return self
 
     def norm_for(self, asked: str | None) -> Norm:
-        """The norm of a run that `asked` for one, or for none."""
+        """Returns the norm of a run that `asked` for one, or for None."""
         if asked is None:
             return self.norm
         norm = cast(Norm, choose("norm", asked, NORMS))
@@ -128,7 +147,7 @@ class Threat:
         return self.is_plain and not is_scaled and self.bounds is None and not self.fixed_inputs
 
     def is_only_a_budget_at(self, eps: Amount | None) -> bool:
-        """The same, for a threat where that depends on the kind of budget."""
+        """Returns `is_only_a_budget`, for a threat where that depends on the kind of `eps`."""
         return self.is_only_a_budget
 
     @property
@@ -138,13 +157,13 @@ class Threat:
         return eps if isinstance(eps, float | int) else float(as_tensor(eps, "eps").max())  # type: ignore[arg-type]
 
     def targets(self, model: AnyModel) -> AnyModel | list[nn.Module]:
-        """How an attack meets `model`: as a list for a perturbation each, or whole for one."""
+        """Returns `model` as an attack meets it: whole, or as a list if `per_network` is set."""
         if self.per_network and not isinstance(model, (list, tuple)):
             return members(cast(nn.Module, model))
         return model
 
     def within(self, task: "Threat") -> "Threat":
-        """An attack's threat, held to that of a task."""
+        """Returns this attack's threat, held to the limits of `task`, which is a task's threat."""
         # An attack that was given no norm has linf.
         is_open = task.fixed_norm and self.norm == "linf" and not self.fixed_norm
         norm = task.norm_for(None if is_open else self.norm)
@@ -156,7 +175,16 @@ class Threat:
         return replace(self, norm=norm, per_network=task.per_network, unit=unit)
 
     def parse(self, amount: float | str, norm: str | None = None, name: str = "eps") -> float:
-        """A budget under `norm`, by default the threat's, from a number or text such as "5m"."""
+        """Turns a budget as a person writes it into an `eps`.
+
+        Args:
+            amount: A number, or text such as "5m" or "-10dB" that the threat's `unit` knows.
+            norm: The norm that the budget is for; by default the threat's.
+            name: What an error calls the amount.
+
+        Returns:
+            The budget, in the units of the attacker's variable.
+        """
         if isinstance(amount, str):
             value, unit = parse_number(amount, name)
             if self.unit is not None:
@@ -170,7 +198,7 @@ class Threat:
         return amount
 
     def physical_eps(self) -> dict[str, float | None]:
-        """What the budget means, under keys such as `eps_metres`."""
+        """Returns what its own `eps` means, as `{"eps_metres": 5.0}`; empty with no unit."""
         return {} if self.unit is None else self.unit.physical_eps(self.largest_eps, self.norm)
 
 

@@ -14,22 +14,35 @@ from advmimo.threats.threat import Threat
 
 @dataclass(frozen=True)
 class Through(Threat):
-    """The attacker chooses u, which starts at 0 and is what `eps` limits; the model sees `front`.
+    """An attacker who reaches the model only through a function of yours, such as a channel.
 
-        threat = Through(lambda x, u, h: x + (h @ u[..., None])[..., 0], size=(3,), data=channels)
-        attacks.pgd(model, x, objective, eps=0.5, norm="l2", threat=threat)
+    The attacker chooses a variable u, which starts at 0 and is what `eps` limits. The model sees
+    `front(x, u, data)`, and a result's `variable` is u. The keywords of `Threat` apply to u.
 
     Args:
-        front: `front(x, u, data)`, or with a `draw`, `front(x, u, data, drawn)`: the model's
-            input `[n, ...]`, by torch operations. Each row must follow from its own. x may be
-            complex, and of any shape.
-        size: The shape of a row of u, which is real, and has the precision of x.
-        data: A tensor or array with a row for each row of x, or a tuple or dict of them. It follows
-            when rows are dropped or repeated. It is brought to the precision of x, but a tensor
-            is never rounded.
-        draw: `draw(x, generator)`: what the attacker does not know, `[n, ...]`. An attack averages
-            over draws, and its result is on a new one.
-        draws: How many are averaged at each step.
+        front: `front(x, u, data)`, or with a `draw`, `front(x, u, data, drawn)`. It gives the
+            model's input `[n, ...]` by torch operations, each row from its own. x may be complex,
+            and of any shape.
+        size: The shape of a row of u, which is real, and has the precision of x. Use `(k, 2)` for k
+            complex numbers.
+        data: A tensor or array with a row for each row of x, such as its channel; or a tuple or
+            dict of them. It follows when rows are dropped or repeated. It is brought to the
+            precision of x, but a tensor is never rounded.
+        draw: `draw(x, generator)` gives `[n, ...]`: what the attacker does not know, such as
+            fading. An attack averages over draws, and its result is on a new one.
+        draws: How many draws are averaged at each step.
+
+    Example:
+        One antenna reaches two receivers, with the gains 1 and 0.5.
+
+        >>> import torch
+        >>> from advmimo import attacks, objectives, threats
+        >>> x, gains = torch.zeros(1, 2), torch.tensor([[1.0, 0.5]])
+        >>> threat = threats.Through(lambda x, u, h: x + h * u, size=1, data=gains)
+        >>> model, limit = torch.nn.Identity(), objectives.SumAbove(1.0)
+        >>> result = attacks.pgd(model, x, limit, eps=0.2, threat=threat)
+        >>> result.variable, result.x_adv
+        (tensor([[0.2000]]), tensor([[0.2000, 0.1000]]))
     """
 
     front: Callable[..., Tensor]
