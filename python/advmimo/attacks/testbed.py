@@ -23,12 +23,14 @@ Parts = Sequence[Result[Tensor]]
 
 
 class Aim(NamedTuple):
-    """What one run of an attack meets, and what it maximises."""
+    """One harm to attempt on a test set: what an attack meets, and what it maximises."""
 
     model: Models
+    """The module to attack, or a list of networks that are each attacked apart."""
     objective: Objective | Sequence[Objective]
+    """What to maximise, for all of the test rows; or one objective for each network of a list."""
     threat: Threat | None = None
-    """With no budget, for all of the rows; by default the test set's."""
+    """What the attacker may do to those rows, with no budget; by default the test set's."""
     aside_on: int | None = None
     """Makes it an attack of its own on the first so many rows, which gives `Findings.asides`.
     Built-in attacks at a fixed budget make it; `min_eps` and a user's own do not."""
@@ -36,15 +38,31 @@ class Aim(NamedTuple):
     """Ways to one greater harm, which an attack that stops at `objective` then tries in turn."""
 
     def under(self, default: Threat) -> "Aim":
-        """With the model as its threat meets it."""
+        """Takes a `Joint` apart, if the threat gives each of its networks a change of its own.
+
+        Args:
+            default: The test set's threat, for an aim that has none.
+
+        Returns:
+            The aim, with its model as that threat meets it.
+        """
         return self._replace(model=(self.threat or default).targets(self.model))
 
     @property
     def is_smoothed(self) -> bool:
+        """Whether a model that is attacked adds noise to its input."""
         models = self.model if isinstance(self.model, Sequence) else [self.model]
         return any(isinstance(each, Smoothed) for each in models)
 
     def objective_for(self, rows: Tensor | slice) -> Objective | Sequence[Objective]:
+        """Narrows the objective to some of the test rows.
+
+        Args:
+            rows: Their indices `[m]`, or a slice.
+
+        Returns:
+            The objective for those rows, or one for each network, as `objective` is.
+        """
         if isinstance(self.objective, Sequence):
             return [each.select(rows) for each in self.objective]
         return self.objective.select(rows)
@@ -54,10 +72,11 @@ class Rehearsal(NamedTuple):
     """Other rows than the test's, on which an attacker fits one variable for all that it meets."""
 
     x: Tensor
+    """`[m, ...]`: the rows that the attacker knows, in the model's input units."""
     threat: Threat
-    """The task's, with the data of these rows."""
+    """The task's threat, with the data of these rows."""
     aims: Sequence[Aim]
-    """A variable is fitted for each."""
+    """The aims on these rows. One variable is fitted for each."""
     judge: Aim | None = None
     """Its mean chooses among the variables, so it needs no gradient; by default the first aim."""
 
@@ -70,8 +89,10 @@ class Findings(NamedTuple):
     """
 
     candidates: list[Tensor]
-    """Each one's `x_adv`."""
+    """For each aim, the attacked inputs `x_adv`: `[n, ...]`, or `[networks, n, ...]` where the
+    networks were attacked apart."""
     execution: Execution
+    """How the attack ran: its backend and kernel, and any count of its queries."""
     threat: Threat
     """The attack's, held to the task's, with one number as its budget."""
     variables: list[Tensor]
@@ -88,7 +109,15 @@ class Findings(NamedTuple):
 
     @classmethod
     def of(cls, candidates: Sequence[Tensor], threat: Threat) -> "Findings":
-        """For inputs from elsewhere, under a `threat` whose variable is the model's input."""
+        """Makes findings from attacked inputs that came from elsewhere, for a test set to measure.
+
+        Args:
+            candidates: For each aim, the attacked inputs, in the shape of that field.
+            threat: What they were held to, with its budget. Its variable must be the model's input.
+
+        Returns:
+            Findings in which each candidate is its own variable.
+        """
         found = list(candidates)
         return cls(found, Execution("torch", None), threat, found, [threat] * len(found))
 

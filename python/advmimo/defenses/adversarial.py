@@ -36,18 +36,47 @@ class AttackedViews:
 
 @dataclass(frozen=True)
 class AdversarialTraining:
-    """Attacks each batch at the current weights. The clean view has half of a record's weight."""
+    """Trains on attacked copies of each batch, beside the clean one.
+
+    Every step attacks its batch at the current weights, and a record's loss is
+
+        (loss(clean) + mean over the attacks of loss(attacked)) / 2
+
+    The model learns to withstand such attacks, but that is no proof: see `CertifiedTraining`.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.attacks import FGSM
+        >>> from advmimo.defenses import AdversarialTraining
+        >>> from advmimo.training import Plan, Recipe, Records, train
+        >>> x = torch.linspace(-1, 1, 1000)[:, None]
+        >>> network = torch.nn.Linear(1, 1, bias=False)
+        >>> recipe = Recipe(steps=60, optimiser="sgd", learning_rate=0.3)
+        >>> plan = Plan(network=network, records=Records(x, 2 * x), recipe=recipe)
+        >>> model = train(AdversarialTraining(FGSM(eps=1.0)).apply(plan))
+        >>> round(model.weight.item(), 1)  # not 2: a gentler slope passes on less of an attack
+        0.5
+    """
 
     attacks: Attack | Sequence[Attack]
-    """Each gives a view."""
+    """One attack with its budget, such as `PGD(eps=0.1)`, or several. Each gives one attacked copy
+    of a record."""
     clean_target: bool = False
-    """Takes the clean prediction, not the label, as an attacked view's target."""
+    """Trains an attacked copy toward the network's own clean prediction, and not the label."""
 
     def __post_init__(self) -> None:
         if not self.every_attack:
             raise InputError("adversarial training needs an attack")
 
     def apply(self, plan: Plan) -> Plan:
+        """Adds the attacked copies to a training plan.
+
+        Args:
+            plan: The plan so far. Its `objective` is what the attacks maximise.
+
+        Returns:
+            A new plan, with one more view of each record for each attack.
+        """
         prepared = Prepared(self.every_attack)
 
         def attacked(current: Plan, batch: Records, step: Step) -> Records:
@@ -59,6 +88,7 @@ class AdversarialTraining:
 
     @property
     def every_attack(self) -> Sequence[Attack]:
+        """`attacks` as a sequence, even if one was given alone."""
         return self.attacks if isinstance(self.attacks, Sequence) else [self.attacks]
 
     def _finished_plan(self, plan: Plan) -> Plan:
@@ -113,14 +143,21 @@ class AdversarialTraining:
 
 @dataclass(frozen=True)
 class IterativeTraining(AdversarialTraining):
-    """The second paper's "Iterative PGD": each round attacks every record once, and trains on both.
+    """Adversarial training in rounds, each of which attacks every record only once.
 
-    It stops when a round no longer lowers the loss on held-out records by `tolerance`. Under
-    differential privacy that loss would be a leak, so every round is run.
+    A round makes its attacked copies at its start, and then trains on them and on the clean
+    records. The recipe's steps are shared among the rounds. With `PGD`, this is the "Iterative PGD"
+    of the paper on beam prediction.
+
+    A tenth of the records, and at most 2,000, are held out. Training stops when a round no longer
+    lowers their loss by `tolerance`. Under differential privacy that loss would be a leak, so none
+    are held out and every round is run.
     """
 
     rounds: int = 5
+    """The most rounds to run."""
     tolerance: float = 0.01
+    """The share of the best held-out loss so far by which a round must lower it."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -128,6 +165,14 @@ class IterativeTraining(AdversarialTraining):
         check_non_negative("tolerance", self.tolerance)
 
     def apply(self, plan: Plan) -> Plan:
+        """Adds the rounds to a training plan.
+
+        Args:
+            plan: The plan so far. Apply any `DifferentialPrivacy` first.
+
+        Returns:
+            A new plan, whose learning rate starts afresh in each round.
+        """
         records, held_out = plan.records, None
         count = min(int(_VALIDATION_SHARE * len(records.inputs)), _MOST_VALIDATION_RECORDS)
         if plan.privacy is None and count:

@@ -33,29 +33,35 @@ _TRIAL_RECORDS = 8
 
 @dataclass(frozen=True)
 class CertifiedTraining:
-    """Adds to each step's loss that of the worst outputs within the budget, by a bound.
+    """Trains a network so that much more of its robustness can be proven.
 
-    The network learns to keep that bound tight, so `certify` can prove far more of it:
+    Each step bounds the outputs under every change within the budget, and adds the loss of the
+    worst outputs that this bound allows. For a built-in objective that is
 
-        plan = CertifiedTraining(eps=0.1).apply(plan)
 
-    Args:
-        eps: The budget to prove, in input units. With `norm` and `threat`, it is as an attack's.
-        norm: linf or l2.
-        threat: Its map to the network's input must be affine, with no chance in it.
-        bound: zonotope, interval, or auto: the first, unless the network is too large for it.
-        weight: Of the bound's loss, beside 1 for the plain one. More proves more, and costs more.
-        ramp: The share of the steps over which the budget grows from 0.
-        rows: How many records of a batch are bounded; by default 32, or 64 with intervals.
+        loss(clean) + weight · asinh(loss(worst outputs within the bound))
+
+    where asinh tames the huge losses of a bound that is still loose. The network so learns to keep
+    the bound tight. Training itself proves nothing: `certify` makes the proof afterwards. Use it as
+    `CertifiedTraining(eps=0.1).apply(plan)`.
     """
 
     eps: Amount | None = None
+    """The budget to prove, in input units. With `norm` and `threat`, it is as an attack's."""
     norm: Norm = "linf"
+    """linf limits each feature, and l2 the whole change."""
     threat: Threat | None = None
+    """What the attacker may do. Its map to the network's input must be affine, and not random."""
     bound: str = "auto"
+    """zonotope follows how values move together, and is tighter. interval keeps only each value's
+    range, and is quicker. auto takes the first, unless the network is too large for it."""
     weight: float = 1.0
+    """The weight of the bound's loss, beside 1 for the plain one. With more, more can be proven,
+    and the network does worse on clean inputs."""
     ramp: float = 0.5
+    """The share of the steps over which the budget grows from 0 to `eps`."""
     rows: int | None = None
+    """How many records of a batch are bounded; by default 32, or 64 with intervals."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "bound", choose("bound", self.bound, BOUNDS))
@@ -67,10 +73,21 @@ class CertifiedTraining:
 
     @cached_property
     def attack(self) -> FGSM:
-        """Is never run. It has the threat, which a task holds to its own as any attack's."""
+        """The budget and threat as an attack that is never run, for a task to hold to its own."""
         return FGSM(eps=self.eps, norm=self.norm, threat=self.threat)
 
     def apply(self, plan: Plan) -> Plan:
+        """Adds the bound's loss to a training plan.
+
+        Args:
+            plan: The plan so far.
+
+        Returns:
+            A new plan, whose gradient includes that of the bound's loss.
+
+        Raises:
+            InputError: The plan is private, or its network or threat has no bound.
+        """
         if plan.privacy is not None:
             raise InputError(NOT_PRIVATE)
         bounding = _Bounding(self, plan)
@@ -79,7 +96,15 @@ class CertifiedTraining:
         )
 
     def share_at(self, step: int, steps: int) -> float:
-        """Of the budget. It starts gently, as a loose bound's gradient would wreck the network."""
+        """How far the budget has grown. It starts gently, or a loose bound would wreck the network.
+
+        Args:
+            step: The step's number, from 0.
+            steps: The number of steps of which `ramp` is a share.
+
+        Returns:
+            The share of `eps` that this step bounds, from 0 to 1.
+        """
         done = min((step + 1) / max(self.ramp * steps, 1), 1)
         return done * done * (3 - 2 * done)
 

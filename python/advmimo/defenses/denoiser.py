@@ -21,19 +21,31 @@ from advmimo.training.plan import Plan, Records, Selection, squared_error
 
 @dataclass(frozen=True)
 class Denoiser:
-    """Learns to give back the clean input, from it and from an attack on the bare `network`.
+    """Trains a network that cleans the input, in front of a trained one that stays as it is.
 
-    An attacker who knows it simply differentiates through it, and so does `advmimo attack`.
+    The denoiser learns to give back the clean input, both from that input and from an attack on the
+    bare `network`. An attacker who knows of it simply differentiates through it, and so does
+    `advmimo attack`.
     """
 
     network: nn.Module = field(repr=False)
-    """Trained, and taking the place of the plan's network."""
+    """The trained network to protect. A frozen copy takes the place of the plan's network."""
     attack: Attack
+    """The attack, with its budget, whose changes the denoiser learns to undo."""
     hidden_widths: tuple[int, ...] = (128, 128)
+    """The hidden layers of the default denoiser, a dense network with ELU activations."""
     autoencoder: nn.Module | None = field(default=None, repr=False)
-    """Untrained, in place of a dense one with those widths."""
+    """An untrained module from `[n, ...]` to the same shape, in place of the dense one."""
 
     def apply(self, plan: Plan) -> Plan:
+        """Turns a plan for the network into one for its denoiser.
+
+        Args:
+            plan: Gives the records, the recipe and the attack's objective.
+
+        Returns:
+            A new plan, from which `train` gives the denoiser followed by `network`.
+        """
         frozen = copied(self.network).requires_grad_(False).eval()
         like, power = plan.records.inputs, 1.0
         if self.autoencoder is None:

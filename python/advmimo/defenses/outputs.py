@@ -17,11 +17,28 @@ from advmimo.training.plan import Plan
 
 
 class OutputDefense:
+    """The base of the defences that only add a last layer: `Projection` and `BackOff`."""
+
     def apply(self, plan: Plan) -> Plan:
+        """Adds the layer to the model that a training plan gives.
+
+        Args:
+            plan: The plan so far.
+
+        Returns:
+            A new plan that trains as before. The layer has no part in the training.
+        """
         return replace(plan, wrap=lambda network: self.wrap(plan.wrap(network)))
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Any trained module, or each network of a `Joint`, followed by the layer."""
+        """Adds the layer to a model that is trained already.
+
+        Args:
+            model: Any module. Of a `Joint`, each network gets the layer.
+
+        Returns:
+            A model that takes the same inputs, and ends in the layer.
+        """
         bare = without_noise(model)
         ended = map_networks(bare, lambda each: wrapped(each, after=self._layer(each).eval()))
         return with_noise_of(model, ended)
@@ -32,10 +49,27 @@ class OutputDefense:
 
 @dataclass(frozen=True)
 class Projection(OutputDefense):
-    """No negative output among the first `count`, and their sum scaled down to `total`."""
+    """Keeps the outputs within a limit on their sum, such as a base station's power budget.
+
+    Negative outputs become 0, and all are then scaled down if their sum is too large:
+
+        y_k ← max(y_k, 0) · min(1, total / Σ_i max(y_i, 0))
+
+    No input can then break the limit, though an attack can still shift the outputs within it.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.defenses import Projection
+        >>> model = Projection(count=3, total=500).wrap(torch.nn.Identity())
+        >>> model(torch.tensor([[600.0, 400.0, -50.0]])).round()
+        tensor([[300., 200.,   0.]])
+    """
 
     count: int
+    """How many outputs, from the first along the last axis, are limited. One further output is
+    taken to be their sum, and is worked out again."""
     total: float
+    """The most that they may sum to, in the outputs' unit."""
 
     def _layer(self, network: nn.Module) -> nn.Module:
         return SumLimit(self.count, self.total)
@@ -43,9 +77,17 @@ class Projection(OutputDefense):
 
 @dataclass(frozen=True)
 class BackOff(OutputDefense):
-    """Every output times `factor`: the baseline that any other defence must beat."""
+    """Scales every output down, to leave a margin: the baseline that other defences must beat.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.defenses import BackOff
+        >>> BackOff(0.5).wrap(torch.nn.Identity())(torch.tensor([[100.0, 40.0]]))
+        tensor([[50., 20.]])
+    """
 
     factor: float
+    """What each output is multiplied by: above 0 and at most 1, such as 0.97."""
 
     def __post_init__(self) -> None:
         if not 0 < self.factor <= 1:

@@ -25,12 +25,26 @@ MAX_EPSILON = 100.0
 
 @dataclass(frozen=True)
 class DifferentialPrivacy:
-    """(ε, δ)-differential privacy for adding or removing one record, over all trained weights."""
+    """Trains so that the weights reveal little of any one record, by DP-SGD.
+
+    The guarantee is (ε, δ)-differential privacy over all trained weights. For any two sets of
+    records D and D′ that differ by adding or removing one, and any set S of outcomes:
+
+        P[weights from D in S] ≤ exp(ε) · P[weights from D′ in S] + δ
+
+    Each step clips every record's gradient to the recipe's `clip_norm`, and adds as much Gaussian
+    noise to their sum as ε and δ need. This protects the training data, and is no defence against a
+    changed input. Use it as `train(DifferentialPrivacy(epsilon=8).apply(plan))`.
+    """
 
     epsilon: float
+    """The privacy budget ε, above 0 and at most 100. Less is more private, and costs more accuracy.
+    It has nothing to do with an attack's `eps`."""
     delta: float | None = None
-    """By default the smaller of 1e-5 and 1 / (10 N)."""
+    """The slack δ in the guarantee; by default the smaller of 1e-5 and 1 / (10 N), for N
+    records."""
     private: ClassVar[bool] = True
+    """Tells a training run to apply this defence first, and to use the task's private recipe."""
 
     def __post_init__(self) -> None:
         check_positive("the privacy ε", self.epsilon)
@@ -40,6 +54,16 @@ class DifferentialPrivacy:
             raise InputError(f"the privacy δ must be from 1e-12 to below 1, not {self.delta}")
 
     def apply(self, plan: Plan) -> Plan:
+        """Makes a training plan private.
+
+        `train` checks the finished plan, and refuses one for which the guarantee would be false.
+
+        Args:
+            plan: The plan so far, which must not be private already.
+
+        Returns:
+            A new plan, whose batches and gradients come from the private mechanism.
+        """
         if plan.privacy is not None:
             raise InputError("differential privacy can be applied only once")
         return replace(plan, privacy=GaussianMechanism(self.epsilon, self.delta))

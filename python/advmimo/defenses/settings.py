@@ -25,6 +25,16 @@ NOT_PRIVATE = (
 
 @dataclass(frozen=True, kw_only=True)
 class DefenseSettings(Specification):
+    """Defences by name, with their options, as `advmimo train` takes them.
+
+    An option that none of the named defences uses is refused, and not ignored.
+
+    Example:
+        >>> from advmimo.defenses.settings import DefenseSettings
+        >>> DefenseSettings(defense=["adversarial", "dp"], eps="5m", privacy_eps=8).names
+        ['adversarial', 'dp']
+    """
+
     defense: Sequence[str] = option(
         (), f"{', '.join(DEFENSES)}. Repeatable.", choices=DEFENSES, study_kind=str | None
     )
@@ -92,6 +102,7 @@ class DefenseSettings(Specification):
 
     @property
     def names(self) -> list[str]:
+        """The defences in the order given, each once."""
         return list(dict.fromkeys(self.defense))
 
     @property

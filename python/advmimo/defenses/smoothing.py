@@ -27,8 +27,10 @@ class NoisyViews:
 
 @dataclass(frozen=True)
 class Smoothing:
-    """Gives a `Smoothed` model, whose expected harm `certify.smoothed_bound` limits.
+    """Trains a network on noisy inputs, and keeps that noise in front of it afterwards.
 
+    The result is a `Smoothed` model, f(x + n) with n ~ N(0, noise² I). A small change of x can move
+    its mean harm only so far, whatever the network is, and `certify.smoothed_bound` proves how far.
     Apply it after any other defence, so that attacked views get the noise too.
     """
 
@@ -39,6 +41,14 @@ class Smoothing:
         check_positive("noise", self.noise)
 
     def apply(self, plan: Plan) -> Plan:
+        """Adds the noise to a training plan.
+
+        Args:
+            plan: The plan so far, which must not be smoothed already.
+
+        Returns:
+            A new plan, in which each view has noise of its own, and which gives a `Smoothed` model.
+        """
         if isinstance(plan.views, NoisyViews):
             raise InputError("the plan is smoothed already; give Smoothing once")
         return replace(
@@ -48,7 +58,14 @@ class Smoothing:
         )
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Any trained model behind the noise, which costs it more than if it trained under it."""
+        """Puts the noise before a trained model, which suffers more than one that trained under it.
+
+        Args:
+            model: Any module that is not smoothed already.
+
+        Returns:
+            The `Smoothed` model.
+        """
         if isinstance(model, Smoothed):
             raise InputError("the model is smoothed already; for another noise, give --fine-tune")
         return Smoothed(model, self.noise)

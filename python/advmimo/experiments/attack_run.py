@@ -78,7 +78,30 @@ def described(
 def run_attacks(
     run: AttackRun, *, keep_inputs: bool = False, survey: bool = False, progress: Progress = silent
 ) -> Evaluation:
-    """With `survey`, the map of the kept inputs has all that a report can draw, at some cost."""
+    """Attacks a model with each attack at each budget, as `advmimo attack` does.
+
+    Args:
+        run: The task, the model, the attacks and their budgets.
+        keep_inputs: Keep the clean and the attacked inputs, for `save_inputs` and a report's maps.
+        survey: With `keep_inputs`, let the task try further attackers, such as a transmitter at
+            other places, so that its map has all that a report can draw. That takes longer.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        An `Evaluation` with a run for each budget and attack, all on the same test inputs.
+
+    Raises:
+        InputError: A file cannot be read, or the model or an option does not suit the task.
+
+    Example:
+        >>> from advmimo.experiments import AttackRun, run_attacks
+        >>> run = AttackRun(attacks=["random_sign", "pgd"], eps="30m", samples=10)
+        >>> chance, pgd = run_attacks(run).rows  # on the default task's shipped networks
+        >>> pgd["attack"], round(pgd["eps"], 3)
+        ('pgd', 0.206)
+        >>> pgd["success_rate"] > chance["success_rate"]
+        True
+    """
     run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class, run.eps)
     task = subject.task

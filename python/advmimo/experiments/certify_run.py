@@ -30,6 +30,31 @@ from advmimo.threats.threat import Threat
 def run_certify(
     run: CertifyRun, *, keep_inputs: bool = False, progress: Progress = silent
 ) -> Evaluation:
+    """Proves what no attack within each budget can do, as `advmimo certify` does.
+
+    An attack shows what can be broken, and bounds show what cannot. Inputs that neither settles
+    within the time limit stay undecided. Where the harm has no threshold, the proof is a limit on
+    it; for a smoothed model, a limit on its mean over the noise.
+
+    Args:
+        run: The task, the model, the budgets and the time limit.
+        keep_inputs: Keep the clean inputs and the worst that were found, for `save_inputs` and a
+            report's maps.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        An `Evaluation` with a run for each budget, from the smallest. Where there is a threshold,
+        `success_rate` is the share broken and `certified_rate` the share proven safe.
+
+    Raises:
+        InputError: The model or the threat has no bound, or an option does not suit the task.
+
+    Example:
+        >>> from advmimo.experiments import CertifyRun, run_certify
+        >>> (row,) = run_certify(CertifyRun(eps="1mm", samples=2)).rows
+        >>> row["success_rate"], row["certified_rate"]
+        (0.0, 1.0)
+    """
     run.check_classes()
     subject = open_subject(run.task, run.task_settings, run.model, run.model_class, run.eps)
     is_smoothed = isinstance(subject.model, Smoothed)

@@ -48,7 +48,19 @@ from advmimo.version import __version__
 def make_defenses(
     task: Task, settings: DefenseSettings, trained: nn.Module | None = None
 ) -> list[Defense]:
-    """`trained` is the model that a denoiser goes in front of."""
+    """Builds defences from their names and options.
+
+    Args:
+        task: Gives the unit of a budget, the default attack and any limit on the outputs.
+        settings: The defences' names and options.
+        trained: The model that a denoiser goes in front of. Only that defence needs it.
+
+    Returns:
+        One defence for each name, in order, as a `TrainingRun` takes them.
+
+    Raises:
+        InputError: A defence or an option does not suit the task.
+    """
     if (against := threat_settings(task.settings)) and not settings.attacks:
         raise InputError(
             f"{flag(setting_key(next(iter(against))))} describes an attacker; to train against "
@@ -128,7 +140,23 @@ def train_defended(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Checkpoint:
-    """Defences that only add a layer go on the subject's model or the default one, untrained."""
+    """Makes a model with defences that are given by name, as `advmimo train` does.
+
+    Defences that only add a layer go on the subject's model, or on the default one, with no
+    training. With defence objects of your own, use `train_model`.
+
+    Args:
+        subject: From `open_subject`: the task, and any model to start from.
+        run: The number of records, the recipe and the seed. Its `defenses` are not used.
+        settings: The defences' names and options.
+        out: The `.safetensors` file to write. The same call resumes after an interrupt.
+        fine_tune: Start from the weights of the subject's model, or of the default one.
+        overwrite: Replace what is at `out`, which is otherwise refused.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        The checkpoint that was written: the `model`, and the `info` on how it was made.
+    """
     task, names = subject.task, set(settings.names)
     check_destination(out, overwrite=overwrite)
     of_tests = set(attacker_names(task.settings)) - set(names_with(task.settings, "threat"))
@@ -186,9 +214,23 @@ def audit_training(
     start: StartingModel | None = None,
     progress: Progress = silent,
 ) -> Row:
-    """Trains as `run` and `settings` say, and attacks the privacy of the result.
+    """Trains a model, and measures what it leaks of its records, as `advmimo audit` does.
 
-    `start` names the files or the classes of a model of the user's.
+    It trains on four fifths of the records, and tries to tell those from the rest by their loss.
+    Under differential privacy it also plants records, called canaries, and guesses which of them
+    took part. That gives a lower bound on ε, to set beside the one that is promised.
+
+    Args:
+        task: Gives the records and the network.
+        run: The number of records, the recipe and the seed. Its `defenses` are not used.
+        settings: The defences' names and options. A denoiser cannot be audited.
+        start: The files or the classes of a model of your own, to fine-tune or to train anew.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        Results as JSON has them, with one of `rows`. Its `membership_auc` is 0.5 where the attack
+        does no better than guessing. A private run's row also has `epsilon`, `delta` and
+        `epsilon_lower_bound`.
     """
     from advmimo.defenses.audit import audit  # SciPy's statistics are slow to import
 

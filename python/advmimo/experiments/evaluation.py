@@ -43,14 +43,22 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, repr=False)
 class Evaluation(Shown):
-    """It prints as the command's table, and shows as one in Jupyter."""
+    """What some attacks or certificates found on one model.
+
+    `run_attacks`, `run_certify` and `evaluate` give one. It prints as the command's table, and
+    shows as one in Jupyter.
+    """
 
     task: Task
+    """The task, with the settings that the model implied."""
     settings: Row
+    """What was run, as in JSON: the task's settings, the number of test inputs, the seed and
+    more."""
     runs: list[Run]
     """One for each attack and budget."""
     inputs: dict[str, Tensor] | None
-    """`x`, and `x_adv` with a leading axis that follows `rows`, if they were kept."""
+    """If they were kept: the clean `x` `[n, ...]`, the attacked `x_adv` with a leading axis that
+    follows `rows`, and what the task adds, such as the same in physical units."""
     withholds: bool = False
     """A model is private, so `as_json` has no map of users and no path of the data."""
     surveys: Mapping[float, Row] = field(default_factory=dict)
@@ -60,7 +68,18 @@ class Evaluation(Shown):
     def of(
         cls, task: Task, test_set: TestSet, how: Sampling, runs: list[Run], kept: Sequence[Tensor]
     ) -> Self:
-        """`kept` is each run's `x_adv`, or empty. What the test set exports is kept with them."""
+        """Puts an evaluation together from its runs.
+
+        Args:
+            task: The task that was run.
+            test_set: The test set that the runs share.
+            how: The sampling that it was drawn with.
+            runs: One for each attack and budget.
+            kept: Each run's `x_adv`, or empty. What the test set exports is kept with them.
+
+        Returns:
+            The evaluation, whose settings are those of the task and the sampling.
+        """
         drawn = {"samples": len(test_set.x), "seed": how.seed, "device": str(how.device)}
         settings = {"task": task.name, **as_text(keyed(asdict(task.settings))), **drawn}
         if any(isinstance(run.eps, TimesRms) for run in runs):
@@ -73,11 +92,16 @@ class Evaluation(Shown):
 
     @cached_property
     def rows(self) -> list[Row]:
-        """A flat record for each run, as in JSON."""
+        """A flat dict for each run, as in JSON: `attack`, `eps` and each metric by its key."""
         return [run.as_row() for run in self.runs]
 
     def as_json(self) -> Row:
-        """Where the inputs were kept, `maps` has what a report draws of the last row."""
+        """Gives the results as `--json` prints them, and as `write_report` takes them.
+
+        Returns:
+            A dict of `format_version`, `settings`, `environment` and `rows`. Where the inputs were
+            kept, `maps` has what a report draws of the last row.
+        """
         if self.withholds:
             paths = map(setting_key, path_settings(self.task, asdict(self.task.settings)))
             return as_results(self.settings | dict.fromkeys(paths, WITHHELD), self.rows, self.task)
@@ -87,22 +111,57 @@ class Evaluation(Shown):
         return as_results(self.settings, self.rows, self.task, **maps)
 
     def sheet(self) -> Sheet:
+        """Lays the results out for reading.
+
+        Returns:
+            The tables and the lines round them that the terminal and a notebook show.
+        """
         return evaluation_sheet(self.task, self.settings, self.runs)
 
     def plot(self, name: str | None = None) -> "Figure":
-        """The first figure of its report, the main metric against eps; or that of this name."""
+        """Draws one of the report's figures.
+
+        Args:
+            name: The figure's name; by default the first, which is the main metric against eps. An
+                unknown name is refused with the list of those there are.
+
+        Returns:
+            A matplotlib `Figure`, which needs no pyplot.
+        """
         return figure_of(self.as_json(), self.task.reporting, name, Kind.of(self.runs))
 
     def to_pandas(self, by: str | None = None) -> Any:
-        """A DataFrame with a line for each run; with `by`, such as "cell", for each group too."""
+        """Gives the results as a table. It needs pandas.
+
+        Args:
+            by: A kind of group that the task measures, such as "cell", for a line for each group.
+
+        Returns:
+            A DataFrame with a line for each run, or for each run and group.
+        """
         return runs_frame(self.rows, ["attack"], by)
 
     def map_of(self, index: int) -> Row | None:
-        """What a report draws of that run, if the inputs were kept."""
+        """Gives the data from which a report draws the map of one run.
+
+        Args:
+            index: The run's place in `runs`.
+
+        Returns:
+            A dict that JSON can hold; None if the inputs were not kept, or the task has no map.
+        """
         drawn = self.task.reporting.map_of(self.inputs, index) if self.inputs else None
         return drawn and drawn | self.surveys.get(self.runs[index].eps, {})
 
     def save_inputs(self, path: PathLike) -> None:
+        """Writes the kept `inputs`, with the results, as `--save` does.
+
+        Args:
+            path: The `.safetensors` file to write.
+
+        Raises:
+            InputError: The evaluation was made without `keep_inputs=True`.
+        """
         if self.inputs is None:
             raise InputError("the inputs were not kept; evaluate with keep_inputs=True")
         INPUTS_FORMAT.write(path, {"results": self.as_json()}, self.inputs)
@@ -132,16 +191,42 @@ def evaluate(
     is_fitted: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
-    """Runs each `(name, attack)` on the same test inputs. The models move to `device`.
+    """Runs attack objects of your own on a task's model, all on the same test inputs.
 
-    A row's `eps` is its attack's: the largest, if it differs by feature. `(name, eps, attack)` is
-    for an attack that has no `eps`, which is then held to it, and for a smaller budget of `MinEps`.
-    With a `surrogate`, the attacks see only that, and `model` is scored on what they find.
-    A task that tests only inputs which `model` gets right asks the same of the surrogate, or else
-    of `feasible_for`. The clean utility of an `undefended` model is added to each row.
-    At each budget of `survey_at`, a task may try further attackers, for the map of kept inputs.
-    The JSON of a private model has no map and no path of the data, unless you `disclose` them.
-    The task's settings are checked against the model, unless it `is_fitted` by `open_subject`.
+    `run_attacks` does the same from names and files.
+
+    Args:
+        task: Gives the test inputs, the threat and the metrics.
+        model: The model to score. It moves to `device`, as the other models do.
+        attacks: Pairs of `(name, attack)`. A row's `eps` is its attack's: the largest, if it
+            differs by feature. Give `(name, eps, attack)` for an attack that has no `eps`, which is
+            then held to it, and for a smaller budget of `MinEps`.
+        surrogate: For a black-box attack. The attacks see only this model, and `model` is scored on
+            what they find.
+        feasible_for: A task that tests only inputs which `model` gets right asks the same of this
+            model. With a `surrogate` it asks that one, so give only one of the two.
+        undefended: A model to compare with, whose scores under no attack are added to each row.
+        samples: The number of test inputs; by default the task's.
+        seed: Decides which test inputs are drawn.
+        device: The torch device to run on.
+        keep_inputs: Keep the clean and the attacked inputs, for `save_inputs` and a report's maps.
+        survey_at: Budgets, in input units, at which the task may try further attackers for its map.
+        disclose: Keep the map and the data's paths in the JSON, even of a private model.
+        is_fitted: The task came from `open_subject` with this model, so its settings need not be
+            checked against the model again.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        An `Evaluation` with a run for each of the `attacks`, in order.
+
+    Example:
+        >>> from advmimo.attacks import FGSM
+        >>> from advmimo.experiments import AttackRun, default_model, evaluate, open_subject
+        >>> task = open_subject(AttackRun().task, {}).task  # the default task
+        >>> attacks = [("weak", FGSM(eps=0.01)), ("strong", FGSM(eps=0.3))]
+        >>> weak, strong = evaluate(task, default_model(task), attacks, samples=10).rows
+        >>> weak["success_rate"] < strong["success_rate"]
+        True
     """
     check_task(task)
     if samples is not None:

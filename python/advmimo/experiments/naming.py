@@ -71,11 +71,25 @@ def open_subject(
     model_class: Factories = None,
     budgets: Sequence[float | str | None] = (),
 ) -> TaskAndModel:
-    """The task by its name, with the model that the files at `paths` make, if there are any.
+    """Makes a task from its name, and its model from files, so that the two fit each other.
 
-    Settings that are not given are those that the files were trained under, or that the task finds
-    from the networks. A module or a `Checkpoint` may stand for a file, and is copied.
-    The unit of the `budgets`, as they were typed, can tell what the attacker makes false.
+    Args:
+        task: A built-in task's name, or `package.module:Class`.
+        settings: The task's settings, by name. Those that are left out are the ones that the files
+            were trained under, or that the task finds from the networks.
+        paths: A model file, or one for each network in turn. A module or a `Checkpoint` may stand
+            for a file, and is copied.
+        model_class: For files of bare weights, what builds the architecture: a factory, its name as
+            `package.module:factory`, or a list of these.
+        budgets: The budgets as they were typed, such as "10m". Their unit can tell the task what
+            the attacker makes false.
+
+    Returns:
+        A named tuple of the `task`, its `model` (None with no `paths`), and the `info` that the
+        first file records.
+
+    Raises:
+        InputError: A setting is unknown, or a file does not fit the task or the settings.
     """
     kind = task_class(task)
     for key in settings:

@@ -20,7 +20,17 @@ def _papers() -> dict[str, Paper]:
 
 
 def paper_study(paper: str, *, quick: bool = False, deepmimo: PathLike | None = None) -> Study:
-    """Each of the paper's places that the folder `deepmimo` holds replaces its stand-in."""
+    """Gives the study that redoes a paper, without running it.
+
+    Args:
+        paper: The name of the built-in task that comes from that paper.
+        quick: Take the paper's smaller study, if it has one.
+        deepmimo: A folder of DeepMIMO downloads, for a paper that used them. Each of the paper's
+            places that it holds replaces the shipped stand-in.
+
+    Returns:
+        The study, for `run_sweep`. Its `text` is TOML that can be copied and edited.
+    """
     papers = _papers()
     chosen = papers[choose("paper", paper, papers)]
     options = {key: value for key, value in {"quick": quick, "deepmimo": deepmimo}.items() if value}
@@ -49,7 +59,22 @@ def reproduce(
     progress: Progress = silent,
     on_failure: OnFailure | None = None,
 ) -> StoredResults:
-    """`run_sweep` on the paper's study. The results gain `claims`, with a verdict on each."""
+    """Runs a paper's study and tests the paper's claims, as `advmimo reproduce` does.
+
+    Args:
+        paper: The name of the built-in task that comes from that paper.
+        out: The folder for the models and the results. The same call resumes there.
+        quick: Take the paper's smaller study, if it has one.
+        deepmimo: A folder of DeepMIMO downloads, as for `paper_study`.
+        workers: The number of processes on this machine, as for `run_sweep`.
+        cluster: A Dask scheduler's address or a cluster object, in place of `workers`.
+        device: The torch device that the jobs use.
+        progress: Called as `progress(label, done, total)` while the job runs.
+        on_failure: Told of the runs that fail, as for `run_sweep`.
+
+    Returns:
+        The results of `run_sweep`, and under `claims` a verdict on each of the paper's claims.
+    """
     paper = choose("paper", paper, _papers())
     options = {"out": out, "quick": quick, "deepmimo": deepmimo}
     options["device"] = None if device == "cpu" else device

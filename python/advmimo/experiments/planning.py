@@ -38,13 +38,25 @@ _PRETRAINED = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingRun(TrainingOptions):
-    """What is left empty takes the task's default."""
+    """How to train a task's model. What is left empty takes the task's default.
+
+    Example:
+        >>> from advmimo.attacks import PGD
+        >>> from advmimo.defenses import AdversarialTraining
+        >>> from advmimo.experiments import TrainingRun
+        >>> defense = AdversarialTraining(PGD(eps=0.1, steps=5))
+        >>> run = TrainingRun(recipe={"steps": 500}, defenses=[defense], seed=1)
+        >>> [attack.eps for attack in run.attacks]
+        [0.1]
+    """
 
     recipe: Mapping[str, Any] = field(default_factory=dict)
-    """Changes to the fields of the task's `Recipe`."""
+    """Changes to the task's `Recipe`, by the names of its fields, such as `{"steps": 500}`."""
     defenses: Sequence[Defense] = ()
+    """Applied to the plan in order, except that privacy goes first and smoothing last."""
     start_from: nn.Module | None = None
-    """A trained model to fine-tune a copy of, briefly and gently."""
+    """A trained model to fine-tune a copy of, by default with a fifth of the steps and, unless the
+    training is certified, of the learning rate."""
     from_scratch: bool = False
     """Takes only the architecture of `start_from`, and trains it in full."""
     model_class: Sequence[Factory] = ()
@@ -59,11 +71,12 @@ class TrainingRun(TrainingOptions):
 
     @property
     def fine_tunes(self) -> bool:
+        """Whether the training starts from trained weights."""
         return self.start_from is not None and not self.from_scratch
 
     @property
     def attacks(self) -> list[Attack]:
-        """Those that its built-in defences train against."""
+        """The attacks that its built-in defences train against."""
         found: list[Attack] = []
         for each in self.defenses:
             found += each.every_attack if isinstance(each, AdversarialTraining) else []
@@ -81,7 +94,17 @@ def own_factories(task: Task, private: bool) -> list[Factory]:
 
 
 def plan_for(task: Task, run: TrainingRun, progress: Progress = silent) -> tuple[Plan, Row]:
-    """The task's plan with the run's defences applied, and where its records came from."""
+    """Prepares a training without running it, so that you can look at the plan or change it.
+
+    Args:
+        task: Gives the records, the network, the losses and the default recipe.
+        run: The defences, and any changes to those defaults.
+        progress: Called as `progress(label, done, total)` while the records are made.
+
+    Returns:
+        The `Plan` with the defences applied, for `training.train`; and a dict that says where its
+        records came from. Of a private plan, that has only what may be published.
+    """
     check_task(task)
     # Privacy first, so that no other defence sets records aside for a use that it forbids.
     defenses = sorted(run.defenses, key=lambda defense: not getattr(defense, "private", False))

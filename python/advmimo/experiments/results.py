@@ -51,11 +51,26 @@ class StoredResults(Shown, dict[str, Any]):
         return stored_sheet(Results.read(self, reporting), reporting)
 
     def plot(self, name: str | None = None, *, task: AnyTask | None = None) -> "Figure":
-        """The report's first figure, or that of this name. `task` is as for `write_report`."""
+        """Draws one of the report's figures.
+
+        Args:
+            name: The figure's name; by default the first.
+            task: A task of your own, for its figures, as for `write_report`.
+
+        Returns:
+            A matplotlib `Figure`, which needs no pyplot.
+        """
         return figure_of(self, reporting_of(self, task), name)
 
     def to_pandas(self, by: str | None = None) -> Any:
-        """A DataFrame with a line for each run; with `by`, such as "cell", for each group too."""
+        """Gives the results as a table. It needs pandas.
+
+        Args:
+            by: A kind of group that the task measures, such as "cell", for a line for each group.
+
+        Returns:
+            A DataFrame with a line for each run, or for each run and group.
+        """
         return runs_frame(self["rows"], ["attack", *self["settings"].get("keys", ())], by)
 
 
@@ -134,7 +149,19 @@ def save_results(path: PathLike, results: Row) -> None:
 
 
 def load_results(path: PathLike) -> StoredResults:
-    """From what `--json` printed, a folder that has `results.json`, or what `--save` wrote."""
+    """Reads stored results. It never imports code that a file names.
+
+    Args:
+        path: A file of what `--json` printed, a folder that has `results.json`, or the
+            `.safetensors` file that `--save` wrote.
+
+    Returns:
+        A dict of `settings`, `environment` and `rows`, which also has `plot()` and `to_pandas()`,
+        and shows as a table in Jupyter.
+
+    Raises:
+        InputError: The file holds no results, is over 1 GiB, or is of a later format.
+    """
     path = check_readable(Path(path) / RESULTS_NAME if Path(path).is_dir() else path)
     if path.suffix.lower() == SUFFIX:
         with INPUTS_FORMAT.read(path) as (header, _):

@@ -34,8 +34,8 @@ class OnTask(Specification):
         study_prefix=None,
     )
     task_settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those not given here are the checkpoint's, if the model is one. Where one names a file of
-    data, an array will do."""
+    """The task's own options, by name. Those not given here are the checkpoint's, if the model is
+    one. Where one names a file of data, an array will do."""
     data: Any = field(default=None, repr=False)
     """Short for the task's setting of that name, to which it moves."""
 
@@ -100,6 +100,7 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
     """
 
     command: ClassVar[str]
+    """The command that takes these options."""
     backend: str = option(
         "auto",
         "auto, native or torch.",
@@ -120,16 +121,20 @@ class ModelRun(Seeded, Budgets, ModelFiles, OnTask):
 
     @property
     def model_files(self) -> list[str | Path]:
-        """Of every model that takes part."""
+        """The files of every model that takes part."""
         return [*self.model, *chain(*self.other_models.values())]
 
     def check_classes(self) -> None:
-        """Or the built-in model would be tested, in place of the user's."""
+        """Refuses a `model_class` with no weights, or the built-in model would be tested."""
         if self.model_class and not self.model_files:
             raise InputError("--model-class needs the weights too; give --model")
 
     def recorded(self) -> dict[str, Any]:
-        """Its options, as a result's `settings` hold them."""
+        """Lists the options that a result records.
+
+        Returns:
+            Their values by field, as a result's `settings` hold them.
+        """
         names = [each.field for each in options_of(type(self)) if each.help and each.recorded]
         values = ((name, getattr(self, name)) for name in names)
         return {name: list(value) if type(value) is tuple else value for name, value in values}
@@ -146,7 +151,21 @@ def _norm() -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class AttackRun(ModelRun):
+    """The options of `advmimo attack`, for `run_attacks`.
+
+    What is left empty takes the task's default. Where a field takes several values, one will do:
+    `eps="5m"`, `model="m.safetensors"`. A module or a `Checkpoint` may stand for a model file, and
+    the run attacks a copy of it. An array may stand for a file of data.
+
+    Example:
+        >>> from advmimo.experiments import AttackRun
+        >>> run = AttackRun(attacks="PGD", eps=["5m", 0.2], steps=20)
+        >>> run.attacks, run.eps
+        (('pgd',), ('5m', 0.2))
+    """
+
     command: ClassVar[str] = "attack"
+    """The command that takes these options."""
     surrogate: Sequence[str] = option(
         (),
         "Black box: attack this built-in model or file, and score the model.",
@@ -174,7 +193,14 @@ class AttackRun(ModelRun):
 
 @dataclass(frozen=True, kw_only=True)
 class CertifyRun(ModelRun):
+    """The options of `advmimo certify`, for `run_certify`.
+
+    They are given as those of an `AttackRun` are: one value will do for several, a module for a
+    model file, and an array for a file of data.
+    """
+
     command: ClassVar[str] = "certify"
+    """The command that takes these options."""
     norm: str | None = _norm()
     time_limit_s: float = option(
         60.0,

@@ -40,9 +40,20 @@ def train_model(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Checkpoint:
-    """With `out`, the model is stored there, and the same call resumes after an interrupt.
+    """Trains a task's model, with any defences.
 
-    While it runs, another training to the same `out` is refused.
+    `SimpleTask` has an example.
+
+    Args:
+        task: Gives the records, the network, the losses and the default recipe.
+        run: The defences, and any changes to those defaults.
+        out: A `.safetensors` file to store the model in. The same call then resumes after an
+            interrupt, and while it runs another training to that file is refused.
+        overwrite: Replace what is at `out`, which is otherwise refused.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        A `Checkpoint`: the `model` in eval mode, and the `info` on how it was trained.
     """
     place = nullcontext() if out is None else reserved(out, overwrite=overwrite)
     with interruptible(), place as destination:
@@ -52,7 +63,19 @@ def train_model(
 def cached_model(
     task: Task, run: TrainingRun | None = None, *, progress: Progress = silent
 ) -> Checkpoint:
-    """Trains once. A second process that needs the same model waits for the first."""
+    """Trains a model once, and afterwards reads it from advmimo's cache.
+
+    It is trained again if the records, the settings, the run or the code have changed. A second
+    process that needs the same model waits for the first.
+
+    Args:
+        task: As for `train_model`.
+        run: As for `train_model`.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        A `Checkpoint`: the `model` in eval mode, and the `info` on how it was trained.
+    """
     with interruptible():
         job = _Job(task, run or TrainingRun(), progress)
         with cached_file(f"{task.name}-{fingerprint(job.identity())}{SUFFIX}") as path:
@@ -69,7 +92,20 @@ def default_model(
     device: torch.device | str = "cpu",
     progress: Progress = silent,
 ) -> nn.Module:
-    """The shipped model, or else one trained by the task's default recipe."""
+    """Gives the model that a command tests when it is given none.
+
+    That is the shipped model, or else one trained by the task's default recipe. A built-in task
+    keeps such a model in the cache; a task of your own trains it at each call.
+
+    Args:
+        task: The task, whose settings choose the model.
+        name: One of the task's shipped models, in place of the one that the settings choose.
+        device: Where to train, if that is needed.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        The model, in eval mode.
+    """
     check_task(task)
     shipped = task.model_source.shipped(name)
     if shipped is not None:

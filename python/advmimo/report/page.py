@@ -48,7 +48,18 @@ class _Drawn(NamedTuple):
 
 
 def check_report(out: PathLike, *, overwrite: bool = False) -> tuple[Path, Path]:
-    """The page and the folder of its files. For `NAME.html` that is `NAME_files`."""
+    """Checks that a report can be written, before the work that it is to show. It writes nothing.
+
+    Args:
+        out: A folder, or the name of a page that ends in `.html`.
+        overwrite: Accept a place that holds a report already.
+
+    Returns:
+        The page's path, and the folder of its other files. For `NAME.html` that is `NAME_files`.
+
+    Raises:
+        InputError: A file is in the way, or the place cannot be written to.
+    """
     page, folder = Path(out) / PAGE_NAME, Path(out)
     if folder.suffix.lower() == ".html":
         page, folder = folder, folder.with_name(f"{folder.stem}_files")
@@ -83,9 +94,19 @@ def reserved_report(out: PathLike, *, overwrite: bool = False) -> Iterator[Calla
 def write_report(
     results: Row, out: PathLike, *, task: AnyTask | None = None, overwrite: bool = False
 ) -> Path:
-    """Of a sweep's results, or an evaluation's `as_json()`. It gives the page's path.
+    """Writes results as one HTML page, with its figures and tables as files too.
 
-    A task of your own draws its figures only if you give it, its class or its name as `task`.
+    The page needs no other file and no network. Each figure is also written as PDF and PNG, and the
+    results as JSON, CSV and LaTeX.
+
+    Args:
+        results: Those of `run_sweep` or `load_results`, or an evaluation's `as_json()`.
+        out: A folder, which gets `report.html`; or `NAME.html`, whose files go in `NAME_files`.
+        task: A task of your own, its class or its name. Its figures are drawn only if it is given.
+        overwrite: Replace what is at `out`, which is otherwise refused.
+
+    Returns:
+        The page's path.
     """
     with reserved_report(out, overwrite=overwrite) as write:
         return write(results, task)
@@ -98,7 +119,18 @@ def report_file(
     task: AnyTask | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """`write_report` from stored results: in their own folder, or beside their file."""
+    """Writes the report of stored results, as `advmimo report` does.
+
+    Args:
+        results: A file or a folder that `load_results` takes.
+        out: As for `write_report`. By default it is the results' own folder, where an earlier
+            report is replaced; or for `NAME.json`, the folder `NAME.report`.
+        task: A task of your own, as for `write_report`.
+        overwrite: Replace what is at `out`, which is otherwise refused.
+
+    Returns:
+        The page's path.
+    """
     source = Path(results)
     if out is None and source.is_dir():
         # An earlier report follows from these results, so making it again loses nothing.

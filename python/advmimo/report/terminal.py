@@ -35,11 +35,22 @@ Privacy
 
 
 def print_evaluation(evaluation: Evaluation, console: Console | None = None) -> None:
+    """Prints an evaluation as the table of `advmimo attack` or `advmimo certify`.
+
+    Args:
+        evaluation: From `run_attacks`, `run_certify` or `evaluate`.
+        console: The rich `Console` to print to; by default the standard output.
+    """
     evaluation.sheet().print(console or Console())
 
 
 def print_sweep(results: Row, console: Console | None = None) -> None:
-    """A paper's claims, or else the first rows."""
+    """Prints a sweep's finding, and then a paper's claims or else its first 40 runs.
+
+    Args:
+        results: From `run_sweep` or `reproduce`, or the same from `load_results`.
+        console: The rich `Console` to print to; by default the standard output.
+    """
     console, reporting = console or Console(highlight=False), reporting_of(results)
     sweep = Results.read(results, reporting, Kind.SWEEP)
     console.print(Text(title_of(sweep.setup, reporting), "bold"))
@@ -98,6 +109,11 @@ def _print_verdicts(verdicts: Sequence[Verdict], console: Console) -> None:
 
 
 def print_audit(result: Row) -> None:
+    """Prints an audit of privacy, as `advmimo audit` does.
+
+    Args:
+        result: From `audit_training`.
+    """
     (row,) = result["rows"]
     defenses = defense_lines(Setup.read(result["settings"], Kind.AUDIT))
     print(*defenses, _MEMBERSHIP.format(**row), sep="\n")
@@ -108,5 +124,18 @@ def print_audit(result: Row) -> None:
 
 
 def failure_text(failure: Row, task: AnyTask | None = None) -> str:
-    """One of a sweep's `failures`, in the words of its `task` if that is given."""
+    """Puts a sweep's failed run into words.
+
+    Args:
+        failure: One of the results' `failures`: the run's keys, and its `error`.
+        task: The task, its class or its name, for its own words for those keys.
+
+    Returns:
+        One line that names the run and the cause.
+
+    Example:
+        >>> from advmimo.report import failure_text
+        >>> failure_text({"attack": "pgd", "eps": 0.1, "error": "out of memory"})
+        'PGD, eps 0.1: out of memory'
+    """
     return failure_line(Failure.read(failure), Schema() if task is None else declared_by(task))

@@ -21,25 +21,32 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Metric:
-    """A quantity in a task's results. Two with one `key` are the same metric.
+    """A quantity in a task's results, and how to show it. Two with one `key` are the same metric.
 
-    >>> Metric("found", "Found", "%", scale=100, digits=1).text(0.9312)
-    '93.1'
+    Example:
+        >>> from advmimo.results import Metric
+        >>> found = Metric("found", "Found", "%", scale=100, digits=1, higher_is_better=True)
+        >>> found.heading, found.text(0.9312)
+        ('Found (%)', '93.1')
     """
 
     key: str
-    """In JSON and CSV, where it is not scaled."""
+    """Its name in JSON and CSV, where the value is not scaled: letters, digits and `_`."""
     name: str = ""
+    """Its name in tables and figures; by default the key, in words."""
     unit: str = ""
-    """Of the value times `scale`."""
+    """The unit of the value times `scale`."""
     scale: float = 1.0
+    """What the value is multiplied by to be shown, such as 100 for a percentage."""
     digits: int | None = None
-    """After the point; None for four significant ones."""
+    """How many digits are shown after the point; None for four significant ones."""
     higher_is_better: bool = False
-    """For the model. It makes a `bound` a floor, and not a ceiling."""
+    """Whether more is better for the model. That makes a `bound` a floor, and not a ceiling."""
     shown_as: Literal["curve", "column", "budget", "hidden"] = "curve"
-    """A curve against eps has a column too. A budget is eps in a physical unit."""
+    """A curve is a figure against eps, and a column too. A budget is eps in a physical unit. What
+    is hidden is only in JSON and CSV."""
     bound: Bound | None = None
+    """`results.metrics.Bound(key)` names the key under which a certificate limits this metric."""
 
     def __post_init__(self) -> None:
         check_count("a metric's digits", self.digits or 0, least=0, most=17)
@@ -53,6 +60,7 @@ class Metric:
 
     @property
     def heading(self) -> str:
+        """The name with its unit, for a column or an axis."""
         return f"{self.name} ({self.unit})" if self.unit else self.name
 
     @property
@@ -61,6 +69,14 @@ class Metric:
         return self.name if self.name[1:2].isupper() else self.name[:1].lower() + self.name[1:]
 
     def text(self, value: float) -> str:
+        """Formats a value for a table.
+
+        Args:
+            value: As it is stored, before `scale`.
+
+        Returns:
+            The scaled and rounded number, without its unit.
+        """
         value *= self.scale
         is_fixed = self.digits is not None and abs(value) < 1e6
         return f"{value:.{self.digits}f}" if is_fixed else f"{value:.4g}"
@@ -77,14 +93,18 @@ def fact(key: str) -> Metric:
 
 
 class Measurement(NamedTuple):
+    """What one run measured of one metric."""
+
     value: float | str | None
-    """A word for some facts. None where the metric does not apply, which voids the other parts."""
+    """The number, before the metric's `scale`; or a word, for some facts. It is None where the
+    metric does not apply, which voids the other parts."""
     interval: tuple[float, float] | None = None
-    """95%."""
+    """The low and the high end of its 95% confidence interval."""
     by_group: Mapping[str, Sequence[Any]] = {}
     """For each way to group, by its name, a value for each group."""
     by_fold: Sequence[float] | None = None
-    """From `statistics.fold_means`."""
+    """Its means over up to 20 consecutive parts of the test inputs. Two runs on the same inputs are
+    compared part by part, which gives their difference an interval."""
 
 
 Measurements = dict[Metric, Measurement]
@@ -92,20 +112,44 @@ Measurements = dict[Metric, Measurement]
 
 @dataclass(frozen=True)
 class Baseline:
-    """What an attacked model is set beside. Its keys are the metrics', after `key` and a `_`."""
+    """What an attacked model is set beside, such as the same model under no attack.
+
+    Example:
+        >>> from advmimo.results import Baseline, Metric
+        >>> Baseline("ideal", "the ideal").of(Metric("error")).key
+        'ideal_error'
+    """
 
     key: str
+    """Goes, with a `_`, before a metric's key to name this baseline's value of that metric."""
     name: str
+    """What tables and figures call it."""
     follows_budget: bool = False
     """It is measured at each budget, as noise of the attack's size is."""
 
     def of(self, metric: Metric) -> Metric:
+        """Names this baseline's value of a metric.
+
+        Args:
+            metric: A metric of the attacked model.
+
+        Returns:
+            The metric under which a run holds the baseline's value, in the same unit.
+        """
         name = f"{self.key.replace('_', ' ').capitalize()} {metric.noun}"
         shown_as = "column" if metric.shown_as == "curve" else metric.shown_as
         key = f"{self.key}_{metric.key}"
         return replace(metric, key=key, name=name, shown_as=shown_as, bound=None)
 
     def of_all(self, measurements: Measurements) -> Measurements:
+        """Marks measurements as this baseline's, so that they can join those of a run.
+
+        Args:
+            measurements: What the baseline scored, under the metrics' own keys.
+
+        Returns:
+            The same measurements, each under `of` its metric.
+        """
         return {self.of(metric): each for metric, each in measurements.items()}
 
 

@@ -17,7 +17,12 @@ class Shown(ABC):
     """Its sheet is its `repr`, and its table in Jupyter."""
 
     @abstractmethod
-    def sheet(self) -> "Sheet": ...
+    def sheet(self) -> "Sheet":
+        """Lays the result out for reading.
+
+        Returns:
+            The tables and the lines round them that the terminal and a notebook show.
+        """
 
     def __repr__(self) -> str:
         return self.sheet().as_text()

@@ -19,10 +19,14 @@ if TYPE_CHECKING:
 
 
 class Picture(NamedTuple):
+    """A figure of a report, as a task's `figures` gives it."""
+
     name: str
-    """Of its files."""
+    """The name of its files, with no suffix, and the one that `plot(name)` takes."""
     caption: str
+    """The text that goes with it on the page."""
     figure: "Figure"
+    """The matplotlib `Figure`."""
 
 
 class Screen(NamedTuple):
@@ -75,29 +79,51 @@ def default_screen(task: Any, runs: Sequence[Run]) -> Screen:
 
 @dataclass(frozen=True, kw_only=True)
 class Reporting(Schema):
-    """A task's `reporting`. Each part is optional: `Reporting(metrics=[Metric("error")])`."""
+    """All that a task declares of its results: its metrics, words and figures.
+
+    A task has one on its class, as `reporting`. Each part is optional, so
+    `Reporting(metrics=[Metric("error")])` is enough for a column and a curve.
+    """
 
     screen: Callable[[Any, Sequence[Run]], Screen] = default_screen
-    """From the task and the runs of an evaluation."""
+    """`screen(task, runs)` gives the sentences and columns of an evaluation in the terminal."""
     finding: Callable[[Results], str] = default_finding
-    """One or two plain sentences, worked out from the numbers, that open a report."""
+    """Gives one or two plain sentences, worked out from the numbers, that open a report."""
     brief: Callable[[Results], Sequence[Metric]] = lambda of: of.schema.curves(of.runs)[:1]
-    """The metrics of a sweep's table in the terminal; by default the first curve's."""
+    """Gives the metrics of a sweep's table in the terminal; by default the first curve's."""
     map_of: Callable[[Mapping[str, "Tensor"], int], Row | None] = lambda inputs, index: None
-    """The little of an evaluation's kept inputs that a map of run `index` needs, as JSON."""
+    """`map_of(inputs, index)` gives, as JSON, the little of an evaluation's kept inputs that a map
+    of run `index` needs."""
     figures: Callable[[Results], Iterable[Picture]] | None = None
-    """They follow the curves; for a paper's study, they take their place."""
+    """Gives the task's own figures. They follow the curves; for a paper's study, they take their
+    place."""
     has_own_curves: Callable[[Run], bool] = lambda run: False
-    """For a run that only `figures` should draw, as its budget is of another kind."""
+    """True for a run that only `figures` should draw, as its budget is of another kind."""
     paper: Paper | None = None
+    """For a built-in task, the study and the claims of `advmimo reproduce`."""
 
     def verdicts(self, results: Results) -> list[Verdict]:
-        """On the paper's claims, if `results` are those of its study."""
+        """Tests the claims of the task's paper.
+
+        Args:
+            results: Stored results of this task.
+
+        Returns:
+            A verdict on each claim; none unless the results are those of the paper's study.
+        """
         claims = self.paper.claims(results) if self.paper and results.setup.is_paper else ()
         return [claim.tested() for claim in claims]
 
     def sequel(self, results: Results) -> Section | None:
-        """To the paper's claims, if `results` are those of its study."""
+        """Says what the paper's attack amounts to in physical terms.
+
+        Args:
+            results: Stored results of this task.
+
+        Returns:
+            The section that follows the claims; None unless the results are those of the paper's
+            study, and have the runs for it.
+        """
         return self.paper.sequel(results) if self.paper and results.setup.is_paper else None
 
 

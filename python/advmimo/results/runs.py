@@ -40,14 +40,31 @@ class Execution(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
+    """One attack or certificate at one budget, with what it measured.
+
+    `run[metric]` is the value of a `Metric`, and `metric in run` says whether there is one.
+
+    Example:
+        >>> from advmimo.results import Measurement, Metric, Run
+        >>> error = Metric("error")
+        >>> run = Run("pgd", 0.1, {error: Measurement(2.5, interval=(2.0, 3.0))})
+        >>> run[error], run.as_row()["error_high"], Metric("delay") in run
+        (2.5, 3.0, False)
+    """
+
     attack: str
+    """The attack's name, such as "pgd"."""
     eps: float = math.nan
-    """In input units. A baseline has none."""
+    """The budget, in input units. A baseline has none, and so NaN."""
     measurements: Measurements = field(default_factory=dict)
-    """With eps in physical units, and the baselines."""
+    """A `Measurement` for each `Metric`. The budget in physical units and the baselines' scores are
+    among them."""
     backend: str | None = None
+    """What the attack ran on: cpu or cuda for the kernels, or torch."""
     kernel: str | None = None
+    """Which kernel ran (loop, pass or step), or None for plain torch."""
     is_certificate: bool = False
+    """Whether it holds a proof, beside what its attack found."""
     point: Mapping[str, Any] = field(default_factory=dict)
     """In a sweep, its value for each key of the study."""
     reason: str | None = None
@@ -57,6 +74,18 @@ class Run:
     def of(
         cls, attack: str, eps: float, how: Execution, found: Measurements, *, is_certificate: bool
     ) -> Self:
+        """Makes the run of an attack that has just finished.
+
+        Args:
+            attack: The attack's name.
+            eps: Its budget, in input units.
+            how: How it ran. Its counts of queries and of stuck rows join the measurements.
+            found: What the task measured.
+            is_certificate: Whether `found` holds a proof.
+
+        Returns:
+            The run.
+        """
         counts = {QUERIES: how.queries, STUCK: how.stuck_rate}
         known = plain({metric: count for metric, count in counts.items() if count is not None})
         return cls(
@@ -65,7 +94,16 @@ class Run:
 
     @classmethod
     def from_row(cls, row: Row, keys: Sequence[str] = (), is_certificate: bool = False) -> Self:
-        """`keys` are the study's. An audit's row has no attack."""
+        """Reads a run back from its stored form.
+
+        Args:
+            row: One of the results' `rows`. An audit's has no attack.
+            keys: The study's keys, if it is from a sweep.
+            is_certificate: The results are those of `certify`. A sweep's row says so itself.
+
+        Returns:
+            The run. Its metrics have only their keys, which is enough to look them up.
+        """
         attack = row.get("attack", "")
         return cls(
             attack,
@@ -79,6 +117,12 @@ class Run:
         )
 
     def as_row(self) -> Row:
+        """Flattens the run to its stored form.
+
+        Returns:
+            A dict with each metric's value under its key. An interval is under `KEY_low` and
+            `KEY_high`, and the values of groups under `KEY_by_GROUP`.
+        """
         own = {key: getattr(self, key) for key in RUN_KEYS if key != "reason" or self.reason}
         return {**self.point, **own, **flattened(self.measurements)}
 
@@ -87,24 +131,55 @@ class Run:
         return self.get(metric) is not None
 
     def __getitem__(self, metric: Metric) -> float:
+        """Returns the value of a `metric` that was measured, before its `scale`."""
         return cast(float, self.measurements[metric].value)
 
     def get(self, metric: Metric) -> float | None:
+        """Looks up a value that may be missing.
+
+        Args:
+            metric: The metric, of which only the key counts.
+
+        Returns:
+            Its value, before `scale`; None if it was not measured, or does not apply.
+        """
         return cast(float | None, self.measurements.get(metric, Measurement(None)).value)
 
     def estimate(self, metric: Metric) -> Estimate:
-        """Where there is no interval, its ends are the value."""
+        """Looks up a value with its 95% interval.
+
+        Args:
+            metric: One that was measured.
+
+        Returns:
+            A named tuple of `value`, `low` and `high`. With no interval, both ends are the value.
+        """
         value = self[metric]
         return Estimate(value, *(self.measurements[metric].interval or (value, value)))
 
     def proven(self, metric: Metric) -> float | None:
-        """The worst that any attack could make `metric`, if this run proves that."""
+        """Looks up what a certificate proves of a metric.
+
+        Args:
+            metric: The task's own, whose `bound` says where the proof is stored.
+
+        Returns:
+            The worst that any attack within `eps` could make it; None if this run does not prove
+            that.
+        """
         if metric.bound is None or (bound := self.get(Metric(metric.bound.key))) is None:
             return None
         return 1 - bound if metric.bound.is_complement else bound
 
     def baseline(self, baseline: Baseline) -> "Run":
-        """What it scored on the same inputs, under the metrics' own keys."""
+        """Looks up what a baseline scored on the same inputs.
+
+        Args:
+            baseline: Such as `results.metrics.CLEAN`, the model under no attack.
+
+        Returns:
+            A run with the baseline's name, and its scores under the metrics' own keys.
+        """
         start = f"{baseline.key}_"
         own = {
             Metric(metric.key.removeprefix(start)): each
@@ -115,6 +190,7 @@ class Run:
 
     @cached_property
     def coordinates(self) -> Row:
+        """What tells it from the other runs of a sweep: its `point`, `attack` and `eps`."""
         return {**self.point, "attack": self.attack, "eps": self.eps}
 
 

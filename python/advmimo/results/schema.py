@@ -62,11 +62,16 @@ _LABELS = (
 @dataclass(frozen=True, kw_only=True)
 class Schema:
     metrics: Sequence[Metric] = ()
-    """In the order of their columns. Any other number in the results gets a plain column."""
+    """The task's metrics, in the order of their columns. Any other number in the results gets a
+    plain column."""
     baselines: Sequence[Baseline] = ()
-    """Beside the model under no attack, and the undefended one."""
+    """What the attacked model is set beside, other than itself under no attack and the undefended
+    model."""
     labels: Sequence[Label] = ()
+    """Words for the task's settings and their values, each a `results.schema.Label`."""
     eps_axis: EpsAxis = field(default_factory=EpsAxis)
+    """The key and the unit of the axis that curves are drawn against; by default eps in input
+    units."""
     other_eps_axes: Sequence[EpsAxis] = ()
     """For runs that lack the key of `eps_axis`, since their threat has another unit."""
 
@@ -81,10 +86,18 @@ class Schema:
 
     @property
     def every_baseline(self) -> list[Baseline]:
+        """The model under no attack, the undefended model, and then `baselines`."""
         return [CLEAN, UNDEFENDED, *self.baselines]
 
     def columns(self, runs: Sequence[Run]) -> list[Metric]:
-        """The metrics that `runs` have and that are worth a column, budgets first."""
+        """Chooses the columns of a table.
+
+        Args:
+            runs: The table's runs.
+
+        Returns:
+            The metrics that they have and that are not hidden, budgets first.
+        """
         measured = {metric for run in runs for metric in run.measurements if metric in run}
         if not any(run.get(STUCK) for run in runs):
             measured.discard(STUCK)
@@ -101,7 +114,14 @@ class Schema:
         return sorted(shown, key=lambda metric: metric.shown_as != "budget")
 
     def curves(self, runs: Sequence[Run]) -> list[Metric]:
-        """Those worth a figure; failing any, the first column that every run has."""
+        """Chooses the metrics to draw against eps.
+
+        Args:
+            runs: The figures' runs.
+
+        Returns:
+            The curves that every run has; failing any, the first column that every run has.
+        """
         shared = [metric for metric in self.columns(runs) if all(metric in run for run in runs)]
         others = [metric for metric in shared if metric.shown_as == "column" and metric != STUCK]
         curves = [metric for metric in shared if metric.shown_as == "curve"] or others[:1]
@@ -120,27 +140,68 @@ class Schema:
         ]
 
     def label(self, key: str) -> Label:
+        """Finds the words for a key.
+
+        Args:
+            key: A setting, or another key of a study.
+
+        Returns:
+            Its `Label`: the task's, the library's, or else a plain one.
+        """
         # What a model was trained against has the words of what it is attacked by.
         trained = (Label(f"training_{each.key}", words=each.words) for each in self.labels)
         known = (*self.labels, *_LABELS, *trained)
         return next((each for each in known if each.key == key), Label(key))
 
     def heading(self, key: str) -> str:
+        """Names a key, for the head of a column.
+
+        Args:
+            key: A setting, or another key of a study.
+
+        Returns:
+            Its label's heading, or else the key with spaces for its underscores.
+        """
         return self.label(key).heading or key.replace("_", " ")
 
     def value_text(self, key: str, value: Any) -> str:
+        """Puts a key's value into words.
+
+        Args:
+            key: A setting, or another key of a study.
+            value: Its value, or None where it is not set.
+
+        Returns:
+            The label's words for it, or else the value as text.
+        """
         if value is None:
             return self.label(key).unset
         text = f"{value:.4g}" if isinstance(value, float) else str(value)
         return self.label(key).words.get(text, text)
 
     def short_text(self, key: str, value: Any) -> str:
-        """For a figure, where a long path would push all else out."""
+        """As `value_text`, for a figure, where a long path would push all else out.
+
+        Args:
+            key: A setting, or another key of a study.
+            value: Its value.
+
+        Returns:
+            The end of that text, in at most 40 characters.
+        """
         text = " ".join(self.value_text(key, value).split())
         return text if len(text) <= _LONGEST_NAME else f"…{text[1 - _LONGEST_NAME :]}"
 
     def point_text(self, point: Mapping[str, Any], keys: Sequence[str] | None = None) -> str:
-        """Such as "PGD, iterative, privacy ε 8"; by default of every key."""
+        """Puts a point of a study into words.
+
+        Args:
+            point: The value of each key.
+            keys: Those to name; by default all.
+
+        Returns:
+            Text such as "PGD, iterative, privacy ε 8".
+        """
 
         def part(key: str) -> str:
             if point.get(key) is None:

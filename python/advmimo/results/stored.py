@@ -102,19 +102,36 @@ class Failure(NamedTuple):
 
 @dataclass(frozen=True)
 class Results:
+    """Stored results read into types, as a task's `figures` and `finding` get them."""
+
     schema: Schema
+    """What their keys mean: the task's metrics, baselines and labels."""
     setup: Setup
+    """What all the runs share, such as the `settings`, the `seed` and the `command`."""
     runs: Sequence[Run]
+    """One for each stored row."""
     failures: Sequence[Failure]
+    """A sweep's runs that failed, each with its `point` and its `error`."""
     maps: Sequence[tuple[Run, Row]]
-    """Each with what the task's `map_of` gave for that run."""
+    """The runs that have a map, each with what the task's `map_of` gave for it."""
     task_keys: frozenset[str]
     """In a sweep, the names of the task's settings."""
     machines: Sequence[Row]
+    """The versions and the platform of each kind of machine that took part."""
 
     @classmethod
     def read(cls, results: Row, schema: Schema, kind: Kind | None = None) -> Self:
-        """Whoever has just made the results knows their `kind`; a file does not say."""
+        """Reads results from their stored form.
+
+        Args:
+            results: From `load_results` or `run_sweep`, or an evaluation's `as_json()`.
+            schema: The task's `reporting`.
+            kind: Whether they are of attacks, certificates, a sweep or an audit. By default that is
+                worked out from their keys.
+
+        Returns:
+            The results, with a `Run` for each row.
+        """
         setup = Setup.read(results["settings"], kind or Kind.stored_in(results))
         is_certificate = setup.kind is Kind.CERTIFICATES
         runs = [Run.from_row(row, setup.keys, is_certificate) for row in results["rows"]]

@@ -33,7 +33,19 @@ def budget_text(budget: PrivacyBudget) -> str:
 
 
 def privacy_text(account: Row) -> str:
-    """The ε and δ of a checkpoint's `info["privacy"]`, rounded up."""
+    """States a privacy guarantee, rounded up so that it never claims too much.
+
+    Args:
+        account: A private checkpoint's `info["privacy"]`, which has `epsilon` and `delta`.
+
+    Returns:
+        Both as text, to three significant digits.
+
+    Example:
+        >>> from advmimo.report import privacy_text
+        >>> privacy_text({"epsilon": 7.9912, "delta": 1e-5})
+        'ε = 8, δ = 1e-05'
+    """
     return budget_text(PrivacyBudget.read(account))
 
 

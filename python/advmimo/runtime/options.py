@@ -128,7 +128,11 @@ class Specification:
                 object.__setattr__(self, each.field, each.checked(value))
 
     def changes(self) -> dict[str, Any]:
-        """The options that are not at their defaults, by their names on the command line."""
+        """Lists the options that are not at their defaults.
+
+        Returns:
+            Their values, by their names on the command line.
+        """
         values = ((each, getattr(self, each.field)) for each in options_of(type(self)))
         return {each.name: value for each, value in values if each.help and value != each.default}
 

@@ -32,6 +32,16 @@ _MOVED = {
 
 
 def task_names() -> list[str]:
+    """Lists the built-in tasks.
+
+    Returns:
+        Their names, as `--task` takes them, in alphabetical order.
+
+    Example:
+        >>> from advmimo.tasks import task_names
+        >>> task_names()
+        ['beam', 'classify', 'power', 'regress']
+    """
     return sorted(file.parent.name for file in Path(__file__).parent.glob("*/task.py"))
 
 
@@ -45,7 +55,14 @@ def task_name(task: "Task") -> str:
 
 
 def settings_class(name: str) -> type[Any]:
-    """The dataclass of a task's settings; a built-in one's is found without importing torch."""
+    """Finds the settings of a task. Those of a built-in one are found without importing torch.
+
+    Args:
+        name: One of `task_names()`, or `package.module:Class` for a task of your own.
+
+    Returns:
+        The dataclass whose fields are the task's options.
+    """
     if ":" in name:
         return task_class(name).settings_type
     name = choose("task", name, task_names())
@@ -53,7 +70,18 @@ def settings_class(name: str) -> type[Any]:
 
 
 def task_class(name: str) -> type["Task"]:
-    """A built-in task by name, or a user's own as `package.module:Class`."""
+    """Finds a task by the name that `--task` takes.
+
+    Args:
+        name: One of `task_names()`, or `package.module:Class` for a task of your own, whose module
+            is then imported.
+
+    Returns:
+        The task's class, which takes its settings as keywords.
+
+    Raises:
+        InputError: There is no such task, or the class lacks a member of `Task`.
+    """
     if ":" in name:
         own = import_named(name)
         check_task(own, name)

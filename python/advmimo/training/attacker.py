@@ -23,23 +23,35 @@ class Encounter(NamedTuple):
     """One call of an attack, and the way back from its `x_adv` to the network's inputs."""
 
     model: nn.Module
+    """What the attack meets: the network in training, with any layers put round it."""
     x: Tensor
+    """`[batch, ...]`: the clean inputs of `model`."""
     objective: Objective
+    """What the attack maximises, as a function of the outputs of `model`."""
     to_inputs: Callable[[Tensor], Tensor] = _as_they_are
+    """Turns the attack's `x_adv` into the network's inputs; by default they are the same."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attacker:
-    """What every training attack is held to. The attack gives the budget."""
+    """A task's attacker, as the attacks of a defence meet it during training.
+
+    It says what may be changed in a batch, and the defence's own attack gives the budget. The
+    default may change every number of the input.
+    """
 
     threat: Threat = field(default_factory=Threat)
-    """Where it has arrays with a row for each record, a batch gets its own rows of them."""
+    """What it may do, with no budget. Where the threat has arrays with a row for each record, a
+    batch gets its own rows of them."""
     data: Data = ()
-    """For `augment` and `meet`, which get the batch's rows."""
+    """Further arrays `[records, ...]`. `augment`, `meet` and `enclose` get a batch's rows of
+    them."""
     augment: Callable[[Records, Data, torch.Generator], tuple[Records, Data]] | None = None
-    """In place of the plan's, for attacked views, where that changes what `data` means."""
+    """Replaces the plan's `augment` for attacked views, where augmenting a record must change its
+    `data` too."""
     meet: Callable[[nn.Module, Records, Data], Encounter] | None = None
-    """By default the attack meets the network in training, with the plan's objective."""
+    """Makes an `Encounter` from the network, a batch and its data. By default the attack meets the
+    network in training, with the plan's objective."""
     enclose: Callable[[Data, float], tuple[Tensor, Tensor]] | None = None
     """For certified training, where `meet`'s way to the network's inputs is not affine: the least
     and the most of each input, from the batch's data and a budget."""

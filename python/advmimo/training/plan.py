@@ -30,10 +30,14 @@ class Selection(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What a plan's `views` is told of the training step that it serves."""
+
     number: int
+    """The step's number, from 0."""
     rows: Tensor
-    """The batch's records."""
+    """`[batch]`: the places of the batch's records in the plan's `records`."""
     generator: torch.Generator
+    """The source of any randomness, so that a resumed run draws the same numbers."""
 
 
 Views = Callable[["Plan", Records, Step], Records]
@@ -41,21 +45,37 @@ Views = Callable[["Plan", Records, Step], Records]
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """A learning rate that rises over `warm_up_steps`, and falls along a half cosine."""
+    """How long and how fast to train: the optimiser and its schedule.
+
+    The learning rate rises linearly over `warm_up_steps`, and falls along a half cosine from
+    `learning_rate` to `final_share` times that.
+
+    Example:
+        >>> from advmimo.training import Recipe
+        >>> recipe = Recipe(steps=101, learning_rate=0.1, final_share=0.0)
+        >>> [round(recipe.rate_at(step), 3) for step in (0, 50, 100)]
+        [0.1, 0.05, 0.0]
+    """
 
     steps: int
+    """The number of optimiser steps, of one batch each."""
     batch_size: int = 256
+    """The records of a step, drawn with replacement. Under differential privacy each record joins a
+    batch by chance, and this is the mean size."""
     optimiser: str = "adam"
     """adam, muon, rmsprop or sgd."""
     learning_rate: float = 1e-3
+    """The peak of the schedule."""
     final_share: float = 0.01
-    """The last step's rate over the first's; 1 keeps it constant."""
+    """The last step's rate over `learning_rate`; 1 keeps the rate constant."""
     warm_up_steps: int = 0
+    """The number of steps over which the rate rises at the start of a cycle."""
     weight_decay: float = 0.0
+    """The optimiser's weight decay, which pulls the weights toward 0."""
     cycles: int = 1
     """The schedule runs this many times within `steps`."""
     clip_norm: float = 1.0
-    """Under differential privacy, the most that one record's gradient can be."""
+    """Under differential privacy, the largest L2 norm that one record's gradient can have."""
 
     def __post_init__(self) -> None:
         check_count("steps", self.steps)
@@ -70,9 +90,18 @@ class Recipe:
 
     @property
     def cycle_steps(self) -> int:
+        """The number of steps in one run of the schedule."""
         return math.ceil(self.steps / self.cycles)
 
     def rate_at(self, step: int) -> float:
+        """Reads the schedule.
+
+        Args:
+            step: The step's number, from 0.
+
+        Returns:
+            The learning rate of that step.
+        """
         step %= self.cycle_steps
         left = (1 + math.cos(math.pi * step / max(self.cycle_steps - 1, 1))) / 2
         warm = min((step + 1) / max(self.warm_up_steps, 1), 1)
@@ -206,51 +235,83 @@ def _unwrapped(network: nn.Module) -> nn.Module:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A step draws a batch, then runs `augment`, `views`, `gradient` and the optimiser."""
+    """All that `train` needs: a network, its records, a recipe, and the parts of a step.
+
+    A step draws a batch, then runs `augment`, `views`, `gradient` and the optimiser. A view is one
+    form in which the network sees a record, such as clean or attacked. Only `network`, `records`
+    and `recipe` must be given. A defence's `apply` gives a new plan with some parts replaced, so
+    defences can be stacked. `train` has an example.
+    """
 
     network: nn.Module
+    """The module to train, which `train` changes in place."""
     records: Records
+    """The inputs and targets to train on, `[records, ...]` each."""
     recipe: Recipe
+    """The number of steps, the optimiser and its schedule."""
     loss: Loss = squared_error
+    """From outputs and targets `[rows, ...]` to each row's loss `[rows]`; by default the mean
+    squared error."""
     attacked_loss: Loss | None = None
-    """For attacked views, where it differs."""
+    """The loss of attacked views, where that is not `loss`."""
     bounded_loss: BoundedLoss | None = None
-    """For certified training, where it does not follow from `objective` and `attacked_loss`."""
+    """The loss of certified training, from the outputs' bounds and the targets to `[rows]`. By
+    default it follows from `objective` and `attacked_loss`."""
     objective: Callable[[Tensor], Objective] = SquaredError
-    """What a training attack maximises, from a batch's targets."""
+    """Makes what a training attack maximises, from a batch's targets."""
     decide: Callable[[Tensor], Tensor] | None = None
     """Targets from outputs, where they differ in kind, as class numbers do from scores."""
     attacker: Callable[[], Attacker] = Attacker
-    """What a training attack is held to. A defence that attacks calls it, as it can be costly."""
+    """Makes the `Attacker` that training attacks are held to. That can be costly, so only a defence
+    that attacks calls it."""
     augment: Callable[[Records, torch.Generator], Records] = unaugmented
-    """One row for each record of the batch."""
+    """Changes a batch at random, as by a symmetry, and gives one row for each of its records."""
     views: Views = clean_view
-    """`[batch, view, ...]`: the forms in which the network sees each record."""
+    """Gives `[batch, view, ...]`: the forms in which the network sees each record. The first is the
+    clean one, and beside others it has half of the record's weight in the loss."""
     gradient: Callable[["Plan", Records], None] = _mean_gradient
     """Fills the parameters' `.grad` from the views."""
     finished: Callable[["Plan", int], bool] = _never
-    """Asked after each step, with the number done. A private run never asks."""
+    """Whether to stop early. It is asked after each step, with the number done, but never in a
+    private run."""
     wrap: Callable[[nn.Module], nn.Module] = _unwrapped
-    """The model to use, from the trained network."""
+    """Makes the model that `train` returns, from the trained network."""
     memory: dict[str, Tensor] = field(default_factory=dict)
     """What a defence keeps between steps. A resumed run gets it back, unless it is private."""
     voids_privacy: str | None = None
     """Why a privacy guarantee for this plan would be false, with the remedy."""
     privacy: Privacy | None = None
+    """Set by `DifferentialPrivacy`. It takes over the drawing of batches and the gradient."""
     taken_from: Selection | None = None
-    """Where `records` are not those first given, to which a threat's arrays belong."""
+    """Set by `keeping`: the records first given, to which a threat's arrays belong, and the rows of
+    them that `records` holds."""
     kernel: KernelNetwork | None = None
     """Set by `train`, where the CPU kernel can stand in for `network`."""
 
     @property
     def all_records(self) -> Records:
+        """The records as they were first given, before any were set aside."""
         return self.records if self.taken_from is None else self.taken_from.records
 
     def places(self, rows: Tensor) -> Tensor:
-        """Where some `rows` of `records` are among `all_records`; on the CPU."""
+        """Finds some of `records` among `all_records`.
+
+        Args:
+            rows: `[m]`, indices into `records`.
+
+        Returns:
+            `[m]`, indices into `all_records`, on the CPU.
+        """
         return rows.cpu() if self.taken_from is None else self.taken_from.rows[rows.cpu()]
 
     def keeping(self, rows: Tensor) -> "Plan":
-        """With only these of its records."""
+        """Sets the other records aside, as for validation.
+
+        Args:
+            rows: `[m]`, the indices into `records` of those to keep.
+
+        Returns:
+            A plan with only these records, which still knows their places among `all_records`.
+        """
         kept = Selection(self.all_records, self.places(rows))
         return replace(self, records=self.records.select(rows), taken_from=kept)

@@ -34,9 +34,32 @@ def train(
     state_file: Path | None = None,
     progress: Progress = silent,
 ) -> nn.Module:
-    """Trains `plan.network` in place on `device`, and returns it wrapped, in eval mode.
+    """Trains a plan's network, in place.
 
-    With `state_file` the run is saved there as it goes, and continues from there if it exists.
+    Args:
+        plan: What to train, on what and how, with any defences applied.
+        seed: Decides the batches, the augmentation and dropout. A private run draws these, and its
+            noise, in secret, so no seed repeats it.
+        device: Where to train. The network is moved there, and stays.
+        state_file: Where the run is saved as it goes. If the file exists, the run continues from
+            it.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        The trained network in eval mode, with any layers that the plan's `wrap` puts round it.
+
+    Raises:
+        InputError: The records are empty or not finite, or the training diverged.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.training import Plan, Recipe, Records, train
+        >>> x = torch.linspace(-1, 1, 64)[:, None]
+        >>> network = torch.nn.Linear(1, 1, bias=False)
+        >>> recipe = Recipe(steps=100, optimiser="sgd", learning_rate=0.5)
+        >>> model = train(Plan(network=network, records=Records(x, 2 * x), recipe=recipe))
+        >>> round(model.weight.item(), 1)
+        2.0
     """
     device = resolve_device(device)
     inputs, targets = (tensor.to(device) for tensor in plan.records)

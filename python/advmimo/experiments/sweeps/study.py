@@ -38,26 +38,51 @@ _WORDS = WORDS | {str: "text in quotes", bool: "true or false"}
 
 @dataclass(frozen=True)
 class Study:
+    """A grid of models, attacks and budgets for `run_sweep`, from `load_study` or `parse_study`."""
+
     title: str
+    """The heading of its report. For a file that gives none, it is the file's name."""
     task: str
+    """The task's name, or `package.module:Class`."""
     points: list[Point]
+    """One for each run: a combination of one value from each list."""
     keys: list[str]
-    """Those that the study sets; they become columns of its rows."""
+    """The keys that the study sets; they become columns of its rows."""
     text: str
+    """The TOML that it was read from."""
     folder: Path
     """What its paths are relative to."""
     path: Path | None = None
+    """Its file, if it was read from one."""
     disclose: bool = False
     """Keeps the data's paths in the results, though a model is private."""
 
     def text_in(self, other: Path) -> str:
-        """As a file in another folder, from which its paths still lead to the same files."""
+        """Rewrites the study for another folder.
+
+        Args:
+            other: The folder in which the text is to be saved.
+
+        Returns:
+            Its TOML, with a `folder` key by which its paths still lead to the same files.
+        """
         way = os.path.relpath(self.folder.resolve(), other.resolve())
         rest = re.sub(r"(?im)^\s*folder\s*=.*\n", "", self.text)
         return f"folder = {json.dumps(way, ensure_ascii=False)}\n{rest}"
 
 
 def load_study(path: PathLike) -> Study:
+    """Reads a study from a file. `parse_study` describes the format.
+
+    Args:
+        path: A TOML file of at most 1 MiB. The paths in it are relative to its folder.
+
+    Returns:
+        The study, checked and expanded into its points.
+
+    Raises:
+        InputError: The file cannot be read, or is no valid study.
+    """
     path = check_readable(path)
     if path.stat().st_size > MAX_STUDY_BYTES:
         raise InputError(f"{path}: a study may take at most {MAX_STUDY_BYTES:,} bytes")
@@ -67,7 +92,32 @@ def load_study(path: PathLike) -> Study:
 
 
 def parse_study(text: str, folder: PathLike = ".") -> Study:
-    """Keys at the top hold for every `[[grid]]`, which may add to them or replace them."""
+    """Reads a study from text: TOML in which every list is an axis of a grid.
+
+    The keys are `task`, the task's settings, and the options of the commands. Keys at the top hold
+    for every `[[grid]]`, which may add to them or replace them.
+
+    Args:
+        text: The TOML.
+        folder: What the paths in it are relative to.
+
+    Returns:
+        The study, checked and expanded into its points. No model or data is read yet.
+
+    Raises:
+        InputError: A key is unknown or applies to no run, a value is not valid, or there are more
+            than 100,000 runs.
+
+    Example:
+        >>> from advmimo.experiments import AttackRun, parse_study
+        >>> study = parse_study(f'''
+        ...     task = "{AttackRun().task}"
+        ...     attack = ["fgsm", "pgd"]
+        ...     eps = [0.1, 0.2, 0.3]
+        ... ''')
+        >>> len(study.points), study.keys
+        (6, ['attack', 'eps'])
+    """
     try:
         shared = _table(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:

@@ -32,10 +32,27 @@ def run_sweep(
     progress: Progress = silent,
     on_failure: OnFailure | None = None,
 ) -> StoredResults:
-    """The results, which are also in `out`. Runs that an earlier call finished there are kept.
+    """Runs every point of a study, and trains each model that they need once.
 
-    A run that fails is listed under `failures`, and is tried again by the next call. `settings`
-    are added to those that the results record.
+    Runs that an earlier call finished in `out` are kept. A run that fails does not stop the others:
+    it is listed under `failures`, and is tried again by the next call.
+
+    Args:
+        study: From `load_study` or `parse_study`.
+        out: The folder for the models, the finished runs and `results.json`.
+        workers: The number of processes on this machine. By default there is one for each of
+            torch's threads, up to 16, or one for a GPU.
+        cluster: A Dask scheduler's address or a cluster object, in place of `workers`.
+        device: The torch device that the jobs use.
+        backend: auto, native or torch, as for an attack.
+        settings: Further entries for the `settings` that the results record.
+        progress: Called as `progress(label, done, total)` while the job runs.
+        on_failure: Called once for each distinct error, with a run that it stopped, as a dict that
+            `report.failure_text` takes.
+
+    Returns:
+        The results as `load_results` gives them, with one of `rows` for each finished run.
+        `report.write_report` makes the page from them.
     """
     where = ModelRun(device=device, backend=backend)
     if cluster is None:

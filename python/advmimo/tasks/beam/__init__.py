@@ -1,4 +1,12 @@
-"""mmWave beam prediction from omni-directional pilots."""
+"""mmWave beam prediction from omni-directional pilots.
+
+A base station with many antennas must point one beam of a fixed set, its codebook, at a user.
+Trying each beam takes long, so a network predicts the best from a pilot: a known signal that the
+user sends, and that one antenna of each base station receives. A scenario holds the ray-traced
+paths from which the pilots, the best beams and the rates follow.
+
+In shapes, `bs` counts base stations, and `subcarrier` the OFDM subcarriers that are used.
+"""
 
 from typing import TYPE_CHECKING
 

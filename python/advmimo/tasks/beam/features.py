@@ -21,10 +21,32 @@ _DELAY_OVERSAMPLING = 4
 def pilots(
     paths: Paths, radio: Radio, scale: float, generator: torch.Generator | Tensor | None
 ) -> Tensor:
-    """`[user, bs * 2 * subcarrier]`: antenna 0's pilots over `scale`, real parts then imaginary.
+    """Gives the networks' input: the pilot that antenna 0 of each base station receives.
 
-    The receiver's noise is drawn from `generator`; None leaves it out. In its place, a seed for
-    each user `[user]` makes a user's noise independent of who else is there.
+    For base station b and subcarrier k, with the channel h of `Scenario.channels` and the
+    receiver's complex Gaussian noise n:
+
+        y_bk = (h_b[0, k] + n_bk) / scale
+
+    Each base station's y is then turned so that its strongest delay has phase 0 mid-band, since
+    that common phase tells nothing of the beam.
+
+    Args:
+        paths: `[bs, user, path]`, from `Scenario.paths`.
+        radio: The band and its subcarriers.
+        scale: The amplitude in √W that becomes 1, such as `Scenario.input_scale`.
+        generator: Draws the noise; None leaves it out. In its place, a seed for each user `[user]`
+            makes a user's noise independent of who else is there.
+
+    Returns:
+        `[user, bs * 2 * subcarrier]`, float32: for each base station in turn, the real parts and
+        then the imaginary ones.
+
+    Example:
+        >>> from advmimo.tasks import beam
+        >>> room, radio = beam.load_scenario("room", rows=(1, 1)), beam.Radio()
+        >>> beam.pilots(room.paths(radio), radio, room.input_scale(radio), None).shape
+        torch.Size([97, 128])
     """
 
     def stacked(received: Tensor) -> Tensor:
@@ -116,7 +138,22 @@ def _common_phase(received: Tensor) -> Tensor:
 
 
 def targets(paths: Paths, radio: Radio, kind: str = "gain") -> Tensor:
-    """`[user, bs, beam]`: each beam's gain or rate over the best's; 0 where a BS is not heard."""
+    """Gives the networks' targets: how good each beam is, as a share of the best.
+
+    With h_k the channel on subcarrier k, a beam f of the `codebook` has
+
+        gain = mean_k |h_kᴴ f|²
+        rate = mean_k log2(1 + SNR |h_kᴴ f|²)
+
+    Args:
+        paths: `[bs, user, path]`, from `Scenario.paths`.
+        radio: The arrays and the band. Its `snr` is the SNR.
+        kind: gain or rate.
+
+    Returns:
+        `[user, bs, beam]`, from 0 to 1: each beam's gain or rate over that of the base station's
+        best. All are 0 where a base station is not heard.
+    """
 
     def chunk(part: Paths, users: slice) -> Tensor:
         if kind == "gain":
@@ -138,7 +175,31 @@ def gains(paths: Paths, radio: Radio) -> Tensor:
 
 
 def coordinated_rate(paths: Paths, radio: Radio, beams: Tensor) -> Tensor:
-    """`[user]` in bit/s/Hz for `beams` `[user, bs]`: mean_k log2(1 + SNR Σ_b |h_bkᴴ f_b|²)."""
+    """Gives the rate of each user when all base stations serve it together, with one beam each.
+
+    With h_bk the channel from base station b on subcarrier k, and f_b that station's beam:
+
+        R = mean_k log2(1 + SNR Σ_b |h_bkᴴ f_b|²)
+
+    Args:
+        paths: `[bs, user, path]`, from `Scenario.paths`.
+        radio: The arrays and the band. Its `snr` is the SNR.
+        beams: `[user, bs]`, int64: the chosen columns of the `codebook`, such as the argmax of a
+            model's outputs.
+
+    Returns:
+        `[user]` in bit/s/Hz, before any time is taken off for pilots.
+
+    Example:
+        >>> from advmimo.tasks import beam
+        >>> radio = beam.Radio()
+        >>> paths = beam.load_scenario("room", rows=(1, 1)).paths(radio)
+        >>> gains = beam.targets(paths, radio)
+        >>> best = beam.coordinated_rate(paths, radio, gains.argmax(-1))
+        >>> worst = beam.coordinated_rate(paths, radio, gains.argmin(-1))
+        >>> bool((best > worst).all())
+        True
+    """
 
     def chunk(part: Paths, users: slice) -> Tensor:
         power = received_power(part, radio, beams[users].T).sum(0)

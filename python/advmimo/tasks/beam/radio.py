@@ -16,7 +16,16 @@ MOST_BEAMS = 8192
 
 @dataclass(frozen=True, kw_only=True)
 class Radio:
-    """A planar array at half a wavelength at each base station, one antenna at the user, OFDM."""
+    """The antenna arrays and the band, which turn a scenario's paths into channels.
+
+    Each base station has a planar array at half a wavelength's spacing, the user has one antenna,
+    and the signal is OFDM. A `BeamTask` has the same fields, and serves wherever a `Radio` does.
+
+    Example:
+        >>> from advmimo.tasks.beam import Radio
+        >>> Radio().codebook_size, Radio(antennas_y=8, antennas_z=2).codebook_size
+        (512, 32)
+    """
 
     antennas_y: int = setting(32, "Antennas along y; by default twice as many beams.")
     antennas_z: int = setting(8, "Antennas along z; the codebook has as many beams.")
@@ -51,6 +60,7 @@ class Radio:
 
     @property
     def codebook_size(self) -> int:
+        """The number of beams of a base station: `beams`, or else twice its number of antennas."""
         return self.beams or 2 * self.antennas_y * self.antennas_z
 
     @property
@@ -81,5 +91,15 @@ class Radio:
         return USER_POWER_DBM + 10 * math.log10(self.used_subcarriers / self.subcarriers)
 
     def time_left(self, pilots: int) -> float:
-        """The share of a beam's life that is left for data after that many pilots."""
+        """Says what the search for a beam costs: a beam serves a moving user only for a while.
+
+            max(1 - pilots · 10 µs / T, 0), with T = 14.45 ms · 50 mph / speed
+
+        Args:
+            pilots: How many pilots are sent before the data.
+
+        Returns:
+            The share of the beam's life T that is left for data. Times the rate, it gives the
+            effective rate.
+        """
         return max(1 - pilots * PILOT_S * self.speed_mph / COHERENCE_S_MPH, 0.0)

@@ -49,7 +49,26 @@ def channels(paths: Paths, radio: Radio, subcarriers: Tensor | None = None) -> T
 
 
 def codebook(radio: Radio) -> Tensor:
-    """Complex `[antenna, beam]`: F = F_z ⊗ F_y, so that beam q is q_y + Q_y q_z."""
+    """Gives the beams that a base station can choose from, as weights on its antennas.
+
+    Along an axis with M antennas and Q beams, beam q has the weights
+
+        f_q[m] = exp(-jπ m cos(πq / Q)) / √M
+
+    The whole array's codebook is F = F_z ⊗ F_y. So antenna m is m_y + M_y m_z, and beam q is q_y +
+    Q_y q_z.
+
+    Args:
+        radio: The numbers of antennas and beams.
+
+    Returns:
+        `[antenna, beam]`, complex64. Each column has norm 1.
+
+    Example:
+        >>> from advmimo.tasks import beam
+        >>> beam.codebook(beam.Radio(antennas_y=4, antennas_z=2)).shape
+        torch.Size([8, 16])
+    """
     along_y, along_z = _axis_codebooks(radio)
     return torch.kron(along_z, along_y)
 

@@ -26,23 +26,55 @@ _DOWNLOADED = (".zip", ".json", ".mat", ".npz")
 
 @dataclass(frozen=True)
 class Scenario:
+    """A site, from `load_scenario`: the ray-traced paths between its base stations and users."""
+
     name: str
+    """The name of its file or folder."""
     rays: Rays
+    """The `paths` `[bs, user, path]` and the `carrier_hz`, with `bs_positions_m` `[bs, 3]` and
+    `user_positions_m` `[user, 3]` in metres."""
     is_fixed: bool = False
     """Whether the file is a shipped one, or a copy of one, whose users never change."""
 
     def paths(self, radio: Radio) -> Paths:
-        """`[bs, user, path]`: the strongest `radio.paths`, or as many as there are."""
+        """Gives the paths that make the channels, as `pilots` and `targets` take them.
+
+        Args:
+            radio: Its `paths` is how many of the strongest are kept, if there are so many.
+
+        Returns:
+            A named tuple of float32 `[bs, user, path]`, strongest first: `amplitude` (in √W, for 1
+            W sent), `phase_deg`, `delay_s`, and the `azimuth_deg` and `zenith_deg` of departure
+            from the base station. All are 0 where there is no path.
+        """
         return Paths(*(part[..., : radio.paths] for part in self.rays.paths))
 
     def served(self, radio: Radio) -> Tensor:
-        """Bool `[user]`: some base station has a path that arrives within a symbol."""
+        """Tells which users are reached at all.
+
+        Args:
+            radio: The band, which sets the length of an OFDM symbol.
+
+        Returns:
+            Bool `[user]`: some base station has a path that arrives within a symbol.
+        """
         paths = self.paths(radio)
         in_time = paths.delay_s.double() * radio.bandwidth_hz < radio.subcarriers
         return ((paths.amplitude > 0) & in_time).any(2).any(0)
 
     def input_scale(self, radio: Radio) -> float:
-        """A pilot's amplitude in free space at the reference distance. No user's data enters it."""
+        """Gives the amplitude that `pilots` are divided by. No user's data enters it.
+
+        It is a pilot's amplitude in free space, λ / (4π d √K), for the wavelength λ and K
+        subcarriers. The distance d is the tracing recipe's `reference_distance_m`, or else the
+        height of the lowest base station, and at least 1 m.
+
+        Args:
+            radio: Gives the number of subcarriers.
+
+        Returns:
+            The amplitude in √W.
+        """
         distance_m = self.rays.info.get("recipe", {}).get("reference_distance_m")
         distance_m = distance_m or max(float(self.rays.bs_positions_m[:, 2].min()), 1.0)
         wavelength_m = SPEED_OF_LIGHT / self.rays.carrier_hz
@@ -55,10 +87,25 @@ class Scenario:
         subcarrier_numbers: Sequence[int] | Tensor | None = None,
         **settings: Any,
     ) -> Tensor:
-        """Complex `[bs, user, antenna, subcarrier]`; `settings` are the fields of `Radio`.
+        """Builds the channel from each antenna to each user, on each subcarrier.
 
-        Users count from 0 in the file's order, whichever rows were loaded. One with no path has a
-        channel of 0; `served` tells which. Subcarriers count from 0 too.
+        Path l has the power P_l, phase φ_l, delay τ_l, zenith θ_l and azimuth ψ_l. For K
+        subcarriers in the bandwidth B, antenna m = m_y + M_y m_z of an array that is not turned has
+
+            h[m, k] = Σ_l √(P_l / K) exp(j(φ_l - 2π k τ_l B / K))
+                          · exp(jπ(m_y sin θ_l sin ψ_l + m_z cos θ_l))
+
+        Args:
+            users: Their numbers, from 0 in the file's order, whichever rows were loaded; by default
+                all that were. One with no path has a channel of 0, and `served` tells which.
+            subcarrier_numbers: Their numbers, from 0; by default the first `used_subcarriers`.
+            **settings: The fields of `Radio`, such as `antennas_y=16`.
+
+        Returns:
+            `[bs, user, antenna, subcarrier]`, complex64, in √W for 1 W sent.
+
+        Raises:
+            InputError: There is no such user or subcarrier, or the result would pass 8 GiB.
         """
         radio, loaded = Radio(**settings), self.rays.users
         places = _places("user", loaded if users is None else users, loaded)
@@ -81,10 +128,29 @@ def load_scenario(
     preset: str | None = None,
     paths: int = MAX_PATHS,
 ) -> Scenario:
-    """A shipped scenario by name, a file from `trace`, or a DeepMIMO folder.
+    """Loads the paths of a site.
 
-    Base stations count from 1, and so do `rows`, the first and the last. By default all are read,
-    but a folder named as one of the paper's scenarios, or `preset`, takes the paper's choice.
+    By default all base stations and users are read. A DeepMIMO folder that is named as one of
+    `PRESETS` takes the paper's choice of them instead.
+
+    Args:
+        path: One of `SHIPPED`, a file from `trace`, or an unpacked DeepMIMO folder.
+        base_stations: Which to read, counted from 1.
+        rows: The first and the last row of users to read, counted from 1.
+        preset: One of `PRESETS`, to take the paper's choice whatever the folder is called.
+        paths: The most paths to keep for each link, from the strongest; at most 25.
+
+    Returns:
+        The scenario.
+
+    Raises:
+        InputError: The file or folder cannot be read, or lacks those base stations or rows.
+
+    Example:
+        >>> from advmimo.tasks import beam
+        >>> room = beam.load_scenario("room", rows=(1, 1))
+        >>> room.channels([0, 1, 2], antennas_y=4, antennas_z=2).shape
+        torch.Size([1, 3, 8, 64])
     """
     check_count("paths", paths, most=MAX_PATHS)
     place = FOLDER / f"{shipped}.safetensors" if (shipped := shipped_name(path)) else Path(path)

@@ -23,7 +23,10 @@ STANDS_IN_FOR = {
     "conference_room": (("i3_60", "i3_2p4"), (1, 2), (600, 1000)),
 }
 SHIPPED = tuple(STANDS_IN_FOR)
+"""The names of the ray-traced scenarios that come with the package."""
 PRESETS = {name: (bs, rows) for names, bs, rows in STANDS_IN_FOR.values() for name in names}
+"""By the name of a DeepMIMO scenario, the paper's base stations and its first and last row of
+users, all counted from 1."""
 OVER_THE_AIR = "over_the_air"
 KNOWLEDGE = ("full", "no_phase", "no_user")
 LAT_LON, LON_LAT = "lat_lon", "lon_lat"
@@ -57,6 +60,8 @@ def shipped_name(scenario: object) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Radio):
+    """The options of the beam task."""
+
     scenario: str = setting(
         "street",
         f"A DeepMIMO folder, a traced file, or one of {', '.join(SHIPPED)}.",
@@ -228,29 +233,36 @@ class Settings(Radio):
 
     @property
     def takes_positions(self) -> bool:
+        """Whether the networks take a user's position, and not pilots or other features."""
         return self.inputs != "features"
 
     @property
     def splits_by_group(self) -> bool:
+        """Whether whole groups of rows are held out for the test."""
         return self.split_by is not None and self.split != "all"
 
     @property
     def is_over_the_air(self) -> bool:
+        """Whether the attacker is a transmitter in the scenario."""
         return self.threat == OVER_THE_AIR
 
     @property
     def attacker_place_m(self) -> tuple[float, float] | None:
+        """`attacker_at` as (x, y) in metres, if it is given."""
         return None if self.attacker_at is None else _place(self.attacker_at)
 
     @property
     def is_shipped(self) -> bool:
+        """Whether the data is a scenario that comes with the package."""
         return not self.data and self.scenario in SHIPPED
 
     @property
     def station_numbers(self) -> list[int] | None:
+        """`base_stations` as numbers from 1; None if none are named."""
         return [int(number) for number in re.findall(r"\d+", self.base_stations)] or None
 
     @property
     def row_range(self) -> tuple[int, int] | None:
+        """`rows` as the first and the last, from 1; None if none are named."""
         ends = [int(number) for number in re.findall(r"\d+", self.rows)]
         return (ends[0], ends[1]) if ends else None

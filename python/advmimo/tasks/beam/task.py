@@ -34,14 +34,29 @@ _MOST_COORDINATES = 3
 
 @dataclass(frozen=True, kw_only=True)
 class BeamTask(Settings):
-    """A network for each base station scores its beams, from pilots, other features or a position.
+    """Beam prediction: a network for each base station scores its beams, and the best is used.
 
-    It takes the fields of `Settings`, as in `BeamTask(scenario="room", split="area")`.
+    The model takes `[user, features]`, which are `pilots`, other features or a position, and gives
+    `[user, bs, beam]`. The attacker wants weak beams chosen. It changes the input directly, or with
+    `threat="over_the_air"` it is a transmitter in the scenario. A budget is in input units, in dB
+    such as "-20dB", or for positions a distance.
+
+    The settings are keywords, as in `BeamTask(scenario="room", split="area")`. No file is read
+    until its data is needed.
+
+    Example:
+        >>> from advmimo.tasks.beam import BeamTask
+        >>> task = BeamTask(scenario="room", rows="1-2")
+        >>> task.users.inputs.shape, task.users.beams
+        (torch.Size([194, 128]), 512)
     """
 
     name: ClassVar[str] = "beam"
+    """What `--task` calls it."""
     settings_type: ClassVar[type[Any]] = Settings
+    """The dataclass of its settings."""
     reporting: ClassVar[Reporting] = REPORTING
+    """Its metrics, its figures and its paper."""
 
     def __getstate__(self) -> Row:
         """A pickled task carries the user's files, since a worker may not see this disk."""
@@ -49,11 +64,12 @@ class BeamTask(Settings):
 
     @cached_property
     def settings(self) -> Settings:
-        """A copy: `users` holds it, and a circle of references would keep their channels alive."""
+        """The settings alone, as a copy: a circle through `users` would keep their memory alive."""
         return Settings(**asdict(self))
 
     @cached_property
     def users(self) -> Users | ArrayUsers:
+        """The users that are served: their `inputs`, and which rows are to `train` and `test`."""
         if isinstance(self._source, Scenario):
             return scenario_users(self.settings, self._source)
         return array_users(self.settings, self._source)
@@ -66,23 +82,25 @@ class BeamTask(Settings):
 
     @property
     def default_eps(self) -> float:
-        """Over the air, a tenth of the power of the user's pilot; for positions, a metre."""
+        """The budget of a run that gives none: 0.01, a metre for positions, -10 dB over the air."""
         if self.takes_positions:
             return 1.0
         return 10 ** (-10 / 20) if self.is_over_the_air else 0.01
 
     @property
     def further_attacks(self) -> tuple[str, ...]:
-        """On a map of beams, PGD stops at the nearest weak one; `auto` searches the whole range."""
+        """`auto` for positions or up to three features, where PGD stops at a local peak."""
         is_narrow = self.data and self.users.inputs.shape[1] <= _MOST_COORDINATES
         return ("auto",) if self.takes_positions or is_narrow else ()
 
     @property
     def training_setup(self) -> Training:
+        """How its networks learn the `targets` of the training users."""
         return beam_training(self.settings, lambda: self.users, lambda: self.transmitter)
 
     @property
     def model_source(self) -> ModelSource:
+        """The networks that ship for the default settings, and how a user's files make a model."""
         return ModelSource(
             assemble=lambda files: assemble(
                 self._with_codebook_of(file.model for _, file in files).users, files
@@ -93,13 +111,25 @@ class BeamTask(Settings):
 
     @property
     def threat_model(self) -> Threat:
-        """Over the air it has no rows: a test set's has the phases that its attacker knows."""
+        """What the attacker may do, with no budget.
+
+        Over the air it has no rows: a test set's threat has the phases that its attacker knows.
+        """
         if self.is_over_the_air:
             return over_the_air(self.settings, self.transmitter)
         return added_to_inputs(self.settings, lambda: self.users)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With `model`'s codebook, and the area and split that it was trained under, if known."""
+        """Adapts the task to a model.
+
+        Args:
+            model: The base stations' networks.
+            given: The names of the settings that the user set.
+
+        Returns:
+            The task with the codebook of `model`, and the area and the split that it was trained
+            under, if those are known.
+        """
         info, task = origin_of(model), self._with_codebook_of([model])
         if not was_trained_here(info):
             return task
@@ -114,6 +144,15 @@ class BeamTask(Settings):
         return task
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> BeamTestSet:
+        """Chooses the users on which a model is tested.
+
+        Args:
+            model: A model that the task is fitted to.
+            sampling: How many users are wanted, from which seed and on which device.
+
+        Returns:
+            A `TestSet` of users that were held out of its training.
+        """
         users = held_out.users_to_test(self.users, model)
         if self.knowledge is not None:
             assert isinstance(users, Users)

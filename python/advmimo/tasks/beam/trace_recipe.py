@@ -58,23 +58,36 @@ class Grid:
 
 @dataclass(frozen=True, kw_only=True)
 class TraceRecipe:
-    """Lengths are in metres."""
+    """What to trace: a scene, its base stations and a grid of users, with lengths in metres.
+
+    `load_recipe` reads one from a TOML file with these keys.
+    """
 
     carrier_hz: float
+    """The carrier frequency in Hz, such as 28e9."""
     base_stations: list[list[float]]
+    """The position `[x, y, z]` of each, with z up."""
     users: Grid
+    """A rectangle of users: the ranges `x` and `y` as `[low, high]`, their `height` and their
+    `spacing`."""
     description: str = ""
+    """A line about the site, which is stored with the scenario."""
     scene: str | None = None
     """One of Sionna's scenes by name, or a Mitsuba XML file; the boxes are added to it."""
     boxes: tuple[Box, ...] = ()
+    """Cuboids such as rooms and obstacles, each with its corners `low` and `high` and its
+    `material`."""
     max_depth: int = 3
+    """The most times that a path may meet a surface or an edge; 0 leaves only the line of sight."""
     rays: int = 20_000
-    """Launched from each base station; small surfaces need more."""
+    """How many rays each base station launches; small surfaces need more."""
     diffraction: bool = False
+    """Whether paths may bend round edges too."""
     paths: int = 5
-    """The strongest that are kept."""
+    """How many paths are kept for each link, from the strongest."""
     reference_distance_m: float | None = None
-    """Sets the input scale; by default the lowest base station's height."""
+    """The distance that sets `Scenario.input_scale`; by default the lowest base station's
+    height."""
 
     def __post_init__(self) -> None:
         check_positive("carrier_hz", self.carrier_hz)
@@ -91,7 +104,24 @@ class TraceRecipe:
 
 
 def load_recipe(source: PathLike) -> TraceRecipe:
-    """A TOML file, or the recipe of a shipped scenario by name."""
+    """Reads what to trace.
+
+    Args:
+        source: A TOML file with the fields of `TraceRecipe`, or one of `SHIPPED` for the recipe of
+            that scenario.
+
+    Returns:
+        The recipe, for `trace`.
+
+    Raises:
+        InputError: The file cannot be read, or has an unknown key or a value that is not valid.
+
+    Example:
+        >>> from advmimo.tasks import beam
+        >>> recipe = beam.load_recipe("room")
+        >>> recipe.carrier_hz / 1e9, recipe.base_stations
+        (2.4, [[0.3, 3, 4]])
+    """
     shipped = {file.stem: file for file in sorted(FOLDER.glob("*.toml"))}
     path = Path(source)
     if not path.suffix and not path.is_file():

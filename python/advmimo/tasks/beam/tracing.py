@@ -32,7 +32,23 @@ _LLVM_REMEDY = (
 def trace(
     recipe: TraceRecipe, out: PathLike, *, overwrite: bool = False, progress: Progress = silent
 ) -> Rays:
-    """Writes the scenario to `out`, and returns it as stored. It resumes after an interrupt."""
+    """Makes a scenario by ray tracing with Sionna RT, as `advmimo trace` does.
+
+    Args:
+        recipe: The scene, the base stations and the users.
+        out: The `.safetensors` file to write, for `load_scenario` or `--scenario`. The same call
+            resumes after an interrupt.
+        overwrite: Replace what is at `out`, which is otherwise refused.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        The rays as they were stored, like those of `Scenario.rays`.
+
+    Raises:
+        BackendError: The `trace` extra is not installed, or there is neither a GPU nor LLVM 16 or
+            later.
+        InputError: The scene cannot be built, or no user has a path.
+    """
     with interruptible(), reserved(out, overwrite=overwrite) as destination:
         return _trace(recipe, destination, stopping(progress))
 

@@ -13,6 +13,8 @@ BY_CLASS = "class"
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
+    """The options of the classify task."""
+
     data: list[str] | None = setting(
         None,
         "Inputs, then labels: each FILE, FILE:NAME or FILE:COLUMNS.",
@@ -43,16 +45,19 @@ class Settings(DataSettings):
 
     @property
     def further_columns(self) -> list[str]:
+        """The sources that are read beside the data. `by="class"` needs none."""
         return [each for each in super().further_columns if each != BY_CLASS]
 
     @property
     def class_list(self) -> list[str] | None:
+        """The classes' names, if `classes` gives them."""
         if self.classes is None or self.classes.isdecimal():
             return None
         return [name.strip() for name in self.classes.split(",")]
 
     @property
     def class_count(self) -> int | None:
+        """The number of classes, if `classes` gives it or their names."""
         if self.classes is None:
             return None
         return len(names) if (names := self.class_list) else int(self.classes)

@@ -49,14 +49,31 @@ def _where_labels_may_be(source: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyTask(SupervisedTask, Settings):
-    """A model gives each of the user's samples a class, and the attacker wants it wrong.
+    """Classification of your own samples: the attacker wants each to get a wrong class.
 
-    It takes the fields of `Settings`, as in `ClassifyTask(data=["set.h5:X", "set.h5:Y"], by="Z")`.
+    `data` is the inputs `[n, ...]` and then the labels, as files or as arrays. The model gives a
+    score for each class, `[n, classes]`. A budget is in input units, or in dB over the signal's
+    power, such as "-20dB".
+
+    The settings are keywords, as in `ClassifyTask(data=["set.h5:X", "set.h5:Y"], by="Z")`.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.experiments import AttackRun, run_attacks
+        >>> x = torch.tensor([[1.0, 0.0], [0.0, 1.0], [0.6, 0.4], [0.4, 0.6]])
+        >>> model, labels = torch.nn.Identity(), x.argmax(1)  # the larger number wins
+        >>> run = AttackRun(task="classify", model=model, data=(x, labels), attacks="pgd", eps=0.2)
+        >>> (row,) = run_attacks(run).rows
+        >>> row["clean_accuracy"], row["accuracy"]  # the two close samples are turned
+        (1.0, 0.5)
     """
 
     name: ClassVar[str] = "classify"
+    """What `--task` calls it."""
     settings_type: ClassVar[type[Any]] = Settings
+    """The dataclass of its settings."""
     trainer: ClassVar[type[ClassifyTrainer]] = ClassifyTrainer
+    """What makes its `training_setup`."""
     reporting: ClassVar[Reporting] = reporting_for(
         [
             measures.ACCURACY,
@@ -66,9 +83,11 @@ class ClassifyTask(SupervisedTask, Settings):
         ],
         _screen,
     )
+    """Its metrics: the accuracy, the top-k accuracy and the share proven right."""
 
     @cached_property
     def dataset(self) -> LabelledData:
+        """The inputs and their labels, opened on first use."""
         if len(self.data or ()) != 2:
             hint = _where_labels_may_be(self.data[0]) if self.data and len(self.data) == 1 else ""
             raise InputError(f"the classify task needs --data INPUTS --data LABELS{hint}")
@@ -78,4 +97,13 @@ class ClassifyTask(SupervisedTask, Settings):
         return label_settings(self.dataset, model)
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> ClassifyTestSet:
+        """Chooses the samples on which a model is tested.
+
+        Args:
+            model: A model that the task is fitted to.
+            sampling: How many samples are wanted, from which seed and on which device.
+
+        Returns:
+            A `TestSet` of the rows that `split` and `take` choose.
+        """
         return ClassifyTestSet(self.dataset, model, self.threat_model, sampling)

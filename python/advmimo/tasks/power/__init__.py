@@ -1,4 +1,12 @@
-"""Downlink power allocation in multi-cell massive MIMO."""
+"""Downlink power allocation in multi-cell massive MIMO.
+
+Each of L cells has a base station with M antennas, which shares its transmit power among its K
+users. A drop is one random placing of all the users. A network learns the best powers from their
+positions, and is judged by the spectral efficiency (SE) that the users then get, in bit/s/Hz.
+
+In shapes, `n` counts drops, `cell` and `bs` the L cells and their base stations, `ue` the K users
+of a cell, and `xy` the two coordinates. Positions are in metres, and powers in mW.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -22,12 +22,39 @@ _ROUNDING_M, _ROUNDING_DB = 0.005, 0.001
 
 
 def fading_db(positions_m: Tensor, system: System) -> Tensor:
-    """`[n, cell, ue, xy]` in metres to gains β `[n, bs, cell, ue]` in dB, not over the noise."""
+    """Gives the large-scale fading: the mean gain of each link, which follows from its length.
+
+        β = -35.3 dB - 37.6 dB · log10(d / 1 m)
+
+    Here d is the distance from a base station to a user, the shorter way round the wrapped area.
+    There is no shadowing, and β is not divided by the noise.
+
+    Args:
+        positions_m: `[n, cell, ue, xy]` in metres.
+        system: The system that the users are in.
+
+    Returns:
+        `[n, bs, cell, ue]` in dB: from each base station to each user.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.tasks import power
+        >>> user = torch.tensor([[[[350.0, 250.0]]]])  # 100 m from the base station
+        >>> round(power.fading_db(user, power.System(cells=1, users=1)).item(), 1)
+        -110.5
+    """
     return path_gain_db(wrapped_offsets(positions_m, system))
 
 
 def fading_to_inputs(gains_db: Tensor) -> Tensor:
-    """`[n, bs, cell, ue]` in dB to float32 `[n, L L K]`: (β + 130 dB) / 10 dB."""
+    """Scales large-scale fading as the networks of `inputs="fading"` take it.
+
+    Args:
+        gains_db: β, `[n, bs, cell, ue]` in dB, as from `fading_db`.
+
+    Returns:
+        `[n, L L K]`, float32: (β + 130 dB) / 10 dB, flattened in that order.
+    """
     return ((gains_db - FADING_CENTRE_DB) / FADING_UNIT_DB).flatten(1).float()
 
 

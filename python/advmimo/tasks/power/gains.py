@@ -27,10 +27,19 @@ _REALISATIONS_AT_ONCE = 100
 
 
 class Gains(NamedTuple):
-    """Gains over the noise, in 1/mW."""
+    """The average channel gains of some drops, over the noise power σ², in 1/mW.
+
+    They are all that the SINR needs beside the powers. With h_ljk the channel from base station l
+    to user k of cell j, and w_li the unit-norm precoder of base station l for its user i:
+
+        a_jk   = |E[w_jkᴴ h_jjk]|² / σ²
+        b_lijk = E[|w_liᴴ h_ljk|²] / σ², less a_jk where (l, i) = (j, k)
+
+    The means are over the small-scale fading.
+    """
 
     signal: Tensor
-    """a_jk, `[n, cell, ue]`."""
+    """a_jk, `[n, cell, ue]`: the useful part of each user's own stream."""
     interference: Tensor
     """b_lijk, `[n, l, i, j, k]`: from stream i of base station l into user k of cell j."""
 

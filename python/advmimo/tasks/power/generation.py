@@ -45,11 +45,35 @@ def simulate(
     overwrite: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """Draws drops and solves each for both precoders, in `workers` processes or on a `cluster`.
+    """Makes a dataset: draws drops, and solves each for the optimal powers under both precoders.
 
-    Drop `i` depends only on the settings, the seed and the kind of device. With `out`, finished
-    work is kept as it goes: the same call resumes after an interrupt, and one with more drops
-    extends the file. A name that ends in `.mat` gets the published MATLAB layout instead.
+    Drop `i` depends only on the settings, the seed and the kind of device, and not on how the work
+    is shared.
+
+    Args:
+        drops: How many, up to 10 million.
+        out: A `.safetensors` file to write. Finished work is then kept as it goes: the same call
+            resumes after an interrupt, and one with more drops extends the file. A name that ends
+            in `.mat` gets the published MATLAB layout instead, and cannot be extended.
+        system: The numbers of cells, users and antennas; by default 4, 5 and 100.
+        realisations: The number of draws of the fading that each drop's gains are averaged over.
+        seed: Decides the positions and the fading.
+        keep_gains: Keep the channel gains too, which spectral efficiency needs.
+        device: The torch device to simulate on.
+        workers: The number of processes on this machine. By default there is one for each of
+            torch's threads, up to 16, or one for a GPU or a small job.
+        cluster: A Dask scheduler's address or a cluster object, in place of `workers`.
+        overwrite: Replace the file at `out`, and do not extend it.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        All the drops, on the CPU.
+
+    Example:
+        >>> from advmimo.tasks import power
+        >>> dataset = power.simulate(2, system=power.System(antennas=8), realisations=10)
+        >>> dataset.positions_m.shape, dataset.powers_mw("mr").shape
+        (torch.Size([2, 4, 5, 2]), torch.Size([2, 4, 5]))
     """
     check_count("drops", drops, most=MAX_DROPS)
     check_count("realisations", realisations, most=MAX_REALISATIONS)

@@ -36,14 +36,18 @@ _WEIGHTS_AT_ONCE = 2**17
 
 
 class SeBounds(NamedTuple):
-    """Float64 in bit/s/Hz, for each drop, with infeasible cells scaled back."""
+    """What `se_bounds` proves of each drop's spectral efficiency (SE), as float64 in bit/s/Hz.
+
+    The SE is that of the users' true positions, with any cell that passes its power budget scaled
+    back to it.
+    """
 
     sum_floor: Tensor
-    """`[n]`."""
+    """`[n]`: no lie takes the sum of all users' SE below this."""
     user_floors: Tensor
-    """`[n, cell, ue]`: each under the lie that is worst for that user."""
+    """`[n, cell, ue]`: the same for each user, under the lie that is worst for that user."""
     own_ceiling: Tensor | None
-    """`[n]`: of the liars' mean SE, if the settings name any liars."""
+    """`[n]`: no lie lifts the liars' mean SE above this; None unless the settings name liars."""
 
 
 def se_bounds(
@@ -58,15 +62,33 @@ def se_bounds(
     backend: Backend = "auto",
     progress: Progress = silent,
 ) -> SeBounds:
-    """Proven limits on the SE under every lie that `settings` allow within `eps`.
+    """Proves limits on the spectral efficiency (SE) under every lie within a budget.
 
     Args:
         model: A `Joint` of each cell's network, or a central one. It may end in a projection.
-        x: `[n, width]`, the true positions or gains, in the networks' input units as `eps` is.
-        gains: Those of the drops' true positions.
-        settings: Such as a `PowerTask`: who lies and how, and the aim whose bound gets the time.
-            By default all users lie, all cells hear one lie, and the aim is the sum SE.
-        time_limit_s: For halving the region, where the attacker chooses at most eight numbers.
+        x: `[n, width]`, the true positions or gains, in the networks' input units.
+        gains: The channel gains of the drops' true positions.
+        settings: Such as a `PowerTask`: who lies and how, and the aim whose bound gets the time. By
+            default all users lie, all cells hear one lie, and the aim is the sum SE.
+        eps: The budget, in the units of `x`. For a distance, divide it by `INPUT_UNIT_M`.
+        norm: linf limits each number of a lie, and l2 all that one cell hears.
+        time_limit_s: Seconds for tightening the limits by halving the region. That is done only
+            where the attacker chooses at most eight numbers.
+        backend: auto, native or torch, as for `certify.upper_bound`.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        The floors under the sum SE and under each user's, and the ceiling on the liars'.
+
+    Example:
+        >>> from advmimo.tasks import power
+        >>> drops = power.load_test_drops().select(slice(2))
+        >>> x, gains = power.to_inputs(drops.positions_m, drops.system), drops.gains("mr")
+        >>> model = power.load_networks("model1")
+        >>> found = power.se_bounds(model, x, gains, eps=1 / power.INPUT_UNIT_M)
+        >>> best = power.spectral_efficiency(drops.powers_mw("mr"), gains).sum((1, 2))
+        >>> (found.sum_floor > 0.9 * best).tolist()  # whatever lie of up to 1 m is told
+        [True, True]
     """
     check_non_negative("time_limit_s", time_limit_s)
     shape = gains.signal.shape

@@ -12,9 +12,13 @@ CELL_WIDTH_M = 500.0
 MIN_DISTANCE_M = 35.0
 # The standard deviation of a user's coordinate within its cell: one unit of the networks' input.
 INPUT_UNIT_M = 145.445
+"""The metres in one unit of the networks' input: the standard deviation of a user's coordinate
+within its cell. So `eps=0.2` moves each coordinate by up to 29 m."""
 # Networks of large-scale fading take (β - centre) / unit: about the gains' mean and deviation.
 FADING_CENTRE_DB, FADING_UNIT_DB = -130.0, 10.0
 MAX_POWER_MW = 500.0
+"""The power budget Pmax in mW: the most that a base station may send to all of its users
+together."""
 UPLINK_POWER_MW = 100.0
 NOISE_DBM = -174 + 10 * math.log10(20e6) + 7
 COHERENCE_SAMPLES = 200
@@ -38,7 +42,17 @@ MAX_CORRELATION_ENTRIES = 2**27
 
 @dataclass(frozen=True, kw_only=True)
 class System:
-    """L cells on a torus, each with K users and a base station of M antennas."""
+    """The size of the radio system: L cells, each with K users and a base station of M antennas.
+
+    The cells are squares of 500 m, with the base station in the middle. The area wraps round at its
+    edges, so that every cell has neighbours on all sides.
+
+    Example:
+        >>> from advmimo.tasks.power import System
+        >>> system = System(cells=6, users=3)
+        >>> system.grid, system.input_width
+        ((3, 2), 36)
+    """
 
     cells: int = setting(4, "Cells (L), in the squarest grid that holds them.")
     users: int = setting(5, "Users in each cell (K).")
@@ -61,11 +75,14 @@ class System:
 
     @property
     def input_width(self) -> int:
+        """2 L K: the number of coordinates in a drop."""
         return 2 * self.cells * self.users
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(System):
+    """The options of the power task."""
+
     precoder: str = setting(
         "mr",
         "mr or mmmse; by default what your networks were trained for.",
@@ -200,31 +217,36 @@ class Settings(System):
 
     @property
     def takes_fading(self) -> bool:
+        """Whether the networks take large-scale fading, and not positions."""
         return self.inputs == "fading"
 
     @property
     def lies_about_gains(self) -> bool:
+        """Whether the attacker changes those gains directly."""
         return self.takes_fading and self.misreported == "gains"
 
     @property
     def lies_through_path_loss(self) -> bool:
+        """Whether the attacker changes positions, from which the networks' gains follow."""
         return self.takes_fading and self.misreported == "positions"
 
     @property
     def network_width(self) -> int:
-        """Of the model's input: every coordinate, or every gain `[bs, cell, ue]`."""
+        """The width of the model's input: 2 L K coordinates, or L L K gains `[bs, cell, ue]`."""
         return self.cells**2 * self.users if self.takes_fading else self.input_width
 
     @property
     def lie_width(self) -> int:
-        """Of what the attacker makes false."""
+        """How many numbers of a drop the attacker makes false, if all users lie."""
         return self.network_width if self.lies_about_gains else self.input_width
 
     @property
     def has_own_scaling(self) -> bool:
+        """Whether the user's networks take their inputs on another scale than the built-in ones."""
         return self.scaling != "zscore" or bool(self.statistics)
 
     def check_built_in_scaling(self) -> None:
+        """Refuses the settings that describe a user's networks, where built-in ones are used."""
         if self.has_own_scaling:
             raise InputError("--scaling and --statistics describe your own networks; give --model")
         for option, is_given in (
@@ -238,15 +260,23 @@ class Settings(System):
 
     @property
     def spoofed(self) -> list[int]:
-        """The users who lie; empty if all do."""
+        """The users who lie, with user k of cell l as l K + k; empty if all do."""
         named = dict.fromkeys(map(int, re.findall(r"\d+", self.spoofed_users)))
         return list(named) or ([0] if self.aim == "own_se" else [])
 
     def threat_for(self, aim: str) -> str:
-        """per_cell, shared or offset."""
+        """Works out which kind of lie is told, where `threat` may be auto.
+
+        Args:
+            aim: budget, sum_se, weakest_user or own_se.
+
+        Returns:
+            per_cell, shared or offset.
+        """
         usual = "per_cell" if aim == "budget" and not self.central else "shared"
         return usual if self.threat == "auto" else self.threat
 
     @property
     def system(self) -> System:
+        """The cells, users and antennas alone."""
         return System(cells=self.cells, users=self.users, antennas=self.antennas)

@@ -29,9 +29,26 @@ def channel_gains(
     antennas: int = 100,
     seed: int = 0,
 ) -> Gains:
-    """The average gains of users at `positions_m` `[n, cell, ue, xy]`, on that tensor's device.
+    """Simulates the average channel gains of users at given positions.
 
-    A drop's fading follows from `seed` and its own positions, whatever the other drops are.
+    The channels are correlated Rayleigh fading. Each base station estimates them from pilots that
+    all cells share, and forms its precoders from those estimates. `Gains` has the equations. A
+    drop's fading follows from `seed` and its own positions, whatever the other drops are.
+
+    Args:
+        positions_m: `[n, cell, ue, xy]` in metres from the corner of the whole area. Its shape
+            gives the numbers of cells and users.
+        precoder: mr (maximum ratio) points at the user; mmmse (multi-cell MMSE) also suppresses the
+            interference to others.
+        realisations: The number of draws of the fading that the gains are averaged over.
+        antennas: The number of antennas of each base station, M.
+        seed: Decides the fading.
+
+    Returns:
+        The `Gains` in float64, on the device of `positions_m`.
+
+    Raises:
+        InputError: A user is within 1 m of a base station, or the positions are not in metres.
     """
     precoder = choose("precoder", precoder, PRECODERS)
     positions, system = _checked_positions(positions_m, antennas)
@@ -61,10 +78,29 @@ def optimal_powers(
     shadowing_db: Tensor | None = None,
     progress: Progress = silent,
 ) -> Tensor:
-    """Max-product powers: `[n, cell, ue, xy]` in metres to float64 `[n, cell, ue]` in mW.
+    """Solves for the powers that a network should give, from the users' positions.
 
-    A drop's powers follow from `seed` and its own positions, whatever the other drops are.
-    `shadowing_db` `[n, bs, cell, ue]` is added to the large-scale fading.
+    It is `max_product_powers` on the gains of `channel_gains`. A drop's powers follow from `seed`
+    and its own positions, whatever the other drops are.
+
+    Args:
+        positions_m: `[n, cell, ue, xy]` in metres from the corner of the whole area.
+        precoder: mr or mmmse, as for `channel_gains`.
+        realisations: The number of draws of the fading that the gains are averaged over.
+        antennas: The number of antennas of each base station, M.
+        seed: Decides the fading.
+        shadowing_db: `[n, bs, cell, ue]` in dB, to add to the large-scale fading.
+        progress: Called as `progress(label, done, total)` while the job runs.
+
+    Returns:
+        `[n, cell, ue]` in mW, float64. No cell's sum is above `MAX_POWER_MW`.
+
+    Example:
+        >>> from advmimo.tasks import power
+        >>> positions_m = power.load_test_drops().positions_m[:1]
+        >>> powers_mw = power.optimal_powers(positions_m, "mr", realisations=10, antennas=16)
+        >>> powers_mw.shape, round(powers_mw.sum(-1).max().item())
+        (torch.Size([1, 4, 5]), 500)
     """
     precoder = choose("precoder", precoder, PRECODERS)
     positions, system = _checked_positions(positions_m, antennas)

@@ -19,23 +19,79 @@ _ROUNDING = 1e-14
 
 
 def sinr(powers_mw: Tensor, gains: Gains) -> Tensor:
-    """`[n, cell, ue]`: γ_jk = ρ_jk a_jk / (1 + Σ_li ρ_li b_lijk)."""
+    """Gives each user's ratio of signal to interference and noise (SINR).
+
+    For user k of cell j, with powers ρ and the gains a and b of `Gains`:
+
+        γ_jk = ρ_jk a_jk / (1 + Σ_li ρ_li b_lijk)
+
+    Args:
+        powers_mw: ρ, `[n, cell, ue]` in mW, in the dtype of the gains.
+        gains: Those of the same drops.
+
+    Returns:
+        γ, `[n, cell, ue]`, as a plain ratio and not in dB.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.tasks import power
+        >>> one_user = power.Gains(torch.full((1, 1, 1), 3.0), torch.full((1, 1, 1, 1, 1), 0.5))
+        >>> power.sinr(torch.full((1, 1, 1), 2.0), one_user).item()  # 2 · 3 / (1 + 2 · 0.5)
+        3.0
+    """
     return powers_mw * gains.signal / _disturbance(powers_mw, gains.interference)
 
 
 def spectral_efficiency(powers_mw: Tensor, gains: Gains) -> Tensor:
-    """`[n, cell, ue]` in bit/s/Hz: (1 - τp / τc) log2(1 + γ), with τp = K pilots."""
+    """Gives each user's spectral efficiency (SE): its data rate for each hertz of bandwidth.
+
+    Of the τc = 200 samples in which the channel stays the same, τp = K carry pilots. With γ from
+    `sinr`:
+
+        SE_jk = (1 - τp / τc) log2(1 + γ_jk)
+
+    Args:
+        powers_mw: `[n, cell, ue]` in mW, in the dtype of the gains. They are taken as they are,
+            even above the budget. Leave out the sum that ends a network's outputs.
+        gains: Those of the same drops.
+
+    Returns:
+        `[n, cell, ue]` in bit/s/Hz. It has a gradient with respect to the powers.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.tasks import power
+        >>> drops = power.load_test_drops()
+        >>> optimal, gains = drops.powers_mw("mr"), drops.gains("mr")
+        >>> for powers_mw in (torch.full_like(optimal, 100), optimal):  # equal shares, then the best
+        ...     print(f"{power.spectral_efficiency(powers_mw, gains).sum((1, 2)).mean():.2f}")
+        49.65
+        51.00
+    """
     return (1 - powers_mw.shape[-1] / COHERENCE_SAMPLES) * torch.log2(1 + sinr(powers_mw, gains))
 
 
 def max_product_powers(interference: Tensor) -> Tensor:
-    """The `[n, cell, ue]` powers in mW that maximise Π γ, with Σ_k ρ_jk ≤ Pmax in each cell.
+    """Finds the powers that maximise the product of all users' SINRs.
 
-    `interference` is b `[n, l, i, j, k]`; a only scales the product. The problem is concave in
-    log ρ, and each iteration maximises a minorant: ρ_li = 1 / (c_li + λ_l), where
-    c_li = Σ_jk b_lijk / (1 + Σ ρ b) and λ_l ≥ 0 meets the cell's budget. That crawls where a
-    user's own stream is nearly all of its disturbance, as beside a base station, so Newton's steps
-    join in. Each drop stops by itself.
+        maximise Π_jk γ_jk  subject to  Σ_k ρ_jk ≤ Pmax in each cell j
+
+    The product favours fairness, since one starved user takes it to 0. The signal gains a only
+    scale it, so they are not needed.
+
+    The problem is concave in log ρ, and each iteration maximises a minorant: ρ_li = 1 / (c_li +
+    λ_l), where c_li = Σ_jk b_lijk / (1 + Σ ρ b) and λ_l ≥ 0 meets the cell's budget. That crawls
+    where a user's own stream is nearly all of its disturbance, as beside a base station, so
+    Newton's steps join in. Each drop stops by itself.
+
+    Args:
+        interference: The gains b of `Gains`, `[n, l, i, j, k]` in 1/mW.
+
+    Returns:
+        ρ, `[n, cell, ue]` in mW, float64.
+
+    Raises:
+        InputError: A gain is not finite, or the solver does not converge, as on negative gains.
     """
     interference = interference.double()
     check_finite(interference, "the interference")

@@ -10,6 +10,8 @@ from advmimo.tasks.supervised.settings import IQ_LAYOUTS, DataSettings
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(DataSettings):
+    """The options of the regress task."""
+
     target_iq: str | None = setting(
         None, "As --iq, for the model's outputs; by default the same.", choices=IQ_LAYOUTS
     )
@@ -32,5 +34,5 @@ class Settings(DataSettings):
 
     @property
     def is_autoencoder(self) -> bool:
-        """With one source, the targets are the inputs."""
+        """Whether `data` is one source, so that the targets are the inputs."""
         return len(self.data or ()) == 1

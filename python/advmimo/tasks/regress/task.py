@@ -36,20 +36,42 @@ def _screen(task: "RegressTask", runs: Sequence[Run]) -> Screen:
 
 @dataclass(frozen=True, kw_only=True)
 class RegressTask(SupervisedTask, Settings):
-    """A model estimates a target for each of the user's samples, and the attacker wants it far off.
+    """Regression on your own samples: the attacker wants each estimate far from its target.
 
-    It takes the fields of `Settings`. With one source, the model is an autoencoder.
+    `data` is the inputs `[n, ...]` and then the targets `[n, ...]`, as files or as arrays. With the
+    inputs alone, the model is an autoencoder. Results have the mean squared error, and the
+    normalised one in dB, from each sample's target t and output y:
+
+        NMSE = 10 log10(mean over the samples of ‖y - t‖² / ‖t‖²)
+
+    Both are taken about `target_offset`, if there is one. The settings are keywords, and a budget
+    is as for `ClassifyTask`.
+
+    Example:
+        >>> import torch
+        >>> from advmimo.experiments import AttackRun, run_attacks
+        >>> x = torch.randn(20, 8, generator=torch.Generator().manual_seed(0))
+        >>> model, data = torch.nn.Identity(), (x, x + 0.1)  # off by 0.1 with no attack
+        >>> run = AttackRun(task="regress", model=model, data=data, attacks="pgd", eps=0.2)
+        >>> (row,) = run_attacks(run).rows
+        >>> round(row["clean_mse"], 3), round(row["mse"], 3)
+        (0.01, 0.09)
     """
 
     name: ClassVar[str] = "regress"
+    """What `--task` calls it."""
     settings_type: ClassVar[type[Any]] = Settings
+    """The dataclass of its settings."""
     trainer: ClassVar[type[RegressTrainer]] = RegressTrainer
+    """What makes its `training_setup`."""
     reporting: ClassVar[Reporting] = reporting_for(
         [NMSE, MSE, POOLED_NMSE, MSE_CEILING, CAPPED_MSE], _screen
     )
+    """Its metrics: the NMSE, the MSE and the proven ceiling on that."""
 
     @cached_property
     def dataset(self) -> RegressionData:
+        """The inputs and their targets, opened on first use."""
         if len(self.data or ()) not in (1, 2):
             raise InputError(
                 "the regress task needs --data INPUTS --data TARGETS, or for an autoencoder "
@@ -63,4 +85,13 @@ class RegressTask(SupervisedTask, Settings):
         return {"target_iq": data.target_layout(outputs)}
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> RegressTestSet:
+        """Chooses the samples on which a model is tested.
+
+        Args:
+            model: A model that the task is fitted to.
+            sampling: How many samples are wanted, from which seed and on which device.
+
+        Returns:
+            A `TestSet` of the rows that `split` and `take` choose.
+        """
         return RegressTestSet(self.dataset, model, self.threat_model, sampling)

@@ -38,6 +38,7 @@ class SupervisedTask(DataSettings):
 
     @cached_property
     def settings(self) -> Any:
+        """The settings alone, as a `settings_type`."""
         return self.settings_type(**self.__getstate__())
 
     @property
@@ -46,15 +47,17 @@ class SupervisedTask(DataSettings):
 
     @property
     def default_eps(self) -> str:
-        """-30 dB on the input itself, and -10 dB for a transmitter."""
+        """The budget of a run that gives none: -30 dB on the input, or -10 dB for a transmitter."""
         return "-30dB" if self.threat == DIGITAL else "-10dB"
 
     @property
     def training_setup(self) -> Training:
+        """How the task's own network trains on the data."""
         return self.trainer(lambda: self.dataset).training()
 
     @property
     def model_source(self) -> ModelSource:
+        """The task takes one model file. None ships, so without one a network is trained."""
         return ModelSource(
             assemble=self._the_one,
             shipped=lambda name: check_trainable(self.settings),
@@ -63,10 +66,23 @@ class SupervisedTask(DataSettings):
 
     @cached_property
     def threat_model(self) -> Threat:
+        """The attacker that `threat` names, with no budget."""
         return threat_for(self.settings, lambda: self.dataset)
 
     def fitted_to(self, model: nn.Module, given: Collection[str]) -> Self:
-        """With the layout in which `model` takes the inputs, and what its outputs stand for."""
+        """Adapts the task to a model.
+
+        Args:
+            model: The model that is to be tested.
+            given: The names of the settings that the user set.
+
+        Returns:
+            The task with the layout in which `model` takes the inputs, and with what its outputs
+            stand for.
+
+        Raises:
+            InputError: No layout fits the model, or several do and none is clearly best.
+        """
         try:
             data = self.dataset
         except OpenAxisError:

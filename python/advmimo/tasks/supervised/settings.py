@@ -126,15 +126,18 @@ class DataSettings:
 
     @property
     def further_columns(self) -> list[str]:
+        """The sources that are read beside the data: `by`, `split_by` and each `fixed_input`."""
         named = (self.by, self.split_by, *(self.fixed_input or ()))
         return [each for each in named if each is not None]
 
     @property
     def row_shape(self) -> tuple[int, ...] | None:
+        """`shape` as numbers, if it is given."""
         return None if self.shape is None else tuple(map(int, re.split("[,x]", self.shape)))
 
     @property
     def tap_powers_db(self) -> list[float]:
+        """`taps_db` as numbers: the mean power of each tap of the attacker's channel, in dB."""
         try:
             return list(map(float, self.taps_db.split(",")))
         except ValueError:
