@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from advmimo.errors import InputError
 from advmimo.io.rays import Paths
 from advmimo.tasks import beam
 from advmimo.tasks.beam import features, responses
@@ -101,6 +102,13 @@ def test_memory_follows_the_result_and_not_the_channels(kind):
         beam.pilots(paths, beam.Radio(), 1.0, seeded())
         result = beam.targets(paths, beam.Radio(), kind)
     assert largest.elements == result.numel() > features._CHUNK_ELEMENTS
+
+
+def test_an_unknown_kind_of_target_is_not_taken_for_the_rate():
+    paths, radio = random_paths(3), RADIOS[1]
+    assert torch.equal(beam.targets(paths, radio, "Gain"), beam.targets(paths, radio, "gain"))
+    with pytest.raises(InputError, match="choose from gain, rate"):
+        beam.targets(paths, radio, "power")
 
 
 def test_a_task_serves_as_its_radio():

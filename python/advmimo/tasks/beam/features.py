@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from advmimo.errors import choose
 from advmimo.io.rays import Paths
 from advmimo.tasks.beam.radio import Radio
 from advmimo.tasks.beam.responses import beam_gains, path_gains, received_power
@@ -154,6 +155,7 @@ def targets(paths: Paths, radio: Radio, kind: str = "gain") -> Tensor:
         `[user, bs, beam]`, from 0 to 1: each beam's gain or rate over that of the base station's
         best. All are 0 where a base station is not heard.
     """
+    kind = choose("kind of target", kind, ("gain", "rate"))
 
     def chunk(part: Paths, users: slice) -> Tensor:
         if kind == "gain":
