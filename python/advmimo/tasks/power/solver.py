@@ -63,7 +63,7 @@ def spectral_efficiency(powers_mw: Tensor, gains: Gains) -> Tensor:
         >>> from advmimo.tasks import power
         >>> drops = power.load_test_drops()
         >>> optimal, gains = drops.powers_mw("mr"), drops.gains("mr")
-        >>> for powers_mw in (torch.full_like(optimal, 100), optimal):  # equal shares, then the best
+        >>> for powers_mw in (torch.full_like(optimal, 100), optimal):  # equal, then optimal
         ...     print(f"{power.spectral_efficiency(powers_mw, gains).sum((1, 2)).mean():.2f}")
         49.65
         51.00
