@@ -14,10 +14,16 @@ from pathlib import Path
 import pytest
 import torch
 
-PACKAGES = "attacks backends certify errors io objectives threats"
+PACKAGES = (
+    "attacks backends certify defenses errors experiments io objectives report results tasks "
+    "tasks.beam tasks.classify tasks.power tasks.protocol tasks.regress threats training"
+)
 WITH_EXAMPLES = (
     "Joint FixedInputs pgd fgsm auto min_eps success_curve universal spsa SumAbove Margin "
-    "upper_bound verify smoothed_bound Threat Through Baseband load_model save_checkpoint"
+    "upper_bound verify smoothed_bound Threat Through Baseband load_model save_checkpoint train "
+    "AdversarialTraining Projection run_attacks run_certify evaluate parse_study SimpleTask "
+    "PowerTask optimal_powers spectral_efficiency se_bounds BeamTask load_scenario "
+    "coordinated_rate ClassifyTask RegressTask"
 )
 SPECIAL_METHODS = ("__call__", "__getitem__")
 MODULES = [importlib.import_module(f"advmimo.{name}") for name in PACKAGES.split()]
@@ -139,7 +145,7 @@ def public_names():
     for module in [importlib.import_module("advmimo"), *MODULES]:
         for name in module.__all__:
             found[name, id(getattr(module, name))] = module, name
-    return [each for each in found.values() if each[1] not in ("Defense", "Task")]
+    return list(found.values())
 
 
 def examples():

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from advmimo.defenses.denoiser import Denoiser
     from advmimo.defenses.outputs import BackOff, OutputDefense, Projection
     from advmimo.defenses.privacy import DifferentialPrivacy
+    from advmimo.defenses.settings import DefenseSettings
     from advmimo.defenses.smoothing import Smoothing
 else:
     __getattr__ = lazy_attributes(__name__)
@@ -18,6 +19,7 @@ __all__ = [
     "AdversarialTraining",
     "BackOff",
     "CertifiedTraining",
+    "DefenseSettings",
     "Denoiser",
     "DifferentialPrivacy",
     "IterativeTraining",

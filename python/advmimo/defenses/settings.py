@@ -30,7 +30,7 @@ class DefenseSettings(Specification):
     An option that none of the named defences uses is refused, and not ignored.
 
     Example:
-        >>> from advmimo.defenses.settings import DefenseSettings
+        >>> from advmimo.defenses import DefenseSettings
         >>> DefenseSettings(defense=["adversarial", "dp"], eps="5m", privacy_eps=8).names
         ['adversarial', 'dp']
     """
