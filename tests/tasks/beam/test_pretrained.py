@@ -77,6 +77,14 @@ def test_which_settings_it_serves(name, value):
     assert pretrained_file(Settings(**{name: value})) == (FILE if name in SAME_WEIGHTS else None)
 
 
+def test_a_subclass_may_train_otherwise_and_does_not_get_it():
+    class Own(beam.BeamTask):
+        pass
+
+    assert beam.BeamTask().model_source.pretrained() == FILE
+    assert Own().model_source.pretrained() is None
+
+
 def test_each_caller_gets_a_model_of_its_own():
     next(default_model(beam.BeamTask()).parameters()).data.zero_()
     assert next(default_model(beam.BeamTask()).parameters()).any()

@@ -106,7 +106,8 @@ class BeamTask(Settings):
                 self._with_codebook_of(file.model for _, file in files).users, files
             ),
             shipped=lambda name: check_trainable(self.settings),
-            pretrained=lambda: pretrained_file(self.settings),
+            # A subclass may train in another way.
+            pretrained=lambda: pretrained_file(self.settings) if type(self) is BeamTask else None,
         )
 
     @property
