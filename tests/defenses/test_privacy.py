@@ -321,6 +321,33 @@ def test_resuming_keeps_the_account_and_stores_nothing_else_about_the_data(tmp_p
     assert run(2, "b.safetensors").info == resumed.info
 
 
+def test_a_state_of_another_calibration_resumes_with_its_own_noise(tmp_path, monkeypatch):
+    """As one that 0.1.0 wrote."""
+    monkeypatch.setattr(trainer, "_SAVE_EVERY_S", 0)
+    state = tmp_path / "state.safetensors"
+
+    def ten_steps(epsilon, noise, spent, **recipe):
+        monkeypatch.setattr(privacy, "calibrate", lambda *_: (noise, spent))
+        plan, seen = plan_of(DifferentialPrivacy(epsilon), steps=30, **recipe), []
+
+        def interrupt(label, done, total):
+            seen.append(done)
+            if len(seen) == 2:
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            train(plan, state_file=state, progress=interrupt)
+        with safetensors.safe_open(state, "pt") as file:
+            account = json.loads(file.metadata()["advmimo"])["privacy"]
+        return seen, plan.privacy.noise_multiplier, account["noise_multiplier"], account["epsilon"]
+
+    assert ten_steps(2, 3.0, 1.998) == ([0, 10], 3.0, 3.0, 1.998)
+    for other, recipe in (1.995, {}), (4, {}), (2, {"clip_norm": 1.0}), (2, {"batch_size": 51}):
+        with pytest.raises(InputError, match="another privacy account"):
+            ten_steps(other, 3.01, 0.995 * other, **recipe)
+    assert ten_steps(2, 3.01, 1.99) == ([10, 20], 3.0, 3.0, 1.998)
+
+
 def test_audit_stays_under_the_claim_until_the_noise_is_switched_off(monkeypatch):
     # The noise is secret, so the bound is random; at this ε it is about 0.4, give or take 0.15.
     honest = audit(plan_of(DifferentialPrivacy(1)))

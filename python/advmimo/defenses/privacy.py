@@ -94,7 +94,7 @@ class GaussianMechanism:
             np.random.Generator(AESCounter(key=secrets.randbits(128))) for _ in range(2)
         )
         self._clipper = None
-        return {
+        self._account: Row = {
             "epsilon": epsilon,
             "delta": delta,
             "accountant": "prv",
@@ -103,6 +103,19 @@ class GaussianMechanism:
             "steps": recipe.steps,
             "clip_norm": self.clip_norm,
         }
+        return self._account
+
+    def adopts(self, account: Row) -> bool:
+        """Any noise that spends 99% to 100% of the target is a calibration of the same run."""
+        found = {name: account[name] for name in ("epsilon", "noise_multiplier")}
+        least = 0.99 * self._account["epsilon"]
+        if (
+            account != self._account | found
+            or not least <= found["epsilon"] <= self._target_epsilon
+        ):
+            return False
+        self.noise_multiplier = found["noise_multiplier"]
+        return True
 
     def sample(self, count: int) -> Tensor:
         """Each of `count` records with the accounted rate, independently; possibly none."""

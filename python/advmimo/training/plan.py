@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -121,6 +121,14 @@ class Privacy(Protocol):
         """The plan's `augment` and then its `views`, with the records kept apart."""
 
     def gradient(self, plan: "Plan", views: Records, /) -> None: ...
+
+
+@runtime_checkable
+class Adopting(Protocol):
+    """A `Privacy` that can resume a run whose noise was calibrated by another version."""
+
+    def adopts(self, account: Row, /) -> bool:
+        """Goes on under a stored account in place of that from `start`, if it meets the target."""
 
 
 def trainable(network: nn.Module) -> list[Tensor]:

@@ -19,7 +19,7 @@ from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.training.optimisers import OPTIMISERS
-from advmimo.training.plan import Plan, Records, Step, trainable
+from advmimo.training.plan import Adopting, Plan, Privacy, Records, Step, trainable
 
 _STATE = Format("training state", 1)
 _SAVE_EVERY_S = 20.0
@@ -92,7 +92,7 @@ def _take_steps(
     generator = stream(seed, "batches", device=device)
     plan.memory.clear()
     state = _State(network, optimiser, None if privacy else generator, account, plan.memory)
-    first = state.load(state_file) if state_file is not None and state_file.exists() else 0
+    first = state.load(state_file, privacy) if state_file and state_file.exists() else 0
 
     steps, saved_at = plan.recipe.steps, time.monotonic()
     dropout_seed = stream(seed, "dropout").initial_seed() % 2**31
@@ -133,7 +133,7 @@ def _take_steps(
     optimiser.zero_grad()
 
 
-@dataclass(frozen=True)
+@dataclass
 class _State:
     """What a run needs to go on. Steps after the last save are lost unseen, and cost no privacy."""
 
@@ -154,10 +154,12 @@ class _State:
         header = {"steps_done": done, "privacy": self.account, "numbers": own.numbers}
         _STATE.write(path, header, tensors)
 
-    def load(self, path: Path) -> int:
+    def load(self, path: Path, privacy: Privacy | None) -> int:
         with _STATE.read(path) as (header, tensors):
-            if header["privacy"] != self.account:
-                raise InputError("its steps were taken under another privacy account")
+            if (account := header["privacy"]) != self.account:
+                if not (account and isinstance(privacy, Adopting) and privacy.adopts(account)):
+                    raise InputError("its steps were taken under another privacy account")
+                self.account = account
             put_state(self.network, State(within(tensors, "network/"), header.get("numbers", {})))
             self.memory.update(within(tensors, "memory/"))
             state = self.optimiser.state_dict()
