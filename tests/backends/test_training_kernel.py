@@ -3,6 +3,7 @@
 import copy
 import math
 from itertools import combinations, pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -313,6 +314,7 @@ LEFT_TO_TORCH = {
     "a strided weight": lambda: changed(lambda n: setattr(n[0].weight, "data", torch.eye(4).T)),
     "dropout in eval mode": lambda: changed(lambda n: n.append(nn.Dropout().eval())),
     "dropout of all": lambda: changed(lambda n: n.append(nn.Dropout(1.0))),
+    "a tensor as a share": lambda: changed(lambda n: n.append(nn.Dropout(torch.tensor(0.5)))),
     "alpha dropout": lambda: changed(lambda n: n.append(nn.AlphaDropout())),
     "a cumulative mean": lambda: changed(lambda n: n.append(batch_norm(4, momentum=None))),
     "a softmax": lambda: changed(lambda n: n.append(nn.Softmax(1))),
@@ -347,10 +349,41 @@ def test_it_follows_a_network_that_changes(change):
     kernel = KernelNetwork.of(network, x)
     kernel(x)
     change(network)
+    outputs = kernel(x)
+    assert (outputs is None) == (KernelNetwork.of(network, x) is None)
+    if outputs is not None:
+        found, expected = (
+            torch.autograd.grad(y.square().sum(), trained(network)) for y in (outputs, network(x))
+        )
+        assert_close(found, expected)
+
+
+def test_it_follows_what_a_forward_reads_outside_its_modules():
+    options = SimpleNamespace(gains=[1.0], bends=False)
+
+    class Scheduled(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x) * options.gains[0]
+            return y.tanh() if options.bends else y
+
+    network, x = Joint([Scheduled(4, 3), nn.Linear(4, 3)]), torch.randn(9, 4)
+    kernel = KernelNetwork.of(network, x)
+    options.gains[0] = 3.0
+    torch.testing.assert_close(kernel(x), network(x))
+    options.bends = True
+    torch.testing.assert_close(kernel(x), network(x))
+
+
+@pytest.mark.parametrize("after", [nn.Identity, affine(0.0, 20.0, 0.0).module])
+def test_an_infinite_gradient_stops_at_a_relu_that_is_off(each_set, after):
+    network, x = dense(4, 9, 21).extend([nn.ReLU(), after()]), torch.randn(9, 4)
     found, expected = (
-        torch.autograd.grad(run(x).square().sum(), trained(network)) for run in (kernel, network)
+        torch.autograd.grad((run(x).sqrt() - 1).square().sum(), trained(network))
+        for run in (KernelNetwork.of(network, x), network)
     )
-    assert_close(found, expected)
+    assert (network(x) == 0).any()
+    for one, other in zip(found, expected, strict=True):
+        torch.testing.assert_close(one, other, rtol=1e-3, atol=1e-3)
 
 
 def test_two_batches_can_be_under_way():

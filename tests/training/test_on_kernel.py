@@ -1,12 +1,16 @@
 """`train` on the CPU kernel takes the steps that it takes in torch."""
 
+import multiprocessing
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from torch import nn
 
-from advmimo.backends import training_kernel
+from advmimo import attacks
+from advmimo.backends import cores, extensions, training_kernel
+from advmimo.defenses import AdversarialTraining
 from advmimo.models.joint import Joint
 from advmimo.training import Plan, Recipe, Records, train, trainer
 from advmimo.training.plan import squared_error
@@ -97,3 +101,44 @@ def test_a_hook_on_a_weight_still_changes_its_gradient(launches):
     assert launches
     assert torch.equal(held, before[0])
     assert not torch.equal(free, before[1])
+
+
+def test_inputs_that_need_a_gradient_get_it(launches):
+    network, x = nn.Sequential(nn.Linear(6, 3), nn.Tanh()), torch.randn(20, 6, requires_grad=True)
+    train(Plan(network=network, records=Records(x, torch.randn(20, 3)), recipe=Recipe(steps=2)))
+    assert x.grad.any()
+    assert not launches
+
+
+def test_torch_keeps_its_threads_between_a_training_attacks_passes(monkeypatch):
+    """Their number can change its rounding, so the clock must not decide it."""
+    kernels, changes = [], []
+    monkeypatch.setattr(cores, "_torch_thread_setter", lambda: changes.append)
+
+    def attack(model, x, objective):
+        result = attacks.pgd(model, x, objective.__call__, eps=0.1, steps=2, backend="native")
+        kernels.append(result.kernel)
+        return result
+
+    train(AdversarialTraining(attack).apply(plan_of(nn.Tanh, steps=1)))
+    assert kernels == ["pass"]
+    assert not changes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_the_kernel_trains_in_a_forked_child():
+    network, x = nn.Linear(100, 100), torch.randn(300, 100)
+
+    def outputs():
+        with training_kernel.on_kernel(network, x) as kernel, extensions.use_threads(2):
+            return kernel.forward(x, 0).outputs.numpy()
+
+    torch.set_num_threads(2)
+    expected = outputs()
+    fork = multiprocessing.get_context("fork")
+    process = fork.Process(target=lambda: sys.exit(int((outputs() != expected).any())), daemon=True)
+    process.start()
+    process.join(20)
+    process.kill()
+    assert process.exitcode == 0

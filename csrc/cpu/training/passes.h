@@ -120,12 +120,21 @@ inline void forward(const Layer* layer, Range rows, Range panels) {
   }
 }
 
+// As in torch, nothing passes a ReLU that is off: not even the infinite gradient of a root at 0.
+ADVMIMO_INLINE Panel through_slopes(const Panel& slopes, const Panel& gradient) {
+  Panel product = slopes * gradient;
+  ADVMIMO_UNROLL for (int h = 0; h < 2; ++h) {
+    product.half[h] = slopes.half[h] == Vector{} ? Vector{} : product.half[h];
+  }
+  return product;
+}
+
 // `panels` are those of the layer's input.
 inline void backward(const Layer* layer, Range rows, Range panels) {
   const Layer in = layer[-1];
   const auto finish = [&in](int64_t row, int64_t panel, const Panel& gradient) {
     Panel& delta = deltas_of(in, panel)[row];
-    put(delta, in.has_slopes ? delta * gradient : gradient);
+    put(delta, in.has_slopes ? through_slopes(delta, gradient) : gradient);
   };
   if (layer->kind == Kind::kOutput) {
     return for_outside(*layer, rows, panels, [&](auto row, auto panel, float* at, int count) {

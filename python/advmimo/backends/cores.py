@@ -7,14 +7,19 @@ In training, where no result may depend on the clock, the kernels borrow torch's
 
 import ctypes
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
 from time import perf_counter
 from typing import Self
 
 import torch
 
 from advmimo.backends import extensions
+
+_FIRST_PROCESS = os.getpid()
+_in_training: ContextVar[bool] = ContextVar("in_training", default=False)
 
 
 class Turns:
@@ -25,26 +30,35 @@ class Turns:
         # The seconds in the kernel, less those between its launches.
         self._lead_s = self._ended = 0.0
         self._stack = ExitStack()
-        self._stack.enter_context(extensions.use_threads(self._threads))
-        self._stack.enter_context(extensions.kernels(torch.device("cpu")).module.Crew())
-        self._stack.callback(_torch_thread_setter(), self._threads)
+        if not _in_training.get():
+            self._stack.enter_context(extensions.use_threads(self._threads))
+            self._stack.enter_context(extensions.kernels(torch.device("cpu")).module.Crew())
+            self._stack.callback(_torch_thread_setter(), self._threads)
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
     def launch(self, kernel: Callable[..., None], *arguments: object) -> None:
+        if _in_training.get():
+            return kernel(*arguments)
         began = perf_counter()
         kernel(*arguments)
         waited_s, self._ended = began - (self._ended or began), perf_counter()
         self._lead_s += self._ended - began - waited_s
         _torch_thread_setter()(1 if self._lead_s > 0 else self._threads)
+        return None
 
 
-def on_torch_threads() -> AbstractContextManager[object]:
+@contextmanager
+def on_torch_threads() -> Iterator[None]:
     """Inside it, this thread's CPU kernels run on torch's OpenMP team, or else on a crew."""
     kernels = extensions.load(torch.device("cpu"))
-    return nullcontext() if isinstance(kernels, str) else kernels.module.Crew(_torch_team())
+    # After a fork the team would wait for ever for the parent's threads.
+    team = _torch_team() if os.getpid() == _FIRST_PROCESS else 0
+    crew = nullcontext() if isinstance(kernels, str) else kernels.module.Crew(team)
+    with crew, extensions.holding(_in_training, True):
+        yield
 
 
 @functools.cache

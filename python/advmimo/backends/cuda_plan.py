@@ -1,8 +1,8 @@
 """How the CUDA whole loop would run a job, and whether cuBLAS should. It needs only shapes."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from types import ModuleType
 from typing import NamedTuple, cast
@@ -124,14 +124,9 @@ def refuse_if_slower(groups: Sequence[Group], search: Search) -> None:
         raise Unsupported(f"cuBLAS is estimated to be {gain:.1f} times as fast")
 
 
-@contextmanager
-def keep_whole_loop() -> Iterator[None]:
+def keep_whole_loop() -> AbstractContextManager[None]:
     """Inside the block the estimate decides nothing, so no row's bits depend on their number."""
-    token = _keeps_loop.set(True)
-    try:
-        yield
-    finally:
-        _keeps_loop.reset(token)
+    return extensions.holding(_keeps_loop, True)
 
 
 def _chain(layers: list[Dense]) -> _Chain:

@@ -166,7 +166,8 @@ def instruction_sets() -> list[str]:
 
 
 @contextmanager
-def _holding(variable: ContextVar[Held], value: Held) -> Iterator[None]:
+def holding(variable: ContextVar[Held], value: Held) -> Iterator[None]:
+    """The variable has this value inside the block."""
     token = variable.set(value)
     try:
         yield
@@ -184,24 +185,24 @@ def use_instruction_set(name: str) -> AbstractContextManager[None]:
     Returns:
         The context manager. It affects only the thread that enters it.
     """
-    return _holding(_chosen_isa, name)
+    return holding(_chosen_isa, name)
 
 
 def use_threads(count: int) -> AbstractContextManager[None]:
     """Gives the CPU kernels that many threads, whatever torch has."""
-    return _holding(_cpu_threads, count)
+    return holding(_cpu_threads, count)
 
 
 def use_smaller_gpu(
     shared_bytes: int = 0, multiprocessors: int = 0
 ) -> AbstractContextManager[None]:
     """For tests and tuning: plans CUDA tiles as if the GPU had no more than this."""
-    return _holding(_cuda_caps, (shared_bytes, multiprocessors))
+    return holding(_cuda_caps, (shared_bytes, multiprocessors))
 
 
 def use_tiling(tiling: Tiling | None) -> AbstractContextManager[None]:
     """For tests and tuning: takes this CUDA tiling in place of the plan's own."""
-    return _holding(_cuda_tiling, tiling)
+    return holding(_cuda_tiling, tiling)
 
 
 def available() -> list[BackendStatus]:

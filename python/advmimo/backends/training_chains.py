@@ -1,16 +1,17 @@
-"""Reading a network for the training kernel once, and noticing cheaply if it then changes."""
+"""Reading a network for the training kernel, and noticing if it then changes."""
 
 import operator
-from itertools import chain
+from itertools import chain, starmap
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.backends.training_layers import Kind, Layer, layers_of
+from advmimo.graph.containment import is_self_contained
 from advmimo.graph.folding import are_plain
 from advmimo.graph.ops.base import Shape, Unsupported
-from advmimo.graph.reading import training_graph
+from advmimo.graph.reading import still_trains_as, training_graph
 from advmimo.models.isolation import is_untouched
 from advmimo.models.joint import Joint, Separate
 
@@ -56,12 +57,16 @@ class Chains:
         attributes = [vars(module) for module in network.modules()]
         self._tables = [*attributes, *(own[name] for own in attributes for name in _TABLES)]
         self._seen = self._held(), self._layouts()
+        # A user's `forward` may read what no table shows: a global, a list, a configuration.
+        pairs = zip(members, graphs, strict=True)
+        self._traced = [(each, graph) for each, graph in pairs if not is_self_contained(each)]
 
     def is_current(self) -> bool:
-        """Whether each module still has the mode, options, hooks, layers and tensors it had."""
+        """Whether each module has the mode, options, hooks, layers, tensors and graph it had."""
         (held, layouts), now = self._seen, self._held()
         is_same = len(now) == len(held) and all(map(operator.is_, now, held))
-        return is_same and self._layouts() == layouts
+        is_same = is_same and self._layouts() == layouts
+        return is_same and all(starmap(still_trains_as, self._traced))
 
     def _held(self) -> list[object]:
         return [*chain.from_iterable(table.values() for table in self._tables if table)]

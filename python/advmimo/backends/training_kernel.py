@@ -81,7 +81,7 @@ class Tape:
             factors: `[records]`, by which each is multiplied. 0 drops a record, even one with NaN.
 
         Returns:
-            A new tensor for each of `KernelNetwork.parameters`.
+            A new tensor for each of the network's trainable parameters, in its order.
         """
         job = self._rows, 1, 0
         if factors is not None:
@@ -138,11 +138,6 @@ class KernelNetwork:
             return kernel
         return None
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        """The network's trainable ones, in its order."""
-        return [each for each in self.network.parameters() if each.requires_grad]
-
     def takes(self, x: Tensor) -> bool:
         """Whether `forward` can take the batch `x`, with the network as it is."""
         with suppress(Unsupported):
@@ -165,21 +160,24 @@ class KernelNetwork:
         """
         return Tape(self._chains_for_batch(x), x, seed % 2**64, self._spare)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """`network(x)` for autograd, which itself runs whatever the kernel cannot."""
-        if not torch.is_grad_enabled() or not self.network.training or x.requires_grad:
-            return self._in_torch(x)
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """`network(x)` for autograd.
+
+        Args:
+            x: `[rows, ...]`.
+
+        Returns:
+            None if torch must run it: the kernel cannot, or `x` needs a gradient too.
+        """
+        if x.requires_grad:
+            return None
         try:
             chains = self._chains_for_batch(x)
         except Unsupported:
-            return self._in_torch(x)
+            return None
         seed = int(torch.empty((), dtype=torch.int64, device=CPU).random_()) if chains.drops else 0
         through: Any = _Taped.apply
         outputs: Tensor = through(Tape(chains, x, seed, self._spare), *chains.parameters)
-        return outputs
-
-    def _in_torch(self, x: Tensor) -> Tensor:
-        outputs: Tensor = self.network(x)
         return outputs
 
     def _chains_for_batch(self, x: Tensor) -> Chains:

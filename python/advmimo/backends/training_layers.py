@@ -108,7 +108,7 @@ def layers_of(graph: Graph, activations: Collection[str]) -> list[Layer]:
             if last.dropout or last.activation is not NO_ACTIVATION:
                 layers.append(Layer(Kind.COPY, last.width))
             layers[-1].activation = op
-        elif type(op) is Dropout and op.p < 1:
+        elif type(op) is Dropout and not op.tensors() and op.p < 1:
             if last.dropout:
                 layers.append(Layer(Kind.COPY, last.width))
             layers[-1].dropout = float(op.p)

@@ -24,6 +24,7 @@ from advmimo.defenses.per_record.alone import (
     vectorised,
 )
 from advmimo.defenses.per_record.snapshot import unchanged
+from advmimo.graph.containment import has_users_code
 from advmimo.graph.ops.base import Unsupported
 from advmimo.models.joint import Separate
 from advmimo.objectives import Objective, SumAbove, takes_logits
@@ -131,8 +132,7 @@ def _row_by_row(network: nn.Module, inputs: Tensor) -> nn.Module:
 
 def is_standard(network: nn.Module, inputs: Tensor) -> bool:
     """A graph with no code of the user's, which cannot mix rows, and keeps its kernel."""
-    homes = (type(module).__module__ for module in network.modules())
-    if not all(home.startswith(("torch.nn.", "advmimo.")) for home in homes):
+    if has_users_code(network):
         return False
     try:
         lower_groups([network], [SumAbove(0.0)], inputs, inputs.shape[1:])

@@ -153,16 +153,25 @@ def training_graph(module: nn.Module, row: Shape) -> Graph:
         raise Unsupported("a part of it is in eval mode")
     if any(_has_unused_statistics(part) for part in module.modules()):
         raise Unsupported("its BatchNorm has statistics that it does not track")
-    graphs = []
-    for rows in _OTHER_BATCH_SIZES[1:]:
-        recording = Recording((rows, *row), torch.device("cpu"), torch.float32, in_training=True)
-        try:
-            graphs.append(recording.graph_to(readable(_read(module, recording.input()))))
-        except InputError as error:
-            raise Unsupported(str(error)) from error
+    graphs = [_read_in_training(module, (rows, *row)) for rows in _OTHER_BATCH_SIZES[1:]]
     if not all(_are_equal(graphs[0], other) for other in graphs[1:]):
         raise Unsupported("it depends on the batch's size")
     return graphs[0]
+
+
+def still_trains_as(module: nn.Module, graph: Graph) -> bool:
+    """Whether the module does now what it did when `training_graph` gave `graph`."""
+    with suppress(Unsupported):
+        return _are_equal(graph, _read_in_training(module, (2, *graph.input_shape)))
+    return False
+
+
+def _read_in_training(module: nn.Module, shape: Shape) -> Graph:
+    recording = Recording(shape, torch.device("cpu"), torch.float32, in_training=True)
+    try:
+        return recording.graph_to(readable(_read(module, recording.input())))
+    except InputError as error:
+        raise Unsupported(str(error)) from error
 
 
 def _has_unused_statistics(module: nn.Module) -> bool:

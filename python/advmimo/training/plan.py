@@ -220,12 +220,11 @@ def clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
 
 def _mean_gradient(plan: "Plan", views: Records) -> None:
     (inputs, targets), kernel = views, plan.kernel
-    rows = inputs.flatten(0, 1)
-    if kernel is None or kernel.network is not plan.network or not kernel.takes(rows):
+    outputs = kernel(inputs.flatten(0, 1)) if kernel and kernel.network is plan.network else None
+    if outputs is None:
         with image_layers(plan.network):
             losses = record_losses(plan, views)
         return torch.autograd.backward(losses.mean())
-    outputs = kernel(rows)
     in_views = outputs.unflatten(0, inputs.shape[:2])
     errors = squared_error_gradient(plan, in_views.detach(), targets, len(inputs))
     if errors is None:
