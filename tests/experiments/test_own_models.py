@@ -202,7 +202,8 @@ def test_each_cell_is_attacked_alone_and_learns_its_own_powers():
     assert plan.loss(plan.network(batch.inputs), batch.targets).mean() < 0.1
     found = plan.views(plan, batch, Step(0, torch.arange(40), seeded())).inputs[:, 1]
     expected = attack(list(networks), batch.inputs[:, 0], plan.objective(None)).x_adv
-    assert torch.equal(found.transpose(0, 1), expected)
+    # A training attack in 16 bits may take the other sign of a gradient near 0.
+    assert (found.transpose(0, 1) != expected).float().mean() < 0.005
 
 
 @pytest.mark.parametrize("last", [nn.Identity, nn.Sigmoid, lambda: nn.Softmax(1)])
