@@ -1,6 +1,8 @@
-"""The docs' links lead somewhere, and they name all that is public."""
+"""The docs' links lead somewhere on a Git host, and the docs name all that is public."""
 
-import importlib
+import inspect
+import json
+import pkgutil
 import re
 from pathlib import Path
 
@@ -10,26 +12,64 @@ import typer
 from advmimo_cli.main import build_app
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page: page.read_text("utf-8") for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
-PACKAGES = (
-    "attacks backends certify defenses experiments io report results tasks tasks.beam tasks.power "
-    "threats training"
-)
+NAVIGATION = re.findall(r"(?m)^ +- (?:Home: )?(\S+\.md)$", (ROOT / "mkdocs.yml").read_text("utf-8"))
+PACKAGES = [Path(page).stem for page in NAVIGATION if page.startswith("reference/")]
+
+
+def markdown_of(page):
+    text = page.read_text("utf-8")
+    if page.suffix == ".md":
+        return text
+    cells = (cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "markdown")
+    return "\n\n".join("".join(cell["source"]) for cell in cells)
+
+
+PAGES = {
+    page: markdown_of(page)
+    for pattern in ["*.md", "docs/*.md", "docs/tutorials/*.ipynb"]
+    for page in ROOT.glob(pattern)
+}
+
+
+def prose(text):
+    return re.sub(r"(?s)```.*?```", "", text)
+
+
+def anchors(text):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(text))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links():
+    """Each as its page, the file that it leads to, and its anchor."""
+    for page, text in PAGES.items():
+        without_code = re.sub(r"`[^`]*`", "", prose(text))
+        for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", without_code):
+            yield page, (page.parent / target).resolve() if target else page, anchor
+
+
+def public_names(package):
+    module = pkgutil.resolve_name(package)
+    return {name: getattr(module, name) for name in module.__all__}
 
 
 def test_links():
-    for page, text in PAGES.items():
-        for target, anchor in re.findall(r"\]\(([^)#:]+)#?([\w-]*)\)", text):
-            linked = (page.parent / target).resolve()
-            assert linked.exists(), (page, target)
-            if anchor:
-                assert f"# {anchor.replace('-', ' ')}\n" in PAGES[linked].lower(), (page, anchor)
+    broken = [
+        f"{page.name} → {linked.name}#{anchor}"
+        for page, linked, anchor in links()
+        if not linked.is_file() or (anchor and anchor not in anchors(PAGES[linked]))
+    ]
+    assert not broken, "\n".join(broken)
 
 
-def test_every_public_name_is_in_the_reference():
-    named = set(re.findall(r"\w+", PAGES[ROOT / "docs/api.md"]))
-    for package in ["advmimo", *(f"advmimo.{name}" for name in PACKAGES.split())]:
-        assert set(importlib.import_module(package).__all__) <= named
+@pytest.mark.parametrize("package", PACKAGES)
+def test_the_reference_has_every_public_name(package):
+    overview = PAGES[ROOT / "docs/api.md"].partition(f"## `{package}`\n")[2].partition("\n## ")[0]
+    named = set(re.findall(r"`(\w+)`", overview))
+    names = public_names(package)
+    modules = {name for name, value in names.items() if inspect.ismodule(value)}
+    assert {f"{package}.{name}" for name in modules} <= set(PACKAGES)
+    assert named == names.keys() - modules
 
 
 @pytest.mark.parametrize("task", ["power", "beam", "classify", "regress"])
