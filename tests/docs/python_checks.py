@@ -36,7 +36,8 @@ def checks(piece, given=dict):
 
 
 def about(value, slack):
-    return f"{{{float(value) - slack:f}..{float(value) + slack:f}}}"
+    value, slack = float(value), float(slack)
+    return f"{{{value - slack:f}..{value + slack:f}}}"
 
 
 def _an_attack():
@@ -195,7 +196,8 @@ def _(v):
 def _(v):
     stored = power.load_test_drops().select(slice(3))
     sums = power.spectral_efficiency(stored.powers_mw("mmmse"), stored.gains("mmmse")).sum((1, 2))
-    return f"tensor([{', '.join(about(each, 0.5) for each in sums)}], dtype=torch.float64)"
+    # The stored gains are from other draws of the channels.
+    return f"tensor([{', '.join(about(each, 0.02 * each) for each in sums)}],"
 
 
 @checks('["privacy"]["epsilon"]')
