@@ -3,7 +3,7 @@
 - A test takes 40 inputs. A certificate searches for 0.2 s, or draws 100 noises for each.
 - A training takes at most 60 steps of 64 records, from 24 simulated drops or 400 users.
 - A simulation makes 24 drops from 10 realisations, and a trace has a user every 8 m.
-- A study tests 20 inputs, and keeps the first two values of each axis that multiplies its models.
+- A study tests 20 inputs, and keeps the first two values of each of `CUT_AXES`.
   Its attacks over the air take 5 steps.
 
 A block whose page shows its output is also run at full size.
@@ -20,7 +20,7 @@ from advmimo.tasks.power import training as power_training
 SAMPLES, SECONDS, DRAWS = 40, 0.2, 100
 STEPS, BATCH_SIZE, DROPS, USERS = 60, 64, 24, 400
 STUDY_SAMPLES, AIR_STEPS = 20, 5
-MODEL_AXES = ("scenario", "seed", "privacy_eps", "training_size")
+CUT_AXES = ("eps", "scenario", "seed", "privacy_eps", "training_size")
 _OPTIONS = {
     "attack": f"--samples {SAMPLES}",
     "certify": f"--samples {SAMPLES} --time-limit {SECONDS}",
@@ -63,7 +63,7 @@ def shrink_defaults(patch):
 
 def _small_grid(keys):
     small = {"samples": STUDY_SAMPLES}
-    small |= {key: keys[key][:2] for key in MODEL_AXES if isinstance(keys.get(key), list)}
+    small |= {key: keys[key][:2] for key in CUT_AXES if isinstance(keys.get(key), list)}
     if keys.get("attack") == "certify":
         small["time_limit"] = SECONDS
     if keys.get("threat") == "over_the_air":

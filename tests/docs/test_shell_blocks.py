@@ -53,6 +53,7 @@ def run_small(words, redirected=list):
     expected = TRANSCRIPT[shlex.join(words)]
     expected += "" if "[status" in expected else "\n[status 0]"
     assert not first_missing(expected, f"{outcome.printed}[status {outcome.status}]"), str(outcome)
+    print(outcome)
     outcomes.check(outcome)
 
 
