@@ -40,7 +40,9 @@ def _evaluation(outcome):
         cells |= {row["attack"]} if outcome.words[1] == "attack" else set()
         assert any(cells <= set(line) for line in lines), f"no line has {cells}"
         assert row.get("success_rate", 0) + row.get("certified_rate", 0) <= 1 + 1e-9
-        assert all(row[floor] <= row[found] for floor, found in _PROVEN_BELOW.items() if floor in row)
+        assert all(
+            row[floor] <= row[found] for floor, found in _PROVEN_BELOW.items() if floor in row
+        )
     harms = {(row["attack"], row["eps"]): sign * row[key] for row in rows}
     for (attack, eps), harm in harms.items():
         if attack in ("pgd", "auto"):

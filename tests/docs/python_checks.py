@@ -230,4 +230,6 @@ def _(v):
 @checks("threat.waveform(x, result.variable)")
 def _(v):
     chance = int(v.result.broken)
-    return f"tensor({{{chance + 1}..20}}) torch.Size([20, 64]) tensor({chance}) torch.Size([20, 64])"
+    return (
+        f"tensor({{{chance + 1}..20}}) torch.Size([20, 64]) tensor({chance}) torch.Size([20, 64])"
+    )
