@@ -11,7 +11,7 @@ import torch
 from advmimo.errors import InputError
 from advmimo.io import hdf5_arrays, numpy_files
 from advmimo.io.datasets import array_names, beside, files_of, open_array, open_arrays
-from advmimo.io.tables import read_arrays
+from advmimo.io.whole_arrays import read_arrays
 
 X = np.random.default_rng(0).normal(size=(40, 3, 2)).astype(np.float32)
 Z = X + 1j * X[::-1]

@@ -8,7 +8,7 @@ import scipy.sparse
 
 from advmimo import InputError
 from advmimo.io import load_model
-from advmimo.io.tables import read_arrays
+from advmimo.io.whole_arrays import read_arrays
 from advmimo.tasks import beam
 from tests.io.test_deepmimo import write_v2, write_v3, write_v4
 from tests.tasks.test_user_data import write_v73

@@ -19,7 +19,7 @@ from torch import nn
 from advmimo import InputError, Joint
 from advmimo.graph.weights import affine
 from advmimo.io import save_checkpoint
-from advmimo.io.spreadsheets import read_csv
+from advmimo.io.csv.numbers import read_csv
 from advmimo.tasks import beam, power
 from advmimo.tasks.power import geometry, test_set
 from advmimo.tasks.power.user_data import flat_positions, read_drops

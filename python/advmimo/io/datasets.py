@@ -17,6 +17,7 @@ import torch
 
 from advmimo.errors import InputError
 from advmimo.io.columns import Columns, NamedArrays, choose_columns, plain, stored_columns
+from advmimo.io.csv.by_column import TextTable
 from advmimo.io.files import PathLike, parsing
 from advmimo.io.matlab_arrays import matlab_names, open_matlab
 from advmimo.io.numpy_files import npz_names, open_npy, open_npz
@@ -32,7 +33,6 @@ from advmimo.io.sources import (
     places_of,
 )
 from advmimo.io.stored import InMemory, Stored
-from advmimo.io.text_tables import TextTable
 from advmimo.live import value_of
 
 __all__ = ["Stored", "array_names", "beside", "files_of", "open_array", "open_arrays"]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
-from advmimo.io.cells import spelling
+from advmimo.io.csv.cells import spelling
 from advmimo.io.files import check_readable
 from advmimo.live import value_of
 

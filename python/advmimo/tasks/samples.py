@@ -8,7 +8,7 @@ import numpy as np
 
 from advmimo.errors import InputError
 from advmimo.io.columns import WIDE, is_counting, is_whole, names_ids, names_times
-from advmimo.io.tables import Numbers, as_rows
+from advmimo.io.whole_arrays import Numbers, as_rows
 
 _SUMMARIES: dict[str, Callable[..., Any]] = {
     "sum": np.sum,

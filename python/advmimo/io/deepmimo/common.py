@@ -11,7 +11,7 @@ from advmimo.errors import InputError
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
 from advmimo.io.rays import Grid, Paths, Rays, UserNumbers, join_paths, strongest_paths
-from advmimo.io.tables import Numbers
+from advmimo.io.whole_arrays import Numbers
 
 _USERS_AT_ONCE = 20_000
 

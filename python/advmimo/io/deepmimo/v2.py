@@ -9,7 +9,7 @@ from advmimo.io.deepmimo.common import read_parameters, to_paths, to_rays
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
 from advmimo.io.rays import Paths, Rays, Selection, UserNumbers
-from advmimo.io.tables import Numbers
+from advmimo.io.whole_arrays import Numbers
 
 _KIND = "DeepMIMO v2 file"
 _MOST_PATHS_A_USER = 1000

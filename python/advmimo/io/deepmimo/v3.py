@@ -13,7 +13,7 @@ from advmimo.io.deepmimo.common import places_within, read_parameters, to_paths,
 from advmimo.io.files import parsing
 from advmimo.io.matlab import read_mat
 from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, join_paths
-from advmimo.io.tables import Numbers
+from advmimo.io.whole_arrays import Numbers
 
 _NAME = re.compile(r"((?:scene_0_)?BS(\d+))_UE_(\d+)-(\d+)\.mat")
 _KIND = "DeepMIMO v3 file"

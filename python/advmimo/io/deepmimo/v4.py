@@ -12,7 +12,7 @@ from advmimo.errors import InputError
 from advmimo.io.deepmimo.common import places_within, to_paths, to_rays
 from advmimo.io.files import check_readable, parsing
 from advmimo.io.rays import Grid, Paths, Rays, Selection, UserNumbers, join_paths
-from advmimo.io.tables import Numbers, read_arrays
+from advmimo.io.whole_arrays import Numbers, read_arrays
 
 _PARAMETERS = "DeepMIMO parameter file"
 Transmitter = tuple[int, int]

@@ -12,7 +12,7 @@ from torch import Tensor
 from advmimo.errors import InputError
 from advmimo.io.files import SUFFIX, PathLike, parsing
 from advmimo.io.matlab import write_mat
-from advmimo.io.tables import Contents, Numbers, as_rows, read_arrays
+from advmimo.io.whole_arrays import Contents, Numbers, as_rows, read_arrays
 from advmimo.results.rows import Row
 from advmimo.tasks.power.dataset import Dataset, load_dataset
 from advmimo.tasks.power.fading import fading_db, fading_to_inputs

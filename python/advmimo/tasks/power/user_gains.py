@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError
-from advmimo.io.tables import Contents
+from advmimo.io.whole_arrays import Contents
 from advmimo.tasks.evidence import is_clearly_above
 from advmimo.tasks.power.settings import NOISE_DBM, Settings
 from advmimo.tasks.samples import Samples

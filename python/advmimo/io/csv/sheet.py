@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from advmimo.errors import InputError
-from advmimo.io.cells import decimal_mark, is_missing, is_remark, numbers_in, spelling, unwrapped
+from advmimo.io.csv.cells import (
+    decimal_mark,
+    is_missing,
+    is_remark,
+    numbers_in,
+    spelling,
+    unwrapped,
+)
 
 MAX_BYTES = 2**30
 # Not a spreadsheet's error value, such as #N/A or #DIV/0!.

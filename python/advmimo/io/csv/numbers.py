@@ -1,4 +1,4 @@
-"""A table of numbers in CSV, as spreadsheets and people save it."""
+"""The numbers of a CSV file: all of them, or those of some columns."""
 
 import cmath
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
-from advmimo.io.cells import decimal_mark, is_remark, numbers_in, plain_numbers
 from advmimo.io.columns import check_in_order
-from advmimo.io.sheets import Row, Sheet
+from advmimo.io.csv.cells import decimal_mark, is_remark, numbers_in, plain_numbers
+from advmimo.io.csv.sheet import Row, Sheet
 
 _ROW_NUMBERS = ("", "index", "id", "drop", "sample")
 

@@ -11,13 +11,13 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
+from advmimo.io.csv.numbers import read_csv
 from advmimo.io.datasets import array_names, open_array
 from advmimo.io.files import PathLike, parsing
 from advmimo.io.limits import check_unpacked_size
 from advmimo.io.matlab import read_mat
 from advmimo.io.numpy_files import read_npy
 from advmimo.io.sources import HDF5_SUFFIXES, check_data_file, parse_source
-from advmimo.io.spreadsheets import read_csv
 from advmimo.live import Live
 
 Numbers = NDArray[Any]

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from advmimo.errors import InputError
-from advmimo.io.cells import is_missing, is_remark, numbers_in, spelling
+from advmimo.io.csv.cells import is_missing, is_remark, numbers_in, spelling
+from advmimo.io.csv.numbers import read_numbers
+from advmimo.io.csv.sheet import Sheet
 from advmimo.io.limits import check_name_length
-from advmimo.io.sheets import Sheet
-from advmimo.io.spreadsheets import read_numbers
 
 _TRUTHS = {"false": 0, "true": 1}
 _SUMMARY = re.compile(
