@@ -14,8 +14,9 @@ import torch
 from torch import nn
 
 from advmimo import InputError, Joint
-from advmimo.io import files, load_checkpoint, load_model, save_checkpoint
+from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.io.checkpoints import FORMAT
+from advmimo.io.container import Format
 from tests.support import mlp
 
 
@@ -123,8 +124,8 @@ def test_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
 def test_other_kinds_and_newer_versions_are_named(tmp_path):
     path, w = tmp_path / "m.safetensors", {"w": torch.ones(1)}
     for write, message in [
-        (lambda: files.Format("checkpoint", 3).write(path, {}, w), "version 3; upgrade advmimo"),
-        (lambda: files.Format("power dataset", 1).write(path, {}, w), "holds a power dataset"),
+        (lambda: Format("checkpoint", 3).write(path, {}, w), "version 3; upgrade advmimo"),
+        (lambda: Format("power dataset", 1).write(path, {}, w), "holds a power dataset"),
         (lambda: safetensors.torch.save_file(w, path), "--model-class"),
     ]:
         write()

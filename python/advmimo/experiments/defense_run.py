@@ -26,8 +26,8 @@ from advmimo.experiments.specification import StartingModel, command_line, keyed
 from advmimo.experiments.training_run import train_model
 from advmimo.experiments.withholding import private_info, without_paths
 from advmimo.io.checkpoints import Checkpoint, save_checkpoint
-from advmimo.io.destinations import reserved
-from advmimo.io.files import PathLike, check_destination
+from advmimo.io.destinations import check_destination, reserved
+from advmimo.io.files import PathLike
 from advmimo.models.noise import without_noise
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag

@@ -14,7 +14,8 @@ import torch
 
 from advmimo import backends
 from advmimo.errors import InputError
-from advmimo.io.files import SUFFIX, Format, PathLike, check_readable, parsing, write_atomically
+from advmimo.io.container import Format
+from advmimo.io.files import SUFFIX, PathLike, check_readable, parsing, write_atomically
 from advmimo.live import as_text
 from advmimo.results.layouts import stored_sheet
 from advmimo.results.notebook import Shown, plotted, runs_frame

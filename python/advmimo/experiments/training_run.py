@@ -17,8 +17,8 @@ from advmimo.experiments.digests import library_digest, own_code, value_digest
 from advmimo.experiments.planning import TrainingRun, own_factories, plan_for
 from advmimo.experiments.withholding import private_info
 from advmimo.io.checkpoints import Checkpoint, check_storable, load_checkpoint, save_checkpoint
-from advmimo.io.destinations import Destination, reserved
-from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint, partial_folder
+from advmimo.io.destinations import Destination, partial_folder, reserved
+from advmimo.io.files import SUFFIX, DamagedFileError, PathLike, fingerprint
 from advmimo.models.origin import class_of, earlier_trainings
 from advmimo.results.rows import Row
 from advmimo.runtime.cache import cached_file

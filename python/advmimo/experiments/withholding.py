@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from advmimo.io.checkpoints import read_info
-from advmimo.io.files import SUFFIX, PathLike, is_own_file
+from advmimo.io.container import is_own_file
+from advmimo.io.files import SUFFIX, PathLike
 from advmimo.io.sources import is_bare_name
 from advmimo.live import Live
 from advmimo.models.origin import origin_of

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from advmimo.errors import InputError, check_choice, check_non_negative
 from advmimo.graph.capturing import NO_SHAPE
 from advmimo.graph.ops.base import OPS
-from advmimo.io.files import Format, PathLike
+from advmimo.io.container import Format
+from advmimo.io.files import PathLike
 from advmimo.io.limits import check_model_size
 from advmimo.io.state_dicts import Factories, Factory, as_factories
 from advmimo.io.stored_modules import AnotherFunctionError

@@ -1,15 +1,17 @@
 """A place for a job's result, which no other job takes while this one runs."""
 
 import itertools
+import os
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from advmimo.errors import InputError
-from advmimo.io.files import SUFFIX, PathLike, check_destination
+from advmimo.io.files import SUFFIX, PathLike, fingerprint
 from advmimo.runtime.interrupts import uninterrupted
 
 
@@ -95,3 +97,37 @@ def _remove(removal: Callable[[], None]) -> None:
     """A folder that holds something stays."""
     with suppress(OSError):
         removal()
+
+
+def check_destination(path: PathLike, *, overwrite: bool, suffix: str = SUFFIX) -> Path:
+    """Fails before a long job, not after it, if its result could not be stored at `path`."""
+    path = Path(path)
+    if path.suffix.lower() != suffix:
+        raise InputError(f"{path}: the name must end in {suffix}")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder")
+    if path.exists() and not overwrite:
+        raise InputError(f"{path} exists; choose another name, or overwrite it with --overwrite")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{path}: cannot write in {folder}")
+    return path
+
+
+def claim_folder(path: PathLike, purpose: str, names: Iterable[str]) -> Path:
+    """Marks a folder as one in which `names` may be replaced, unless the user has some there."""
+    path = Path(path)
+    mark = path / f".advmimo-{purpose}"
+    for name in () if mark.exists() else names:
+        if (path / name).exists():
+            raise InputError(
+                f"{path / name} exists, and is not a {purpose}'s; choose another folder"
+            )
+    path.mkdir(parents=True, exist_ok=True)
+    mark.touch()
+    return path
+
+
+def partial_folder(out: Path, settings: Mapping[str, Any]) -> Path:
+    """Where the unfinished work for `out` is kept; other settings get another folder."""
+    return out.with_name(f"{out.stem}.{fingerprint(settings)[:8]}.partial")

@@ -8,7 +8,8 @@ from torch import nn
 
 from advmimo.errors import InputError
 from advmimo.io.checkpoints import Checkpoint, load_checkpoint, read_info
-from advmimo.io.files import SUFFIX, PathLike, check_readable, is_own_file
+from advmimo.io.container import is_own_file
+from advmimo.io.files import SUFFIX, PathLike, check_readable
 from advmimo.io.limits import check_stored_size
 from advmimo.io.onnx import load_onnx
 from advmimo.io.state_dicts import (

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from advmimo.arrays import check_finite
 from advmimo.errors import InputError
-from advmimo.io.files import Format, PathLike
+from advmimo.io.container import Format
+from advmimo.io.files import PathLike
 
 FORMAT = Format("scenario", 1)
 MAX_PATHS = 25

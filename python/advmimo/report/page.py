@@ -18,8 +18,8 @@ from advmimo.experiments.results import (
     reporting_of,
     save_results,
 )
-from advmimo.io.destinations import sole_writer
-from advmimo.io.files import PathLike, check_destination, write_atomically
+from advmimo.io.destinations import check_destination, sole_writer
+from advmimo.io.files import PathLike, write_atomically
 from advmimo.report import tables
 from advmimo.results.layouts import results_table
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT

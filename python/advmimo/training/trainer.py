@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from advmimo.arrays import check_finite
 from advmimo.backends.training_kernel import on_kernel
 from advmimo.errors import InputError
-from advmimo.io.files import Format
+from advmimo.io.container import Format
 from advmimo.models.state import State, put_state, state_of, within
 from advmimo.results.rows import Row
 from advmimo.runtime.devices import resolve_device

@@ -10,8 +10,8 @@ from advmimo.errors import InputError
 from advmimo.experiments.results import REPORT_FILES, RESULTS_NAME, load_results
 from advmimo.experiments.sweeps.record import SweptRun
 from advmimo.io.checkpoints import loading_advice
-from advmimo.io.destinations import sole_writer, spare_name
-from advmimo.io.files import DamagedFileError, claim_folder
+from advmimo.io.destinations import claim_folder, sole_writer, spare_name
+from advmimo.io.files import DamagedFileError
 from advmimo.results.rows import Row
 from advmimo.runtime.interrupts import uninterrupted
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from advmimo.errors import BackendError, InputError, choose
 from advmimo.io import rays
-from advmimo.io.destinations import Destination, reserved
-from advmimo.io.files import SUFFIX, PathLike, check_readable, file_digest, parsing, partial_folder
+from advmimo.io.destinations import Destination, partial_folder, reserved
+from advmimo.io.files import SUFFIX, PathLike, check_readable, file_digest, parsing
 from advmimo.io.rays import Paths, Rays, Selection
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from advmimo.errors import InputError, choose
-from advmimo.io.files import Format, PathLike
+from advmimo.io.container import Format
+from advmimo.io.files import PathLike
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import PRECODERS, System
 

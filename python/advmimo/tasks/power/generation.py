@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from advmimo.errors import InputError, check_count
-from advmimo.io.destinations import reserved
-from advmimo.io.files import SUFFIX, PathLike, partial_folder
+from advmimo.io.destinations import partial_folder, reserved
+from advmimo.io.files import SUFFIX, PathLike
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import stream
