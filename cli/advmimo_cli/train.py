@@ -11,7 +11,7 @@ from advmimo_cli.options import Json, Overwrite
 from advmimo_cli.output import print_json, progress_display
 
 if TYPE_CHECKING:
-    from advmimo.experiments.naming import TaskAndModel
+    from advmimo.experiments.subjects import TaskAndModel
 
 Defenses = Annotated[DefenseSettings, "Defences"]
 

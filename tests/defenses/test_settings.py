@@ -9,7 +9,7 @@ import torch
 from advmimo import attacks
 from advmimo.defenses import BackOff, Denoiser
 from advmimo.defenses.settings import DefenseSettings
-from advmimo.experiments.defense_run import make_defenses
+from advmimo.experiments.named_defenses import make_defenses
 from advmimo.tasks.power import PowerTask
 from advmimo.training import Plan, Recipe, Records, train
 from tests.support import mlp, seeded

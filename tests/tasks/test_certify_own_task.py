@@ -11,7 +11,7 @@ from advmimo.attacks.testbed import Aim
 from advmimo.experiments import CertifyRun
 from advmimo.experiments.attack_run import described
 from advmimo.experiments.certify_run import certify_model
-from advmimo.experiments.naming import TaskAndModel
+from advmimo.experiments.subjects import TaskAndModel
 from advmimo.objectives import ChoiceCost, SquaredError, SumAbove
 from advmimo.report import print_evaluation
 from advmimo.results.curves import curves

@@ -10,7 +10,7 @@ from torch import Tensor
 from advmimo import InputError, attacks
 from advmimo.attacks import testbed
 from advmimo.defenses.private_attacks import is_built_in
-from advmimo.experiments.running import labelled
+from advmimo.experiments.labelled_attacks import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Threat
 from tests.support import linear, seeded

@@ -6,7 +6,7 @@ import torch
 from advmimo import InputError, Joint, attacks
 from advmimo.attacks import testbed
 from advmimo.defenses import AdversarialTraining
-from advmimo.experiments.running import labelled
+from advmimo.experiments.labelled_attacks import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Decibels, Levels, Metres, Threat
 from advmimo.training import Plan, Recipe, Records

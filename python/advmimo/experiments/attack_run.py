@@ -11,15 +11,7 @@ from advmimo.certify.networks import check_can_bound
 from advmimo.defenses.outputs import unwrapped
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import Evaluation, evaluate
-from advmimo.experiments.naming import (
-    ATTACKS,
-    TaskAndModel,
-    make_attack,
-    named_model,
-    open_subject,
-    option_names,
-    recorded_settings,
-)
+from advmimo.experiments.named_attacks import ATTACKS, make_attack, option_names
 from advmimo.experiments.planning import own_factories
 from advmimo.experiments.specification import (
     AttackRun,
@@ -28,6 +20,7 @@ from advmimo.experiments.specification import (
     keyed,
     setting_key,
 )
+from advmimo.experiments.subjects import TaskAndModel, named_model, open_subject, recorded_settings
 from advmimo.experiments.training_run import default_model
 from advmimo.experiments.withholding import any_private, without_paths
 from advmimo.io.state_dicts import made_by

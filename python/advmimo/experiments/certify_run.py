@@ -12,9 +12,10 @@ from advmimo.backends.dispatch import Backend
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, check_run, described
 from advmimo.experiments.evaluation import Evaluation, limited, testbed_of
-from advmimo.experiments.naming import make_attack, open_subject
+from advmimo.experiments.named_attacks import make_attack
 from advmimo.experiments.smoothed_run import certify_smoothed
 from advmimo.experiments.specification import CertifyRun
+from advmimo.experiments.subjects import open_subject
 from advmimo.experiments.verdicts import ATTACK, Level, targets_of, verdicts
 from advmimo.models.isolation import evaluating
 from advmimo.models.noise import Smoothed

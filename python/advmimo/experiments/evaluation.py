@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from advmimo.attacks.testbed import Testbed
 from advmimo.errors import InputError, check_count
+from advmimo.experiments.labelled_attacks import Labelled, labelled
 from advmimo.experiments.results import INPUTS_FORMAT, as_results, figure_of
-from advmimo.experiments.running import Labelled, labelled
 from advmimo.experiments.smoothed_test_set import open_test_set
 from advmimo.experiments.specification import MAX_SAMPLES, keyed, setting_key
 from advmimo.experiments.withholding import WITHHELD, path_settings

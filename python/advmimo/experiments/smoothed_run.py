@@ -14,7 +14,7 @@ from advmimo.certify.smoothing import check_sampling, mean_ceiling, noisy_values
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of
 from advmimo.experiments.evaluation import Evaluation, limited, testbed_of
-from advmimo.experiments.naming import make_attack
+from advmimo.experiments.named_attacks import make_attack
 from advmimo.experiments.smoothed_test_set import SmoothedTestSet
 from advmimo.experiments.specification import CertifyRun
 from advmimo.models.isolation import evaluating

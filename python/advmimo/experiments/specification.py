@@ -179,7 +179,7 @@ class AttackRun(ModelRun):
         "random_sign, fgsm, mi_fgsm, pgd, auto, min_eps, universal or spsa. Repeatable.",
         shown="the first four, and any that the task adds",
         alias="attack",
-        choices="advmimo.experiments.naming:ATTACKS",
+        choices="advmimo.experiments.named_attacks:ATTACKS",
     )
     steps: int | None = option(
         None, "Steps of an iterative attack.", shown="its own", of_attack=True

@@ -12,7 +12,7 @@ from advmimo import certify
 from advmimo.attacks.testbed import Aim, Findings
 from advmimo.backends.dispatch import Backend
 from advmimo.errors import InputError
-from advmimo.experiments.naming import make_attack
+from advmimo.experiments.named_attacks import make_attack
 from advmimo.objectives import Objective
 from advmimo.results.metrics import Measurements
 from advmimo.results.runs import Execution

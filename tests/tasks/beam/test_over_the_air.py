@@ -17,7 +17,7 @@ from advmimo import InputError, Joint, attacks
 from advmimo.attacks.testbed import Findings
 from advmimo.experiments import AttackRun, TrainingRun, cached_model, evaluate, train_model
 from advmimo.experiments.attack_run import attack_model
-from advmimo.experiments.naming import ATTACKS, make_attack
+from advmimo.experiments.named_attacks import ATTACKS, make_attack
 from advmimo.io.checkpoints import save_checkpoint
 from advmimo.io.rays import save_rays
 from advmimo.models.origin import keep_origin, origin_of

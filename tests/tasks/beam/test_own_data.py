@@ -11,7 +11,7 @@ from torch import nn
 from advmimo import attacks
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import evaluate
-from advmimo.experiments.naming import open_subject
+from advmimo.experiments.subjects import open_subject
 from advmimo.io import load_model
 from advmimo.tasks import beam
 

@@ -12,7 +12,7 @@ from torch import nn
 from advmimo.attacks import FGSM
 from advmimo.errors import InputError
 from advmimo.experiments.evaluation import evaluate
-from advmimo.experiments.naming import open_subject
+from advmimo.experiments.subjects import open_subject
 from advmimo.io import save_checkpoint
 from advmimo.io.checkpoints import read_info
 from advmimo.settings import stored_settings

@@ -17,7 +17,7 @@ from advmimo.experiments import (
     run_certify,
     train_model,
 )
-from advmimo.experiments.naming import open_subject
+from advmimo.experiments.subjects import open_subject
 from advmimo.graph.weights import affine
 from advmimo.io import Checkpoint, save_checkpoint
 from advmimo.tasks import power

@@ -17,10 +17,10 @@ from advmimo.experiments.certify_run import certify_model
 from advmimo.experiments.defense_run import train_defended
 from advmimo.experiments.digests import OwnCode, source_digest
 from advmimo.experiments.evaluation import Evaluation
-from advmimo.experiments.naming import TaskAndModel
 from advmimo.experiments.planning import TrainingRun
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import CertifyRun, ModelRun
+from advmimo.experiments.subjects import TaskAndModel
 from advmimo.experiments.sweeps.point import ModelSpec, Point
 from advmimo.experiments.sweeps.sources import code_named
 from advmimo.io.files import SUFFIX, write_atomically

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from advmimo.defenses.settings import ATTACKING, DEFENSES, DefenseSettings
 from advmimo.errors import InputError, check_count, choose
-from advmimo.experiments.naming import ATTACKS, option_names
+from advmimo.experiments.named_attacks import ATTACKS, option_names
 from advmimo.experiments.specification import (
     OTHER_MODELS,
     SETTING_PREFIX,

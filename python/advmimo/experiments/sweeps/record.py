@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from advmimo.experiments.naming import TaskAndModel, recorded_settings
 from advmimo.experiments.results import as_results
 from advmimo.experiments.specification import SETTING_PREFIX
+from advmimo.experiments.subjects import TaskAndModel, recorded_settings
 from advmimo.experiments.sweeps.jobs import LIMITED
 from advmimo.experiments.sweeps.point import KEYS, Point, study_key
 from advmimo.experiments.sweeps.study import training_keys

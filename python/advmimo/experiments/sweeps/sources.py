@@ -14,7 +14,7 @@ from torch import nn
 from advmimo.errors import InputError, match_choice
 from advmimo.experiments.attack_run import check_run
 from advmimo.experiments.digests import OwnCode, library_digest, own_code, value_digest
-from advmimo.experiments.naming import TaskAndModel, named_model, open_subject
+from advmimo.experiments.subjects import TaskAndModel, named_model, open_subject
 from advmimo.experiments.sweeps.point import Point
 from advmimo.experiments.sweeps.probes import sampling_digest, training_digest
 from advmimo.experiments.sweeps.study import Study

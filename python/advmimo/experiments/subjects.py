@@ -1,4 +1,4 @@
-"""Tasks, attacks and model files, from the names that a user types."""
+"""What a run is on: a task and a model that fit each other, from their names and files."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields
@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from advmimo import attacks
-from advmimo.attacks.base import BudgetedAttack
 from advmimo.errors import InputError, check_choice, choose
 from advmimo.experiments.planning import own_factories
 from advmimo.experiments.specification import StartingModel, setting_key
@@ -40,16 +38,6 @@ from advmimo.tasks.registry import check_task, task_class
 from advmimo.threats.units import is_distance
 
 Models = PathLike | nn.Module | Checkpoint | Sequence[PathLike | nn.Module | Checkpoint]
-ATTACKS: dict[str, type[BudgetedAttack]] = {
-    "random_sign": attacks.RandomSign,
-    "fgsm": attacks.FGSM,
-    "mi_fgsm": attacks.MIFGSM,
-    "pgd": attacks.PGD,
-    "auto": attacks.Auto,
-    "min_eps": attacks.MinEps,
-    "universal": attacks.Universal,
-    "spsa": attacks.SPSA,
-}
 
 
 class TaskAndModel(NamedTuple):
@@ -227,13 +215,3 @@ def _agreed(kind: type[Task], given: Row, infos: Mapping[str, Row]) -> Row:
             if agreed.setdefault(key, value) != value and key in binding and is_known:
                 raise InputError(f"{path} was trained with {key} {value}, not {agreed[key]}")
     return agreed
-
-
-def option_names(attack: str) -> set[str]:
-    return {each.name for each in fields(ATTACKS[attack])}
-
-
-def make_attack(name: str, **options: Any) -> BudgetedAttack:
-    """With those of `options` that it takes and that are not None."""
-    taken = option_names(name)
-    return ATTACKS[name](**{k: v for k, v in options.items() if k in taken and v is not None})
