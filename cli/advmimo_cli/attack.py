@@ -64,7 +64,7 @@ def _evaluate(
 ) -> "advmimo.experiments.Evaluation":
     """Each place is held from before the job until it is written."""
     from advmimo.io.destinations import reserved
-    from advmimo.report.page import reserved_report
+    from advmimo.report.writing import reserved_report
     from advmimo.results.stored import Kind
 
     with ExitStack() as held:

@@ -74,7 +74,7 @@ def _print_failure(task: str, failure: dict[str, Any]) -> None:
 
 
 def _finish(results: dict[str, Any], task: str, out: Path, json: bool) -> None:
-    from advmimo.report.page import reserved_report
+    from advmimo.report.writing import reserved_report
     from advmimo.results.stored import Kind
 
     with reserved_report(out, overwrite=True) as write:

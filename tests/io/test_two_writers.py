@@ -11,7 +11,7 @@ from advmimo.experiments import TrainingRun, parse_study, run_sweep, train_model
 from advmimo.io import load_checkpoint
 from advmimo.io.destinations import reserved
 from advmimo.report import report_file
-from advmimo.report.page import reserved_report
+from advmimo.report.writing import reserved_report
 from advmimo.tasks import beam, power
 from advmimo.tasks.beam import tracing
 
