@@ -25,12 +25,7 @@ from advmimo.io.files import PathLike
 from advmimo.results.rows import Row
 from advmimo.runtime.options import flag
 from advmimo.runtime.progress import Progress, silent
-from advmimo.settings import (
-    attacker_names,
-    data_names,
-    names_with,
-    stored_settings,
-)
+from advmimo.settings import attacker_names, data_names, names_with, stored_settings
 from advmimo.tasks.protocol import Task
 from advmimo.tasks.registry import task_name
 from advmimo.version import __version__

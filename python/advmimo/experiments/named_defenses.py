@@ -11,9 +11,7 @@ from advmimo.experiments.named_attacks import ATTACKS, make_attack
 from advmimo.experiments.specification import setting_key
 from advmimo.models.noise import without_noise
 from advmimo.runtime.options import flag
-from advmimo.settings import (
-    threat_settings,
-)
+from advmimo.settings import threat_settings
 from advmimo.tasks.protocol import Task
 from advmimo.threats.units import parse_number
 

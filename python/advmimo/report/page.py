@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from advmimo.experiments.results import (
-    lacks_figures,
-)
+from advmimo.experiments.results import lacks_figures
 from advmimo.report import tables
 from advmimo.results.layouts import results_table
 from advmimo.results.metrics import PRIVACY_DELTA_SPENT, PRIVACY_EPS_SPENT

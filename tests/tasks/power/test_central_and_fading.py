@@ -10,13 +10,7 @@ from torch import nn
 
 from advmimo import attacks, defenses
 from advmimo.errors import InputError
-from advmimo.experiments import (
-    CertifyRun,
-    TrainingRun,
-    evaluate,
-    run_certify,
-    train_model,
-)
+from advmimo.experiments import CertifyRun, TrainingRun, evaluate, run_certify, train_model
 from advmimo.experiments.subjects import open_subject
 from advmimo.graph.weights import affine
 from advmimo.io import Checkpoint, save_checkpoint
