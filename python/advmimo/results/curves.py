@@ -53,12 +53,12 @@ def curves(results: Results) -> Iterator[Picture]:
     for metric in schema.curves(runs):
         for first in range(0, min(len(every_panel), _MOST_PANELS), _PANELS_A_FIGURE):
             shown = every_panel[first : first + _PANELS_A_FIGURE]
-            columns = 2 if len(shown) in (2, 4) else 3
+            columns = drawing.columns_for(len(shown))
             figure, panels = drawing.panels(len(shown), columns, 2.2, sharey=metric.scale == 100)
             for place, (panel, own) in enumerate(zip(panels, shown, strict=True)):
                 draw_panel(panel, results, own, metric, series)
                 title = schema.point_text(own[0].coordinates, models)
-                drawing.title(panel, title, min(columns, len(shown)))
+                drawing.title(panel, title, columns)
                 panel.set_ylabel("" if place % columns else metric.heading)
             drawing.legend(figure)
             caption = (

@@ -89,6 +89,11 @@ def kept_in_style(figure: Figure) -> Figure:
     return figure
 
 
+def columns_for(count: int) -> int:
+    """Of a grid of `count` panels: up to three, but four make a square."""
+    return 2 if count == 4 else min(count, 3)
+
+
 def panels(
     count: int, columns: int, height_in: float = 2.1, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
