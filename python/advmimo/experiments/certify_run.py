@@ -24,6 +24,7 @@ from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Run
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.progress import Progress, silent
+from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.threats.threat import Threat
 
@@ -137,11 +138,11 @@ def _proven(
 
     For any other, as for a regression, it is `value_bound`: what the objective's mean cannot pass.
     """
-    if (limits := getattr(test_set, "limits", None)) is not None:
-        return cast(Measurements, limits(model, threat, seconds, backend, progress))
-    x = test_set.x
+    x, optional = test_set.x, OptionalMembers.of(test_set)
+    if optional.limits:
+        return optional.limits(model, threat, seconds, backend, progress)
     options: dict[str, Any] = {"threat": threat, "time_limit_s": seconds, "backend": backend}
-    if getattr(test_set, "makes_a_choice", True) and (
+    if optional.makes_a_choice and (
         found := test_set.certified(certify.possible_choices(model, x, **options))
     ):
         return found

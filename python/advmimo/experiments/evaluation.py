@@ -32,6 +32,7 @@ from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generator_at
+from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.tasks.registry import check_task
 from advmimo.threats.threat import Threat
@@ -169,8 +170,8 @@ class Evaluation(Shown):
 
 def testbed_of(test_set: TestSet, known: nn.Module, progress: Progress) -> Testbed:
     """The test set, for an attacker who knows the model `known`."""
-    rehearse = getattr(test_set, "rehearsal", None)
-    aims, rehearsal = test_set.search_aims(known), rehearse and rehearse(known)
+    rehearse = OptionalMembers.of(test_set).rehearsal
+    aims, rehearsal = test_set.search_aims(known), rehearse(known) if rehearse else None
     return Testbed(test_set.x, test_set.threat, aims, progress, rehearsal)
 
 
@@ -260,7 +261,7 @@ def evaluate(
             threats.append(threat)
             if keep_inputs:
                 kept.append(x_adv)
-        survey = getattr(test_set, "survey", None)
+        survey = OptionalMembers.of(test_set).survey
         surveys = {eps: survey(known, eps) for eps in survey_at} if survey else {}
     evaluation = replace(Evaluation.of(task, test_set, sampling, runs, kept), surveys=surveys)
     return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)

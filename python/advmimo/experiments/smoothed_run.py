@@ -29,6 +29,7 @@ from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress
 from advmimo.runtime.seeding import global_generator_at, stream
 from advmimo.tasks.expectation import Expectation, share_broken
+from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import Sampling, Task
 from advmimo.threats.threat import Threat
 
@@ -87,9 +88,8 @@ def certify_smoothed(
 
 def _expectation(test_set: SmoothedTestSet, model: Smoothed) -> Expectation:
     own = test_set.own
-    if hasattr(own, "expectation"):
-        found: Expectation = own.expectation(model.network)
-        return found
+    if expectation := OptionalMembers.of(own).expectation:
+        return expectation(model.network)
     return share_broken(own.aims(model.network), own.threat, own.x)
 
 

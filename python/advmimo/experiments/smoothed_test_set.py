@@ -17,6 +17,7 @@ from advmimo.models.origin import keep_origin, origin_of
 from advmimo.results import smoothed
 from advmimo.results.metrics import CLEAN, Measurement, Measurements, plain
 from advmimo.runtime.seeding import stream
+from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import Sampling, Task, TestSet
 from advmimo.threats.threat import Threat
 
@@ -69,17 +70,18 @@ class SmoothedTestSet:
         second = None if second is None else self._draws.held(second)
         self.own = task.test_set(self._held, sampling._replace(second_model=second))
         self.x, self.threat = self.own.x, self.own.threat
+        self._optional = OptionalMembers.of(self.own)
 
     def aims(self, model: nn.Module) -> Sequence[Aim]:
         return [_smoothed(aim, model) for aim in self.own.aims(self._for_aims(model))]
 
     def search_aims(self, model: nn.Module) -> Sequence[Aim]:
         aims = self.own.search_aims(self._for_aims(model))
-        return [_smoothed(aim, model, self._has_front) for aim in aims]
+        return [_smoothed(aim, model, self._optional.has_front) for aim in aims]
 
     def rehearsal(self, model: nn.Module) -> Rehearsal | None:
-        rehearse = getattr(self.own, "rehearsal", None)
-        found: Rehearsal | None = rehearse and rehearse(without_noise(model))
+        rehearse = self._optional.rehearsal
+        found = rehearse(without_noise(model)) if rehearse else None
         if found is None:
             return None
         aims = [_smoothed(aim, model) for aim in found.aims]
@@ -113,13 +115,9 @@ class SmoothedTestSet:
     def _clean(self) -> Measurements:
         return CLEAN.of_all(self.utility(self._model))
 
-    @property
-    def _has_front(self) -> bool:
-        return bool(getattr(self.own, "has_front", False))
-
     def _for_aims(self, model: nn.Module) -> nn.Module:
         """Where aims put a front before the networks, the noise must lie behind that."""
-        if isinstance(model, Smoothed) and self._has_front:
+        if isinstance(model, Smoothed) and self._optional.has_front:
             return map_networks(model.network, lambda each: Smoothed(each, model.noise))
         return without_noise(model)
 
@@ -128,7 +126,7 @@ class SmoothedTestSet:
         """Each row's worst, by other draws than are scored: or luck would pass for harm."""
         if len(findings.candidates) == 1:
             return findings
-        harm, total = getattr(self.own, "harm", self._last_aim), torch.zeros(())
+        harm, total = self._optional.harm or self._last_aim, torch.zeros(())
         chance = stream(self._seed, "chance that chooses an aim")
         found = list(zip(findings.candidates, findings.variables, findings.threats, strict=True))
         for _ in self._draws.each("noise that chooses an aim"):

@@ -18,6 +18,7 @@ from advmimo.results.metrics import Measurements
 from advmimo.results.runs import Execution
 from advmimo.runtime.progress import Progress
 from advmimo.tasks.expectation import parts_of
+from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import TestSet
 from advmimo.threats.threat import Threat
 
@@ -151,7 +152,7 @@ class _Ladder:
         """And whether it was of a region round the true one, whose points are no attacks."""
         x, (network, objective) = self._test_set.x, self._target
         bounded = network, x[rows], threat.select(x, rows)
-        enclosure = getattr(self._test_set, "enclosure", None)
+        enclosure = OptionalMembers.of(self._test_set).enclosure
         inner, centres, threat = enclosure(*bounded) if enclosure else bounded
         options: dict[str, Any] = {
             "time_limit_s": seconds,
@@ -188,7 +189,8 @@ def verdicts(
     if first.further:
         ladders[0].press_on(first.further)
     is_whole = not isinstance(test_set.threat.targets(first.model), Sequence)
-    joint: Aim | None = getattr(test_set, "joint_aim", lambda _: None)(model)
+    joint_aim = OptionalMembers.of(test_set).joint_aim
+    joint = joint_aim(model) if joint_aim else None
     levels, earlier = [], list[Tensor]()
     for jobs in zip(*(ladder.jobs for ladder in ladders), strict=True):
         findings = _findings(jobs, len(aims), is_whole, test_set.threat.per_network)
