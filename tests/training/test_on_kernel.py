@@ -71,6 +71,27 @@ def test_the_weights_end_as_torch_leaves_them(launches, views, losses):
 
 
 @pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
+@pytest.mark.parametrize("create_graph", [True, False])
+def test_a_loss_may_differentiate_the_network(launches, norm, create_graph):
+    def state(in_torch):
+        plan = plan_of(lambda: norm(24), nn.Tanh, steps=3, optimiser="sgd", learning_rate=0.3)
+        if in_torch:
+            plan.network.register_forward_hook(lambda *_: None)
+
+        def penalised(outputs, targets):
+            errors, weight = squared_error(outputs, targets), plan.network[0][0].weight
+            (slope,) = torch.autograd.grad(
+                errors.mean(), weight, retain_graph=True, create_graph=create_graph
+            )
+            return errors * (1 + slope.square().sum())
+
+        return train(replace(plan, loss=penalised)).state_dict()
+
+    torch.testing.assert_close(state(in_torch=False), state(in_torch=True), rtol=0, atol=0)
+    assert launches
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm1d])
 @pytest.mark.parametrize("threads", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_run_with_dropout_resumes_exactly(launches, tmp_path, monkeypatch, norm, threads):
     monkeypatch.setattr(trainer, "_SAVE_EVERY_S", 0)

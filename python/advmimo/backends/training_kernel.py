@@ -211,6 +211,21 @@ def on_kernel(network: nn.Module, inputs: Tensor) -> Iterator[KernelNetwork | No
         yield KernelNetwork.of(network, inputs)
 
 
+@contextmanager
+def forward_only(outputs: Tensor) -> Iterator[None]:
+    """Goes round a loss of a `KernelNetwork`'s outputs, since the kernel goes backward only once.
+
+    Raises:
+        Unsupported: If the loss itself differentiates the network, as a gradient penalty does.
+    """
+
+    def refuse(_: Tensor) -> None:
+        raise Unsupported("its loss differentiates it")
+
+    with outputs.register_hook(refuse):
+        yield
+
+
 class _Taped(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tape: Tape, *parameters: Tensor) -> Tensor:

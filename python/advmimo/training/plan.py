@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from advmimo.backends.image_layers import image_layers
-from advmimo.backends.training_kernel import KernelNetwork
+from advmimo.backends.training_kernel import KernelNetwork, forward_only
 from advmimo.errors import InputError, check_count, check_non_negative, check_positive, choose
+from advmimo.graph.ops.base import Unsupported
 from advmimo.objectives import Objective, SquaredError
 from advmimo.results.rows import Row
 from advmimo.training.attacker import Attacker
@@ -219,17 +220,35 @@ def clean_view(plan: "Plan", batch: Records, step: Step) -> Records:
 
 
 def _mean_gradient(plan: "Plan", views: Records) -> None:
-    (inputs, targets), kernel = views, plan.kernel
-    outputs = kernel(inputs.flatten(0, 1)) if kernel and kernel.network is plan.network else None
-    if outputs is None:
+    if not _fills_gradient_on_kernel(plan, views):
         with image_layers(plan.network):
             losses = record_losses(plan, views)
-        return torch.autograd.backward(losses.mean())
+        torch.autograd.backward(losses.mean())
+
+
+def _fills_gradient_on_kernel(plan: "Plan", views: Records) -> bool:
+    (inputs, targets), kernel = views, plan.kernel
+    if kernel is None or kernel.network is not plan.network:
+        return False
+    buffers = [] if has_squared_error(plan) else list(plan.network.buffers())
+    before = [buffer.clone() for buffer in buffers]
+    if (outputs := kernel(inputs.flatten(0, 1))) is None:
+        return False
     in_views = outputs.unflatten(0, inputs.shape[:2])
     errors = squared_error_gradient(plan, in_views.detach(), targets, len(inputs))
-    if errors is None:
-        return torch.autograd.backward(losses_of(plan, in_views, targets).mean())
-    return torch.autograd.backward(outputs, errors.view_as(outputs))
+    if errors is not None:
+        torch.autograd.backward(outputs, errors.view_as(outputs))
+        return True
+    try:
+        with forward_only(outputs):
+            losses = losses_of(plan, in_views, targets)
+    except Unsupported:
+        # Torch takes the batch again, which must count once in BatchNorm's statistics.
+        for buffer, values in zip(buffers, before, strict=True):
+            buffer.copy_(values)
+        return False
+    torch.autograd.backward(losses.mean())
+    return True
 
 
 def _never(plan: "Plan", steps_done: int) -> bool:
