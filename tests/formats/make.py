@@ -1,19 +1,22 @@
 """Writes this version's sample of each stored format. Run it once for a release; keep them all."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import advmimo
-from advmimo import Joint
-from advmimo.experiments import AttackRun, parse_study, run_attacks, run_sweep
+from advmimo import Joint, attacks
+from advmimo.experiments import AttackRun, evaluate, parse_study, run_attacks, run_sweep
 from advmimo.experiments.results import save_results
 from advmimo.io import load_checkpoint, save_checkpoint
 from advmimo.io.rays import save_rays
 from advmimo.models.layers import Affine, SumLimit
-from advmimo.tasks import beam, power
+from advmimo.objectives import SquaredError
+from advmimo.results import Metric, Reporting
+from advmimo.tasks import SimpleTask, beam, power
 from advmimo.training import Plan, Recipe, Records, train, trainer
 
 STUDY = """task = "power"
@@ -48,6 +51,32 @@ def checkpoint(folder):
     save_checkpoint(path, model, {"task": "none", "seed": 7})
     x = torch.randn(4, 3)
     return {"x": x.tolist(), "outputs": model(x).tolist(), "info": load_checkpoint(path).info}
+
+
+class Branched(nn.Module):
+    """Stored as a graph: a convolution that is used twice, a branch, pooling and logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.mix, self.head = nn.Conv1d(2, 2, 3, padding=1), nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = x + self.mix(nn.functional.silu(self.mix(x)))
+        return self.head(nn.functional.max_pool1d(x, 2).flatten(1))
+
+
+class Deciding(Branched):
+    """Stored as weights, since its path depends on its input."""
+
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+def modules(folder):
+    x, models = torch.randn(4, 2, 8), {"graph": Branched().eval(), "weights": Deciding().eval()}
+    for name, model in models.items():
+        save_checkpoint(folder / f"{name}.safetensors", model, input_shape=(2, 8))
+    return {"x": x.tolist()} | {name: model(x).tolist() for name, model in models.items()}
 
 
 def dataset(folder):
@@ -97,15 +126,41 @@ def results(folder, scratch):
     }
 
 
+ERROR = Metric("error_m", "Position error", "m", digits=3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranging(SimpleTask):
+    """Its results hold the metric that it declares."""
+
+    name = "ranging"
+    reporting = Reporting(metrics=[ERROR])
+
+    def draw(self, count, generator):
+        x = torch.randn(count, 3, generator=generator)
+        return Records(x, x[:, :1])
+
+    def training_objective(self, targets):
+        return SquaredError(targets)
+
+    def row_metrics(self, outputs, targets):
+        return {ERROR: (outputs - targets).norm(dim=1)}
+
+
+def own_results(folder):
+    found = evaluate(Ranging(), nn.Linear(3, 1), [("pgd", attacks.PGD(eps=0.1))], samples=4)
+    save_results(folder / "own_task.json", found.as_json())
+    return found.rows[0][ERROR.key]
+
+
 if __name__ == "__main__":
     from tempfile import TemporaryDirectory
 
     torch.manual_seed(0)
     here = Path(__file__).parent / advmimo.__version__
     here.mkdir()
-    expected = {
-        make.__name__: make(here) for make in (checkpoint, dataset, scenario, training_state)
-    }
+    makers = checkpoint, modules, dataset, scenario, training_state, own_results
+    expected = {make.__name__: make(here) for make in makers}
     with TemporaryDirectory() as temporary:
         expected["results"] = results(here, temporary)
     (here / "expected.json").write_text(json.dumps(expected) + "\n")

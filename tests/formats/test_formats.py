@@ -15,9 +15,12 @@ from advmimo.io.checkpoints import FORMAT
 from advmimo.report import write_report
 from advmimo.tasks import beam, power
 from advmimo.training import train
-from tests.formats.make import small_plan
+from tests.formats.make import ERROR, Deciding, small_plan
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("*/expected.json"))
+SINCE_0_2 = pytest.mark.parametrize(
+    "release", [each for each in RELEASES if each.name != "0.1.0"], ids=lambda folder: folder.name
+)
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -52,6 +55,13 @@ def test_checkpoint_is_the_same_after_it_is_stored_anew(release, tmp_path):
     assert (repr(new.model), new.info) == (repr(old.model), old.info)
     assert all(layer in repr(new.model) for layer in ("BatchNorm1d(4", "Dropout(p=0.1"))
     torch.testing.assert_close(new.model.state_dict(), old.model.state_dict(), rtol=0, atol=0)
+
+
+@SINCE_0_2
+@pytest.mark.parametrize(("stored_as", "model_class"), [("graph", None), ("weights", Deciding)])
+def test_checkpoint_of_any_module(release, expected, stored_as, model_class):
+    model = load_checkpoint(release / f"{stored_as}.safetensors", model_class).model
+    assert_close(model(torch.tensor(expected["modules"]["x"])), expected["modules"][stored_as])
 
 
 def test_version_1_keeps_a_layer_frozen():
@@ -98,3 +108,10 @@ def test_results_inputs_and_study(release, expected, tmp_path):
     x_adv = safetensors.torch.load_file(release / "inputs.safetensors")["x_adv"]
     assert x_adv[0, 0, 0].tolist() == known["x_adv"]
     assert len(load_study(release / "study.toml").points) == len(known["sweep"])
+
+
+@SINCE_0_2
+def test_results_of_a_users_task_keep_its_metric(release, expected, tmp_path):
+    page = write_report(load_results(release / "own_task.json"), tmp_path).read_text("utf-8")
+    assert ERROR.name in page
+    assert f"{expected['own_results']:.3f}" in page
