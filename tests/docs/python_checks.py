@@ -208,7 +208,11 @@ def _(v):
 @checks("of the rows can be broken")
 def _(v):
     broken = int((v.model(v.found.x_adv).square().mean(1) > 0.1).sum())
-    return f"From {broken} to {{{broken}..{broken + 5}}} of the rows can be broken."
+    # How much the search takes off the linear bound depends on the machine's speed.
+    linear = advmimo.certify.upper_bound(v.model, v.x, v.objective, eps=0.1, time_limit_s=0)
+    most = int((linear > 0.1).sum())
+    assert 0 < broken <= most < len(v.x)
+    return f"From {broken} to {{{broken}..{most}}} of the rows can be broken."
 
 
 @checks("run_attacks(run).plot()")

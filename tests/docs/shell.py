@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -21,15 +22,18 @@ _END = "\x1e"
 def commands(block):
     """The words of each command, after bash has dealt with quotes, comments, loops and `&&`.
 
-    Nothing is started: with no PATH, bash hands every command to the function that lists it.
+    Nothing is started: with no PATH, bash hands every command to the function that lists it. The
+    shell is restricted, so a block that would write a file through `>` is an error.
     """
     # A function's name may have a slash, and then comes before the file of that name.
-    scripts = {word for word in block.code.split() if word.endswith((".sh", ".ci/run"))}
-    listing = [f"command_not_found_handle() {{ printf '%s\\0' \"$@\" $'{_END}'; }}"]
+    scripts = {word for word in block.code.split() if re.fullmatch(r"[\w.-]*/[\w./-]+", word)}
+    listing = [f"command_not_found_handle() {{ printf '%s\\0' \"$@\" $'{_END}' >&3; }}"]
     listing += [f'{name}() {{ command_not_found_handle {name} "$@"; }}' for name in scripts]
     # One after the other, so that their order is the page's.
-    script = "\n".join(["PATH=/nonexistent", *listing, block.code.replace(" &\n", "\n")])
-    listed = subprocess.run(["bash", "-euc", script], capture_output=True, text=True, check=True)
+    code = block.code.replace(" &\n", "\n")
+    script = "\n".join(["PATH=/nonexistent", "exec 3>&1 >&2", *listing, "set -r", code])
+    listed = subprocess.run(["bash", "-euc", script], capture_output=True, text=True)
+    assert not listed.returncode, f"{block}: {listed.stderr}"
     return [each.split("\0")[:-1] for each in listed.stdout.split(f"{_END}\0")[:-1]]
 
 

@@ -1,6 +1,7 @@
 """The rule by which the docs' commands are run at small sizes. Only amounts of work change.
 
-- A test takes 40 inputs. A certificate searches for 0.2 s, or draws 100 noises for each.
+- A test takes 40 inputs. A certificate draws 100 noises for each, or has no time for a search, so
+  that its figures do not depend on the machine's speed.
 - A training takes at most 60 steps of 64 records, from 24 simulated drops or 400 users.
 - A simulation makes 24 drops from 10 realisations, and a trace has a user every 8 m.
 - A study tests 20 inputs, and keeps the first two values of each of `CUT_AXES`.
@@ -17,7 +18,7 @@ from advmimo.tasks.beam import training as beam_training
 from advmimo.tasks.beam.users import Users
 from advmimo.tasks.power import training as power_training
 
-SAMPLES, SECONDS, DRAWS = 40, 0.2, 100
+SAMPLES, SECONDS, DRAWS = 40, 0, 100
 STEPS, BATCH_SIZE, DROPS, USERS = 60, 64, 24, 400
 STUDY_SAMPLES, AIR_STEPS = 20, 5
 CUT_AXES = ("eps", "scenario", "seed", "privacy_eps", "training_size")

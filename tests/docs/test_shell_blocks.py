@@ -18,7 +18,7 @@ import torch
 from advmimo.experiments import load_results
 from tests.docs import inputs, outcomes, shrinking
 from tests.docs.matching import first_missing, with_slack
-from tests.docs.pages import BLOCKS, ROOT, SHELL, by_page
+from tests.docs.pages import BLOCKS, ROOT, SHELL, Block, by_page
 from tests.docs.shell import Cluster, commands, run_advmimo
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs bash 4")
@@ -52,15 +52,17 @@ def run_small(words, redirected=list):
         outcome = run_advmimo(redirected(shrinking.shrunk(words)))
     expected = TRANSCRIPT[shlex.join(words)]
     expected += "" if "[status" in expected else "\n[status 0]"
-    assert not first_missing(expected, f"{outcome.printed}[status {outcome.status}]"), str(outcome)
     print(outcome)
+    missing = first_missing(expected, f"{outcome.printed}[status {outcome.status}]")
+    assert not missing, f"{shlex.join(words)} does not print this line of transcript.txt: {missing}"
     outcomes.check(outcome)
 
 
 def run_as_shown(block):
     """At full size, since that is what the page shows."""
-    own = [words for words in commands(block) if words[0] == "advmimo"]
-    printed = "".join(run_advmimo(words).printed for words in own)
+    runs = [run_advmimo(words) for words in commands(block) if words[0] == "advmimo"]
+    assert not [str(run) for run in runs if run.status]
+    printed = "".join(run.printed for run in runs)
     assert not first_missing(with_slack(block.shown), printed), f"{block} prints:\n{printed}"
 
 
@@ -109,10 +111,22 @@ def test_paper(line):
 
 
 @pytest.mark.shell
-@pytest.mark.usefixtures("_shell")
+@pytest.mark.usefixtures("readers_folder")
 @pytest.mark.parametrize("block", [b for b in SHELL_BLOCKS if b.runs and b.shown], ids=str)
 def test_output_that_a_page_shows(block):
     run_as_shown(block)
+
+
+def test_listing_a_block_misses_no_command_and_starts_none(readers_folder):
+    def listed(code):
+        return commands(Block("page.md", 1, "sh", code, section=""))
+
+    code = "a 'b c' | d  # no\nfor n in 1 2; do .ci/docs $n; done\n/bin/touch file\n"
+    found = sorted(map(shlex.join, listed(code)))
+    assert found == [".ci/docs 1", ".ci/docs 2", "/bin/touch file", "a 'b c'", "d"]
+    with pytest.raises(AssertionError, match="restricted"):
+        listed("advmimo info > file\n")
+    assert not list(readers_folder.iterdir())
 
 
 def test_every_command_is_checked_or_marked():
