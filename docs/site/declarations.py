@@ -26,6 +26,9 @@ class Declarations(griffe.Extension):
         listed = []
         for path, source in {each.path: each for each in _exported(pkg)}.items():
             imported = pkgutil.resolve_name(path)
+            if source.is_attribute:
+                source.value = repr(imported)
+                continue
             if source.is_function:
                 _show_defaults(source.parameters, imported)
                 continue
@@ -41,10 +44,11 @@ class Declarations(griffe.Extension):
             member.docstring = None
 
 
-def _exported(module: griffe.Module) -> Iterator[griffe.Class | griffe.Function]:
+def _exported(module: griffe.Module) -> Iterator[griffe.Object]:
+    """The classes, the functions and the described constants of each `__all__`."""
     for name in module.exports or ():
         member = module.members[name]
-        if member.is_class or member.is_function:
+        if member.is_class or member.is_function or (member.is_attribute and member.docstring):
             yield member.final_target if member.is_alias else member
     for member in module.members.values():
         if not member.is_alias and member.is_module:

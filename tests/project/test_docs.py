@@ -62,6 +62,11 @@ def test_links():
     assert not broken, "\n".join(broken)
 
 
+def test_every_page_and_figure_is_linked():
+    linked = {linked for page, linked, _ in links() if linked != page}
+    assert {*PAGES, *ROOT.glob("docs/figures/*")} - linked <= {ROOT / "README.md"}
+
+
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_reference_has_every_public_name(package):
     overview = PAGES[ROOT / "docs/api.md"].partition(f"## `{package}`\n")[2].partition("\n## ")[0]
