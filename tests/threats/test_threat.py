@@ -1,19 +1,22 @@
 """The plain threat, its units, and how it combines with an attack's keywords and a task's."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from advmimo import InputError, Joint, attacks
 from advmimo.attacks import testbed
-from advmimo.defenses import AdversarialTraining
+from advmimo.defenses import AdversarialTraining, CertifiedTraining
 from advmimo.experiments.labelled_attacks import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Decibels, Levels, Metres, Threat
-from advmimo.training import Plan, Recipe, Records
+from advmimo.training import Attacker, Plan, Recipe, Records
 from tests.support import linear
 
 SUM = SumAbove(0.0)
 MODEL, X = linear([[1.0, -1.0, 1.0]]), torch.zeros(4, 3)
+POWER = Threat(norm="l2", fixed_norm=True)
 
 
 def moved(attack, task_threat):
@@ -40,6 +43,8 @@ def test_keywords_give_what_the_threat_leaves_open(keywords):
         ({"threat": Threat()}, "no budget"),
         ({"eps": 1, "threat": Threat(eps=2)}, "its own eps"),
         ({"norm": "l2", "threat": Threat(eps=2)}, "its own eps and norm"),
+        ({"norm": "linf", "threat": Threat(eps=2, norm="l2")}, "its own eps and norm"),
+        ({"eps": 1, "norm": "linf", "threat": POWER}, "in the norm l2, not linf"),
         ({"bounds": (0, 1), "threat": Threat(eps=2, bounds=(0, 2))}, "its own bounds"),
         ({"eps": 1, "threat": "shared"}, "must be a Threat, not str"),
         ({"eps": 1, "threat": Threat(free=[1, 0])}, r"free has shape \[2\]"),
@@ -49,6 +54,31 @@ def test_keywords_give_what_the_threat_leaves_open(keywords):
 def test_a_missing_or_doubled_limit_is_named(keywords, message):
     with pytest.raises(InputError, match=message):
         attacks.fgsm(MODEL, X, SUM, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "most"),
+    [("l2", "linf", 3), ("linf", "l2", 3**0.5), ("l2", None, 3**0.5), ("linf", None, 3)],
+)
+def test_the_norm_is_the_one_asked_for_or_else_the_threats(own, asked, most):
+    budget = {"eps": 1, "norm": asked, "threat": Threat(norm=own)}
+    assert attacks.pgd(MODEL, X, SUM, **budget).value.tolist() == pytest.approx([most] * 4, 1e-4)
+    assert f"norm={asked or own!r}, threat=" in repr(CertifiedTraining(**budget).attack)
+
+    one = attacks.universal(MODEL, X, SUM, fit_on=(X, SUM, Threat()), **budget)
+    assert MODEL(one.delta).item() == pytest.approx(most, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [attacks.FGSM, attacks.MinEps])
+def test_a_task_with_a_fixed_norm_gives_it_and_refuses_another(kind):
+    assert moved(kind(eps=1), POWER)[0].norm(dim=1).max() <= 1
+    with pytest.raises(InputError, match="in the norm l2, not linf"):
+        moved(kind(eps=1, norm="linf"), POWER)
+
+    plan = Plan(network=MODEL, records=Records(X, X[:, :1]), recipe=Recipe(steps=1))
+    plan = replace(plan, attacker=lambda: Attacker(threat=POWER))
+    with pytest.raises(InputError, match="in the norm l2, not linf"):
+        AdversarialTraining(kind(eps=1, norm="linf")).apply(plan)
 
 
 def test_each_network_can_get_its_own_perturbation_but_not_in_training():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from advmimo.arrays import as_tensor
-from advmimo.attacks.base import BudgetedAttack, SharedOptions, draw_shares
+from advmimo.attacks.base import BudgetedAttack, SharedOptions, draw_shares, held_to
 from advmimo.attacks.black_box import FixedSPSA
 from advmimo.attacks.gradient_sign import PGD
 from advmimo.attacks.output_scale import SOFTENINGS, scaled
@@ -208,7 +208,7 @@ class MinEps(Auto):
         """
         # To press on would lose each row's smallest perturbation.
         aim, x = testbed.aims[0]._replace(further=()), testbed.x
-        threat = self.threat_model.within(aim.threat or testbed.threat)
+        threat = held_to(self, aim.threat or testbed.threat)
         budget = as_tensor(cast(Amount, threat.eps), "eps").double()
         smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
         if threat.is_random or testbed.rehearsal or aim.is_smoothed:
@@ -232,7 +232,7 @@ class MinEps(Auto):
             for name, kept in found.items():
                 new = joined(parts, name)
                 found[name] = new.where(broken[(..., *[None] * (new.ndim - broken.ndim))], kept)
-        whole = replace(self.threat_model.within(testbed.threat), eps=eps)
+        whole = replace(held_to(self, testbed.threat), eps=eps)
         execution, own = Result.execution([smallest]), replace(threat, eps=eps)
         return Findings([found["x_adv"]], execution, whole, [found["variable"]], [own])
 

@@ -24,7 +24,7 @@ class SharedOptions(TypedDict, total=False):
     """The fields of `BudgetedAttack` but `eps`, for the functions' signatures."""
 
     bounds: Bounds | None
-    norm: Norm
+    norm: Norm | None
     threat: Threat | None
     fixed_inputs: Any
     generator: torch.Generator | None
@@ -39,8 +39,9 @@ class BudgetedAttack:
     """The budget: how far the input may move, in its own units. A number or an array."""
     bounds: Bounds | None = None
     """`(low, high)`: the range that the attacked input must stay in."""
-    norm: Norm = "linf"
-    """Under "linf" each feature may move by `eps`; under "l2" that is a row's whole move."""
+    norm: Norm | None = None
+    """Under "linf" each feature may move by `eps`; under "l2" that is a row's whole move. By
+    default it is the threat's own, or else "linf"."""
     threat: Threat | None = None
     """What the attacker may do. `eps`, `bounds` and `norm` give what it leaves open."""
     fixed_inputs: Any = field(default=None, repr=False)
@@ -63,17 +64,16 @@ class BudgetedAttack:
     """Under a random threat, points are compared on this many times the draws of one step."""
 
     def __post_init__(self) -> None:
-        if self.norm not in NORMS or self.backend not in BACKENDS:
+        if self.norm is not None and self.norm not in NORMS:
             object.__setattr__(self, "norm", choose("norm", self.norm, NORMS))
+        if self.backend not in BACKENDS:
             object.__setattr__(self, "backend", choose("backend", self.backend, BACKENDS))
         whole = as_threat(self.threat, self.eps, self.norm, self.bounds, self.fixed_inputs)
         object.__setattr__(self, "threat_model", whole)
 
     def __repr__(self) -> str:
-        """Checkpoints record this, so a plain attack's reads the same in every version."""
-        names = [each.name for each in fields(self) if each.repr]
-        shown = (name for name in names if name != "threat" or self.threat is not None)
-        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+        shown = (f"{name}={value!r}" for name, value in shown_fields(self).items())
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __call__(self, model: Models, x: Array, objective: Objectives) -> Result[Array]:
         """Maximises `objective(model(x_adv))` for each row of `x`.
@@ -92,7 +92,8 @@ class BudgetedAttack:
     def under(self, threat: Threat) -> Self:
         """Returns the same attack, with `threat` and its budget in place of its own."""
         rest = replace(threat, eps=None, bounds=None)
-        limits: dict[str, Any] = {"eps": threat.eps, "norm": threat.norm, "bounds": threat.bounds}
+        norm = None if self.norm is None else threat.norm
+        limits: dict[str, Any] = {"eps": threat.eps, "norm": norm, "bounds": threat.bounds}
         return replace(self, **limits, threat=rest, fixed_inputs=None)
 
     def evaluate(self, testbed: Testbed, eps: float, label: str) -> Findings:
@@ -106,9 +107,9 @@ class BudgetedAttack:
         Returns:
             The attacked inputs for each aim, which the test set then measures.
         """
-        threat = self.threat_model.within(testbed.threat)
+        threat = held_to(self, testbed.threat)
         aims = testbed.aims if self.is_aimed and not testbed.rehearsal else testbed.aims[:1]
-        threats = [self.threat_model.within(aim.threat or testbed.threat) for aim in aims]
+        threats = [held_to(self, aim.threat or testbed.threat) for aim in aims]
         if self.is_aimed and testbed.rehearsal:
             testbed.progress(label, 0, len(testbed.x))
             move = self._rehearse(testbed.rehearsal)
@@ -171,7 +172,7 @@ class BudgetedAttack:
         """It is given nothing of the test."""
 
         def one_row(aim: Aim) -> Problem:
-            own = self.under(self.threat_model.within(aim.threat or rehearsal.threat))
+            own = self.under(held_to(self, aim.threat or rehearsal.threat))
             problem = own._problem(aim.model, rehearsal.x, aim.objective)
             return as_one_row(problem, self._generator(rehearsal.x), self.comparing_rounds)
 
@@ -228,6 +229,20 @@ class BudgetedAttack:
             generator = torch.Generator(x.device)
             generator.seed()
         return generator
+
+
+def held_to(attack: BudgetedAttack, task: Threat) -> Threat:
+    """The attack's threat within a task's. A norm that was asked for is kept, or else refused."""
+    task.norm_for(attack.norm)
+    return attack.threat_model.within(task)
+
+
+def shown_fields(attack: BudgetedAttack) -> dict[str, Any]:
+    """Checkpoints record these, so a plain attack's are the same in every version."""
+    shown = {each.name: getattr(attack, each.name) for each in fields(attack) if each.repr}
+    if attack.threat is None:
+        del shown["threat"]
+    return shown | {"norm": attack.threat_model.norm}
 
 
 def draw_shares(shape: Sequence[int], generator: torch.Generator) -> Tensor:

@@ -203,7 +203,7 @@ def pgd(
     *,
     eps: Amount | None = None,
     bounds: Bounds | None = None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     threat: Threat | None = None,
     fixed_inputs: Any = None,
     generator: torch.Generator | None = None,
@@ -233,7 +233,7 @@ def pgd(
         bounds: `(low, high)`, the range that the attacked input must stay in. Each is a number, an
             array or None. x must lie within it.
         norm: "linf" lets each feature move by up to `eps`. "l2" limits the length of a row's whole
-            move, to ‖(x_adv − x) / eps‖₂ ≤ 1.
+            move, to ‖(x_adv − x) / eps‖₂ ≤ 1. By default it is the threat's own, or else "linf".
         threat: A `Threat`, for an attacker who has further limits or who acts through a channel.
             `eps`, `bounds` and `norm` give what it leaves open, and apply to what that attacker
             chooses. A limit that is given in both places is an error.

@@ -86,9 +86,10 @@ class Universal(BudgetedAttack):
         if fit_on is not None:
             if len(fit_on) == 2 and _holds_rows(self.threat_model, region):
                 raise InputError("the threat's data is of x; give fit_on=(rows, objective, threat)")
-            fitter = (
-                self if len(fit_on) == 2 else replace(self, threat=fit_on[2], fixed_inputs=None)
-            )
+            fitter = self
+            if len(fit_on) == 3:
+                norm = self.threat_model.norm
+                fitter = replace(self, threat=fit_on[2], norm=norm, fixed_inputs=None)
             seen = fitter._problem(model, *fit_on[:2])
         run, units = self._fit_and_apply(seen, problem)
         deltas = (units * (budget if _is_by_row(region.eps) else region.eps)).to(region.centre)

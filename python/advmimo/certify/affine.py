@@ -9,12 +9,12 @@ from torch import Tensor
 
 from advmimo.backends.dispatch import Backend
 from advmimo.certify.linear import Box
-from advmimo.certify.networks import Part, bounded_problem, bounded_threat, relaxed_parts
+from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.objectives import SumAbove
-from advmimo.threats.threat import Amount, Bounds, Threat
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import Norm
 
 
@@ -88,7 +88,7 @@ def affine_bounds(
         >>> least.float(), most.float()
         (tensor([[0.4000, 1.9000]]), tensor([[0.6000, 2.1000]]))
     """
-    whole = bounded_threat(threat, eps, norm, bounds)
+    whole = as_threat(threat, eps, norm, bounds)
     region = bounded_problem(model, x, SumAbove(0.0), whole).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region)

@@ -17,7 +17,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.search import Search, better_of
 from advmimo.certify.choices import choices_within
-from advmimo.certify.networks import bounded_problem, bounded_threat, relaxed_parts
+from advmimo.certify.networks import bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.certify.proofs import Proof, parts_of, proof_of
 from advmimo.errors import check_non_negative, choose
@@ -25,7 +25,7 @@ from advmimo.graph.rounding import LARGEST
 from advmimo.models.isolation import Model
 from advmimo.models.joint import Joint
 from advmimo.objectives import SumAbove
-from advmimo.threats.threat import Amount, Bounds, Threat
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import Norm
 
 DEFAULT_TIME_LIMIT_S = 30.0
@@ -108,7 +108,7 @@ def upper_bound(
         >>> certify.upper_bound(model, x, objectives.SumAbove(1.0), eps=0.1)
         tensor([0.5000, 1.1000], dtype=torch.float64)
     """
-    whole = bounded_threat(threat, eps, norm, bounds)
+    whole = as_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend)
     return cast(Array, call.problem.as_given(call.limits))
 
@@ -159,7 +159,7 @@ def verify(
         >>> verdict.safe, verdict.broken
         (tensor([ True, False]), tensor([False,  True]))
     """
-    whole = bounded_threat(threat, eps, norm, bounds)
+    whole = as_threat(threat, eps, norm, bounds)
     call = _Call(model, x, objective, whole, time_limit_s, backend, attack)
     problem, run = call.problem, call.worst()
     found = problem.result(Result, run)
@@ -209,7 +209,7 @@ def possible_choices(
         tensor([[ True,  True, False]])
     """
     check_non_negative("time_limit_s", time_limit_s)
-    whole = bounded_threat(threat, eps, norm, bounds)
+    whole = as_threat(threat, eps, norm, bounds)
     region = bounded_problem(model, x, SumAbove(0.0), whole).region
     with torch.inference_mode(False), torch.no_grad():
         parts = relaxed_parts(model, region, on_logits=True)

@@ -21,8 +21,7 @@ from advmimo.graph.relaxation import Boundable
 from advmimo.graph.rounding import ROUNDOFF
 from advmimo.models.isolation import Model, check_weights, weight_dtype
 from advmimo.threats.region import Operand, Region
-from advmimo.threats.threat import Amount, Bounds, Threat, as_threat, in_norm
-from advmimo.threats.units import Norm
+from advmimo.threats.threat import Threat
 
 _COMPLEX = (
     "there is no bound for complex inputs; certify a network that takes their real and imaginary "
@@ -57,13 +56,6 @@ def check_can_bound(threat: Threat) -> None:
         raise _no_bound(threat, "it is random")
     if threat.fixed_inputs:
         raise InputError("there is no bound for a model with further inputs")
-
-
-def bounded_threat(
-    threat: Threat | None, eps: Amount | None, norm: Norm | None, bounds: Bounds | None
-) -> Threat:
-    """A call's keywords as one threat. A bound for L2 would not hold where linf was asked for."""
-    return as_threat(in_norm(threat, norm), eps, "linf" if norm is None else norm, bounds)
 
 
 def bounded_problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:

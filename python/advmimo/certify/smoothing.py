@@ -22,7 +22,7 @@ from advmimo.runtime.progress import Progress, silent
 from advmimo.runtime.seeding import global_generators_at, stream
 from advmimo.threats.noisy import Noisy
 from advmimo.threats.region import Chance, InputMap, Region
-from advmimo.threats.threat import Amount, Bounds, Threat, as_threat, in_norm
+from advmimo.threats.threat import Amount, Bounds, Threat, as_threat
 from advmimo.threats.units import Norm
 
 MOST_DRAWS = 10**7
@@ -95,8 +95,8 @@ def smoothed_bound(
     """
     check_sampling(samples, confidence)
     check_limits(limits)
-    threat = in_norm(threat, norm)
-    threat = as_threat(threat, eps, norm or ("linf" if threat else "l2"), bounds, fixed_inputs)
+    norm = "l2" if norm is None and threat is None else norm
+    threat = as_threat(threat, eps, norm, bounds, fixed_inputs)
     problem = make_problem(model, x, objective, threat)
     problem.check()
     networks, sigma = _networks_and_noise(problem.models, noise)

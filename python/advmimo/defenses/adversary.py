@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.base import BudgetedAttack, held_to
 from advmimo.attacks.gradient_sign import examples
 from advmimo.attacks.one_for_all import Universal
 from advmimo.attacks.protocol import Attack
@@ -165,7 +165,7 @@ def _held(attack: Attack, attacker: Attacker, network: nn.Module) -> Attack:
     if trains_on_one_input:
         threat = replace(threat, per_network=False)
     if not threat.is_only_a_budget or threat.per_network or threat.fixed_norm:
-        attack = attack.under(attack.threat_model.within(threat))
+        attack = attack.under(held_to(attack, threat))
     if attacker.one_for_all and attack.is_aimed and not isinstance(attack, Universal):
         steps = getattr(attack, "steps", Universal.steps)
         shared = {"generator": attack.generator, "backend": attack.backend}

@@ -38,7 +38,6 @@ class CertifiedTraining:
     Each step bounds the outputs under every change within the budget, and adds the loss of the
     worst outputs that this bound allows. For a built-in objective that is
 
-
         loss(clean) + weight · asinh(loss(worst outputs within the bound))
 
     where asinh tames the huge losses of a bound that is still loose. The network so learns to keep
@@ -48,8 +47,8 @@ class CertifiedTraining:
 
     eps: Amount | None = None
     """The budget to prove, in input units. With `norm` and `threat`, it is as an attack's."""
-    norm: Norm = "linf"
-    """linf limits each feature, and l2 the whole change."""
+    norm: Norm | None = None
+    """linf limits each feature, and l2 the whole change; by default the threat's own, or linf."""
     threat: Threat | None = None
     """What the attacker may do. Its map to the network's input must be affine, and not random."""
     bound: str = "auto"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from advmimo.attacks.base import BudgetedAttack
+from advmimo.attacks.base import BudgetedAttack, shown_fields
 from advmimo.threats.threat import Threat
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
@@ -26,11 +26,11 @@ def describe(value: Any) -> str:
     if isinstance(value, Threat):
         return _call(value, _of_threat(value))
     if isinstance(value, BudgetedAttack):
-        shown = {name: _field(value, name) for name in _shown(value)}
-        return _call(value, {k: v for k, v in shown.items() if (k, v) != ("threat", "None")})
+        return _call(value, {name: _field(name, own) for name, own in shown_fields(value).items()})
     # `dataclass` wraps the `repr` that it writes.
     if is_dataclass(value) and hasattr(type(value).__repr__, "__wrapped__"):
-        return _call(value, {name: describe(getattr(value, name)) for name in _shown(value)})
+        names = (each.name for each in fields(value) if each.repr)
+        return _call(value, {name: describe(getattr(value, name)) for name in names})
     if isinstance(value, partial):
         return describe(value.func)
     if isinstance(value, nn.Module):
@@ -45,12 +45,11 @@ def _of_threat(threat: Threat) -> dict[str, str]:
         value = getattr(threat, each.name)
         is_default = isinstance(value, Number | str | None) and value == each.default
         if (each.repr or each.name == "data") and each.name != "unit" and not is_default:
-            changed[each.name] = _field(threat, each.name)
+            changed[each.name] = _field(each.name, value)
     return changed
 
 
-def _field(owner: object, name: str) -> str:
-    value = getattr(owner, name)
+def _field(name: str, value: Any) -> str:
     if name == "bounds" and value is not None:
         return f"({_amount(value[0])}, {_amount(value[1])})"
     return _amount(value) if name in ("eps", "free", "data") else describe(value)
@@ -59,10 +58,6 @@ def _field(owner: object, name: str) -> str:
 def _amount(value: Any) -> str:
     """A list of numbers is an array too, and may have one for each record."""
     return _ARRAY if isinstance(value, list | tuple) else describe(value)
-
-
-def _shown(value: Any) -> list[str]:
-    return [each.name for each in fields(value) if each.repr]
 
 
 def _call(value: object, arguments: dict[str, str]) -> str:

@@ -164,7 +164,7 @@ class Threat:
 
     def within(self, task: "Threat") -> "Threat":
         """Returns this attack's threat, held to the limits of `task`, which is a task's threat."""
-        # An attack that was given no norm has linf.
+        # A threat that was given no norm has linf.
         is_open = task.fixed_norm and self.norm == "linf" and not self.fixed_norm
         norm = task.norm_for(None if is_open else self.norm)
         if self.is_only_a_budget:
@@ -210,7 +210,7 @@ LIMITS_NEED_A_BUILT_IN_ATTACK = (
 def as_threat(
     threat: Threat | None,
     eps: Amount | None,
-    norm: Norm = "linf",
+    norm: Norm | None = None,
     bounds: Bounds | None = None,
     fixed_inputs: Any = None,
 ) -> Threat:
@@ -219,10 +219,12 @@ def as_threat(
         raise InputError(f"threat must be a Threat, not {type(threat).__name__}")
     if eps is None and (threat is None or threat.eps is None):
         raise InputError("there is no budget; give eps, or a threat that has one")
-    given = Threat(eps=eps, norm=norm, bounds=bounds, fixed_inputs=fixed_inputs)
+    asked = "linf" if norm is None else norm
+    given = Threat(eps=eps, norm=asked, bounds=bounds, fixed_inputs=fixed_inputs)
     if threat is None:
         return given
-    if threat.eps is not None and (eps is not None or given.norm not in ("linf", threat.norm)):
+    norm = threat.norm_for(norm)
+    if threat.eps is not None and (eps is not None or norm != threat.norm):
         raise InputError("the threat has its own eps and norm; give them in one place")
     if threat.bounds is not None and bounds is not None:
         raise InputError("the threat has its own bounds; give them in one place")
@@ -232,18 +234,9 @@ def as_threat(
         threat,
         fixed_inputs=given.fixed_inputs or threat.fixed_inputs,
         eps=threat.eps if eps is None else eps,
-        norm=threat.norm_for(None if given.norm == "linf" else given.norm),
+        norm=norm,
         bounds=bounds or threat.bounds,
     )
-
-
-def in_norm(threat: Threat | None, norm: Norm | None) -> Threat | None:
-    """For a call whose `norm` is None by default: `as_threat` takes linf for none given."""
-    if not isinstance(threat, Threat) or threat.norm_for(norm) == threat.norm:
-        return threat
-    if threat.eps is not None:
-        raise InputError("the threat has its own eps and norm; give them in one place")
-    return replace(threat, norm=threat.norm_for(norm))
 
 
 def check_amount(name: str, amount: Amount | None) -> None:
