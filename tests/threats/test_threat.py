@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from advmimo import InputError, Joint, attacks
+from advmimo import InputError, Joint, Smoothed, attacks
 from advmimo.attacks import testbed
 from advmimo.defenses import AdversarialTraining, CertifiedTraining
 from advmimo.experiments.labelled_attacks import labelled
 from advmimo.objectives import SumAbove
 from advmimo.threats import Decibels, Levels, Metres, Threat
+from advmimo.threats.relative import Digital
 from advmimo.training import Attacker, Plan, Recipe, Records
 from tests.support import linear
 
@@ -124,3 +125,11 @@ def test_a_checkpoints_record_of_an_attack_shows_a_threat_only_if_it_has_one():
     plain = "FGSM(eps=0.5, bounds=None, norm='linf', generator=None, backend='auto')"
     assert repr(attacks.FGSM(eps=0.5)) == plain
     assert "free=[1, 0]" in repr(attacks.FGSM(eps=0.5, threat=Threat(free=[1, 0])))
+
+
+def test_min_eps_keeps_a_budget_in_db_where_it_cannot_bisect():
+    task, x = Digital(features=lambda: 3), torch.full((4, 3), 0.01)
+    tests = testbed.Testbed(x, task, [(Smoothed(MODEL, 1e-3), SumAbove(9.0))])
+    attack = attacks.MinEps(eps=task.parse("0dB"), restarts=0, samples=0)
+    (x_adv,) = attack.evaluate(tests, task.parse("-20dB"), "").candidates
+    assert (x_adv - x).abs().max().item() == pytest.approx(0.001, 1e-3)

@@ -25,6 +25,7 @@ from advmimo.objectives import ChoiceCost
 from advmimo.results.notebook import success_figure
 from advmimo.threats.region import Region
 from advmimo.threats.threat import Amount
+from advmimo.threats.units import TimesRms
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -209,8 +210,7 @@ class MinEps(Auto):
         # To press on would lose each row's smallest perturbation.
         aim, x = testbed.aims[0]._replace(further=()), testbed.x
         threat = held_to(self, aim.threat or testbed.threat)
-        budget = as_tensor(cast(Amount, threat.eps), "eps").double()
-        smaller = replace(threat, eps=budget / budget.max() * eps if budget.any() else budget)
+        smaller = replace(threat, eps=_scaled_to(cast(Amount, threat.eps), eps))
         if threat.is_random or testbed.rehearsal or aim.is_smoothed:
             # This attacker cannot tell which budget a row needs, so it spends all that it has.
             options = {each.name: getattr(self, each.name) for each in fields(Auto) if each.init}
@@ -262,6 +262,13 @@ class MinEps(Auto):
             # A failure from a distant start proves little, so the floor is lowered once.
             low = low / 2 if bisection == self.bisections // 3 else low
         outcome.points[rows], outcome.value[rows] = best, value
+
+
+def _scaled_to(budget: Amount, largest: float) -> Amount:
+    if isinstance(budget, TimesRms):  # As a tensor it would be in input units.
+        return TimesRms(largest)
+    values = as_tensor(budget, "eps").double()
+    return values / values.max() * largest if values.any() else values
 
 
 def _share_used(region: Region, points: Tensor) -> Tensor:
