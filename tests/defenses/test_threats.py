@@ -8,6 +8,7 @@ from torch import nn
 
 from advmimo import InputError, attacks, defenses
 from advmimo.defenses import private_attacks
+from advmimo.defenses.audit import audit
 from advmimo.defenses.description import describe
 from advmimo.defenses.settings import DefenseSettings
 from advmimo.experiments import TrainingRun, cached_model, make_defenses, plan_for, train_model
@@ -70,6 +71,19 @@ def test_data_follows_the_batch(kind, threat, first):
     seen = seen_in_training(marked(augment=mirrored), *first, kind(attack))
     assert torch.equal(seen[:, 1, 1], -0.5 * seen[:, 1, 0])
     assert not seen[:, 0, 1].any()
+
+
+@pytest.mark.parametrize("kind", [defenses.AdversarialTraining, defenses.IterativeTraining])
+def test_data_follows_the_records_that_an_audit_keeps(kind):
+    numbers, met = torch.arange(60.0), []
+
+    def noting(x, u, own):
+        met.append(torch.equal(x[:, 0], own))
+        return x + u
+
+    plan = replace(marked(), records=Records(numbers[:, None].repeat(1, 2), numbers[:, None]))
+    audit(kind(attacks.FGSM(eps=0.5, threat=Through(noting, 2, numbers))).apply(plan))
+    assert set(met) == {True}
 
 
 def test_data_follows_past_held_out_records_and_into_a_denoiser():

@@ -35,8 +35,8 @@ def audit(
         raise InputError(f"an audit needs 50 records or more, not {count}")
     generator = stream(seed, "audit")
     order, held = torch.randperm(count, generator=generator), int(_OUTSIDER_SHARE * count)
-    members, outsiders = plan.records.select(order[held:]), plan.records.select(order[:held])
-    plan, canaries = replace(plan, records=members), None
+    plan, outsiders = plan.keeping(order[held:]), plan.records.select(order[:held])
+    members, canaries = plan.records, None
     if isinstance(plan.privacy, GaussianMechanism):
         coins = torch.rand(CANARIES, generator=generator, dtype=torch.float32)
         canaries = _WithCanaries(plan.privacy, coins < 0.5)
