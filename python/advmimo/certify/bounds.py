@@ -17,7 +17,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.backends.dispatch import BACKENDS, Backend, Run
 from advmimo.backends.search import Search, better_of
 from advmimo.certify.choices import choices_within
-from advmimo.certify.networks import bounded_problem, relaxed_parts
+from advmimo.certify.networks import attack_backend, bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.certify.proofs import Proof, parts_of, proof_of
 from advmimo.errors import check_non_negative, choose
@@ -239,8 +239,7 @@ class _Call:
     ) -> None:
         check_non_negative("time_limit_s", time_limit_s)
         self._backend = cast(Backend, choose("backend", backend, BACKENDS))
-        # "native" speaks of the bounds. The attack takes a kernel wherever it has one.
-        attacks_on: Backend = "torch" if self._backend == "torch" else "auto"
+        attacks_on = attack_backend(self._backend)
         problem = bounded_problem(model, x, objective, threat)._replace(backend=attacks_on)
         self._attacks = attacks and time_limit_s > 0
         self.problem, self._seconds = problem, time_limit_s

@@ -14,9 +14,8 @@ from advmimo.backends import branching_kernel
 from advmimo.backends.branching_kernel import Searched, SearchGoal, SearchNode, Variable
 from advmimo.certify import cases
 from advmimo.certify.goals import Found, Goal
-from advmimo.certify.linear import Box, nodes_of
+from advmimo.certify.linear import Activated, Box, nodes_of
 from advmimo.certify.planes import Planes
-from advmimo.graph.rounding import Magnitude
 
 # The most cases that a row may have open, round by round. Each round starts its rows afresh.
 _ROUNDS = tuple(8 * 4**each for each in range(8))
@@ -63,9 +62,8 @@ def search_cases(
     """One round: each row in turn, until it is decided or has `most_open` cases open."""
     pairs = zip(nodes_of(planes.graph), planes.intervals, strict=True)
     nodes = [SearchNode(op, inputs, known) for (op, inputs), known in pairs]
-    activation, (low, high, _) = nodes[-1].op.activation, nodes[-1].interval
-    least, most = activation.interval(low, high)
-    outputs = Magnitude(torch.maximum(-least, most), activation.rounding_error(low, high))
+    last, _, (low, high, _) = nodes[-1]
+    outputs = Activated.of(last.activation, low, high).magnitude
     aim = SearchGoal(goal.weights, goal.allowance(outputs), goal.needs_all, thresholds)
     search = cases.search_cases if planes.kernel is None else branching_kernel.search_cases
     return search(nodes, variable_of(planes.box), aim, most_open, deadline)

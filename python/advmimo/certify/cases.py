@@ -14,6 +14,7 @@ from torch import Tensor
 from advmimo.backends.branching_kernel import Searched, SearchGoal, SearchNode, Variable
 from advmimo.certify.case_bounds import CaseBounds, Cases
 from advmimo.certify.case_tuning import Relaxed, stakes, tuned
+from advmimo.certify.linear import outputs_of
 from advmimo.graph.rounding import SMALLEST
 
 # Tightening a case may take the work of this many pairs of passes from the goal.
@@ -184,11 +185,9 @@ def _try_points(bounds: CaseBounds, rows: Tensor, points: Tensor, result: Search
     variable = bounds.variable
     if variable.has_ball:
         points = points / points.norm(dim=1, keepdim=True).clamp_min(1)
-    values = [variable.centre[rows] + variable.scale[rows] * points]
-    for op, inputs, _ in bounds.nodes:
-        z = op.product(*(values[value] for value in inputs)) + op.constant
-        values.append(op.activation.forward(z))
-    functions = (bounds.functions(rows) @ values[-1][..., None])[..., 0]
+    nodes = ((node.op, node.inputs) for node in bounds.nodes)
+    outputs = outputs_of(nodes, variable.centre[rows] + variable.scale[rows] * points)
+    functions = (bounds.functions(rows) @ outputs[..., None])[..., 0]
     scores = functions.amax(1) if bounds.goal.needs_all else functions.amin(1)
     result.score.scatter_reduce_(0, rows, scores.nan_to_num(-torch.inf), "amax")
     is_worst = scores == result.score[rows]

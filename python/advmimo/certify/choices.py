@@ -1,12 +1,15 @@
 """Which outputs can be the largest, with the region halved where few numbers move."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from advmimo.certify.limits import possible_largest
-from advmimo.certify.linear import Box
+from advmimo.certify.goals import Goal
+from advmimo.certify.linear import Box, nodes_of
 from advmimo.certify.planes import Planes, outputs_at
 from advmimo.certify.refinement import Cases, has_centre_inside, is_worth_halving, refined
+from advmimo.graph.ops.activations import Identity
 
 _CASES_AT_ONCE = 512
 
@@ -22,7 +25,7 @@ def choices_within(planes: Planes, seconds: float) -> Tensor:
             torch.unflatten(side, 1, (-1, lengths[-1])) for side in planes.output_interval()
         )
         return ~(high < low.amax(2, keepdim=True)).flatten(1)
-    possible = possible_largest(planes)
+    possible = _possible_largest(planes)
     if seconds <= 0 or not is_worth_halving(planes.box):
         return possible
     made = torch.zeros_like(possible)
@@ -33,7 +36,7 @@ def choices_within(planes: Planes, seconds: float) -> Tensor:
 
     def ruled_out(rows: Tensor, box: Box) -> Tensor:
         try_centres(rows, box)
-        return (~possible_largest(planes.over(box))).float()
+        return (~_possible_largest(planes.over(box))).float()
 
     def need(cases: Cases) -> Tensor:
         """The widest go first."""
@@ -42,3 +45,20 @@ def choices_within(planes: Planes, seconds: float) -> Tensor:
 
     try_centres(torch.arange(len(made), device=made.device), planes.box)
     return refined(planes.box, (~possible).float(), ruled_out, need, seconds, _CASES_AT_ONCE) == 0
+
+
+def _possible_largest(planes: Planes) -> Tensor:
+    """`[n, outputs]`. An output is ruled out if it is surely below one that is likely to lead."""
+    outputs = math.prod(planes.graph.shape())
+    return torch.cat([_of_piece(piece) for _, piece in planes.pieces(outputs)])
+
+
+def _of_piece(planes: Planes) -> Tensor:
+    low, high = planes.output_interval()
+    possible = ~(high < low.amax(1, keepdim=True))
+    if not isinstance(nodes_of(planes.graph)[-1][0].activation, Identity):
+        return possible
+    each = torch.eye(low.shape[1], dtype=torch.float64, device=low.device)
+    leader = outputs_at(planes.graph, planes.box.centre).argmax(1, keepdim=True)
+    # The comparison itself rounds nothing.
+    return possible & ~(planes.limits(Goal(each - each[leader], roundings=0)) < 0)

@@ -6,10 +6,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from advmimo.certify.goals import Goal
-from advmimo.certify.linear import nodes_of
-from advmimo.certify.planes import Planes, outputs_at
-from advmimo.graph.ops.activations import Identity
 from advmimo.graph.rounding import ROUNDOFF, SMALLEST, SOFTMAX_ROUNDINGS, relative_error
 from advmimo.objectives import CHOICE_SHARPNESS
 
@@ -47,20 +43,3 @@ def cost_rounding(cost: Tensor) -> Tensor:
     _, networks, width = cost.shape
     share = relative_error((networks + 1) * width + SOFTMAX_ROUNDINGS)
     return share * cost.abs().amax(-1) + 2 * width * SMALLEST
-
-
-def possible_largest(planes: Planes) -> Tensor:
-    """`[n, outputs]`. An output is ruled out if it is surely below one that is likely to lead."""
-    outputs = math.prod(planes.graph.shape())
-    return torch.cat([_possible_largest(piece) for _, piece in planes.pieces(outputs)])
-
-
-def _possible_largest(planes: Planes) -> Tensor:
-    low, high = planes.output_interval()
-    possible = ~(high < low.amax(1, keepdim=True))
-    if not isinstance(nodes_of(planes.graph)[-1][0].activation, Identity):
-        return possible
-    each = torch.eye(low.shape[1], dtype=torch.float64, device=low.device)
-    leader = outputs_at(planes.graph, planes.box.centre).argmax(1, keepdim=True)
-    # The comparison itself rounds nothing.
-    return possible & ~(planes.limits(Goal(each - each[leader], roundings=0)) < 0)

@@ -1,7 +1,7 @@
 """Backward linear bounds (CROWN) for a graph on a box around each row."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple, cast
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from advmimo.certify.cones import Cone, Cones
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Identity, ReLU
-from advmimo.graph.relaxation import Boundable
+from advmimo.graph.relaxation import Boundable, Relaxation
 from advmimo.graph.rounding import Magnitude, times
 
 # Float64 numbers in a chunk's largest temporary.
@@ -69,6 +69,27 @@ class Box(NamedTuple):
         return torch.minimum(most, _dot(weights, self.ball.centre) + spread)
 
 
+class Activated(NamedTuple):
+    """Of a node after its activation, `[n, width]` each."""
+
+    least: Tensor
+    most: Tensor
+    error: Tensor
+    """How far float32's activation may be from the exact one."""
+
+    @classmethod
+    def of(cls, activation: Relaxation, low: Tensor, high: Tensor) -> "Activated":
+        return cls(*activation.interval(low, high), activation.rounding_error(low, high))
+
+    @property
+    def magnitude(self) -> Magnitude:
+        return Magnitude(torch.maximum(-self.least, self.most), self.error)
+
+    @property
+    def box(self) -> Box:
+        return Box((self.least + self.most) / 2, (self.most - self.least) / 2)
+
+
 class Interval(NamedTuple):
     """Of a node before its activation, `[n, width]` each."""
 
@@ -98,6 +119,15 @@ class Coefficients(dict[int, Tensor]):
 def nodes_of(graph: Graph) -> list[tuple[Boundable, tuple[int, ...]]]:
     """Each node's op and the values that it reads, for a graph that the bounds have accepted."""
     return [(cast(Boundable, node.op), node.inputs) for node in graph.nodes]
+
+
+def outputs_of(nodes: Iterable[tuple[Boundable, Sequence[int]]], points: Tensor) -> Tensor:
+    """`[n, outputs]` of the last of the `nodes`, at `points` `[n, d]`."""
+    values = [points]
+    for op, inputs in nodes:
+        before = op.product(*(values[at] for at in inputs)) + op.constant
+        values.append(op.activation.forward(before))
+    return values[-1]
 
 
 def chunks(graph: Graph, box: Box) -> Iterator[Box]:
@@ -239,10 +269,9 @@ class Crown:
         upper = activation.intercepts(low, high, above)[1] + above * bias + above.abs() * rounding
         margin = (below.abs() + above.abs()) * known.own_rounding()
         self._lines.append(_Lines(below, above, lower - margin, upper + margin))
-        least, most = activation.interval(low, high)
-        error = activation.rounding_error(low, high)
-        self._magnitudes.append(Magnitude(torch.maximum(-least, most), error))
-        self._ranges.append(Box((least + most) / 2, (most - least) / 2))
+        activated = Activated.of(activation, low, high)
+        self._magnitudes.append(activated.magnitude)
+        self._ranges.append(activated.box)
 
 
 def _widths(graph: Graph) -> list[int]:

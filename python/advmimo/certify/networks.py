@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from advmimo.attacks.problem import Models, Objectives, Problem, make_problem
 from advmimo.attacks.result import Array
+from advmimo.backends.dispatch import Backend
 from advmimo.certify.fronts.nodes import Front, fronts
 from advmimo.certify.linear import Ball, Box
 from advmimo.certify.lowering.graphs import relaxed
@@ -56,6 +57,11 @@ def check_can_bound(threat: Threat) -> None:
         raise _no_bound(threat, "it is random")
     if threat.fixed_inputs:
         raise InputError("there is no bound for a model with further inputs")
+
+
+def attack_backend(of_bounds: Backend) -> Backend:
+    """An attack takes a kernel wherever it has one: "native" speaks only of the bounds."""
+    return "torch" if of_bounds == "torch" else "auto"
 
 
 def bounded_problem(model: Models, x: Array, objective: Objectives, threat: Threat) -> Problem:

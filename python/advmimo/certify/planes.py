@@ -13,12 +13,21 @@ from advmimo.backends.bound_kernel import BoundKernel, Functions, Regions
 from advmimo.backends.dispatch import BACKENDS, Backend
 from advmimo.backends.lowering import has_cpu_kernels
 from advmimo.certify.goals import Goal
-from advmimo.certify.linear import Box, Crown, Interval, chunks, node_intervals, nodes_of
+from advmimo.certify.linear import (
+    Activated,
+    Box,
+    Crown,
+    Interval,
+    chunks,
+    node_intervals,
+    nodes_of,
+    outputs_of,
+)
 from advmimo.errors import BackendError, choose
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Identity
 from advmimo.graph.ops.base import Unsupported
-from advmimo.graph.rounding import Magnitude, relative_error
+from advmimo.graph.rounding import relative_error
 
 # Numbers in the weights, or the slopes, of one call of the kernel.
 _ELEMENTS_AT_ONCE = 2**22
@@ -58,7 +67,7 @@ class Planes:
         activation = nodes_of(self.graph)[-1][0].activation
         lasts = [piece.intervals[-1] for _, piece in self.pieces()]
         low, high, _ = map(torch.cat, zip(*lasts, strict=True))
-        (least, most), error = activation.interval(low, high), activation.rounding_error(low, high)
+        least, most, error = Activated.of(activation, low, high)
         return least - error, most + error
 
     def above(self, weights: Tensor) -> tuple[Tensor, Tensor]:
@@ -112,27 +121,20 @@ class Planes:
         crown = Crown(self.graph, self.box, self._intervals or ())
         last, inputs = crown.last
         low, high, rounding = crown.last_interval
-        least, most = last.activation.interval(low, high)
-        error, weights = last.activation.rounding_error(low, high), goal.weights
-        allowance = goal.allowance(Magnitude(torch.maximum(-least, most), error))
-        weights = weights.expand(len(low), -1, -1)
-        plain = Box((least + most) / 2, (most - least) / 2).most(weights)
+        outputs = Activated.of(last.activation, low, high)
+        weights = goal.weights.expand(len(low), -1, -1)
         if isinstance(last.activation, Identity):
             limit = crown.upper_bound(inputs, last.bound_backward(weights))
             limit += weights @ last.constant + (weights.abs() @ rounding[..., None])[..., 0]
         else:
             slopes, constant = crown.above(weights)
             limit = self.box.most(slopes) + constant
-        return torch.fmin(limit, plain) + allowance
+        return torch.fmin(limit, outputs.box.most(weights)) + goal.allowance(outputs.magnitude)
 
 
 def outputs_at(graph: Graph, points: Tensor) -> Tensor:
     """`[n, outputs]` of a relaxed graph, at `points` `[n, d]`."""
-    values = [points]
-    for op, inputs in nodes_of(graph):
-        before = op.product(*(values[at] for at in inputs)) + op.constant
-        values.append(op.activation.forward(before))
-    return values[-1]
+    return outputs_of(nodes_of(graph), points)
 
 
 def regions_of(box: Box) -> Regions:

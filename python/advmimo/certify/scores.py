@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from advmimo.attacks.gradient_sign import pgd
 from advmimo.backends.dispatch import Backend
 from advmimo.certify.linear import Box
-from advmimo.certify.networks import Part, bounded_problem, relaxed_parts
+from advmimo.certify.networks import Part, attack_backend, bounded_problem, relaxed_parts
 from advmimo.certify.planes import Planes
 from advmimo.certify.refinement import Cases, has_centre_inside, is_worth_halving, refined
 from advmimo.models.isolation import evaluating, weight_dtype
@@ -129,8 +129,7 @@ def score_floors(
         ]
         if few and time_limit_s and scores.objective is not None:
             deadline = time.monotonic() + time_limit_s
-            attacks_on: Backend = "torch" if backend == "torch" else "auto"
-            attack = pgd(model, x, scores.objective, threat=threat, backend=attacks_on)
+            attack = pgd(model, x, scores.objective, threat=threat, backend=attack_backend(backend))
             least = -attack.value.double()
             for done, search in enumerate(few):
                 search.halve(least, (deadline - time.monotonic()) / (len(few) - done), progress)

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
 # These read a tensor's numbers without the dispatcher.
 _WAYS_OUT = {"numpy", "tolist", "data_ptr", "untyped_storage", "storage", "__array__", "__dlpack__"}
+_IN_PLACE_VIEWS = {"squeeze_", "unsqueeze_", "transpose_", "t_", "detach_"}
 
 
 class Seen(NamedTuple):
@@ -75,15 +77,12 @@ class _Operations(TorchDispatchMode):
         return result
 
 
-_IN_PLACE_VIEWS = {"squeeze_", "unsqueeze_", "transpose_", "t_", "detach_"}
-
-
-class _WaysOut(TorchFunctionMode):
+class _WaysOut(Interceptor):
     def __init__(self, calls: list[Call]) -> None:
         super().__init__()
         self._calls = calls
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def intercept(self, func: Function, args: Args, kwargs: Kwargs) -> Any:
         if (name := getattr(func, "__name__", "")) in _WAYS_OUT:
             self._calls.append(Call(name, Seen.of(args), {}))
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
