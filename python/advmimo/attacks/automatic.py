@@ -15,11 +15,11 @@ from advmimo.attacks.output_scale import SOFTENINGS, scaled
 from advmimo.attacks.problem import Models, Objectives, Problem
 from advmimo.attacks.ray import share_needed
 from advmimo.attacks.result import Array, Result
-from advmimo.attacks.schedules import climb, decaying, follow
+from advmimo.attacks.schedules import best_visited, climb, decaying, follow
 from advmimo.attacks.testbed import Findings, Testbed, joined
 from advmimo.attacks.whole_range import whole_range
 from advmimo.backends.dispatch import Run
-from advmimo.backends.search import Outcome, Schedule, Search, better_of, fixed_shares
+from advmimo.backends.search import Outcome, Schedule, better_of, fixed_shares
 from advmimo.errors import check_count
 from advmimo.objectives import ChoiceCost
 from advmimo.results.notebook import success_figure
@@ -105,18 +105,16 @@ class Auto(BudgetedAttack):
             points = fixed_shares(count, x.shape[1], x.device)
         else:
             points = draw_shares((count, x.shape[1]), self._generator(x)).to(x.device)
-        visits = -1 - torch.arange(count, dtype=torch.float32, device=x.device)
         # A row that starts broken stops at once.
         start = torch.where(so_far.success[..., None], so_far.points, x)
-        best = follow(problem, Schedule(visits, points), 0.0, start).outcome.points
+        best = best_visited(problem, points, start)
         return climb(problem, best, self.steps, _CLIMB_SHARE).outcome
 
     def _softened(self, problem: Problem, factor: float) -> Outcome:
         """PGD on outputs `factor` times as large, scored on the model's own."""
         models = [scaled(model, factor, problem.region) for model in problem.models]
-        found = PGD(threat=self.threat_model)._run(problem._replace(models=models)).outcome
-        scored = problem.run(Search(problem.region, start=found.points)).outcome
-        return scored._replace(stuck=found.stuck & ~scored.success)
+        run = PGD(threat=self.threat_model)._run(problem._replace(models=models))
+        return problem.scored(run).outcome
 
     def _query(self, problem: Problem, so_far: Outcome, rows: Tensor) -> Outcome:
         found, _ = FixedSPSA(threat=self.threat_model)._search(problem, so_far.points, rows)

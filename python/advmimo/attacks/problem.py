@@ -53,8 +53,7 @@ class Problem(NamedTuple):
             return self
         if len(smoothed) < len(self.models) or len({each.noise for each in smoothed}) > 1:
             raise InputError("the models of a list must all have the same noise, or none")
-        region = self.region
-        x = region.variable(region.centre) if region.to_inputs is None else region.to_inputs.x
+        region, x = self.region, self.region.x
         to_inputs = InputMap(Noisy.after(threat, x, smoothed[0].noise), x)
         networks = [each.network for each in smoothed]
         return self._replace(models=networks, region=region._replace(to_inputs=to_inputs))

@@ -38,6 +38,12 @@ def climb(problem: Problem, start: Tensor, steps: int, first_share: float = 1.0)
     return follow(problem, plan, problem.region.eps, start)
 
 
+def best_visited(problem: Problem, shares: Tensor, start: Tensor) -> Tensor:
+    """`[models, n, d]`: each row's best of `start` and the points `shares` `[k, d]` of its box."""
+    visits = -1 - torch.arange(len(shares), dtype=torch.float32, device=start.device)
+    return follow(problem, Schedule(visits, shares), 0.0, start).outcome.points
+
+
 def settling(search: Search) -> Search:
     """For noisy gradients, on which steps of one length would keep wandering."""
     x = search.region.centre

@@ -100,8 +100,7 @@ def smoothed_bound(
     problem = make_problem(model, x, objective, threat)
     problem.check()
     networks, sigma = _networks_and_noise(problem.models, noise)
-    region = problem.region
-    rows = region.variable(region.centre) if region.to_inputs is None else region.to_inputs.x
+    rows = problem.region.x
     shifts = l2_reach(threat, rows) / sigma
     risk = (1 - confidence) / max(len(networks) * len(rows), 1)
     if generator is None:

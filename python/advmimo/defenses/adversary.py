@@ -137,7 +137,7 @@ class Prepared:
 
     def __call__(self, plan: Plan, places: Tensor, inputs: Tensor) -> Adversary:
         """For the records at `places` of all, whose augmented inputs are like `inputs`."""
-        inputs = one_networks(plan.network, inputs)
+        inputs = inputs_of_one(plan.network, inputs)
         # A later defence may have given the plan another attacker.
         key = plan.attacker, len(plan.all_records.inputs), inputs.device
         if self._whole is None or self._whole[0] != key:
@@ -145,7 +145,7 @@ class Prepared:
         return self._whole[1].select(places, inputs)
 
 
-def one_networks(network: nn.Module, inputs: Tensor) -> Tensor:
+def inputs_of_one(network: nn.Module, inputs: Tensor) -> Tensor:
     """The `inputs` of the first of several networks that train side by side, or of the one."""
     return inputs[:, 0] if type(network) is Separate else inputs
 

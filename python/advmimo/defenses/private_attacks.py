@@ -14,7 +14,7 @@ from advmimo.attacks.base import BudgetedAttack
 from advmimo.attacks.protocol import Attack
 from advmimo.backends.cuda_plan import keep_whole_loop
 from advmimo.backends.lowering import lower_groups
-from advmimo.defenses.adversary import Adversary, Aim, one_networks
+from advmimo.defenses.adversary import Adversary, Aim, inputs_of_one
 from advmimo.defenses.per_record.alone import (
     RowByRow,
     at_once,
@@ -60,7 +60,7 @@ def apart(
             return work(whole, batch, aim_of_each, _row_by_row)
 
     def alone(inputs: Tensor, targets: Tensor, rows: Tensor) -> Records:
-        own = adversary.select(rows, one_networks(network, inputs))
+        own = adversary.select(rows, inputs_of_one(network, inputs))
         return work(own, Records(inputs, targets), aim)
 
     rows = torch.arange(len(batch.inputs))

@@ -10,7 +10,7 @@ from advmimo.attacks.protocol import Attack
 from advmimo.backends.training_kernel import KernelNetwork
 from advmimo.defenses import mixing
 from advmimo.defenses.adversarial import AttackedViews
-from advmimo.defenses.adversary import Adversary, one_networks
+from advmimo.defenses.adversary import Adversary, inputs_of_one
 from advmimo.defenses.clipping import record_gradient
 from advmimo.defenses.kernel_clipping import clipping_kernel
 from advmimo.defenses.per_record.alone import at_once, in_turn, on_zeros
@@ -146,7 +146,7 @@ def _check_views(plan: Plan, trials: mixing.Trials) -> None:
     for attack in attacks:
         adversary = Adversary.against(plan, [attack])
         if not is_built_in(adversary.attacks[0]) or has_users_hooks(adversary.attacker):
-            own = adversary.select(places, one_networks(plan.network, trials.batch.inputs))
+            own = adversary.select(places, inputs_of_one(plan.network, trials.batch.inputs))
             met = trials if own.attacker.augment is None else mixing.Trials(_trial_records(plan))
             mixing.check_stage("the training attack", partial(changes, own), met, own)
     if not built_in:

@@ -117,6 +117,11 @@ class Region(NamedTuple):
         """Whether each point is one row of the model's input."""
         return self.to_inputs is None and self.chance is None
 
+    @property
+    def x(self) -> Tensor:
+        """The clean rows that it was placed around, in their own shape."""
+        return self.variable(self.centre) if self.to_inputs is None else self.to_inputs.x
+
     def select(self, rows: Tensor | slice) -> "Region":
         eps, low, high = (of_rows(each, rows) for each in (self.eps, self.low, self.high))
         to_inputs = self.to_inputs and self.to_inputs.select(rows)

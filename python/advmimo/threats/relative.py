@@ -1,20 +1,19 @@
 """Changes to a signal's own numbers, within a budget in input units or in dB of each row."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
-from advmimo.errors import InputError, choose
+from advmimo.arrays import as_parts
+from advmimo.errors import InputError
 from advmimo.threats.threat import Amount, Threat
-from advmimo.threats.units import Levels, TimesRms, parse_number
+from advmimo.threats.units import Levels, PowerRatio, TimesRms, amplitude_ratio, parse_number
 
 
 def real_numbers(x: Tensor) -> Tensor:
     """`[n, d]`, with both parts of each complex number."""
-    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).flatten(1)
+    return as_parts(x).flatten(1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,17 +59,15 @@ class Digital(Threat):
             raise InputError(f"eps must not be negative; for decibels write {value:g}dB")
         if not unit:
             return super().parse(amount, norm, name)
-        choose("unit", unit, ["dB"])
+        ratio = amplitude_ratio(value, unit)
         if name != "eps":
             raise InputError(f"the {name} is the same for all samples, so it takes no dB")
-        return TimesRms(self._gain(self.norm_for(norm)) * 10 ** (min(value, 1000) / 20))
+        return TimesRms(self._gain(self.norm_for(norm)) * ratio)
 
     def physical_eps(self) -> dict[str, float | None]:
         if not self.relative:
             return {}
-        ratio = self.largest_eps / self._gain(self.norm)
-        # Rounded, so that -10dB comes back as -10.
-        return {"eps_db": round(20 * math.log10(ratio), 10) + 0.0 if ratio else None}
+        return PowerRatio().physical_eps(self.largest_eps / self._gain(self.norm), self.norm)
 
     def _gain(self, norm: str) -> float:
         return Levels(1, 0, self.features()).gain(norm)

@@ -104,9 +104,8 @@ class Decibels:
         """Returns the `eps` under `norm` for `amount` dB; with an empty `unit`, `amount` itself."""
         if not unit:
             return amount
-        choose("unit", unit, ["dB"])
-        levels = self.levels()
-        return float(levels.signal_rms * levels.gain(norm) * 10 ** (min(amount, 1000) / 20))
+        ratio, levels = amplitude_ratio(amount, unit), self.levels()
+        return float(levels.signal_rms * levels.gain(norm) * ratio)
 
     def physical_eps(self, eps: float, norm: str) -> dict[str, float | None]:
         """Returns `eps` under `norm` in dB over the signal and over the noise.
@@ -132,15 +131,18 @@ class PowerRatio:
 
     def to_input_units(self, amount: float, unit: str, norm: str) -> float:
         """Returns the ratio for `amount` dB, under any `norm`; with an empty `unit`, `amount`."""
-        if not unit:
-            return amount
-        choose("unit", unit, ["dB"])
-        return float(10 ** (min(amount, 1000) / 20))
+        return amplitude_ratio(amount, unit) if unit else amount
 
     def physical_eps(self, eps: float, norm: str) -> dict[str, float | None]:
         """Returns `eps` in dB, as "eps_db", under any `norm`. It is None for a budget of 0."""
         # Rounded, so that -10dB comes back as -10.
         return {"eps_db": round(20 * math.log10(eps), 10) + 0.0 if eps else None}
+
+
+def amplitude_ratio(decibels: float, unit: str) -> float:
+    """Refuses any `unit` but dB. The cap keeps an absurd level from overflowing."""
+    choose("unit", unit, ["dB"])
+    return float(10 ** (min(decibels, 1000) / 20))
 
 
 def parse_number(amount: float | str, name: str) -> tuple[float, str]:
