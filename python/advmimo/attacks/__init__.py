@@ -9,7 +9,7 @@ attacks as frozen values, for an evaluation or a defence to hold:
 `PGD(eps=0.1)(model, x, objective)`.
 """
 
-from advmimo.attacks.automatic import Auto, MinEps, MinEpsResult, auto, min_eps
+from advmimo.attacks.automatic import Auto, auto
 from advmimo.attacks.black_box import SPSA, SPSAResult, spsa
 from advmimo.attacks.curve import CurveResult, success_curve
 from advmimo.attacks.gradient_sign import (
@@ -24,6 +24,7 @@ from advmimo.attacks.gradient_sign import (
 )
 from advmimo.attacks.one_for_all import Universal, UniversalResult, universal
 from advmimo.attacks.result import Result
+from advmimo.attacks.smallest_budget import MinEps, MinEpsResult, min_eps
 
 __all__ = [
     "FGSM",
