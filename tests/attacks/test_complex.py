@@ -8,14 +8,10 @@ from torch import nn
 from advmimo import InputError, attacks, certify
 from advmimo.objectives import Margin, SquaredError, SumAbove
 from advmimo.threats import Threat
-
-
-def seeded():
-    return torch.Generator().manual_seed(0)
-
+from tests.support import seeded
 
 X = torch.randn(6, 2, 3, dtype=torch.complex64, generator=seeded())
-WEIGHT = torch.randn(2, 3, dtype=torch.complex64, generator=torch.Generator().manual_seed(1))
+WEIGHT = torch.randn(2, 3, dtype=torch.complex64, generator=seeded(1))
 
 
 class Correlator(nn.Module):

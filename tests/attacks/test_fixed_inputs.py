@@ -9,12 +9,9 @@ from advmimo import FixedInputs, InputError, Joint, Shared, attacks, certify
 from advmimo.backends.lowering import has_cpu_kernels
 from advmimo.objectives import ChoiceCost, Margin, SumAbove
 from advmimo.threats import Threat, Through
+from tests.support import seeded
 
 ROWS = 24
-
-
-def seeded(seed=0):
-    return torch.Generator().manual_seed(seed)
 
 
 X, SNR = torch.randn(ROWS, 2, 3, generator=seeded()), torch.randn(ROWS, generator=seeded(1))

@@ -1,7 +1,5 @@
 """The L2 norm, the universal and black-box attacks, and physical threats."""
 
-import json
-
 import numpy as np
 import pytest
 import safetensors.torch
@@ -10,7 +8,6 @@ import torch
 from advmimo import attacks
 from advmimo.objectives import SquaredError, SumAbove
 from advmimo.tasks import beam, power
-from advmimo_cli.main import main
 from tests.support import ALL_ATTACKS, GRADIENT_ATTACKS, linear, mlp, seeded
 
 SUM = SumAbove(1e9)
@@ -74,20 +71,15 @@ def test_spsa_needs_no_gradient_and_counts_what_it_asks():
 
 
 @pytest.fixture
-def rows(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def rows(run):
 
     def command(options):
-        assert (
-            main(f"attack --arch model1 --precoder mmmse --samples 100 --json {options}".split())
-            == 0
-        )
-        return json.loads(capsys.readouterr().out)["rows"]
+        return run(f"attack --arch model1 --precoder mmmse --samples 100 --json {options}")["rows"]
 
     return command
 
 
-def test_all_four_are_choices_of_the_command(rows):
+def test_the_other_attacks_are_choices_of_the_command(rows):
     names = ["pgd", "auto", "min_eps", "universal", "spsa"]
     found = rows(" ".join(f"--attack {name}" for name in names) + " --eps 0.05 --eps 0.2")
     small, large = (

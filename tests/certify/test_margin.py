@@ -9,13 +9,6 @@ from advmimo.objectives import Margin
 from advmimo.threats import Threat
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        yield
-
-
 @pytest.mark.parametrize("end", [nn.Identity(), nn.Softmax(1), nn.LogSoftmax(1)])
 def test_it_is_exact_for_a_linear_classifier_with_a_budget_for_each_row(end):
     layer, x, labels = nn.Linear(5, 4), torch.randn(30, 5), torch.randint(4, (30,))
