@@ -81,6 +81,18 @@ def test_results_of_attack_certify_and_evaluate(files, disclose, monkeypatch):
         assert disclosed(evaluation.as_json()) == {"map": disclose, "path": disclose}
 
 
+def test_private_checkpoint_that_has_lost_its_suffix(files, tmp_path, monkeypatch):
+    rays, model = files[0], shutil.copy(files[1], tmp_path / "best")
+    monkeypatch.setattr(attack_run, "default_model", lambda *_, **__: load_model(model))
+    shared = {"task": "beam", "task_settings": {"scenario": rays}, "model": model, "samples": 5}
+    attacked = run_attacks(AttackRun(attacks="fgsm", **shared), keep_inputs=True)
+    text = f"task = 'beam'\nattack = 'fgsm'\nsamples = 5\nscenario = '{rays}'\nmodel = 'best'"
+    swept = run_sweep(parse_study(text, tmp_path), tmp_path / "out", workers=1)
+    for results in (attacked.as_json(), swept):
+        assert len(results["rows"]) == 1
+        assert disclosed(results) == {"map": False, "path": False}
+
+
 def test_report_and_saved_inputs_of_a_private_model(run, files, tmp_path, monkeypatch):
     rays, model = files
     monkeypatch.setattr(attack_run, "default_model", lambda *_, **__: load_model(model))

@@ -83,7 +83,7 @@ def open_subject(
     for key in settings:
         check_choice("setting", key, [each.name for each in fields(kind.settings_type)])
     names, settings = _names(paths), with_live_arrays(kind.settings_type, settings)
-    infos = {name: _recorded(name) for name in names}
+    infos = {name: recorded_in(name) for name in names}
     agreed = _agreed(kind, spelled_out(kind.settings_type, settings), infos)
     in_metres = budgets and all(map(is_distance, budgets))
     made = kind(**for_distances(kind.settings_type, agreed) if in_metres else agreed)
@@ -158,10 +158,6 @@ def _layers(model: nn.Module) -> int:
 def _names(models: Models) -> list[str]:
     given: Any = models
     return as_paths(StartingModel(model=given).model) or []
-
-
-def _recorded(name: str) -> Row:
-    return origin_of(name.value) if isinstance(name, Live) else recorded_in(name)
 
 
 def _read(task: Task, paths: Sequence[str], model_class: Factories) -> ModelFiles:

@@ -5,12 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from advmimo.io.checkpoints import read_info
-from advmimo.io.container import is_own_file
 from advmimo.io.files import SUFFIX, PathLike
+from advmimo.io.models import recorded_in
 from advmimo.io.sources import is_bare_name
 from advmimo.live import Live
-from advmimo.models.origin import origin_of
 from advmimo.results.rows import Row
 from advmimo.settings import as_paths, names_with, path_names
 from advmimo.tasks.protocol import Task
@@ -46,10 +44,9 @@ def private_info(task: Task, info: Mapping[str, Any]) -> Row:
 
 def any_private(model_files: Iterable[PathLike]) -> bool:
     """Whether one is a private checkpoint. Names of shipped models may be among them."""
-    return any(_info(file).get("privacy") for file in model_files)
+    return any(recorded_in(file).get("privacy") for file in filter(_may_be_checkpoint, model_files))
 
 
-def _info(file: PathLike) -> Row:
-    if isinstance(file, Live):
-        return origin_of(file.value)
-    return read_info(file) if Path(file).suffix.lower() == SUFFIX and is_own_file(file) else {}
+def _may_be_checkpoint(name: PathLike) -> bool:
+    """One is known by its content, whatever its name."""
+    return isinstance(name, Live) or Path(name).suffix.lower() == SUFFIX or Path(name).is_file()

@@ -19,6 +19,8 @@ from advmimo.io.state_dicts import (
     is_torch_file,
     load_state_dict,
 )
+from advmimo.live import Live
+from advmimo.models.origin import origin_of
 from advmimo.models.widths import input_width
 
 _WEIGHTS_ALONE = (".pt", ".pth", ".ckpt", ".bin", ".pkl")
@@ -31,7 +33,9 @@ def holds_weights_alone(path: PathLike) -> bool:
 
 
 def recorded_in(path: PathLike) -> dict[str, Any]:
-    """The `info` of a checkpoint; any other model file has none."""
+    """The `info` of a checkpoint, on disk or in memory; any other model file has none."""
+    if isinstance(path, Live):
+        return origin_of(path.value)
     path = check_readable(path)
     if is_torch_file(path) or not is_safetensors(path):
         return {}

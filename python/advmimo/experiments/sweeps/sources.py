@@ -182,12 +182,16 @@ class Sources:
 
     def _paths(self, names: Sequence[str | Path]) -> list[str]:
         self.has_paths |= bool(names)
+        return [str(self._path(name)) for name in names]
+
+    def _path(self, name: str | Path) -> Path:
         # Absolute, since a file in the working folder could pass for a built-in name.
-        folder = self._study.folder.absolute()
-        return [str(folder / os.path.expanduser(name)) for name in names]  # noqa: PTH111
+        return self._study.folder.absolute() / os.path.expanduser(name)  # noqa: PTH111
 
     def _model_paths(self, sources: Sequence[str]) -> list[str]:
-        if len(sources) == 1 and not Path(sources[0]).suffix:
+        """As `_paths`, but the name of a shipped model stays as it is."""
+        is_bare = len(sources) == 1 and not Path(sources[0]).suffix
+        if is_bare and not self._path(sources[0]).is_file():
             return list(sources)
         return self._paths(sources)
 
