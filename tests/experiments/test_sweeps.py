@@ -211,6 +211,20 @@ def test_row_of_a_file_has_that_files_settings_and_its_study_can_be_run_again(tm
     assert again["rows"] == results["rows"]
 
 
+@pytest.mark.parametrize("line", ['folder = "a"\n', 'folder = "a"', '"Folder" = "a"\n'])
+def test_study_keeps_its_folder_when_it_is_written_elsewhere(tmp_path, line):
+    out = tmp_path / "out"
+    moved = parse_study(parse_study(POWER + line, tmp_path).text_in(out), out)
+    assert moved.folder.resolve() == (tmp_path / "a").resolve()
+
+
+def test_surrogate_with_no_suffix_is_found_beside_the_study(tmp_path):
+    save_checkpoint(tmp_path / "other", power.load_networks("model1", "mr"))
+    text = 'task = "power"\nsamples = 5\nattack = "fgsm"\nsurrogate = ["other", "model1"]'
+    from_file, shipped = run_sweep(text, tmp_path / "out", tmp_path)["rows"]
+    assert from_file["sum_se"] == shipped["sum_se"]
+
+
 def test_key_follows_the_training_data_and_all_of_a_users_code(tmp_path, monkeypatch):
     def keys(text):
         study = parse_study(text, tmp_path)

@@ -67,7 +67,7 @@ class Study:
             Its TOML, with a `folder` key by which its paths still lead to the same files.
         """
         way = os.path.relpath(self.folder.resolve(), other.resolve())
-        rest = re.sub(r"(?im)^\s*folder\s*=.*\n", "", self.text)
+        rest = re.sub(r"""(?im)^\s*["']?folder["']?\s*=.*\n?""", "", self.text)
         return f"folder = {json.dumps(way, ensure_ascii=False)}\n{rest}"
 
 
