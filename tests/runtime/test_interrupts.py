@@ -13,7 +13,15 @@ import pytest
 import torch
 from torch import nn
 
-from advmimo.experiments import TrainingRun, load_results, parse_study, run_sweep, train_model
+from advmimo.experiments import (
+    CertifyRun,
+    TrainingRun,
+    load_results,
+    parse_study,
+    run_certify,
+    run_sweep,
+    train_model,
+)
 from advmimo.io import load_checkpoint, save_checkpoint
 from advmimo.tasks import beam
 from advmimo_cli.main import main
@@ -89,6 +97,20 @@ def test_swallowed_interrupt_stops_training_at_its_next_report(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         train_model(beam.BeamTask(**SMALL), run, tmp_path / "m.safetensors", progress=swallow)
     assert (seen, list(tmp_path.iterdir())) == ([0], [])
+
+
+def test_swallowed_interrupt_stops_a_certificate_at_its_next_report():
+    seen = []
+
+    def swallow(label, done, total):
+        seen.append(label)
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    run = CertifyRun(task_settings={"arch": "model1"}, eps="1mm", samples=1, time_limit_s=0)
+    with pytest.raises(KeyboardInterrupt):
+        run_certify(run, progress=swallow)
+    assert len(seen) == 1
 
 
 def test_model_that_is_being_written_is_kept(tmp_path, monkeypatch):

@@ -23,6 +23,7 @@ from advmimo.models.origin import is_private
 from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
 from advmimo.results.runs import Run
 from advmimo.runtime.devices import resolve_device
+from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
 from advmimo.tasks.optional_members import OptionalMembers
 from advmimo.tasks.protocol import Sampling, Task, TestSet
@@ -80,9 +81,9 @@ def certify_model(
     if isinstance(model, Smoothed):
         return certify_smoothed(run, task, model, keep_inputs, progress)
     device, budgets = resolve_device(run.device), sorted(set(budgets_of(run, task)))
-    withholds = not run.disclose and is_private(model)
+    withholds, progress = not run.disclose and is_private(model), stopping(progress)
     sampling = Sampling(run.samples, run.seed, device, None, progress, withholds)
-    with evaluating(model.to(device)):
+    with interruptible(), evaluating(model.to(device)):
         test_set = task.test_set(model, sampling)
         # The networks are taken apart here, and so not again by each call.
         whole = replace(test_set.threat, norm=test_set.threat.norm_for(run.norm), per_network=False)
