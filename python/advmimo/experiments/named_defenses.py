@@ -92,7 +92,7 @@ def _training_attacks(task: Task, settings: DefenseSettings) -> list[BudgetedAtt
     threat, setup = task.threat_model, task.training_setup
     if "dp" in settings.names and setup.units_depend_on_data and parse_number(typed, "eps")[1]:
         raise InputError(
-            f"--eps {settings.eps} would leak the data that it is relative to; give a bare number"
+            f"--eps {typed} would leak the data that it is relative to; give a bare number"
         )
     norm = threat.norm_for(settings.norm)
     eps = threat.parse(typed, norm)
