@@ -35,7 +35,7 @@ from advmimo.threats.units import TimesRms
 DEFAULT_ATTACKS = ("random_sign", "fgsm", "mi_fgsm", "pgd")
 
 
-def attack_names(run: AttackRun, task: Task) -> list[str]:
+def _attack_names(run: AttackRun, task: Task) -> list[str]:
     usual = (*DEFAULT_ATTACKS, *getattr(task, "further_attacks", ()))
     return list(dict.fromkeys(run.attacks or usual))
 
@@ -114,7 +114,7 @@ def run_attacks(
         progress=progress,
     )
     norm = evaluation.settings.get("norm", "linf")
-    resolved = {"attacks": attack_names(run, task), "eps": budgets_of(run, task), "norm": norm}
+    resolved = {"attacks": _attack_names(run, task), "eps": budgets_of(run, task), "norm": norm}
     return described(evaluation, run, subject, **resolved, **_attack_options(run, task))
 
 
@@ -137,7 +137,7 @@ def check_run(run: AttackRun | CertifyRun, task: Task, is_smoothed: bool = False
 
 def _plan(run: AttackRun, task: Task) -> list[tuple[str, float, Attack]]:
     """Each attack at each budget, as `evaluate` takes them."""
-    names, objective = attack_names(run, task), task.training_setup.objective
+    names, objective = _attack_names(run, task), task.training_setup.objective
     for name in names:
         if ATTACKS[name].needs_threshold and objective(torch.zeros(1, 1)).threshold is None:
             raise InputError(
@@ -165,7 +165,7 @@ def _check_black_box(model: nn.Module, surrogate: nn.Module | None) -> None:
 
 def _attack_options(run: AttackRun, task: Task) -> Row:
     """Those that are given, each of which an attack must have."""
-    names, changes = attack_names(run, task), run.changes()
+    names, changes = _attack_names(run, task), run.changes()
     options = {
         each.field: changes[each.name]
         for each in options_of(AttackRun)

@@ -1,33 +1,28 @@
 """A verdict from both sides, for each budget: an attack first, then bounds on what survives."""
 
-import time
-from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
 
-from advmimo import certify
 from advmimo.backends.dispatch import Backend
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of, check_run, described
-from advmimo.experiments.evaluation import Evaluation, limited, testbed_of
-from advmimo.experiments.named_attacks import make_attack
+from advmimo.experiments.evaluation import Evaluation
+from advmimo.experiments.harm_limits import harm_limits
 from advmimo.experiments.smoothed_run import certify_smoothed
 from advmimo.experiments.specification import CertifyRun
 from advmimo.experiments.subjects import open_subject
-from advmimo.experiments.verdicts import ATTACK, Level, targets_of, verdicts
+from advmimo.experiments.verdicts import ATTACK, targets_of, verdicts
 from advmimo.models.isolation import evaluating
 from advmimo.models.noise import Smoothed
 from advmimo.models.origin import is_private
-from advmimo.results.metrics import VALUE_BOUND, Measurements, plain
+from advmimo.results.metrics import plain
 from advmimo.results.runs import Run
 from advmimo.runtime.devices import resolve_device
 from advmimo.runtime.interrupts import interruptible, stopping
 from advmimo.runtime.progress import Progress, silent
-from advmimo.tasks.optional_members import OptionalMembers
-from advmimo.tasks.protocol import Sampling, Task, TestSet
-from advmimo.threats.threat import Threat
+from advmimo.tasks.protocol import Sampling, Task
 
 
 def run_certify(
@@ -89,7 +84,7 @@ def certify_model(
         whole = replace(test_set.threat, norm=test_set.threat.norm_for(run.norm), per_network=False)
         threats = [replace(whole, eps=eps) for eps in budgets]
         has_threshold = targets_of(test_set, model)[0][0].objective.threshold is not None
-        levels = (verdicts if has_threshold else _limits)(
+        levels = (verdicts if has_threshold else harm_limits)(
             test_set, model, threats, run.time_limit_s, cast(Backend, run.backend), progress
         )
         runs = [
@@ -97,58 +92,4 @@ def certify_model(
             for eps, threat, (how, found, _) in zip(budgets, threats, levels, strict=True)
         ]
         kept = [each.x_adv for each in levels if keep_inputs]
-        evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
-    return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)
-
-
-def _limits(
-    test_set: TestSet,
-    model: nn.Module,
-    threats: Sequence[Threat],
-    time_limit_s: float,
-    backend: Backend,
-    progress: Progress,
-) -> list[Level]:
-    """With no threshold there is no verdict, but a limit on the harm.
-
-    Each budget gets an equal share of the time that the smaller ones have left.
-    """
-    testbed, levels, left = testbed_of(test_set, model, progress), list[Level](), time_limit_s
-    for threat in threats:
-        eps, started = threat.largest_eps, time.monotonic()
-        progress(f"Bounding at {eps:.3g}", 0, 1)
-        share = left / (len(threats) - len(levels))
-        proven = _proven(test_set, model, threat, share, backend, progress)
-        left -= min(time.monotonic() - started, share)
-        attack = make_attack(ATTACK, eps=eps, norm=threat.norm, backend=backend)
-        found = attack.evaluate(testbed, eps, f"Attacking at {eps:.3g}")
-        measured, x_adv = test_set.measure(found)
-        levels.append(Level(found.execution, measured | proven, x_adv))
-    return levels
-
-
-def _proven(
-    test_set: TestSet,
-    model: nn.Module,
-    threat: Threat,
-    seconds: float,
-    backend: Backend,
-    progress: Progress,
-) -> Measurements:
-    """The task's own `limits`, or what it makes of the possible choices.
-
-    For any other, as for a regression, it is `value_bound`: what the objective's mean cannot pass.
-    """
-    x, optional = test_set.x, OptionalMembers.of(test_set)
-    if optional.limits:
-        return optional.limits(model, threat, seconds, backend, progress)
-    options: dict[str, Any] = {"threat": threat, "time_limit_s": seconds, "backend": backend}
-    if optional.makes_a_choice and (
-        found := test_set.certified(certify.possible_choices(model, x, **options))
-    ):
-        return found
-    networks, objectives = zip(*targets_of(test_set, model)[0], strict=True)
-    bound = certify.upper_bound(networks, x, objectives, **options)
-    if not bound.isfinite().all():
-        raise InputError("there is no finite bound at so large an eps; float32 may overflow")
-    return plain({VALUE_BOUND: float(bound.mean())})
+        return Evaluation.of(task, test_set, sampling, runs, kept, threats)

@@ -67,7 +67,13 @@ class Evaluation(Shown):
 
     @classmethod
     def of(
-        cls, task: Task, test_set: TestSet, how: Sampling, runs: list[Run], kept: Sequence[Tensor]
+        cls,
+        task: Task,
+        test_set: TestSet,
+        how: Sampling,
+        runs: list[Run],
+        kept: Sequence[Tensor],
+        threats: Sequence[Threat] = (),
     ) -> Self:
         """Puts an evaluation together from its runs.
 
@@ -77,6 +83,7 @@ class Evaluation(Shown):
             how: The sampling that it was drawn with.
             runs: One for each attack and budget.
             kept: Each run's `x_adv`, or empty. What the test set exports is kept with them.
+            threats: Each run's, so that the settings say what its budget limits.
 
         Returns:
             The evaluation, whose settings are those of the task and the sampling.
@@ -85,11 +92,12 @@ class Evaluation(Shown):
         settings = {"task": task.name, **as_text(keyed(asdict(task.settings))), **drawn}
         if any(isinstance(run.eps, TimesRms) for run in runs):
             settings["eps_unit"] = "each sample's RMS"
+        settings |= _limited(threats)
         if not kept:
-            return cls(task, settings, runs, None)
+            return cls(task, settings, runs, None, how.withholds)
         clean, *attacked = ({"x": x, **test_set.export(x)} for x in (test_set.x, *kept))
         stacked = {f"{key}_adv": torch.stack([row[key] for row in attacked]) for key in attacked[0]}
-        return cls(task, settings, runs, clean | stacked)
+        return cls(task, settings, runs, clean | stacked, how.withholds)
 
     @cached_property
     def rows(self) -> list[Row]:
@@ -263,11 +271,10 @@ def evaluate(
                 kept.append(x_adv)
         survey = OptionalMembers.of(test_set).survey
         surveys = {eps: survey(known, eps) for eps in survey_at} if survey else {}
-    evaluation = replace(Evaluation.of(task, test_set, sampling, runs, kept), surveys=surveys)
-    return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)
+    return replace(Evaluation.of(task, test_set, sampling, runs, kept, threats), surveys=surveys)
 
 
-def limited(threats: Sequence[Threat]) -> Row:
+def _limited(threats: Sequence[Threat]) -> Row:
     """What the budgets limit, where that is not each of the model's inputs."""
     norm = " or ".join(sorted({each.norm for each in threats}))
     names = dict.fromkeys(each.variable_name for each in threats if not each.is_plain)

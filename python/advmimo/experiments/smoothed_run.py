@@ -13,7 +13,7 @@ from advmimo.attacks.problem import make_problem
 from advmimo.certify.smoothing import check_sampling, mean_ceiling, noisy_values
 from advmimo.errors import InputError
 from advmimo.experiments.attack_run import budgets_of
-from advmimo.experiments.evaluation import Evaluation, limited, testbed_of
+from advmimo.experiments.evaluation import Evaluation, testbed_of
 from advmimo.experiments.named_attacks import make_attack
 from advmimo.experiments.smoothed_test_set import SmoothedTestSet
 from advmimo.experiments.specification import CertifyRun
@@ -82,8 +82,7 @@ def certify_smoothed(
             found = plain(findings.threat.physical_eps()) | plain(facts) | found
             runs.append(Run.of(_ATTACK, eps, findings.execution, found, is_certificate=True))
             kept += [x_adv] * keep_inputs
-        evaluation = Evaluation.of(task, test_set, sampling, runs, kept)
-    return replace(evaluation, settings=evaluation.settings | limited(threats), withholds=withholds)
+        return Evaluation.of(task, test_set, sampling, runs, kept, threats)
 
 
 def _expectation(test_set: SmoothedTestSet, model: Smoothed) -> Expectation:
