@@ -3,7 +3,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
@@ -12,7 +12,11 @@ from advmimo.experiments.specification import AttackRun, CertifyRun
 from advmimo_cli.options import FailIf, Json, Overwrite, Report
 from advmimo_cli.output import print_json, progress_display
 
-_Job = Callable[..., "advmimo.experiments.Evaluation"]
+if TYPE_CHECKING:
+    from advmimo.experiments import Evaluation
+    from advmimo.results.conditions import Condition
+
+_Job = Callable[..., "Evaluation"]
 _FAILED_CHECK = 3
 
 
@@ -28,8 +32,9 @@ def attack(
     json: Json = False,
 ) -> None:
     """Attack a task's networks, and report how often they break."""
+    conditions = _conditions(fail_if, run.task)
     job = partial(advmimo.experiments.run_attacks, run, survey=report is not None)
-    _gated(partial(_evaluate, job, save, report, overwrite, json), run.task, fail_if or ())
+    _check(conditions, _evaluate(job, save, report, overwrite, json))
 
 
 def certify(
@@ -41,27 +46,31 @@ def certify(
     json: Json = False,
 ) -> None:
     """Say what share of inputs an attack breaks, and what share no attack can."""
+    conditions = _conditions(fail_if, run.task)
     job = partial(advmimo.experiments.run_certify, run)
-    _gated(partial(_evaluate, job, None, report, overwrite, json), run.task, fail_if or ())
+    _check(conditions, _evaluate(job, None, report, overwrite, json))
 
 
-def _gated(evaluate: _Job, task: str, fail_if: Sequence[str]) -> None:
-    """The conditions are read before the work, and applied once its results are written."""
+def _conditions(fail_if: Sequence[str] | None, task: str) -> "list[Condition]":
+    """Read before the work, so that a slip costs none of it."""
     from advmimo.results.conditions import Condition
     from advmimo.tasks.registry import task_class
 
-    conditions = list(map(Condition.parse, fail_if))
+    conditions = list(map(Condition.parse, fail_if or ()))
     for each in conditions:
         each.check_unit(task_class(task).reporting)
-    rows = evaluate().rows
-    if breaches := [line for each in conditions for line in each.breaches(rows)]:
+    return conditions
+
+
+def _check(conditions: "Sequence[Condition]", done: "Evaluation") -> None:
+    if breaches := [line for each in conditions for line in each.breaches(done.rows)]:
         print(*(f"Failed: {line}" for line in breaches), sep="\n", file=sys.stderr)
         raise Exit(_FAILED_CHECK)
 
 
 def _evaluate(
     job: _Job, save: Path | None, out: Path | None, overwrite: bool, json: bool
-) -> "advmimo.experiments.Evaluation":
+) -> "Evaluation":
     """Each place is held from before the job until it is written."""
     from advmimo.io.destinations import reserved
     from advmimo.report.writing import reserved_report
