@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from advmimo.errors import InputError
 from advmimo.io.files import PathLike, check_readable, parsing, write_atomically
 from advmimo.io.limits import check_unpacked_size
+from advmimo.io.sources import wanted_among
 
 _COMPRESSED, _OBJECT = 15, 17
 _TEXT = re.compile(rb"# Created by Octave|\s*-?\d\.\d+e[-+]\d")
@@ -36,7 +37,7 @@ def read_mat(path: PathLike, names: Collection[str] | None = None) -> dict[str, 
             return _read_hdf5(path, names)
         check_unpacked_size(_inflated_bytes(path), path)
         shapes = {name: shape for name, shape, _ in list_variables(path)}
-        wanted = _wanted(shapes, names)
+        wanted = wanted_among(shapes, names)
         check_unpacked_size(sum(8 * math.prod(shapes[name]) for name in wanted), path)
         variables = scipy.io.loadmat(path, appendmat=False, variable_names=wanted)
         return dict.fromkeys(wanted) | {
@@ -103,10 +104,6 @@ def _inflated_bytes(path: PathLike) -> int:
     return sum(struct.unpack_from(f"{order}II", inner)[1] for order, _, inner in _elements(path))
 
 
-def _wanted(present: Collection[str], names: Collection[str] | None) -> list[str]:
-    return [name for name in present if name in (names or ())] or list(present)
-
-
 def _is_numeric(attributes: Mapping[str, Any]) -> bool:
     """Text, objects such as tables, and empty arrays are stored as integers too."""
     is_other = "MATLAB_object_decode" in attributes or "MATLAB_empty" in attributes
@@ -119,7 +116,7 @@ def _read_hdf5(path: PathLike, names: Collection[str] | None) -> dict[str, Any]:
     from advmimo.io.hdf5 import declared_bytes, member, open_hdf5
 
     with open_hdf5(path) as file:
-        members = {name: member(file, name) for name in _wanted(list(file), names)}
+        members = {name: member(file, name) for name in wanted_among(list(file), names)}
         arrays = {name: array for name, array in members.items() if isinstance(array, h5py.Dataset)}
         check_unpacked_size(declared_bytes(arrays.values()), path)
         variables: dict[str, Any] = dict.fromkeys(name for name in members if name[0] != "#")

@@ -3,6 +3,7 @@
 import math
 import struct
 import zipfile
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from advmimo.errors import InputError
 from advmimo.io.files import parsing
 from advmimo.io.limits import check_unpacked_size
+from advmimo.io.sources import wanted_among
 from advmimo.io.stored import BLOCK_BYTES, InMemory, Rows, Stored
 
 _PICKLED = (
@@ -106,3 +108,16 @@ def _mapped(path: Path, name: str, header: _Header, offset: int) -> Stored:
         raise InputError(_PICKLED)
     shape = header.shape[::-1] if header.is_fortran else header.shape
     return Stored(name, _Mapped(path.absolute(), offset, shape, header.dtype), header.is_fortran)
+
+
+def read_npz(path: Path, names: Collection[str] | None) -> dict[str, NDArray[Any] | None]:
+    """Whole arrays, as `wanted_among` chooses them; None for one of pickled objects."""
+    with parsing(path, ".npz file"), zipfile.ZipFile(path) as archive:
+        entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
+        wanted = wanted_among(entries, names)
+        check_unpacked_size(sum(entries[name].file_size for name in wanted), path)
+        arrays = {}
+        for name in wanted:
+            with archive.open(entries[name]) as stream:
+                arrays[name] = read_npy(stream, entries[name].file_size, name)
+        return arrays

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +80,11 @@ def choose_array(typed: str, names: Sequence[str], file: Path) -> str:
     problem = "it holds several arrays" if places else f"it has no array {typed!r}, only"
     shown = [names[at] for at in places] or names
     raise InputError(f"{problem}: {listed(shown)}; name one, as in {file.name}:{shown[0]}")
+
+
+def wanted_among(present: Collection[str], names: Collection[str] | None) -> list[str]:
+    """A file's arrays: those of `names` if it has any of them, else all."""
+    return [name for name in present if name in (names or ())] or list(present)
 
 
 def listed(names: Sequence[str]) -> str:

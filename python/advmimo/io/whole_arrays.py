@@ -1,7 +1,6 @@
 """Users' arrays, read whole and found by the names that a task expects."""
 
 import math
-import zipfile
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +15,8 @@ from advmimo.io.datasets import array_names, open_array
 from advmimo.io.files import PathLike, parsing
 from advmimo.io.limits import check_unpacked_size
 from advmimo.io.matlab import read_mat
-from advmimo.io.numpy_files import read_npy
-from advmimo.io.sources import HDF5_SUFFIXES, check_data_file, parse_source
+from advmimo.io.numpy_files import read_npy, read_npz
+from advmimo.io.sources import HDF5_SUFFIXES, check_data_file, parse_source, wanted_among
 from advmimo.live import Live
 
 Numbers = NDArray[Any]
@@ -52,7 +51,7 @@ def read_arrays(path: PathLike, names: Collection[str] | None = None) -> Content
     if suffix == ".mat":
         return _numeric(read_mat(path, names), path)
     if suffix == ".npz":
-        return _numeric(_read_npz(path, names), path)
+        return _numeric(read_npz(path, names), path)
     with parsing(path, f"{suffix} file"):
         if suffix != ".npy":
             table = read_csv(path)
@@ -79,25 +78,12 @@ def _numeric(variables: dict[str, Any], path: Path) -> Contents:
 
 
 def _read_hdf5(path: Path, names: Collection[str] | None) -> dict[str, Numbers]:
-    present = array_names(path)
-    wanted = [name for name in present if name in (names or ())] or present
+    wanted = wanted_among(array_names(path), names)
     arrays = {name: open_array(f"{path}:{name}") for name in wanted}
     with parsing(path, "HDF5 file"):
         sizes = (math.prod(each.shape) * each.dtype.itemsize for each in arrays.values())
         check_unpacked_size(sum(sizes), path)
     return {name: each.take(slice(None)) for name, each in arrays.items()}
-
-
-def _read_npz(path: Path, names: Collection[str] | None) -> dict[str, Numbers | None]:
-    with parsing(path, ".npz file"), zipfile.ZipFile(path) as archive:
-        entries = {entry.filename.removesuffix(".npy"): entry for entry in archive.infolist()}
-        wanted = [name for name in entries if name in (names or ())] or list(entries)
-        check_unpacked_size(sum(entries[name].file_size for name in wanted), path)
-        arrays = {}
-        for name in wanted:
-            with archive.open(entries[name]) as stream:
-                arrays[name] = read_npy(stream, entries[name].file_size, name)
-        return arrays
 
 
 def as_rows(array: Numbers, name: str, width: int, samples_in: str) -> Numbers:
