@@ -8,7 +8,7 @@ from advmimo.graph.twin import twin
 from advmimo.io.files import parsing
 from advmimo.io.keras.building import build
 from advmimo.io.keras.files import open_model
-from advmimo.io.keras.weights import Blanks, Stored
+from advmimo.io.keras.weights import Blanks, FromFile
 
 
 def load_keras(path: Path) -> nn.Module:
@@ -21,4 +21,4 @@ def load_keras(path: Path) -> nn.Module:
         blanks = Blanks()
         shape = model.input_shape() or store.input_shape(model)
         build(model, shape, blanks)
-        return twin(build(model, shape, Stored(store.find(model, blanks.needs))))
+        return twin(build(model, shape, FromFile(store.find(model, blanks.needs))))

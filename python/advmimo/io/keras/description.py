@@ -144,12 +144,10 @@ def plain(value: Any) -> Any:
         return value
     inside = value.get("config", value.get("items"))
     match value.get("class_name"):
-        case "__tuple__" | "TensorShape":
+        case "__tuple__" | "TensorShape" | "__slice__":
             return plain(inside)
         case "__numpy__" | "__tensor__" if inside:
             return inside["value"]
-        case "__slice__":
-            return plain(inside)
         case "__ellipsis__":
             return ...
         case None if value.keys() == {"start", "stop", "step"}:

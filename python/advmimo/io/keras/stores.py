@@ -2,6 +2,7 @@
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -37,7 +38,7 @@ Needs = Mapping[Layer, Mapping[str, Shape]]
 Found = dict[Slot, h5py.Dataset]
 
 
-class Store:
+class Store(ABC):
     def __init__(self, path: Path, is_paired: bool) -> None:
         self.path = path
         self.is_paired = is_paired
@@ -62,11 +63,13 @@ class Store:
                 return (self._kernel(folder, layer).shape[0],)
         raise InputError("it does not state its input's shape; begin the model with a keras.Input")
 
+    @abstractmethod
     def _find(self, model: Layer, needs: Needs) -> Found:
-        raise NotImplementedError
+        """The array for each weight that is needed, whatever its shape."""
 
+    @abstractmethod
     def _kernel(self, folder: str, layer: Layer) -> h5py.Dataset:
-        raise NotImplementedError
+        """That of one of the model's own dense layers."""
 
     def _misfit(self, cause: str) -> InputError:
         return InputError("the weights are not those of the JSON: " * self.is_paired + cause)

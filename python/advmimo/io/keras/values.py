@@ -36,7 +36,7 @@ class Draft:
         check_model_size(layers=len(self.graph.nodes) + 1)
         return self.graph.add(op, *inputs)
 
-    def permuted(self, index: int, op: Permute) -> int:
+    def moved(self, index: int, op: Permute | Reshape) -> int:
         if (op, index) not in self.moves:
             self.moves[op, index] = self.add(op, index)
         return self.moves[op, index]
@@ -44,23 +44,11 @@ class Draft:
     def reshaped(self, index: int, shape: Shape) -> int:
         if index and isinstance((node := self.graph.nodes[index - 1]).op, Reshape):
             (index,) = node.inputs
-        if self.graph.shape(index) == shape:
-            return index
-        op = Reshape(shape)
-        if (op, index) not in self.moves:
-            self.moves[op, index] = self.add(op, index)
-        return self.moves[op, index]
+        return index if self.graph.shape(index) == shape else self.moved(index, Reshape(shape))
 
     def finished(self, output: "Value") -> Graph:
         """With `output` in Keras's layout, and only the nodes that lead to it."""
-        used = {output.in_order().index}
-        for index, node in reversed(list(enumerate(self.graph.nodes, 1))):
-            used.update(node.inputs if index in used else ())
-        graph = Graph(self.graph.input_shape, [])
-        renumbered = {old: new for new, old in enumerate(sorted(used | {0}))}
-        for index, node in enumerate(self.graph.nodes, 1):
-            if index in used:
-                graph.nodes.append(replace(node, inputs=tuple(renumbered[i] for i in node.inputs)))
+        graph = self.graph.up_to(output.in_order().index)
         if not graph.nodes:
             graph.add(Identity())
         return graph
@@ -147,7 +135,7 @@ class Value:
         if x._lies(order):
             index = x.draft.reshaped(x.index, tuple(x.shape[axis] for axis in order))
         else:
-            index = x.draft.permuted(x.index, x._move(order))
+            index = x.draft.moved(x.index, x._move(order))
         return Value(x.draft, x.index if order == x.order else index, order)
 
     def with_first(self, *axes: int) -> "Value":

@@ -51,7 +51,7 @@ class Blanks:
         return values
 
 
-class Stored:
+class FromFile:
     """As `Blanks`, with the file's values."""
 
     def __init__(self, found: Found) -> None:
@@ -75,4 +75,4 @@ class Stored:
         return self._parameters[key]
 
 
-Weights = Blanks | Stored
+Weights = Blanks | FromFile

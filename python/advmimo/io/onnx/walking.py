@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
+import advmimo.io.onnx.nodes  # noqa: F401  Importing it fills the registry.
 from advmimo.errors import InputError
 from advmimo.graph.ops.base import Unsupported
 from advmimo.io.onnx.builder import Builder, extent
-from advmimo.io.onnx.calls import Call, Result
+from advmimo.io.onnx.calls import CONVERSIONS, Call, Result
 from advmimo.io.onnx.file import OnnxFile, nested_nodes
-from advmimo.io.onnx.nodes import CONVERSIONS
 from advmimo.io.onnx.values import Refusal, Rows
 
 # These read none of a constant's numbers.

@@ -1,7 +1,6 @@
 """The conversion of each kind of node, a family to a file. Importing one registers its nodes."""
 
-from advmimo.io.onnx.calls import CONVERSIONS
-from advmimo.io.onnx.nodes import (
+from advmimo.io.onnx.nodes import (  # noqa: F401
     activations,
     arithmetic,
     constants,
@@ -16,20 +15,3 @@ from advmimo.io.onnx.nodes import (
     selection,
     windows,
 )
-
-__all__ = [
-    "CONVERSIONS",
-    "activations",
-    "arithmetic",
-    "constants",
-    "indexing",
-    "layout",
-    "normalisation",
-    "products",
-    "recurrent",
-    "reductions",
-    "resizing",
-    "scikit",
-    "selection",
-    "windows",
-]
