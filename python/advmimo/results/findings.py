@@ -25,7 +25,7 @@ def default_finding(results: Results) -> str:
     for metric in results.schema.curves(runs)[:1]:
         worst = most_harmful(runs, metric)
         first = f"At {budget_of(results, worst)}, {attacker_of(results, worst)} "
-        first += harm_text(worst, metric) + where_text(results, worst)
+        first += _harm_text(worst, metric) + where_text(results, worst)
         return f"{first}. {beside_text(results, runs, worst, metric)}".strip()
     return ""
 
@@ -81,7 +81,7 @@ def attacker_of(results: Results, run: Run) -> str:
     return name if name.isupper() else f"the attack “{name}”"
 
 
-def harm_text(run: Run, metric: Metric) -> str:
+def _harm_text(run: Run, metric: Metric) -> str:
     """What the attacker does, as in "takes the accuracy from 93.1 to 12.0%"."""
     if metric == BROKEN:
         return f"breaks {_share_broken(metric, run[metric])}"
@@ -121,7 +121,7 @@ def beside_text(results: Results, runs: Sequence[Run], worst: Run, metric: Metri
         each_case = (most_harmful(case, metric) for case in cases)
         best = min(each_case, key=lambda run: harm(run, metric))
         point = results.schema.point_text(best.coordinates, keys)
-        done = f"{attacker_of(results, best)} {harm_text(best, metric)}"
+        done = f"{attacker_of(results, best)} {_harm_text(best, metric)}"
         return f"In the best case at that budget ({point}), {done}."
     if stuck := worst.get(STUCK):
         return f"It found no way to move {stuck:.1%} of inputs, so more harm may be possible."

@@ -1,4 +1,4 @@
-"""Results as they are stored, read into types. No other module knows their keys."""
+"""Results as they are stored, read into types, so that tables and figures need know no key."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
