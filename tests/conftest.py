@@ -11,7 +11,7 @@ from hypothesis.internal.conjecture import providers
 
 from advmimo import backends
 from advmimo_cli.main import main
-from tests.support import Path as AttackPath
+from tests.support import AttackPath
 from tests.targets import TARGETS
 
 hypothesis.settings.register_profile(

@@ -101,7 +101,7 @@ class Foreign:
 
 
 @dataclass(frozen=True)
-class Path:
+class AttackPath:
     """One way to run an attack. Calling it checks that this way was really taken."""
 
     kernel: str | None

@@ -18,11 +18,7 @@ Z = X + 1j * X[::-1]
 NAMES = np.array(["BPSK", "16QAM", "FM", "é"] * 10)
 ALL = slice(None)
 MAT_73 = b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM"
-
-
-@pytest.fixture(autouse=True)
-def in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def hdf5(values, **options):

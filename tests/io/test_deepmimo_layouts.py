@@ -10,7 +10,7 @@ import torch
 
 from advmimo import InputError
 from advmimo.tasks import beam
-from tests.io.test_deepmimo import (
+from tests.io.deepmimo_folders import (
     POSITIONS,
     STATION_POSITIONS,
     STATIONS,

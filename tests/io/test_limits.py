@@ -1,7 +1,6 @@
 """A file past the limits is refused within a second, with little memory."""
 
 import json
-import subprocess
 import sys
 
 import h5py
@@ -10,27 +9,8 @@ import pytest
 import safetensors.torch
 
 from tests.io.onnx.support import onnx, write
+from tests.io.support import load_under_cap
 
-# Processor time, as other work on the machine lengthens the time on the clock.
-LOADER = """
-import json, resource, sys, time
-import h5py, onnx, torch
-from advmimo import InputError
-from advmimo.io import load_model
-
-torch.set_num_threads(1)
-with open("/proc/self/statm") as file:
-    cap = int(file.read().split()[0]) * resource.getpagesize() + 2**29
-resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for path in sys.argv[1:]:
-    start = time.process_time()
-    try:
-        load_model(path)
-        message = "loaded"
-    except InputError as error:
-        message = str(error)
-    print(json.dumps([message, time.process_time() - start]))
-"""
 BIG = 10**5
 ACTIVATIONS, FOLDED = "activations for each row; the limit", "constants fold to"
 
@@ -129,9 +109,7 @@ def refusals(folder):
     """For each file: what its error should say, what it said, and the seconds, for `bench`."""
     makers = onnx_files, checkpoints, keras_files
     messages, paths = zip(*(case for make in makers for case in make(folder)), strict=True)
-    done = subprocess.run([sys.executable, "-c", LOADER, *paths], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    results = zip(messages, map(json.loads, done.stdout.splitlines()), strict=True)
+    results = zip(messages, load_under_cap(paths, "h5py, onnx", 2**29), strict=True)
     return [(wanted, *found) for wanted, found in results]
 
 

@@ -1,6 +1,5 @@
 """Files that Keras, ONNX and torch themselves wrote."""
 
-import os
 import zipfile
 
 import numpy as np
@@ -15,7 +14,6 @@ from advmimo.io import load_model, save_checkpoint
 from advmimo.objectives import SumAbove
 from tests.support import batch_norm, mlp
 
-os.environ["KERAS_BACKEND"] = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 
@@ -33,8 +31,7 @@ def assert_loads_as(path, x, expected, **options):
 @pytest.mark.parametrize("suffix", [".h5", ".keras"])
 @pytest.mark.parametrize("functional", [False, True])
 @pytest.mark.parametrize("dense", [True, False])
-def test_keras(tmp_path, suffix, functional, dense):
-    keras = pytest.importorskip("keras")
+def test_keras(keras, tmp_path, suffix, functional, dense):
     kinds, x = keras.layers, 100 + 30 * torch.randn(20, 4)
     adapted = kinds.Normalization()
     adapted.adapt(x.numpy())
@@ -126,19 +123,14 @@ def test_onnx_in_matlabs_style_and_its_faults(tmp_path):
     onnx = pytest.importorskip("onnx")
     from onnx.reference import ReferenceEvaluator
 
-    path, x, model = tmp_path / "inner" / "m.onnx", torch.randn(9, 4), matlab_style(onnx)
-    path.parent.mkdir()
+    path, x, model = tmp_path / "m.onnx", torch.randn(9, 4), matlab_style(onnx)
     (expected,) = ReferenceEvaluator(model).run(None, {"x": x.view(9, 1, 4, 1).numpy()})
     onnx.save(model, path, save_as_external_data=True, location="m.data", size_threshold=0)
     assert_loads_as(path, x, expected)
 
-    (path.parent / "m.data").rename(tmp_path / "m.data")
-    escaping, huge = onnx.load(path, load_external_data=False), matlab_style(onnx)
-    for tensor in escaping.graph.initializer:
-        tensor.external_data[0].value = "../m.data"
+    huge = matlab_style(onnx)
     huge.graph.initializer[1].dims[0] = 10**12
     for faulty, message in [
-        (escaping, "outside the model's folder"),
         (huge, "the limit is"),
         (matlab_style(onnx, "Sin"), r"'middle' \(Sin\) is not supported"),
     ]:

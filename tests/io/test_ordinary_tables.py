@@ -16,11 +16,7 @@ DROPS = flat_positions(POSITIONS).numpy()
 RANDOM = np.random.default_rng(0)
 INPUTS, TARGETS = RANDOM.normal(0, 0.1, (60, 12)), RANDOM.uniform(0, 1, (60, 8))
 FEATURES = [f"p{index}" for index in range(12)]
-
-
-@pytest.fixture(autouse=True)
-def _in_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+pytestmark = pytest.mark.usefixtures("in_empty_folder")
 
 
 def write(name, table, header=()):

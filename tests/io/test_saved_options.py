@@ -1,7 +1,6 @@
 """Every option in a model file is followed or refused by name, and sound files are not refused."""
 
 import json
-import os
 import zipfile
 
 import h5py
@@ -14,19 +13,13 @@ from advmimo import InputError
 from advmimo.io import load_model
 from advmimo.io.matlab import read_mat
 from advmimo.io.models import read_model
-from tests.io.test_checkpoints_and_keras import KERNELS, write_keras
+from tests.io.keras.written import KERNELS, write_keras
 from tests.support import BOUNDED, batch_norm, mlp
 from tests.tasks.test_user_data import write_v73
 
-os.environ["KERAS_BACKEND"] = "torch"
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 X = torch.randn(9, 4, generator=torch.Generator().manual_seed(0))
 WEIGHT = np.arange(-4, 4, dtype="f").reshape(4, 2) / 8
-
-
-@pytest.fixture
-def keras():
-    return pytest.importorskip("keras")
 
 
 @pytest.fixture

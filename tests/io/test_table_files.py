@@ -10,13 +10,13 @@ from advmimo import InputError
 from advmimo.io import load_model
 from advmimo.io.whole_arrays import read_arrays
 from advmimo.tasks import beam
-from tests.io.test_deepmimo import write_v2, write_v3, write_v4
+from tests.io.deepmimo_folders import write_v2, write_v3, write_v4
+from tests.io.support import POINTER
 from tests.tasks.test_user_data import write_v73
 
 VALUES = [[1.5, -2.0, 300.0], [4.0, 5.25, 6.0]]
 NAMES = ["x", "y", "z"]
 BODY = "1.5,-2,3e2\n4,5.25,6\n"
-POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1\n"
 
 
 def read_text(folder, text):

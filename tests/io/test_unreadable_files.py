@@ -12,8 +12,8 @@ from advmimo.experiments import load_results, load_study
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.io.files import DamagedFileError, parsing
 from advmimo.tasks import beam, power
+from tests.io.support import POINTER
 
-POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1\n"
 READERS = [
     *((load_model, suffix) for suffix in (".h5", ".keras", ".onnx", ".pt", ".safetensors")),
     (power.load_dataset, ".safetensors"),

@@ -25,7 +25,7 @@ from advmimo.objectives import ChoiceCost, CrossEntropy, Margin, SquaredError, S
 from tests.backends.random_graphs import random_graph
 from tests.backends.test_sparse_products import network as quiet_network
 from tests.processors import bound_jobs, image_jobs, training_jobs
-from tests.support import Path, batch_norm, linear, mlp
+from tests.support import AttackPath, batch_norm, linear, mlp
 from tests.targets import Cpu
 
 # A whole tile of the widest vectors, and a part of a vector of any width.
@@ -45,7 +45,7 @@ SEARCHES = {
     "momentum": (attacks.mi_fgsm, {"steps": 3, "decay": 0.8}),
     "restarts": (attacks.auto, {"steps": 2, "restarts": 2, "samples": 0, "coarse_restarts": False}),
 }
-LOOP, PASS, STEP = (Path(kernel, Cpu("avx2")) for kernel in ("loop", "pass", "step"))
+LOOP, PASS, STEP = (AttackPath(kernel, Cpu("avx2")) for kernel in ("loop", "pass", "step"))
 
 
 def dense():

@@ -1,32 +1,14 @@
 """A file past the limits is refused at once, and before anything large is allocated."""
 
-import json
-import subprocess
 import sys
 
 import h5py
 import pytest
 
 from tests.io.keras.written import entry, write
+from tests.io.support import load_under_cap
 
 WIDE = 2**25
-# Processor time, since the machine may be busy.
-PROGRAM = """
-import json, resource, sys, time
-import advmimo.io.keras
-from advmimo import InputError
-from advmimo.io import load_model
-
-with open("/proc/self/statm") as file:
-    cap = int(file.read().split()[0]) * resource.getpagesize() + 100 * 2**20
-resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-for path in sys.argv[1:]:
-    start = time.process_time()
-    try:
-        load_model(path)
-    except InputError as error:
-        print(json.dumps([str(error), time.process_time() - start]))
-"""
 
 
 def doubling(depth):
@@ -75,10 +57,8 @@ def files(folder):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_refusal_takes_under_a_second_and_little_memory(tmp_path):
     causes = dict(files(tmp_path))
-    done = subprocess.run([sys.executable, "-c", PROGRAM, *causes], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    for cause, line in zip(causes.values(), done.stdout.splitlines(), strict=True):
-        message, seconds = json.loads(line)
+    results = load_under_cap(causes, "advmimo.io.keras", 100 * 2**20)
+    for cause, (message, seconds) in zip(causes.values(), results, strict=True):
         assert cause in message
         assert "the limit is" in message
         assert seconds < 1, message

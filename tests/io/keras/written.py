@@ -30,3 +30,31 @@ def write(path, shape, layers, arrays=None, *, alone=False, backend="tensorflow"
                 given = {"shape": array, "dtype": "f"} if type(array) is tuple else {"data": array}
                 group.create_dataset(f"{layer}/{name}:0", **given)
     return model
+
+
+KERNELS = [np.random.default_rng(0).normal(size=shape).astype("f") for shape in [(4, 6), (6, 2)]]
+
+
+def write_keras(path, middle=(), activation="elu", wiring=None):
+    """Dense(6, activation), the layers in `middle`, then Dense(2) with no bias."""
+    layers = [
+        ("InputLayer", {"name": "in"}),
+        ("Dense", {"name": "a", "units": 6, "activation": activation}),
+        *middle,
+        ("Dense", {"name": "b", "units": 2, "activation": "linear", "use_bias": False}),
+    ]
+    config = {"layers": [{"class_name": kind, "config": fields} for kind, fields in layers]}
+    if wiring:
+        for layer, source in zip(config["layers"][1:], wiring, strict=True):
+            layer["inbound_nodes"] = [[[source, 0, 0, {}]]]
+        config["output_layers"] = [["b", 0, 0]]
+    with h5py.File(path, "w") as file:
+        kind = "Functional" if wiring else "Sequential"
+        file.attrs["model_config"] = json.dumps({"class_name": kind, "config": config})
+        weights = {"a": {"kernel": KERNELS[0], "bias": np.ones(6)}, "b": {"kernel": KERNELS[1]}}
+        for layer, arrays in weights.items():
+            group = file.create_group(f"model_weights/{layer}")
+            group.attrs["weight_names"] = np.array([f"{layer}/{n}:0" for n in arrays], dtype="S")
+            for name, array in arrays.items():
+                group[f"{layer}/{name}:0"] = array
+    return path

@@ -1,13 +1,10 @@
-"""Checkpoints and Keras files, sound and damaged."""
+"""Checkpoints, sound and damaged."""
 
-import json
 import math
 import os
 import pickle
 import random
 
-import h5py
-import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -17,6 +14,7 @@ from advmimo import InputError, Joint
 from advmimo.io import load_checkpoint, load_model, save_checkpoint
 from advmimo.io.checkpoints import FORMAT
 from advmimo.io.container import Format
+from tests.io.keras.written import write_keras
 from tests.support import mlp
 
 
@@ -143,95 +141,6 @@ def test_pickles_are_never_run(tmp_path, name):
     with pytest.raises(InputError, match=name):
         load_model(tmp_path / name)
     assert not (tmp_path / "ran").exists()
-
-
-KERNELS = [np.random.default_rng(0).normal(size=shape).astype("f") for shape in [(4, 6), (6, 2)]]
-
-
-def write_keras(path, middle=(), activation="elu", wiring=None):
-    """Dense(6, activation), the layers in `middle`, then Dense(2) with no bias."""
-    layers = [
-        ("InputLayer", {"name": "in"}),
-        ("Dense", {"name": "a", "units": 6, "activation": activation}),
-        *middle,
-        ("Dense", {"name": "b", "units": 2, "activation": "linear", "use_bias": False}),
-    ]
-    config = {"layers": [{"class_name": kind, "config": fields} for kind, fields in layers]}
-    if wiring:
-        for layer, source in zip(config["layers"][1:], wiring, strict=True):
-            layer["inbound_nodes"] = [[[source, 0, 0, {}]]]
-        config["output_layers"] = [["b", 0, 0]]
-    with h5py.File(path, "w") as file:
-        kind = "Functional" if wiring else "Sequential"
-        file.attrs["model_config"] = json.dumps({"class_name": kind, "config": config})
-        weights = {"a": {"kernel": KERNELS[0], "bias": np.ones(6)}, "b": {"kernel": KERNELS[1]}}
-        for layer, arrays in weights.items():
-            group = file.create_group(f"model_weights/{layer}")
-            group.attrs["weight_names"] = np.array([f"{layer}/{n}:0" for n in arrays], dtype="S")
-            for name, array in arrays.items():
-                group[f"{layer}/{name}:0"] = array
-    return path
-
-
-@pytest.mark.parametrize(
-    ("options", "activation"),
-    [
-        ({}, lambda z: np.where(z > 0, z, np.expm1(z))),
-        ({"wiring": ["in", "a"], "activation": "tanh"}, np.tanh),
-        (
-            {"activation": "linear", "middle": [("LeakyReLU", {"alpha": 0.3}), ("Dropout", {})]},
-            lambda z: np.maximum(z, 0.3 * z),
-        ),
-        (
-            {"activation": "linear", "middle": [("Activation", {"activation": "sigmoid"})]},
-            lambda z: 1 / (1 + np.exp(-z)),
-        ),
-    ],
-)
-def test_keras_file_gives_its_function(tmp_path, options, activation):
-    model, x = load_model(write_keras(tmp_path / "M.H5", **options)), torch.randn(9, 4)
-    assert not model.training
-    expected = activation(x.numpy() @ KERNELS[0] + 1) @ KERNELS[1]
-    np.testing.assert_allclose(model(x).detach(), expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"middle": [("Lambda", {"name": "mine"})]}, r"'mine' \(Lambda\) is not supported"),
-        ({"middle": [("ReLU", {"name": "jumps", "threshold": 1})]}, "'jumps'"),
-        ({"activation": "sparsemax"}, "'sparsemax' of 'a' is not supported"),
-        ({"activation": "LeakyReLU"}, "'LeakyReLU' of 'a' is not supported"),
-        ({"wiring": ["b", "a"]}, "cycle"),
-    ],
-)
-def test_what_keras_cannot_be_read_as_is_named(tmp_path, options, message):
-    with pytest.raises(InputError, match=message):
-        load_model(write_keras(tmp_path / "m.h5", **options))
-
-
-@pytest.mark.parametrize(
-    ("replace", "message"),
-    [
-        (lambda file, name: None, "missing"),
-        (lambda file, name: file.create_dataset(name, data=np.full((6, 2), np.nan)), "NaN"),
-        (lambda file, name: file.create_dataset(name, data=np.ones((5, 2))), r"not \[6, 2\]"),
-        (lambda file, name: file.create_dataset(name, (10**6, 10**6), "f"), "the limit is"),
-        (lambda file, name: file.update({name: h5py.ExternalLink("other.h5", "w")}), "missing"),
-        (
-            lambda file, name: file.create_dataset(name, (6, 2), "f", external="other.bin"),
-            "in other files",
-        ),
-        (lambda file, name: file.attrs.pop("model_config"), "holds no architecture"),
-    ],
-)
-def test_bad_keras_weights_are_named(tmp_path, replace, message):
-    path, name = write_keras(tmp_path / "m.h5"), "model_weights/b/b/kernel:0"
-    with h5py.File(path, "a") as file:
-        del file[name]
-        replace(file, name)
-    with pytest.raises(InputError, match=message):
-        load_model(path)
 
 
 def test_truncated_or_corrupted_files_never_give_a_traceback(tmp_path):
