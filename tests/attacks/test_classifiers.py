@@ -17,7 +17,8 @@ from advmimo.graph.logits import without_softmax
 from advmimo.graph.reading import graphs_of
 from advmimo.objectives import CrossEntropy, Margin
 from advmimo.results import metrics
-from advmimo.tasks.simple import SimpleTask, SimpleTestSet
+from advmimo.tasks.simple import SimpleTask
+from advmimo.tasks.simple_test_set import SimpleTestSet
 from advmimo.training.plan import Attacker, Records
 from tests.support import Headed, linear, mlp, seeded
 

@@ -21,7 +21,7 @@ from advmimo.graph.weights import affine
 from advmimo.io import save_checkpoint
 from advmimo.io.csv.numbers import read_csv
 from advmimo.tasks import beam, power
-from advmimo.tasks.power import geometry, test_set
+from advmimo.tasks.power import choosing, geometry
 from advmimo.tasks.power.user_data import flat_positions, read_drops
 
 ROOT = Path(__file__).parents[2]
@@ -177,7 +177,7 @@ def test_oversized_and_damaged_files_are_refused(tmp_path):
 
 @pytest.fixture
 def run(run, monkeypatch):
-    monkeypatch.setattr(test_set, "SIMULATED_SE_DROPS", 2)
+    monkeypatch.setattr(choosing, "SIMULATED_SE_DROPS", 2)
     return run
 
 

@@ -9,7 +9,7 @@ from advmimo import InputError, Joint
 from advmimo.models.layers import SumLimit
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import power
-from advmimo.tasks.power import test_set
+from advmimo.tasks.power import choosing
 from advmimo.tasks.power.geometry import base_stations
 from advmimo.tasks.protocol import Sampling
 from tests.support import linear, seeded
@@ -40,7 +40,7 @@ def test_fading_follows_the_drop_and_the_seed_but_not_the_row():
 
 
 def test_a_test_set_gives_a_drop_its_own_fading_in_any_row(monkeypatch):
-    monkeypatch.setattr(test_set, "SIMULATED_SE_DROPS", 2)
+    monkeypatch.setattr(choosing, "SIMULATED_SE_DROPS", 2)
     model = Joint([nn.Sequential(linear(torch.zeros(5, 40), 90.0), SumLimit(5, 500.0))] * 4)
     task = power.PowerTask(antennas=16)
     signal = task.test_set(model, Sampling(4)).gains.signal

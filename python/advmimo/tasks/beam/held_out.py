@@ -1,31 +1,25 @@
 """The users that a model may be tested on: those that it is known not to have been trained on."""
 
-import math
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from advmimo.errors import InputError
-from advmimo.io.datasets import files_of
 from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.results.rows import Row
-from advmimo.results.stored import defense_names
-from advmimo.tasks.beam.fit import beats_constant_beam, check_first_beam, check_fit
+from advmimo.tasks.beam.fit import check_first_beam, check_fit
 from advmimo.tasks.beam.input_checks import check_column_order
-from advmimo.tasks.beam.outputs import outputs_of
+from advmimo.tasks.beam.numbered import IF_NEW, records_of
 from advmimo.tasks.beam.settings import SHIPPED, Settings
-from advmimo.tasks.beam.splits import numbered_split, numbered_test_size
+from advmimo.tasks.beam.splits import numbered_split
 from advmimo.tasks.beam.users import ArrayUsers, SplitUsers
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
 from advmimo.tasks.splits import in_test_share
 
-_IF_NEW = "if no row of this data was trained on, give --split all"
 _NOTHING = torch.zeros(0, dtype=torch.int64)
 _MOST_SCALE_CHANGE = 3.0
 _ROWS_OF_ANY_ORDER = 16
-_ROWS_COMPARED = 4000
-_STANDARD_ERRORS = 4.0
 
 
 def record_of(users: SplitUsers) -> Row:
@@ -68,7 +62,7 @@ def check_split(settings: Settings, info: Row) -> None:
     if split != "all" and settings.splits_by_group != bool(info["settings"].get("split_by")):
         raise InputError(
             "the model was trained on rows of every group, so none is held out; train it with "
-            f"--split-by or, {_IF_NEW}"
+            f"--split-by or, {IF_NEW}"
         )
     if split == "all" and any(_is_own_shipped(settings, each) for each in trainings):
         raise InputError("the model was trained on this scenario; leave out --split all")
@@ -121,7 +115,7 @@ def _unseen_by_base(users: SplitUsers, info: Row) -> SplitUsers:
         return users
     served = users.on_either_side
     train = served[numbered_split(len(served)).train]
-    is_its_data = _records_of(len(train), info) == record["records"]
+    is_its_data = records_of(len(train), info) == record["records"]
     if is_its_data and info["settings"].get("split") != "area":
         return _without(users, torch.isin(users.test, train))
     return users
@@ -137,7 +131,7 @@ def _without_fingerprinted(users: SplitUsers, record: Row) -> SplitUsers:
         raise InputError(
             "the data resembles the model's training data, but its values have changed, as by "
             "rounding or scaling, so the rows that were held out cannot be told; give the data as "
-            f"it was or, {_IF_NEW}"
+            f"it was or, {IF_NEW}"
         )
     if users.groups is not None:
         suspect = suspect | _in_training_groups(users.groups, users.keys, record)[users.test]
@@ -203,67 +197,5 @@ def _check_counts(users: SplitUsers, counts: Row) -> None:
         raise InputError(
             "the data has changed since the model was trained, by more than rows added at its end, "
             "and a private model keeps no record of its rows, so those that were held out cannot "
-            f"be told; give the data as it was or, {_IF_NEW}"
+            f"be told; give the data as it was or, {IF_NEW}"
         )
-
-
-def check_numbered_split(users: SplitUsers, model: nn.Module, info: Row) -> None:
-    """For a checkpoint of 0.1.0, whose split went by row numbers and which recorded only a count.
-
-    The model itself is the witness: it has a lower error on the rows that it was trained on.
-    """
-    served = users.on_either_side
-    records = info["data"]["records"]
-
-    def remembers(train: Tensor, test: Tensor) -> bool:
-        return _has_lower_error(users, model, train[:records], test)
-
-    def remembers_split_of(count: int) -> bool:
-        train, test = (served[side[side < len(served)]] for side in numbered_split(count))
-        return remembers(train, test)
-
-    if users.settings.split == "all":
-        if remembers_split_of(len(served)):
-            raise InputError("the model was trained on this data; leave out --split all")
-        return
-    if remembers(users.train, users.test) or not beats_constant_beam(users, model, users.train):
-        return
-    sizes = [
-        count
-        for count in range(max(len(served) - 3, 1), len(served) + 4)
-        if _records_of(count - numbered_test_size(count), info) == records
-    ]
-    if _records_of(len(users.train), info) != records or any(map(remembers_split_of, sizes)):
-        cause = f"the data no longer seems to have the {records:,} training rows that it had"
-    elif _last_change(users) > info.get("written", math.inf):
-        cause = "the data was written after the checkpoint"
-    else:
-        return
-    raise InputError(
-        f"the model is from advmimo 0.1.0, which held rows out by their numbers, and {cause}, so "
-        "the test could be on training rows. Train it again; or, if no row was added, removed or "
-        f"moved, give --split numbered; or, {_IF_NEW}"
-    )
-
-
-def _records_of(training: int, info: Row) -> int:
-    """What 0.1.0 recorded for that many training rows: its iterative training set some aside."""
-    iterative = "IterativeTraining" in defense_names(info)
-    return training - min(training // 10, 2000) * (iterative and not info.get("privacy"))
-
-
-def _last_change(users: SplitUsers) -> float:
-    places = filter(None, map(files_of, users.settings.data or [users.settings.scenario]))
-    files = (file for place in places for file in (place, *place.rglob("*")) if file.is_file())
-    return max((file.stat().st_mtime for file in files), default=-math.inf)
-
-
-def _has_lower_error(users: SplitUsers, model: nn.Module, train: Tensor, test: Tensor) -> bool:
-    """By the Mann-Whitney test."""
-    ones, others = (
-        (outputs_of(model, users.inputs[rows]) - users.targets(rows)).square().mean((1, 2))
-        for rows in (train[:_ROWS_COMPARED], test[:_ROWS_COMPARED])
-    )
-    pairs = len(ones) * len(others)
-    wins = float(torch.searchsorted(ones.sort().values, others).sum()) - pairs / 2
-    return wins > _STANDARD_ERRORS * math.sqrt(pairs * (len(ones) + len(others) + 1) / 12)

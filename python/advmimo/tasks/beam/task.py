@@ -17,6 +17,7 @@ from advmimo.tasks.beam import held_out
 from advmimo.tasks.beam.air_test_set import AirTestSet
 from advmimo.tasks.beam.array_data import Arrays
 from advmimo.tasks.beam.models import area_of, assemble, on_flat_rows
+from advmimo.tasks.beam.numbered import check_numbered_split
 from advmimo.tasks.beam.pretrained import pretrained_file
 from advmimo.tasks.beam.reporting import REPORTING
 from advmimo.tasks.beam.scenario import Scenario
@@ -141,7 +142,7 @@ class BeamTask(Settings):
         if held_out.is_split_in_doubt(self.settings, info):
             if self.settings.split == "random":
                 task = task._changed(split="numbered")
-            held_out.check_numbered_split(task.users, model, info)
+            check_numbered_split(task.users, model, info)
         return task
 
     def test_set(self, model: nn.Module, sampling: Sampling) -> BeamTestSet:

@@ -12,7 +12,7 @@ from advmimo.models.origin import origin_of, was_trained_here
 from advmimo.tasks.classify.labels import LabelledData, listed
 from advmimo.tasks.classify.outputs import choices_of, class_count
 from advmimo.tasks.evidence import is_clearly_above
-from advmimo.tasks.supervised.test_set import outputs_of
+from advmimo.tasks.supervised.outputs import outputs_of
 
 # For which the best order of the names is searched.
 _MOST_NAMES = 1024

@@ -14,7 +14,7 @@ from advmimo.graph.twin import twin
 from advmimo.models.fixed_inputs import FixedInputs, Followed
 from advmimo.models.joint import wrapped
 from advmimo.tasks.supervised.layout import long_axes
-from advmimo.tasks.supervised.test_set import outputs_of
+from advmimo.tasks.supervised.outputs import outputs_of
 
 
 def class_count(outputs: Tensor) -> int:

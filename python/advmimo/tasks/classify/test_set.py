@@ -18,7 +18,8 @@ from advmimo.tasks.classify.settings import BY_CLASS
 from advmimo.tasks.classify.top_k import top_k_margins
 from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.supervised.groups import Groups
-from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
+from advmimo.tasks.supervised.outputs import outputs_of
+from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues
 
 
 class ClassifyTestSet(ArrayTestSet):

@@ -9,9 +9,9 @@ from torch import Tensor
 from advmimo.errors import InputError
 from advmimo.results.rows import Row
 from advmimo.tasks.fingerprints import SeenRows, fingerprints, likenesses
+from advmimo.tasks.power.drops import Drops
 from advmimo.tasks.power.generation import seeded_positions
 from advmimo.tasks.power.settings import Settings, System
-from advmimo.tasks.power.user_data import Drops
 
 # With fewer inputs, unrelated drops can share a likeness.
 _LEAST_WIDTH = 12

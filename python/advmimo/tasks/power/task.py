@@ -11,13 +11,15 @@ from advmimo.models.origin import origin_of
 from advmimo.results.reporting import Reporting
 from advmimo.results.rows import Row
 from advmimo.tasks.power import models
+from advmimo.tasks.power.choosing import choose_drops
+from advmimo.tasks.power.drops import Drops
 from advmimo.tasks.power.held_out import without_training_drops
 from advmimo.tasks.power.reporting import REPORTING
 from advmimo.tasks.power.settings import HIDDEN_WIDTHS, Settings
-from advmimo.tasks.power.test_set import PowerTestSet, choose_drops
+from advmimo.tasks.power.test_set import PowerTestSet
 from advmimo.tasks.power.threats import false_reports
 from advmimo.tasks.power.training import power_training
-from advmimo.tasks.power.user_data import Drops, read_drops
+from advmimo.tasks.power.user_data import read_drops
 from advmimo.tasks.protocol import ModelSource, Sampling, Training
 from advmimo.threats.threat import Threat
 

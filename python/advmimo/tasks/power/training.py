@@ -20,6 +20,7 @@ from advmimo.runtime.seeding import stream
 from advmimo.tasks.power import central, fit, models, networks
 from advmimo.tasks.power.bounded_loss import bounded_loss
 from advmimo.tasks.power.dataset import Dataset, load_dataset
+from advmimo.tasks.power.drops import Drops, from_dataset
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.generation import simulate
 from advmimo.tasks.power.held_out import record_of
@@ -29,7 +30,6 @@ from advmimo.tasks.power.simulation import gains_for_se, optimal_powers
 from advmimo.tasks.power.symmetry import Symmetries
 from advmimo.tasks.power.threats import false_reports
 from advmimo.tasks.power.training_attacker import WholeDrops, meets_whole_drops
-from advmimo.tasks.power.user_data import Drops, from_dataset
 from advmimo.tasks.protocol import Maker, Training
 from advmimo.training import Attacker, Recipe, Records
 from advmimo.version import __version__

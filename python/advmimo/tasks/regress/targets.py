@@ -9,8 +9,8 @@ from advmimo.tasks.regress.settings import Settings
 from advmimo.tasks.supervised.dataset import Dataset, numbers
 from advmimo.tasks.supervised.layout import has_iq, is_flat_form, long_axes, with_iq
 from advmimo.tasks.supervised.levels import warn_of_level
+from advmimo.tasks.supervised.outputs import outputs_of
 from advmimo.tasks.supervised.settings import IQ_LAYOUTS
-from advmimo.tasks.supervised.test_set import outputs_of
 
 
 class RegressionData(Dataset):

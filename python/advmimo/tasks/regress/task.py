@@ -17,9 +17,9 @@ from advmimo.tasks.regress.targets import RegressionData
 from advmimo.tasks.regress.test_set import RegressTestSet
 from advmimo.tasks.regress.training import RegressTrainer
 from advmimo.tasks.supervised.base import SupervisedTask
+from advmimo.tasks.supervised.outputs import outputs_of
 from advmimo.tasks.supervised.reporting import reporting_for
 from advmimo.tasks.supervised.screen import screen_of
-from advmimo.tasks.supervised.test_set import outputs_of
 
 
 def _screen(task: "RegressTask", runs: Sequence[Run]) -> Screen:

@@ -12,7 +12,8 @@ from advmimo.tasks.expectation import Expectation
 from advmimo.tasks.regress import measures
 from advmimo.tasks.regress.capped import Capped
 from advmimo.tasks.regress.targets import RegressionData, shaped_like
-from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues, outputs_of
+from advmimo.tasks.supervised.outputs import outputs_of
+from advmimo.tasks.supervised.test_set import ArrayTestSet, RowValues
 from advmimo.threats.relative import real_numbers
 
 

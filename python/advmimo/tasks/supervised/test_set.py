@@ -9,12 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from advmimo.arrays import with_batch_axis
 from advmimo.attacks.testbed import Aim, Findings
 from advmimo.io.sources import is_bare_name, parse_source
 from advmimo.live import value_of
-from advmimo.models.fixed_inputs import FixedInputs
-from advmimo.models.widths import outputs_on
 from advmimo.results.metrics import CLEAN, SAMPLES, Measurement, Measurements, Metric
 from advmimo.results.statistics import (
     clustered_interval,
@@ -28,11 +25,10 @@ from advmimo.tasks.supervised import measures
 from advmimo.tasks.supervised.dataset import Dataset
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.held_out import rows_to_test
+from advmimo.tasks.supervised.outputs import outputs_of
 from advmimo.tasks.supervised.sides import Sides
 from advmimo.tasks.supervised.threats import check_applies, with_noise
 from advmimo.threats.threat import Threat
-
-_NUMBERS_AT_ONCE = 2**17
 
 
 class RowValues(NamedTuple):
@@ -40,16 +36,6 @@ class RowValues(NamedTuple):
 
     values: Tensor
     shown: Callable[[float], float | None] | None = None
-
-
-def outputs_of(model: nn.Module, x: Tensor, fixed: FixedInputs | None = None) -> Tensor:
-    """On the CPU. A few rows at a time, since a convolution's values far outweigh its input.
-
-    `fixed` is of the rows of x, and may go on to further rows.
-    """
-    parts = torch.arange(len(x)).split(max(_NUMBERS_AT_ONCE // x[0].numel(), 2))
-    found = ((outputs_on(model, x[at], fixed and fixed.select(at)), at) for at in parts)
-    return torch.cat([with_batch_axis(outputs, at) for outputs, at in found])
 
 
 class ArrayTestSet:
