@@ -19,10 +19,10 @@ from advmimo.results.runs import Run, distinct, grouped, matching
 from advmimo.results.stored import Results
 from advmimo.tasks.beam import air_runs
 from advmimo.tasks.beam.air_runs import KNOWS, place_of, place_words, signed, strongest
+from advmimo.tasks.beam.map_figure import ATTACKER, finish_map
 from advmimo.tasks.beam.maps import Survey, UserMap
 from advmimo.tasks.beam.measures import CONSTANT, EPS_DB, EPS_DBM, JAMMER, RATE_RATIO, REPLAY
 
-ATTACKER: Row = {"ls": "", "marker": "*", "ms": 11, "color": drawing.VERMILION, "mec": "white"}
 _TILE_PIXELS = 500
 _MOST_PANELS = 12
 _MOST_PLACES_AS_PANELS = 3
@@ -233,10 +233,7 @@ def _map(panels: Sequence[_Places]) -> Figure:
         # The colour bar takes about a column's room.
         drawing.title(panel, each.title, 4 if columns == 3 else 2)
         panel.set_title(f"{panel.get_title()}\n{worst}")
-        panel.set_xlabel("x (m)" if index >= len(panels) - columns else "")
-        panel.set_ylabel("" if index % columns else "y (m)")
-        panel.set_aspect("equal", adjustable="datalim")
-        panel.grid(False)
+        finish_map(panel, index, len(panels), columns)
     figure.colorbar(colours, ax=axes, label="Users' rate left (% of the genie's)", aspect=30)
     drawing.legend(figure)
     return figure
