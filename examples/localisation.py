@@ -1,4 +1,4 @@
-"""A third task: finding a transmitter from its signal strength at a ring of receivers.
+"""A task of your own: finding a transmitter from its signal strength at a ring of receivers.
 
 From this folder: advmimo attack --task localisation:Localisation --eps 1dB --receivers 8
 """

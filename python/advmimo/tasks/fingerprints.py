@@ -29,11 +29,16 @@ def fingerprints(rows: Tensor) -> Tensor:
 
 def likenesses(rows: Tensor) -> Tensor:
     """`[n, d]` to int64 `[n]`: the row's direction, which scaling and nearly all rounding keep."""
-    # From a hash, because no library promises the same random numbers in its next version.
-    random = hashlib.shake_128(b"planes").digest(rows.shape[1] * _PLANES)
-    planes = torch.frombuffer(bytearray(random), dtype=torch.uint8).view(-1, _PLANES).double()
+    planes = fixed_directions(b"planes", rows.shape[1], _PLANES)
     parts = rows.cpu().split(_ROWS_AT_ONCE)
-    return fingerprints(torch.cat([part.double() @ (planes - 127.5) > 0 for part in parts]).byte())
+    return fingerprints(torch.cat([part.double() @ planes > 0 for part in parts]).byte())
+
+
+def fixed_directions(seed: bytes, width: int, count: int) -> Tensor:
+    """Random float64 `[width, count]`. From a hash, because no library promises the same random
+    numbers in its next version."""
+    random = bytearray(hashlib.shake_128(seed).digest(width * count))
+    return torch.frombuffer(random, dtype=torch.uint8).view(width, count).double() - 127.5
 
 
 class SeenRows(NamedTuple):

@@ -62,7 +62,7 @@ class SplitUsers(ABC):
     @property
     def pilot_scale(self) -> float | None:
         """What the inputs were divided by, where they are a scenario's pilots."""
-        return self.scale if isinstance(self, Users) and self.positions is None else None
+        return None
 
     @property
     def on_either_side(self) -> Tensor:
@@ -80,6 +80,10 @@ class Users(SplitUsers):
     """Their places among those loaded."""
     paths: Paths
     scale: float
+
+    @property
+    def pilot_scale(self) -> float | None:
+        return self.scale if self.positions is None else None
 
     @cached_property
     def common_phases(self) -> Tensor:

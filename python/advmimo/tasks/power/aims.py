@@ -52,7 +52,7 @@ class OfSpectralEfficiency:
         return self.score(se.flatten(1)).to(outputs)
 
     def select(self, rows: Tensor | slice) -> Self:
-        return replace(self, gains=Gains(*(part[rows] for part in self.gains)))
+        return replace(self, gains=self.gains.select(rows))
 
 
 def _lost_sum(se: Tensor) -> Tensor:

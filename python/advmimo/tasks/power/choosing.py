@@ -76,7 +76,7 @@ def choose_drops(
     need = "the model keeps to the budget, and an attack on SE" if is_projected else f"--aim {aim}"
     positions = torch.cat([each.positions(need) for each in examined])[chosen].to(device)
     known = chosen[:0] if pool.gains is None else order[chosen[chosen < len(order)]]
-    parts = [] if pool.gains is None else [Gains(*(part[known] for part in pool.gains))]
+    parts = [] if pool.gains is None else [pool.gains.select(known)]
     wanted = (len(known) or SIMULATED_SE_DROPS) if aim == "budget" else len(chosen)
     if len(unknown := positions[len(known) : wanted]):
         parts.append(gains_for_se(unknown, settings, progress))

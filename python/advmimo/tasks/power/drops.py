@@ -60,7 +60,7 @@ class Drops(NamedTuple):
         return self._replace(
             positions_m=of(self.positions_m),
             powers_mw=of(self.powers_mw),
-            gains=self.gains and Gains(*(part[rows] for part in self.gains)),
+            gains=self.gains and self.gains.select(rows),
             fading_db=of(self.fading_db),
         )
 

@@ -1,6 +1,5 @@
 """The power task's threats, in forms that the bounds take and that hold them."""
 
-import math
 from dataclasses import replace
 
 import torch
@@ -18,13 +17,12 @@ def enclosure(
 ) -> tuple[nn.Module, Tensor, Threat]:
     """A model, rows and a threat that reach every output which those given can reach."""
     if settings.lies_through_path_loss:
-        least, most = fading_within(x, _reach(x, threat), settings)
+        least, most = fading_within(x, reach_of(x, threat), settings)
         box = Threat(eps=(most - least) / 2)
         return map_networks(model, _behind_path_loss), (least + most) / 2, box
     if isinstance(threat, Offset) and threat.stay_in_cell:
         # Where the offset would be clamped, the variable is limited instead.
-        scale = math.sqrt(sum(threat.spoofed)) if threat.norm == "l2" else 1
-        low, high = (side.double() * scale for side in threat.within_cells(x))
+        low, high = (side.double() * threat.stretch for side in threat.within_cells(x))
         return model, x, replace(threat, stay_in_cell=False, bounds=(low, high))
     return model, x, threat
 
@@ -35,10 +33,9 @@ def _behind_path_loss(network: nn.Module) -> nn.Module:
     return parts.network
 
 
-def _reach(x: Tensor, threat: Threat) -> Tensor:
+def reach_of(x: Tensor, threat: Threat) -> Tensor:
     """`[2 L K]`: how far each coordinate can move."""
     if isinstance(threat, Offset):
-        shared_by = math.sqrt(sum(threat.spoofed)) if threat.norm == "l2" else 1
-        return torch.tensor(2 * threat.spoofed).double() * threat.largest_eps / shared_by
+        return torch.tensor(2 * threat.spoofed).double() * threat.largest_eps / threat.stretch
     free = torch.ones(x.shape[1]) if threat.free is None else torch.as_tensor(threat.free)
     return threat.largest_eps * free.double()

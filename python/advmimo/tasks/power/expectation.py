@@ -12,6 +12,7 @@ from advmimo.tasks.expectation import Expectation, IsBroken
 from advmimo.tasks.power import measures, metrics
 from advmimo.tasks.power.aims import OfSpectralEfficiency
 from advmimo.tasks.power.central import by_cell
+from advmimo.tasks.power.enclosure import reach_of
 from advmimo.tasks.power.fading import PathLoss, fading_within
 from advmimo.tasks.power.gains import Gains
 from advmimo.tasks.power.settings import MAX_POWER_MW, Settings
@@ -63,7 +64,6 @@ def _reach(settings: Settings, inputs: Tensor, threat: Threat, x: Tensor) -> Ten
     free = replace(free, eps=threat.eps, norm=threat.norm)
     if not settings.lies_through_path_loss:
         return l2_reach(free, x)
-    moving = torch.ones(x.shape[1]) if free.free is None else torch.as_tensor(free.free)
-    least, most = fading_within(x, threat.largest_eps * moving.double(), settings)
+    least, most = fading_within(x, reach_of(x, free), settings)
     radius: Tensor = torch.maximum(most - inputs, inputs - least).double().norm(dim=1)
     return radius

@@ -43,6 +43,17 @@ class Gains(NamedTuple):
     interference: Tensor
     """b_lijk, `[n, l, i, j, k]`: from stream i of base station l into user k of cell j."""
 
+    def select(self, rows: Tensor | slice) -> "Gains":
+        """Takes some of the drops.
+
+        Args:
+            rows: A slice of them, their numbers, or a bool for each.
+
+        Returns:
+            The gains of those drops.
+        """
+        return Gains(self.signal[rows], self.interference[rows])
+
 
 def average_gains(
     positions_m: Tensor,

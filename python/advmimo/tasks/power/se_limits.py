@@ -105,7 +105,7 @@ def se_bounds(
     shares = _shares(settings).to(x.device)
 
     def floors(outputs: Outputs, rows: Tensor) -> Tensor:
-        return _floors(outputs, Gains(*(part[rows] for part in gains)), shares, apart)
+        return _floors(outputs, gains.select(rows), shares, apart)
 
     def lead(found: Tensor) -> Tensor:
         least = found[:, 1 : 1 + shares.shape[1]].amin(1)

@@ -10,7 +10,6 @@ from advmimo.settings import as_paths, setting, settle_choices
 
 CELL_WIDTH_M = 500.0
 MIN_DISTANCE_M = 35.0
-# The standard deviation of a user's coordinate within its cell: one unit of the networks' input.
 INPUT_UNIT_M = 145.445
 """The metres in one unit of the networks' input: the standard deviation of a user's coordinate
 within its cell. So `eps=0.2` moves each coordinate by up to 29 m."""

@@ -130,7 +130,7 @@ class PowerTestSet:
         first = slice(self.settings.solver_drops)
         truth = self.positions_m[first]
         powers = misled_powers(truth, lies[..., first, :], self.settings, self.progress)
-        gains = Gains(*(part[first] for part in self.gains))
+        gains = self.gains.select(first)
         estimates = metrics.users_se(powers, gains).sum((1, 2)) - network_se[first]
         estimates += network_se.mean()
         interval = mean_interval(estimates) if 1 < len(estimates) < len(self.x) else None

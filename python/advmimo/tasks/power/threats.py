@@ -56,14 +56,18 @@ class Offset(Threat):
     """The offset ends where the first of them reaches the edge of its cell."""
     variable_name: str = field(default="the change in the reported positions", repr=False)
 
+    @property
+    def stretch(self) -> float:
+        """The variable over the offset. An L2 budget is the whole input's, as in other threats."""
+        return math.sqrt(sum(self.spoofed)) if self.norm == "l2" else 1
+
     def variable(self, x: Tensor) -> Tensor:
         return x.new_zeros(len(x), 2)
 
     def inputs(self, x: Tensor, variable: Tensor) -> Tensor:
         coordinates = torch.unflatten(x, 1, (2, -1))
         moves = torch.tensor(self.spoofed, device=x.device)
-        # An L2 budget is that of the whole input, as under the other threats.
-        offset = variable / math.sqrt(sum(self.spoofed)) if self.norm == "l2" else variable
+        offset = variable / self.stretch if self.norm == "l2" else variable
         if self.stay_in_cell:
             offset = offset.clamp(*self.within_cells(x))
         return (coordinates + offset[..., None] * moves).flatten(1)

@@ -1,6 +1,5 @@
 """What a checkpoint keeps to know its training rows again, also after they were saved anew."""
 
-import hashlib
 import math
 from typing import NamedTuple, Self
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from advmimo.results.rows import Row
-from advmimo.tasks.fingerprints import as_text, fingerprints, from_text
+from advmimo.tasks.fingerprints import as_text, fingerprints, fixed_directions, from_text
 from advmimo.tasks.supervised.networks import Scaling
 
 _DIRECTIONS = 4
@@ -75,9 +74,7 @@ def _flat(inputs: Tensor) -> Tensor:
 def _cells(inputs: Tensor, spread: Tensor) -> Tensor:
     rows = _flat(inputs)
     width = rows.shape[1]
-    # From a hash, because no library promises the same random numbers in its next version.
-    random = bytearray(hashlib.shake_128(b"directions").digest(width * _DIRECTIONS))
-    directions = torch.frombuffer(random, dtype=torch.uint8).view(width, -1).double() - 127.5
+    directions = fixed_directions(b"directions", width, _DIRECTIONS)
     directions *= _CELLS_PER_DEVIATION / directions.norm(dim=0) / spread[:, None]
     parts = rows.split(max(_NUMBERS_AT_ONCE // width, 1))
     return fingerprints(torch.cat([(part.double() @ directions).round() for part in parts]))
