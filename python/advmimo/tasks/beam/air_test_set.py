@@ -42,11 +42,11 @@ class AirTestSet(BeamTestSet):
         transmitter: Transmitter,
         knowledge: str,
         sampling: Sampling,
-        rehearsal_users: int = REHEARSAL_USERS,
+        rehearsal_users: int | None = None,
     ) -> None:
         super().__init__(users, model, Threat(), sampling)
         self._sampling, self._scenario_users, self._knowledge = sampling, users, knowledge
-        self._rehearsal_users, self._phases = rehearsal_users, None
+        self._rehearsal_users, self._phases = rehearsal_users or REHEARSAL_USERS, None
         if knowledge == "full":
             self._phases = users.common_phases[self._rows].to(sampling.device)
         self._stand(transmitter)
