@@ -30,4 +30,5 @@ class OptionalMembers(NamedTuple):
 
     @classmethod
     def of(cls, test_set: TestSet) -> Self:
-        return cls(*(getattr(test_set, *each) for each in cls._field_defaults.items()))
+        present = (name for name in cls._fields if hasattr(test_set, name))
+        return cls(**{name: getattr(test_set, name) for name in present})

@@ -78,7 +78,7 @@ def against_power(
 ) -> Picture:
     """A panel for each case, named by `keys`. The `paper`'s digital attack is a level in it."""
     shown, levels = cases[:_MOST_PANELS], distinct(results.runs, "knowledge")
-    columns = min(len(shown), 2 if len(shown) in (2, 4) else 3)
+    columns = drawing.columns_for(len(shown))
     figure, axes = drawing.panels(len(shown), columns, 2.9 if columns == 1 else 2.4, sharey=True)
     for index, (panel, runs) in enumerate(zip(axes, shown, strict=True)):
         _draw_powers(panel, _series(results, runs))
@@ -217,7 +217,7 @@ def _left_out(count: int) -> str:
 
 
 def _map(panels: Sequence[_Places]) -> Figure:
-    columns = min(len(panels), 2 if len(panels) in (2, 4) else 3)
+    columns = drawing.columns_for(len(panels))
     spans = (np.ptp([*each.places_m, *each.base_stations_m], axis=0) + 1 for each in panels)
     tallness = float(np.clip(max(y / x for x, y in spans), 0.5, 1.5 if len(panels) < 4 else 0.9))
     height_in = 0.8 + tallness * (2.4 if columns < 3 else 1.6)

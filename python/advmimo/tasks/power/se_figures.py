@@ -119,7 +119,7 @@ def _keys(results: Results) -> tuple[list[str], list[str]]:
 
 def against_eps(results: Results, panels: Sequence[Panel], metric: Metric) -> Picture:
     shown = panels[:_MOST_PANELS]
-    columns = min(2 if len(shown) in (2, 4) else 3, len(shown))
+    columns = drawing.columns_for(len(shown))
     levels = {round(panel.runs[0][CLEAN.of(metric)], 6) for panel in shown}
     figure, all_axes = drawing.panels(len(shown), columns, 2.4, sharey=len(levels) == 1)
     for place, (axes, panel) in enumerate(zip(all_axes, shown, strict=True)):

@@ -30,7 +30,7 @@ def by_group(results: Results) -> Iterator[Picture]:
     keys = [key for key in results.axes if key not in ("eps", "seed")]
     every = grouped([run for run in runs if run.attack != "random_sign"] or runs, keys)
     shown, budgets = every[:_MOST_PANELS], sorted({run.eps for run in runs})
-    columns = min(2 if len(shown) in (2, 4) else 3, len(shown))
+    columns = drawing.columns_for(len(shown))
     figure, panels = drawing.panels(len(shown), columns, 2.4, sharey=True)
     for place, (axes, own) in enumerate(zip(panels, shown, strict=True)):
         first = grouped(own, ["eps"])[0]

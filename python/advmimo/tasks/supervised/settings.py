@@ -72,7 +72,7 @@ class DataSettings:
     )
     network: str = setting(
         "auto",
-        "The network to train with no --model: dense (which can be certified) or convolutional.",
+        "The network to train with no --model: dense, convolutional, or auto by the shape.",
         binding=False,
         choices=("auto", "dense", "convolutional"),
         picks_model=True,
