@@ -2,6 +2,7 @@
 
 import csv
 import re
+import warnings
 
 import h5py
 import numpy as np
@@ -12,8 +13,8 @@ from safetensors.numpy import load_file
 from torch import nn
 
 from advmimo import attacks
-from advmimo.errors import InputError
-from advmimo.experiments import evaluate
+from advmimo.errors import InputError, InputWarning
+from advmimo.experiments import TrainingRun, evaluate, train_model
 from advmimo.experiments.sweeps.study import parse_study
 from advmimo.io import save_checkpoint
 from advmimo.objectives import Margin
@@ -297,6 +298,40 @@ def test_what_is_no_array_and_no_score_is_named():
         ClassifyTask(data=torch.utils.data.TensorDataset(torch.ones(3)))
     with pytest.raises(InputError, match=r"^the model's output is of type tuple"):
         ClassifyTask(data=(X, LABELS)).fitted_to(nn.LSTM(LENGTH, 4), ())
+
+
+METRES = np.random.default_rng(1).uniform(0, 100, (ROWS, 2))
+DEGREES = np.add(METRES / 111_000, [33.42, -111.93])
+
+
+def attack_on_positions(x, **settings):
+    task = ClassifyTask(data=(x, LABELS), **settings)
+    evaluate(task, linear(np.ones((4, 2))), [("fgsm", attacks.FGSM(eps=1e-6))])
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (DEGREES, r"input 1 varies by only 0.0002\d about 33.42, .* steps of 3.8e-06"),
+        (
+            np.add(METRES, [0, 3.7e6]),
+            r"input 2 varies by only \d\d about 3.7e\+06, .* steps of 0.25",
+        ),
+    ],
+)
+def test_raw_coordinates_are_warned_of(x, message):
+    with pytest.warns(InputWarning, match=message):
+        attack_on_positions(x)
+    with pytest.warns(InputWarning, match=message):
+        train_model(ClassifyTask(data=(x, LABELS)), TrainingRun(recipe={"steps": 1}))
+
+
+def test_metres_constants_and_a_stated_offset_are_not_warned_of():
+    with warnings.catch_warnings(action="error", category=InputWarning):
+        attack_on_positions(METRES)
+        attack_on_positions(np.add(METRES * [1, 0], [0, 28e9]))
+        attack_on_positions(METRES / 1e6 + 0.5)
+        attack_on_positions(DEGREES, offset=0)
 
 
 def test_rows_are_drawn_from_the_whole_of_a_sorted_file(attack):

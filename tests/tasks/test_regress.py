@@ -58,21 +58,8 @@ def test_db_and_nmse_are_of_each_signal_without_its_offset(autoencoder):
 
 
 def test_an_offset_never_counts_as_power_in_silence(autoencoder, capsys):
-    assert (
-        main(
-            [
-                "attack",
-                "--task",
-                "regress",
-                "--model",
-                "net.safetensors",
-                "--data",
-                "csi.npy",
-                "--json",
-            ]
-        )
-        == 0
-    )
+    line = "attack --task regress --model net.safetensors --data csi.npy --json"
+    assert main(line.split()) == 0
     said = capsys.readouterr()
     (warning,) = said.err.splitlines()
     assert "lie about 0.5" in warning

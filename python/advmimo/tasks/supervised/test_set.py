@@ -25,6 +25,7 @@ from advmimo.tasks.supervised import measures
 from advmimo.tasks.supervised.dataset import Dataset
 from advmimo.tasks.supervised.groups import Groups
 from advmimo.tasks.supervised.held_out import rows_to_test
+from advmimo.tasks.supervised.levels import warn_of_coordinates
 from advmimo.tasks.supervised.outputs import outputs_of
 from advmimo.tasks.supervised.sides import Sides
 from advmimo.tasks.supervised.threats import check_applies, with_noise
@@ -42,6 +43,7 @@ class ArrayTestSet:
     """A subclass gives the one aim, and each row's scores."""
 
     def __init__(self, data: Dataset, model: nn.Module, threat: Threat, how: Sampling) -> None:
+        warn_of_coordinates(data)
         self.data, self.model, self._seed = data, model, how.seed
         self.rows = rows_to_test(data, model, how.samples, how.seed, data.settings.take == "first")
         self.x, self.targets = data.inputs(self.rows).to(how.device), data.targets(self.rows)

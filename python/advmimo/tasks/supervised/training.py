@@ -19,6 +19,7 @@ from advmimo.runtime.seeding import stream
 from advmimo.tasks.protocol import Training
 from advmimo.tasks.supervised import networks
 from advmimo.tasks.supervised.dataset import Dataset
+from advmimo.tasks.supervised.levels import warn_of_coordinates
 from advmimo.tasks.supervised.networks import Scaling
 from advmimo.tasks.supervised.seen import Seen
 from advmimo.tasks.supervised.settings import DataSettings
@@ -147,6 +148,7 @@ class Trainer:
             raise InputError(
                 f"the data has {len(rows):,} training rows, not {count:,}; lower --samples"
             )
+        warn_of_coordinates(self.data)
         records = self._read(rows, progress)
         source: Row = {"source": "arrays"} | self.facts(records)
         if self.private:
