@@ -379,25 +379,14 @@ def test_a_report_draws_the_groups_and_names_the_noise(attack, tmp_path):
     np.testing.assert_allclose(moved, 0.1 * RMS[saved["row"]], rtol=1e-4)
 
 
-class Drone(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer_1, self.layer_out = nn.Linear(2, 512), nn.Linear(512, 65)
-        self.layer_2, self.layer_3 = nn.Linear(512, 512), nn.Linear(512, 512)
-
-    def forward(self, x):
-        for layer in (self.layer_1, self.layer_2, self.layer_3):
-            x = layer(x).relu()
-        return self.layer_out(x)
-
-
 @pytest.mark.slow
 def test_the_drone_network_meets_a_grid_search(run, reference_data):
     folder = reference_data / "networks/drone"
     table = folder / "scenario23_pos_beam_test.csv"
     rows = run(
         f"attack --task classify --model {folder}/2-layer_nn_beam_pred --samples 100 --take first "
-        f"--model-class {__name__}:Drone --data {table}:unit2_pos --data {table}:unit1_beam "
+        "--model-class tests.io.test_state_dicts:Drone "
+        f"--data {table}:unit2_pos --data {table}:unit1_beam "
         "--eps 0.001 --eps 0.003 --eps 0.01 --eps 0.03 --attack auto --json"
     )["rows"]
     assert [row["accuracy"] for row in rows] == [0.5, 0.46, 0.24, 0.03]

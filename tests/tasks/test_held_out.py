@@ -19,9 +19,10 @@ from advmimo.io.rays import Paths, save_rays
 from advmimo.runtime.progress import silent
 from advmimo.runtime.seeding import stream
 from advmimo.tasks import beam, power
-from advmimo.tasks.fingerprints import fingerprints
+from advmimo.tasks.fingerprints import fingerprints, likenesses
 from advmimo.tasks.protocol import Sampling
 from advmimo.tasks.registry import with_settings
+from advmimo.tasks.supervised.seen import _cells
 
 ARRAY = {"antennas_y": 2, "antennas_z": 2}
 RANDOM = np.random.default_rng(0)
@@ -101,6 +102,9 @@ def test_fingerprints_never_change():
     row = np.array([0.5, 0.0, -2.0], "<f4")
     expected = int.from_bytes(hashlib.blake2b(row.tobytes(), digest_size=6).digest(), "little")
     assert fingerprints(torch.tensor([[0.5, -0.0, -2.0]])).tolist() == [expected]
+    rows = torch.from_numpy(row)[None]
+    assert likenesses(rows).tolist() == [145_458_791_832_846]
+    assert _cells(rows, spread=torch.ones(1)).tolist() == [220_162_178_997_124]
 
 
 @pytest.mark.parametrize("kind", ["plain", "private"])
@@ -191,10 +195,7 @@ def test_private_training_refuses_a_split_in_which_users_depend_on_each_other(tm
     with pytest.raises(InputError, match=f"--split {split} .* voids privacy"):
         train_model(own, run)
     shipped = with_settings(own, scenario="room", rows="1-4", used_subcarriers=4)
-    assert (
-        len(shipped.training_setup.new_network(stream(0, "weights"), True))
-        == shipped.users.stations
-    )
+    assert train_model(shipped, run).info["privacy"]
 
 
 def derived(base, data, path, denoised=False):

@@ -14,6 +14,7 @@ from advmimo.experiments.evaluation import evaluate
 from advmimo.experiments.subjects import open_subject
 from advmimo.io import load_model
 from advmimo.tasks import beam
+from tests.io.test_state_dicts import Drone
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = RANDOM.normal(size=(10, 12))
@@ -145,16 +146,6 @@ def test_a_scenarios_codebook_can_have_any_size():
     torch.testing.assert_close(users.targets(torch.arange(5)), expected, atol=1e-4, rtol=0)
     with pytest.raises(InputError, match="--beams 9 must be a multiple"):
         _ = beam.BeamTask(beams=9, **small).users
-
-
-class Drone(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer_1, self.layer_2 = nn.Linear(2, 512), nn.Linear(512, 512)
-        self.layer_3, self.layer_out = nn.Linear(512, 512), nn.Linear(512, 65)
-
-    def forward(self, x):
-        return self.layer_out(self.layer_3(self.layer_2(self.layer_1(x).relu()).relu()).relu())
 
 
 @pytest.mark.slow

@@ -198,21 +198,8 @@ def test_two_processes_share_the_cache():
 def test_train_then_attack(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     out = str(tmp_path / "m.safetensors")
-    assert (
-        main(
-            [
-                "train",
-                "--task",
-                "beam",
-                *SMALL_OPTIONS,
-                "--steps=60",
-                "--batch-size=256",
-                "--out",
-                out,
-            ]
-        )
-        == 0
-    )
+    train = ["train", "--task=beam", *SMALL_OPTIONS, "--steps=60", "--batch-size=256"]
+    assert main([*train, "--out", out]) == 0
     capsys.readouterr()
     command = ["attack", "--task", "beam", "--model", out, "--samples", "150", "--steps", "10"]
     assert main([*command, "--eps", "-20dB", "--json"]) == 0
