@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <functional>
 #include <mutex>
 #include <system_error>
@@ -35,7 +36,8 @@ class Crew {
     dismiss();
   }
 
-  // The caller takes any part that no other has, so it never waits for a thread to wake.
+  // The caller takes any part that no other has, so it never waits for a thread to wake. If any
+  // parts throw, it throws the first of their exceptions once all have ended.
   template <class Poll>
   void run(int count, const std::function<void(int)>& work, const Poll& poll) {
     if (!team_) hire(count - 1);
@@ -49,14 +51,18 @@ class Crew {
     const std::thread::id caller = std::this_thread::get_id();
     auto take_parts = [&] {
       const bool leads = std::this_thread::get_id() == caller;
-      if (leads) work(0);
+      if (leads) work_on(0);
       while (work_on_a_part()) {
       }
       for (; leads && unfinished_ > 0; std::this_thread::yield()) poll();
     };
-    if (!team_) return take_parts();
-    // The whole team, since a smaller one would end the other threads.
-    team_([](void* body) { (*static_cast<decltype(take_parts)*>(body))(); }, &take_parts, 0, 0);
+    if (team_) {
+      // The whole team, since a smaller one would end the other threads.
+      team_([](void* body) { (*static_cast<decltype(take_parts)*>(body))(); }, &take_parts, 0, 0);
+    } else {
+      take_parts();
+    }
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   }
 
  private:
@@ -71,12 +77,22 @@ class Crew {
     }
   }
 
+  // An exception that left a thread, or OpenMP's call, would end the process.
+  void work_on(int part) {
+    try {
+      (*work_)(part);
+    } catch (const std::exception&) {
+      const std::lock_guard<std::mutex> lock(mutex_);
+      if (!failure_) failure_ = std::current_exception();
+    }
+  }
+
   bool work_on_a_part() {
     int part = unclaimed_;
     while (part > 0 && !unclaimed_.compare_exchange_weak(part, part - 1)) {
     }
     if (part == 0) return false;
-    (*work_)(part);
+    work_on(part);
     --unfinished_;
     return true;
   }
@@ -109,6 +125,7 @@ class Crew {
   const std::function<void(int)>* work_ = nullptr;
   std::atomic<int> unclaimed_{0}, unfinished_{0};
   std::atomic<bool> dismissed_{false};
+  std::exception_ptr failure_;
   std::mutex mutex_;
   std::condition_variable wake_;
 };

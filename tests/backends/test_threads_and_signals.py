@@ -6,11 +6,14 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from advmimo import BackendError, InputError, Joint, attacks, backends
+from advmimo.backends import cores
+from advmimo.backends.image_layers import image_layers
 from advmimo.objectives import SquaredError, SumAbove
 from tests.support import batch_norm, mlp
 
@@ -100,6 +103,19 @@ def test_ctrl_c_ends_a_call_that_would_take_hours():
             attacks.pgd(model, x, SUM, eps=0.2, steps=10**8)
     finally:
         signal.signal(signal.SIGALRM, previous)
+
+
+@pytest.mark.parametrize("threads", [nullcontext, cores.Turns, cores.on_torch_threads])
+def test_memory_that_a_kernels_threads_cannot_get_is_an_error(threads):
+    torch.set_num_threads(2)
+    ordinary, x = torch.nn.Conv1d(8, 16, 3, padding=1), torch.randn(1000, 8, 64)
+    # Each thread asks for a padded copy of its rows, which here no address space holds.
+    vast = torch.nn.Conv1d(8, 16, 3, padding=2**48, dilation=2**48)
+    with threads(), image_layers(ordinary):
+        with pytest.raises(MemoryError):
+            vast(x)
+        afterwards = ordinary(x)
+    torch.testing.assert_close(afterwards, ordinary(x))
 
 
 def test_whole_loop_compiles_into_one_graph():
