@@ -1,5 +1,5 @@
 find_package(Threads REQUIRED)
-pybind11_add_module(_cpu NO_EXTRAS module.cpp launch.cpp packing.cpp
+pybind11_add_module(_cpu NO_EXTRAS module.cpp instruction_sets.cpp launch.cpp packing.cpp
   graph/launch.cpp graph/packed_program.cpp
   bound/packed_network.cpp bound/rows.cpp bound/input_case.cpp bound/input_search.cpp
   bound/branching.cpp bound/reduction.cpp images/launch.cpp training/launch.cpp)

@@ -39,10 +39,10 @@ ADVMIMO_INLINE void step_features(const StepJob<Number>& job, int64_t row, int64
 
 template <class Number>
 int64_t step_rows(const StepJob<Number>& shared_job, int64_t first, int64_t last) {
-  using Wide = typename VectorOf<Number>::Type;
-  constexpr int kWide = sizeof(Wide) / sizeof(Number);
+  using Numbers = typename VectorOf<Number>::Type;
+  constexpr int kNumbers = sizeof(Numbers) / sizeof(Number);
   const StepJob<Number> job = shared_job;  // a copy, which the stores cannot alias
-  const int64_t whole = job.width / kWide * kWide;
+  const int64_t whole = job.width / kNumbers * kNumbers;
   int64_t broken_rows = 0;
   for (int64_t row = first; row < last; ++row) {
     const bool broken = is_broken(job.value[row], job.threshold);
@@ -51,12 +51,12 @@ int64_t step_rows(const StepJob<Number>& shared_job, int64_t first, int64_t last
     Number norm = 0;
     if (job.momentum) {
       const Number* gradient = job.gradient + row * job.width;
-      Wide sums{};
-      for (int64_t i = 0; i < whole; i += kWide) sums += magnitude(load<Wide>(gradient + i));
-      for (int lane = 0; lane < kWide; ++lane) norm += sums[lane];
+      Numbers sums{};
+      for (int64_t i = 0; i < whole; i += kNumbers) sums += magnitude(load<Numbers>(gradient + i));
+      for (int lane = 0; lane < kNumbers; ++lane) norm += sums[lane];
       for (int64_t i = whole; i < job.width; ++i) norm += magnitude(gradient[i]);
     }
-    for (int64_t i = 0; i < whole; i += kWide) step_features<Wide>(job, row, i, norm);
+    for (int64_t i = 0; i < whole; i += kNumbers) step_features<Numbers>(job, row, i, norm);
     for (int64_t i = whole; i < job.width; ++i) step_features<Number>(job, row, i, norm);
   }
   return broken_rows;

@@ -85,6 +85,9 @@ constexpr int kVectors = 3;
 constexpr int kBlock = ADVMIMO_VECTOR_BYTES == 64 ? 8 : 4;
 constexpr int kTileRows = kVectors * kLanes;
 
+// The lanes of a Vector, in float64.
+typedef double Wide __attribute__((vector_size(2 * ADVMIMO_VECTOR_BYTES)));
+
 // One feature of every row in a tile.
 using Feature = Vector[kVectors];
 

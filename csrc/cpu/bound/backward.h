@@ -9,8 +9,6 @@
 
 namespace advmimo::cpu::ADVMIMO_ISA {
 
-typedef double Wide __attribute__((vector_size(2 * ADVMIMO_VECTOR_BYTES)));
-
 ADVMIMO_INLINE Wide widened(Vector x) { return __builtin_convertvector(x, Wide); }
 
 template <int kUsed>

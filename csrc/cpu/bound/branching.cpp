@@ -50,9 +50,9 @@ int64_t most_places(const BranchingJob& job) {
 }
 
 // A thread's tile, and the way of cases into its lanes and out again.
-class Bench {
+class TileWorker {
  public:
-  Bench(const BranchingJob& job, const Kernels& kernels, std::function<bool()> cancelled)
+  TileWorker(const BranchingJob& job, const Kernels& kernels, std::function<bool()> cancelled)
       : kernels_(kernels), stride_(kernels.tile_rows), cancelled_(std::move(cancelled)) {
     const int64_t numbers = most_places(job) * stride_;
     tile_.cases = arrays_.make<float>(kCaseFields * numbers);
@@ -60,7 +60,7 @@ class Bench {
     tile_.reached = arrays_.zeros<bool>(static_cast<int64_t>(job.nodes.size()));
     tile_.outcomes = arrays_.make<CaseOutcome>(stride_);
     tile_.points = arrays_.make<float>(job.nodes[0].width * stride_);
-    tile_.cancelled = [](void* self) { return static_cast<Bench*>(self)->cancelled_(); };
+    tile_.cancelled = [](void* self) { return static_cast<TileWorker*>(self)->cancelled_(); };
     tile_.context = this;
   }
 
@@ -127,8 +127,8 @@ class Search {
 
   void work(int thread) {
     try {
-      Bench bench(job_, kernels_, [this] { return cancelled(); });
-      while (const std::shared_ptr<Row> row = next_row(thread)) work_on(*row, bench);
+      TileWorker worker(job_, kernels_, [this] { return cancelled(); });
+      while (const std::shared_ptr<Row> row = next_row(thread)) work_on(*row, worker);
     } catch (...) {
       failed_ = true;  // or the others would wait for its cases
       throw;
@@ -165,11 +165,11 @@ class Search {
     return nullptr;
   }
 
-  void work_on(Row& row, Bench& bench) {
+  void work_on(Row& row, TileWorker& worker) {
     for (;;) {
       const auto cases = row.frontier.take(kernels_.tile_rows, [this] { return cancelled(); });
       if (cases.empty()) break;
-      row.frontier.put(bench.bound(row.network.view(), cases, job_.thresholds[row.index]));
+      row.frontier.put(worker.bound(row.network.view(), cases, job_.thresholds[row.index]));
     }
     Frontier::Result result;
     if (!row.frontier.finish(result)) return;

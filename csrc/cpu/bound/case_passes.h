@@ -3,8 +3,7 @@
 // Write a neuron as z = p + b + e, with p its product. For a weight c on its output, a line
 // (s, t) on the side that c's sign picks, and a multiplier m on the end of its interval,
 //
-//   c sigma(z) <= c (s z + t) + m (z - end) = (c s + m) p + c (s b + t) + m (b - end) + (c s + m)
-//   e.
+//   c sigma(z) <= c (s z + t) + m (z - end) = (c s + m) (p + e) + c (s b + t) + m (b - end).
 //
 // Whatever float32 makes of c is the weight, exactly; its error is charged to the node that made
 // it. So (|c s| + |m|) times the neuron's margin covers e, and the rounding of c s + m and of its
@@ -123,7 +122,6 @@ class CasePasses {
  private:
   static constexpr int kNeuronsAtOnce = 8;
   static constexpr float kTermRoundings = 2 * kNeuronsAtOnce + 16;
-  typedef double Wide __attribute__((vector_size(2 * ADVMIMO_VECTOR_BYTES)));
 
   struct Totals {
     Vector part[kUsed] = {};

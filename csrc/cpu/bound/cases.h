@@ -44,8 +44,7 @@ struct CaseNetwork {
 enum CaseField {
   kLow,
   kHigh,
-  kShiftBelow,  // of a line's slope from its first choice, in units of the range of the curve's
-                // slopes
+  kShiftBelow,  // of a line's slope from its first choice, in ranges of the curve's slopes
   kShiftAbove,
   kMultiplier,  // a cut neuron's beta; at the goal, the functions' shares, which add up to 1
   kIsCut,

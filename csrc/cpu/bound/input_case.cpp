@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-
 #include <numeric>
 #include <utility>
 
@@ -256,8 +255,7 @@ void CaseWorker::mix() {
   }
 }
 
-// Cuts from `box` the slabs in which the plane stays below the threshold. False if that is all of
-// it.
+// Cuts from `box` the slabs in which the plane stays below the threshold. False if that is all.
 bool CaseWorker::clip(const Plane& plane, InputCase& box, Tally& tally) const {
   const double level = row_->threshold - kLost * plane.terms;
   double excess = plane.constant + kLost * plane.terms - level;
@@ -278,6 +276,7 @@ bool CaseWorker::clip(const Plane& plane, InputCase& box, Tally& tally) const {
 bool CaseWorker::clip_case(Tally& tally) {
   if (!goal_.needs_all) {
     const auto leaves_some = [&](const Plane& plane) { return clip(plane, *case_, tally); };
+    // Twice, since what a later plane cuts off lets an earlier one cut more.
     return leaves_some(mixed_) && std::all_of(planes_.begin(), planes_.end(), leaves_some) &&
            std::all_of(planes_.begin(), planes_.end(), leaves_some);
   }

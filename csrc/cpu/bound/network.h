@@ -1,6 +1,5 @@
 // What the linear bound's kernels read and write. A network is a list of nodes, each of which is
-// curve(sum of matrix * earlier value + constant). Value 0 is the input, and value i + 1 is node
-// i's.
+// curve(sum of matrix * earlier value + constant). Value 0 is the input; node i makes i + 1.
 #pragma once
 
 #include <cstdint>

@@ -1,20 +1,15 @@
 // The Python face of these layers. backends/image_layers.py has checked every dtype and shape.
 #pragma once
 
-#include <utility>
-
 #include "common/arguments.h"
 #include "cpu/images/launch.h"
+#include "cpu/instruction_sets.h"
 
 namespace advmimo::cpu::images {
 
-// The instruction set, and the most threads to use.
-using Target = std::pair<std::string, int>;
-using KernelsFor = const Kernels& (*)(const Target&);
-
 // As name(the layer's sizes, its arrays, target).
 template <class... Array, class Run>
-void define(pybind11::module_& module, const char* name, KernelsFor kernels_for, Run run) {
+void define(pybind11::module_& module, const char* name, Run run) {
   module.def(name, [=](const pybind11::tuple& sizes, const pybind11::tuple& addresses,
                        const Target& target) {
     Convolution c{};
@@ -23,7 +18,7 @@ void define(pybind11::module_& module, const char* name, KernelsFor kernels_for,
                        c.across.padding);
     const auto read_and_run = [&](Array... arrays) {
       Fields(addresses).read(arrays...);
-      const Kernels& kernels = kernels_for(target);
+      const Kernels& kernels = *instruction_set(target).images;
       pybind11::gil_scoped_release released;
       run(c, arrays..., kernels, target.second);
     };
@@ -31,12 +26,12 @@ void define(pybind11::module_& module, const char* name, KernelsFor kernels_for,
   });
 }
 
-inline void define_layers(pybind11::module_& module, KernelsFor kernels_for) {
+inline void define_layers(pybind11::module_& module) {
   using In = const float*;
   using Out = float*;
-  define<In, In, In, Out>(module, "convolve", kernels_for, forward);
-  define<In, In, Out>(module, "convolve_backward", kernels_for, input_gradient);
-  define<In, In, Out, Out>(module, "convolution_gradients", kernels_for, weight_gradients);
+  define<In, In, In, Out>(module, "convolve", forward);
+  define<In, In, Out>(module, "convolve_backward", input_gradient);
+  define<In, In, Out, Out>(module, "convolution_gradients", weight_gradients);
   module.def("max_pool", [](const pybind11::tuple& sizes, const pybind11::tuple& addresses,
                             const Target& target) {
     Pool pool{};

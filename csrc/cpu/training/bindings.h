@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arguments.h"
+#include "cpu/instruction_sets.h"
 #include "cpu/training/launch.h"
 
 namespace advmimo::cpu::training {
@@ -21,13 +22,12 @@ inline std::vector<Chain> read_chains(const pybind11::list& networks) {
 }
 
 // A step runs on the instruction set that it was made for.
-template <class Target>
-void define_step(pybind11::module_& module, const Kernels& (*kernels_for)(const Target&)) {
+inline void define_step(pybind11::module_& module) {
   namespace py = pybind11;
   py::class_<Step>(module, "TrainingStep", py::module_local())
       .def("tape_floats", &Step::tape_floats);
-  module.def("training_step", [=](const py::list& chains, int64_t rows, const Target& target) {
-    return Step(read_chains(chains), rows, kernels_for(target));
+  module.def("training_step", [](const py::list& chains, int64_t rows, const Target& target) {
+    return Step(read_chains(chains), rows, *instruction_set(target).training);
   });
   module.def("train_forward", [](Step& step, const py::tuple& fields, const Target& target) {
     float *x, *outputs, *tape;

@@ -33,7 +33,6 @@ class Dot {
   static constexpr int kSums = 8, kDoubles = kLanes / 2, kParts = kSums / kDoubles;
 
   static ADVMIMO_INLINE Halves widened(Vector x) {
-    typedef double Wide __attribute__((vector_size(2 * ADVMIMO_VECTOR_BYTES)));
     return bit_cast<Halves>(__builtin_convertvector(x, Wide));
   }
 
