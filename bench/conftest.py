@@ -1,14 +1,12 @@
 """Prints each measure beside its aim and the saved run. Run on an idle machine: `pytest bench/`."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 
 import saved_run
 from advmimo.io import load_model
+from outside import reference_data
 
 _LINES = []
 
@@ -28,9 +26,7 @@ def record():
 @pytest.fixture(scope="session")
 def published():
     """`published(precoder)` gives the four published networks, frozen, and their 500 drops."""
-    if not os.environ.get("ADVMIMO_REFERENCE_DATA"):
-        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
-    folder = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "power")
+    folder = reference_data("power")
 
     def load(precoder):
         paths = [folder / f"keras/ORIG_NN_{precoder}_maxprod_cell_{cell}.h5" for cell in "1234"]

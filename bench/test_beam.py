@@ -16,7 +16,7 @@ from advmimo.objectives import SquaredError
 from advmimo.tasks import beam
 from advmimo.tasks.protocol import Sampling
 from peers import beam_loop
-from timing import fastest, threads
+from timing import command_seconds, fastest, threads
 
 # In a process of its own, so that the peak memory is this job's.
 FEATURES = """
@@ -54,21 +54,16 @@ def test_inputs_and_targets(record, users, aim):
     record(f"beam data, {users:,} users: memory over result", f"{growth:.2f}x", "")
 
 
-def time_of(line, *more):
-    began, command = time.perf_counter(), [sys.executable, "-m", "advmimo_cli", *line.split()]
-    subprocess.run([*command, *more], capture_output=True, check=True)
-    return f"{time.perf_counter() - began:.1f} s"
-
-
 def test_first_run(record):
     line = "attack --task beam --eps 0.01"
-    record(f"advmimo {line}, first run", time_of(line), "aim: 8 s")
+    record(f"advmimo {line}, first run", f"{command_seconds(line):.1f} s", "aim: 8 s")
 
 
 @pytest.mark.slow
 def test_quick_study(record, tmp_path):
     line = "reproduce beam --quick"
-    record(f"advmimo {line}", time_of(line, "--out", tmp_path / "study"), "aim: 120 s")
+    seconds = command_seconds(line, "--out", tmp_path / "study")
+    record(f"advmimo {line}", f"{seconds:.1f} s", "aim: 120 s")
 
 
 @pytest.fixture(scope="module")

@@ -1,9 +1,7 @@
 """The linear bound's kernel, and the search that splits the input."""
 
-import os
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +11,7 @@ from advmimo import attacks, certify
 from advmimo.tasks.power import INPUT_UNIT_M
 from advmimo.tasks.power.threats import Offset
 from advmimo.threats import Threat
+from outside import reference_data
 from peers import OBJECTIVE
 from tests import acas_xu
 from timing import fastest, timed
@@ -68,8 +67,8 @@ def test_few_numbers(record, published, name, threat):
     record(f"MR, cell 1, {name}: broken, undecided, time", measured, "aim: 2% undecided")
 
 
-def test_acas_xu(record, published):
-    folder = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks/acasxu")
+def test_acas_xu(record):
+    folder = reference_data("networks/acasxu")
     instances, times = acas_xu.verdicts(folder), []
     for network, number, verdict in instances:
         found, seconds = timed(partial(acas_xu.decide, folder, network, number, time_limit_s=10))

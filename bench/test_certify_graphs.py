@@ -1,8 +1,5 @@
 """The linear bound on convolutional networks: its cost, and how far it lies above an attack."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,6 +8,7 @@ from torch import nn
 from advmimo import attacks, certify
 from advmimo.io import load_model
 from advmimo.objectives import Margin
+from outside import reference_data
 from timing import timed
 
 ROWS, EPS = 4, 0.02
@@ -26,9 +24,7 @@ def vt_cnn2():
 
 
 def published(name):
-    if not os.environ.get("ADVMIMO_REFERENCE_DATA"):
-        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
-    folder = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks")
+    folder = reference_data("networks")
     x = np.load(folder / "expected.npz")[f"onnx/{name}.onnx:x"]
     return load_model(folder / f"onnx/{name}.onnx"), torch.from_numpy(x).float()
 

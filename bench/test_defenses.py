@@ -9,21 +9,16 @@ from advmimo import attacks
 from advmimo.defenses import AdversarialTraining, DifferentialPrivacy
 from advmimo.experiments import TrainingRun, plan_for
 from advmimo.tasks import beam, power
-from advmimo.training import train
+from timing import training_seconds
 
-
-def seconds_for_steps(plan):
-    """From step 10 on, which leaves out calibration and warm-up."""
-    times = {}
-    train(plan, progress=lambda label, done, total: times.update({done: time.perf_counter()}))
-    assert max(times) == plan.recipe.steps
-    return times[plan.recipe.steps] - times[10]
+# The steps that are left out, for calibration and warm-up.
+FIRST = 10
 
 
 def test_private_epoch(record):
     task, recipe = beam.BeamTask(), {"steps": 42, "batch_size": 500}
     runs = [TrainingRun(recipe=recipe, defenses=each) for each in ([], [DifferentialPrivacy(8)])]
-    rounds = [[seconds_for_steps(plan_for(task, run)[0]) for run in runs] for _ in range(3)]
+    rounds = [[training_seconds(plan_for(task, run)[0], FIRST) for run in runs] for _ in range(3)]
     plain, private = map(min, zip(*rounds, strict=True))
     record(
         "beam: an epoch of DP at batch 500, over a plain one",
@@ -37,7 +32,7 @@ def plain_torch_seconds(plan):
     network, generator = plan.network.train(), torch.Generator()
     optimiser = torch.optim.Adam([p for p in network.parameters() if p.requires_grad], fused=True)
     for step in range(plan.recipe.steps):
-        if step == 10:
+        if step == FIRST:
             began = time.perf_counter()
         rows = torch.randint(len(plan.records.inputs), (plan.recipe.batch_size,))
         x, targets = plan.augment(plan.records.select(rows), generator)
@@ -59,7 +54,7 @@ def test_adversarial_epoch(record):
         defended = replace(run, defenses=[AdversarialTraining(attacks.PGD(eps=0.2, steps=10))])
         rounds = [
             (
-                seconds_for_steps(plan_for(task, defended)[0]),
+                training_seconds(plan_for(task, defended)[0], FIRST),
                 plain_torch_seconds(plan_for(task, run)[0]),
             )
             for _ in range(5)

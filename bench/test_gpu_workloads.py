@@ -6,7 +6,6 @@
 import copy
 import json
 from functools import cache, partial
-from time import perf_counter
 
 import pytest
 import torch
@@ -20,10 +19,10 @@ from advmimo.experiments import TrainingRun, plan_for
 from advmimo.objectives import CrossEntropy, Margin, SquaredError
 from advmimo.tasks import beam, power
 from advmimo.tasks.beam.networks import new_networks
-from advmimo.training import Plan, Recipe, Records, train
+from advmimo.training import Plan, Recipe, Records
 from advmimo_cli.main import main
 from on_gpu import DEVICE, REHEARSAL, captured, finished, needs_gpu
-from timing import fastest, timed
+from timing import fastest, timed, training_seconds
 
 pytestmark = needs_gpu
 ROUNDS = 1 if REHEARSAL else 4
@@ -128,11 +127,8 @@ def classifier_plan(steps):
 
 
 def our_training(plan, attack):
-    """Seconds for the steps after the warm-up. A report follows a wait for the device."""
-    times = {}
     plan = AdversarialTraining(attack).apply(plan) if attack else plan
-    train(plan, device=DEVICE, progress=lambda _, done, __: times.update({done: perf_counter()}))
-    return times[plan.recipe.steps] - times[WARM_UP_STEPS]
+    return training_seconds(plan, WARM_UP_STEPS, device=DEVICE)
 
 
 def torch_training(plan, attack):

@@ -1,7 +1,6 @@
 """PGD-40 on convolutional and residual networks, beside eager and compiled torch."""
 
 import copy
-import os
 import subprocess
 import sys
 from functools import partial
@@ -18,6 +17,7 @@ from advmimo.graph.reading import graphs_of
 from advmimo.graph.twin import twin
 from advmimo.objectives import CrossEntropy, SumAbove
 from networks import CASES, LAYERS, Case
+from outside import reference_data
 from timing import fastest
 
 EPS, STEPS = 0.05, 40
@@ -43,9 +43,7 @@ def case_named(name):
     torch.manual_seed(0)
     if name in CASES:
         return CASES[name]()
-    if not os.environ.get("ADVMIMO_REFERENCE_DATA"):
-        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
-    path = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks/modulation", name)
+    path = reference_data(f"networks/modulation/{name}")
     return Case(io.load_model(path), torch.randn(PUBLISHED[name]), "1x")
 
 

@@ -1,7 +1,6 @@
 """Memory for a file as large as RadioML 2018's are, and in its layout."""
 
 import json
-import os
 import runpy
 import subprocess
 import sys
@@ -10,6 +9,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+
+from outside import reference_data
 
 FILE_BYTES, MOST_BYTES = 5 * 10**9, 10**9
 # The peak that getrusage gives would start from that of the process which forked this one.
@@ -20,12 +21,12 @@ atexit.register(lambda: print(peak(), file=sys.stderr))
 runpy.run_module("advmimo_cli", run_name="__main__")
 """
 
-pytestmark = [
-    pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
-    pytest.mark.skipif(
-        not os.environ.get("ADVMIMO_REFERENCE_DATA"), reason="ADVMIMO_REFERENCE_DATA is not set"
-    ),
-]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+
+
+@pytest.fixture(scope="module")
+def model():
+    return reference_data("networks/modulation/resnet.h5")
 
 
 @pytest.fixture(scope="module")
@@ -49,8 +50,7 @@ def large(tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", ["", " --by Z"])
-def test_a_thousand_rows(large, record, options):
-    model = Path(os.environ["ADVMIMO_REFERENCE_DATA"], "networks/modulation/resnet.h5")
+def test_a_thousand_rows(model, large, record, options):
     line = f"attack --task classify --attack pgd --eps -30dB --samples 1000 --json{options}"
     files = ["--model", model, "--data", f"{large}:X", "--data", f"{large}:Y"]
     done = subprocess.run(

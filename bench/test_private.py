@@ -1,7 +1,5 @@
 """Private training: a step against the torch path, and the whole command."""
 
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
@@ -16,7 +14,7 @@ from advmimo.defenses import AdversarialTraining, DifferentialPrivacy, Iterative
 from advmimo.experiments import TrainingRun, plan_for
 from advmimo.tasks import beam
 from advmimo.training import train
-from timing import fastest, timed
+from timing import command_seconds, fastest
 
 PGD = attacks.PGD(eps=0.01, steps=2)
 STEPS = 7
@@ -71,8 +69,5 @@ def test_the_noise(record):
 
 def test_the_whole_command(record, tmp_path):
     line = "train --task beam --defense dp --privacy-eps 8"
-    command = [sys.executable, "-m", "advmimo_cli", *line.split()]
-    command += ["--out", tmp_path / "m.safetensors"]
-    done, seconds = timed(lambda: subprocess.run(command, capture_output=True, check=False))
-    assert done.returncode == 0, done.stderr
+    seconds = command_seconds(line, "--out", tmp_path / "m.safetensors")
     record(f"advmimo {line}", f"{seconds:.1f} s", "aim: 21 s on 2 cores")

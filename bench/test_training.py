@@ -1,7 +1,6 @@
 """Plain training on the CPU kernel, against a large matrix product and against torch."""
 
 import copy
-import time
 from dataclasses import replace
 
 import pytest
@@ -10,17 +9,14 @@ import torch
 from advmimo.experiments import TrainingRun, plan_for
 from advmimo.tasks import beam
 from advmimo.tasks.protocol import Sampling
-from advmimo.training import train
-from timing import fastest
+from timing import fastest, training_seconds
 
 SIDE = 2048
 
 
 def seconds_a_step(plan, first=0):
     """The mean from step `first` on, with the batch, the loss and the optimiser."""
-    times = {}
-    train(plan, progress=lambda label, done, total: times.update({done: time.perf_counter()}))
-    return (times[plan.recipe.steps] - times[first]) / (plan.recipe.steps - first)
+    return training_seconds(plan, first) / (plan.recipe.steps - first)
 
 
 def dense_flop(plan):

@@ -1,9 +1,13 @@
 """Clocks for the benchmarks. Whatever else the machine does can only add to a time."""
 
+import subprocess
+import sys
 import time
 from contextlib import contextmanager
 
 import torch
+
+from advmimo.training import train
 
 
 def timed(call):
@@ -23,6 +27,21 @@ def fastest(*calls, rounds):
             result, seconds = timed(call)
             best[place] = result, min(best[place][1], seconds)
     return best
+
+
+def command_seconds(line, *more):
+    """Of an `advmimo` command, in a process of its own."""
+    command = [sys.executable, "-m", "advmimo_cli", *line.split(), *more]
+    done, seconds = timed(lambda: subprocess.run(command, capture_output=True, check=False))
+    assert done.returncode == 0, done.stderr
+    return seconds
+
+
+def training_seconds(plan, first, **options):
+    """Trains, and gives the time of the steps from `first` on. A report waits for the device."""
+    times = {}
+    train(plan, progress=lambda _, done, __: times.update({done: time.perf_counter()}), **options)
+    return times[plan.recipe.steps] - times[first]
 
 
 @contextmanager
