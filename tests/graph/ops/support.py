@@ -1,8 +1,11 @@
 """What holds for every graph, against a function written in plain torch."""
 
 import torch
+from torch import nn
 
 from advmimo.graph.core import Graph
+from advmimo.graph.ops.attention import MultiheadAttention
+from advmimo.graph.ops.recurrent import GRU, LSTM
 from advmimo.graph.twin import twin
 from advmimo.io import load_model, save_checkpoint
 
@@ -17,6 +20,19 @@ def of_one_input(op, row, *before):
     graph = Graph(tuple(row), [])
     graph.add(op, *[graph.add(each, 0) for each in before])
     return graph
+
+
+def recurrent_op(layer, returns="sequence"):
+    weights = tuple(weight for cell in layer.all_weights for weight in cell)
+    options = bool(layer.bias), layer.num_layers, bool(layer.bidirectional), returns
+    return (GRU if isinstance(layer, nn.GRU) else LSTM)(weights, *options, dropout=layer.dropout)
+
+
+def attention_op(layer, attn_mask=None):
+    """`attn_mask` is `[queries, keys]`, as the layer takes it."""
+    mask = attn_mask if attn_mask is None or attn_mask.is_floating_point() else ~attn_mask
+    tensors = {name.replace(".", "_"): tensor for name, tensor in layer.named_parameters()}
+    return MultiheadAttention(layer.num_heads, mask, dropout=layer.dropout, **tensors)
 
 
 def check_same(graph, function, folder):

@@ -9,12 +9,10 @@ from torch import nn
 
 from advmimo import InputError
 from advmimo.graph.core import chain
-from advmimo.graph.ops.attention import MultiheadAttention
 from advmimo.graph.ops.base import OPS_BY_FUNCTION
-from advmimo.graph.ops.recurrent import GRU, LSTM
 from advmimo.graph.storing import describe, graph_of_layers, restore
 from advmimo.graph.twin import twin
-from tests.graph.ops.support import of_one_input
+from tests.graph.ops.support import attention_op, of_one_input, recurrent_op
 from tests.graph.ops.test_layers import CALLS, OWN
 
 ARGUMENTS = [None, "x", -1, 0, 3, 10**30, 0.5, math.nan, True, [], [0], [-1, -1], [9, 0], [[1]]]
@@ -28,9 +26,9 @@ def graphs():
         yield of_one_input(op, (3, 5, 4), *before)
     for layer in nn.PixelShuffle(2), nn.Dropout2d(), nn.Upsample(3, mode="bicubic"):
         yield graph_of_layers(layer, (4, 2, 2))
-    yield chain([LSTM.from_module(nn.LSTM(2, 3, bidirectional=True))], (4, 2))
-    yield chain([GRU.from_module(nn.GRU(2, 3, 2), "hidden")], (4, 2))
-    yield chain([MultiheadAttention.from_module(nn.MultiheadAttention(2, 2), torch.eye(4))], (4, 2))
+    yield chain([recurrent_op(nn.LSTM(2, 3, bidirectional=True))], (4, 2))
+    yield chain([recurrent_op(nn.GRU(2, 3, 2), "hidden")], (4, 2))
+    yield chain([attention_op(nn.MultiheadAttention(2, 2), torch.eye(4))], (4, 2))
 
 
 def changed(graph):

@@ -10,11 +10,11 @@ from torch import nn
 
 from advmimo.graph.core import chain
 from advmimo.graph.ops.activations import HardSigmoid, Identity, LeakyReLU, Tanh
-from advmimo.graph.ops.attention import Attention, MultiheadAttention
+from advmimo.graph.ops.attention import Attention
 from advmimo.graph.ops.layout import Reshape, Slice
 from advmimo.graph.ops.recurrent import GRU, LSTM
 from advmimo.graph.twin import twin
-from tests.graph.ops.support import check_same, of_one_input, stored
+from tests.graph.ops.support import attention_op, check_same, of_one_input, recurrent_op, stored
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -35,15 +35,13 @@ def test_recurrent_op_is_torchs_layer(seed, is_fused, tmp_path, monkeypatch):
     layer = make(3, 5, rng.randint(1, 3), **options, **({"proj_size": 2} if seed in (0, 6) else {}))
     monkeypatch.setattr(kind, "_is_torchs", is_fused)
     for returns in results(layer, torch.zeros(1, 4, 3)):
-        graph = chain([kind.from_module(layer, returns)], (4, 3))
+        graph = chain([recurrent_op(layer, returns)], (4, 3))
         check_same(graph, lambda x, returns=returns: results(layer, x)[returns], tmp_path)
 
 
 def test_first_state_can_be_an_input(tmp_path):
     layer = nn.LSTM(3, 3, 2, batch_first=True)
-    graph = of_one_input(
-        LSTM.from_module(layer), (4, 3), Identity(), Slice(0, 0, 2), Slice(0, 2, 4)
-    )
+    graph = of_one_input(recurrent_op(layer), (4, 3), Identity(), Slice(0, 0, 2), Slice(0, 2, 4))
     check_same(graph, lambda x: layer(x, x.transpose(0, 1).contiguous().chunk(2))[0], tmp_path)
 
 
@@ -91,7 +89,7 @@ def test_attention_is_torchs_layer(widths, mask, tmp_path):
     def expected(x):
         return layer(x, other.forward(x), other.forward(x), attn_mask=masks.get(mask))[0]
 
-    op = MultiheadAttention.from_module(layer, masks.get(mask))
+    op = attention_op(layer, masks.get(mask))
     check_same(of_one_input(op, (4, 6), Identity(), other), expected, tmp_path)
 
 
@@ -107,12 +105,8 @@ def test_stored_layers_train_as_torchs_do(tmp_path):
     x, recurrent = torch.randn(5, 4, 6), nn.GRU(6, 6, 2, batch_first=True, dropout=0.5)
     attention = nn.MultiheadAttention(6, 3, dropout=0.5, batch_first=True)
     cases = [
-        (recurrent, GRU.from_module(recurrent), lambda x: recurrent(x)[0]),
-        (
-            attention,
-            MultiheadAttention.from_module(attention),
-            lambda x: attention(x, x, x, need_weights=False)[0],
-        ),
+        (recurrent, recurrent_op(recurrent), lambda x: recurrent(x)[0]),
+        (attention, attention_op(attention), lambda x: attention(x, x, x, need_weights=False)[0]),
     ]
     for layer, op, function in cases:
         loaded = stored(twin(chain([op], (4, 6))), tmp_path)

@@ -103,6 +103,15 @@ class DivideByConstant(WithConstant, name="divide_by_constant", function="div"):
         return x / self.other
 
 
+WITH_CONSTANT: dict[type[OfTwo], type[WithConstant]] = {
+    Add: AddConstant,
+    Subtract: SubtractConstant,
+    Multiply: MultiplyByConstant,
+    Divide: DivideByConstant,
+}
+"""The op that stands for each when its second operand is a constant."""
+
+
 class Affine(Op, name="affine", layer=layers.Affine):
     """Its parts have one shape: `[width]`, `[1]` for any width, or any that broadcasts to a row."""
 

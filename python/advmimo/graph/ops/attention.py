@@ -1,7 +1,7 @@
 """Attention: its core, and torch's layer with the projections around it."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,18 +86,6 @@ class MultiheadAttention(Attention, name="multihead_attention"):
     in_proj_bias: Tensor | None = None
     out_proj_weight: Tensor | None = None
     out_proj_bias: Tensor | None = None
-
-    @classmethod
-    def from_module(cls, layer: Any, attn_mask: Tensor | None = None) -> Self:
-        """Whatever its `batch_first`. `attn_mask` is `[queries, keys]`, as the layer takes it."""
-        if layer.bias_k is not None or layer.add_zero_attn:
-            raise Unsupported("its attention has add_bias_kv or add_zero_attn")
-        if attn_mask is not None and not attn_mask.is_floating_point():
-            attn_mask = ~attn_mask
-        names = (name for name in cls.field_names if "_proj_" in name and "out_" not in name)
-        own = {name: getattr(layer, name) for name in names}
-        own |= {"out_proj_weight": layer.out_proj.weight, "out_proj_bias": layer.out_proj.bias}
-        return cls(layer.num_heads, attn_mask, dropout=layer.dropout, **own)
 
     def output_shape(self, *rows: Shape) -> Shape:
         *before, after = self._projections()

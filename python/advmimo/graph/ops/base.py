@@ -21,6 +21,7 @@ OPS_BY_LAYER: dict[type[nn.Module], type["Op"]] = {}
 """By exact type: a subclass of a layer may do anything."""
 OPS_BY_FUNCTION: dict[str, type["Op"]] = {}
 """By the name that `torch`, `Tensor` and `torch.nn.functional` give the function."""
+ALONG_THE_BATCH = "it works along the batch's axis"
 
 
 class Unsupported(InputError):
@@ -208,7 +209,7 @@ def check_axes(taken: Sequence[int], row: Shape) -> None:
 def row_axis(dim: int) -> int:
     """A row's axis for torch's `dim`, which counts the batch's. A negative one stays as it is."""
     if dim == 0:
-        raise Unsupported("it works along the batch's axis")
+        raise Unsupported(ALONG_THE_BATCH)
     return dim - (dim > 0)
 
 
@@ -220,7 +221,7 @@ def batch_dim(axis: int) -> int:
 def axis_of(axis: int, row: Shape) -> int:
     """Counted from the front."""
     if axis == -len(row) - 1:
-        raise Unsupported("it works along the batch's axis")
+        raise Unsupported(ALONG_THE_BATCH)
     if not -len(row) <= axis < len(row):
         raise Unsupported(f"rows of shape {list(row)} have no axis {axis}")
     return axis % len(row)

@@ -59,13 +59,6 @@ class Recurrent(Op):
     states: ClassVar[int]
 
     @classmethod
-    def from_module(cls, layer: Any, returns: Returns = "sequence") -> Self:
-        """Whatever its `batch_first`."""
-        weights = tuple(weight for cell in layer.all_weights for weight in cell)
-        options = bool(layer.bias), layer.num_layers, bool(layer.bidirectional)
-        return cls(weights, *options, returns, dropout=layer.dropout)
-
-    @classmethod
     def from_parts(cls, tensors: Mapping[str, Tensor], arguments: Mapping[str, Any]) -> Self:
         options = dict(arguments)
         options.update((k, _activation(v)) for k, v in arguments.items() if k in _CURVES)

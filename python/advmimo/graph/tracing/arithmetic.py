@@ -18,19 +18,13 @@ from advmimo.graph.tracing.rules import RULES, Operand, first_traced, row_of, ru
 
 Term = Operand | float
 
-_WITH_CONSTANT: dict[type[ops.OfTwo], type[ops.WithConstant]] = {
-    ops.Add: ops.AddConstant,
-    ops.Subtract: ops.SubtractConstant,
-    ops.Multiply: ops.MultiplyByConstant,
-    ops.Divide: ops.DivideByConstant,
-}
 _MOST_FACTORS = 16
 
 
 def _of_two(kind: type[ops.OfTwo], first: Term, second: Term) -> Traced:
     x = first_traced((first, second))
-    if x is first and not isinstance(second, Traced) and kind in _WITH_CONSTANT:
-        return _with_constant(_WITH_CONSTANT[kind], x, second)
+    if x is first and not isinstance(second, Traced) and kind in ops.WITH_CONSTANT:
+        return _with_constant(ops.WITH_CONSTANT[kind], x, second)
     assert isinstance(first, Operand)
     assert isinstance(second, Operand)
     left, right = _aligned(first, second)

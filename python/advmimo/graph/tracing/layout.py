@@ -9,9 +9,9 @@ from typing import Any, SupportsIndex, cast
 import torch
 from torch import Tensor
 
-from advmimo.graph.ops.base import Shape, Unsupported
+from advmimo.graph.ops.base import ALONG_THE_BATCH, Shape, Unsupported
 from advmimo.graph.ops.layout import Concatenate, Flip, Permute, Repeat, Reshape, Slice, Take
-from advmimo.graph.tracing.recording import ALONG_THE_BATCH, Traced, dim_of
+from advmimo.graph.tracing.recording import Traced, dim_of
 from advmimo.graph.tracing.rules import Dims, Operand, first_traced, listed, rule, traced
 
 

@@ -13,13 +13,12 @@ from advmimo.errors import InputError
 from advmimo.graph.core import Graph
 from advmimo.graph.ops.activations import Activation, Clamp, Identity
 from advmimo.graph.ops.arithmetic import Constant
-from advmimo.graph.ops.base import Op, Shape, Unsupported
+from advmimo.graph.ops.base import ALONG_THE_BATCH, Op, Shape, Unsupported
 from advmimo.graph.ops.dense import Linear
 from advmimo.graph.ops.layout import Dropout, Reshape, View
 from advmimo.graph.ops.normalisation import LayerNorm
 from advmimo.graph.ops.pooling import AdaptivePool, Pool
 
-ALONG_THE_BATCH = "it works along the batch's axis"
 JOINS_THE_BATCH = "it joins the batch's axis with another"
 
 

@@ -6,10 +6,10 @@ from functools import partial
 from torch import Tensor
 
 from advmimo.graph.ops.attention import Attention, MultiheadAttention
-from advmimo.graph.ops.base import Unsupported
+from advmimo.graph.ops.base import ALONG_THE_BATCH, Unsupported
 from advmimo.graph.ops.layout import Dropout
 from advmimo.graph.ops.recurrent import GRU, LSTM, Recurrent, Returns
-from advmimo.graph.tracing.recording import ALONG_THE_BATCH, Traced
+from advmimo.graph.tracing.recording import Traced
 from advmimo.graph.tracing.rules import Operand, first_traced, row_of, rule, traced
 
 _RESULTS: tuple[Returns, ...] = ("sequence", "hidden", "cell")
