@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from advmimo import FixedInputs, InputError, Joint, Shared, attacks, certify
-from advmimo.backends.lowering import has_cpu_kernels
+from advmimo.backends.extensions import has_cpu_kernels
 from advmimo.objectives import ChoiceCost, Margin, SumAbove
 from advmimo.threats import Threat, Through
 from tests.support import seeded

@@ -16,7 +16,7 @@ from advmimo.attacks.result import Array, Result
 from advmimo.attacks.schedules import settling
 from advmimo.backends import native
 from advmimo.backends.dispatch import Backend, Run
-from advmimo.backends.lowering import has_cpu_kernels
+from advmimo.backends.extensions import has_cpu_kernels
 from advmimo.backends.search import Search, row_chunks
 from advmimo.errors import InputError, check_count, check_non_negative
 from advmimo.objectives import Objective

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from advmimo.backends import extensions
 from advmimo.backends.curves import curve_of
+from advmimo.backends.extensions import CPU
+from advmimo.backends.pointers import Pointers, addresses
 from advmimo.graph.relaxation import Boundable
 
 
@@ -67,13 +69,12 @@ def search_cases(
     deadline: float,
 ) -> Searched:
     """Rows in order, each until it is decided or has `most_open` cases open. All is on the CPU."""
-    kept: list[object] = []
+    pointers = Pointers(CPU, torch.float64)
+    # The table points into their arrays.
+    curves = [curve_of(node.op.activation) for node in nodes]
 
-    def address(tensor: Tensor, *shape: int, dtype: torch.dtype = torch.float64) -> int:
-        assert tensor.shape == shape
-        assert tensor.is_cpu
-        kept.append(tensor := tensor.to(dtype).contiguous())
-        return tensor.data_ptr()
+    def address(tensor: Tensor, *shape: int, dtype: torch.dtype | None = None) -> int:
+        return pointers.readable(tensor, shape, dtype)
 
     def matrix_fields(value: int, matrix: Tensor, outputs: int) -> tuple[int, ...]:
         if matrix.layout is torch.strided:
@@ -88,8 +89,7 @@ def search_cases(
     widths = [features, *(len(node.op.constant) for node in nodes)]
     ends = (address(end, rows, features) for end in (variable.low, variable.high))
     table: list[tuple[object, ...]] = [(features, None, [], 0, *ends, 0, 0, 0)]
-    for (op, inputs, interval), width in zip(nodes, widths[1:], strict=True):
-        kept.append(curve := curve_of(op.activation))
+    for (op, inputs, interval), width, curve in zip(nodes, widths[1:], curves, strict=True):
         pairs = zip(inputs, op.matrices(), strict=True)
         matrices = [matrix_fields(value, matrix, width) for value, matrix in pairs]
         after = op.activation.interval(*interval[:2])
@@ -112,7 +112,7 @@ def search_cases(
         address(goal.thresholds, rows),
         most_open,
         deadline - time.monotonic(),
-        *map(Tensor.data_ptr, result),
+        *addresses(*result),
     )
-    extensions.kernels(torch.device("cpu")).call("search_cases", table, job)
+    extensions.kernels(CPU).call("search_cases", table, job)
     return result

@@ -17,6 +17,7 @@ from typing import Self
 import torch
 
 from advmimo.backends import extensions
+from advmimo.backends.extensions import CPU
 
 _FIRST_PROCESS = os.getpid()
 _in_training: ContextVar[bool] = ContextVar("in_training", default=False)
@@ -32,7 +33,7 @@ class Turns:
         self._stack = ExitStack()
         if not _in_training.get():
             self._stack.enter_context(extensions.use_threads(self._threads))
-            self._stack.enter_context(extensions.kernels(torch.device("cpu")).module.Crew())
+            self._stack.enter_context(extensions.kernels(CPU).module.Crew())
             self._stack.callback(_torch_thread_setter(), self._threads)
         return self
 
@@ -53,7 +54,7 @@ class Turns:
 @contextmanager
 def on_torch_threads() -> Iterator[None]:
     """Inside it, this thread's CPU kernels run on torch's OpenMP team, or else on a crew."""
-    kernels = extensions.load(torch.device("cpu"))
+    kernels = extensions.load(CPU)
     # After a fork the team would wait for ever for the parent's threads.
     team = _torch_team() if os.getpid() == _FIRST_PROCESS else 0
     crew = nullcontext() if isinstance(kernels, str) else kernels.module.Crew(team)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import autograd_loop, cuda_plan, extensions, loop_operator, native, reference
-from advmimo.backends.lowering import Group, NoProgram, has_cpu_kernels, lower_groups
+from advmimo.backends.extensions import constant_when_compiled, has_cpu_kernels
+from advmimo.backends.lowering import Group, NoProgram, lower_groups
 from advmimo.backends.packing import packed_model, packed_search
 from advmimo.backends.pass_kernel import pass_models
 from advmimo.backends.program.compiled import Program
@@ -121,16 +122,13 @@ def not_stuck_if_frozen(outcome: Outcome, eps: Operand) -> Outcome:
     return outcome if eps else outcome._replace(stuck=torch.zeros_like(outcome.stuck))
 
 
+@constant_when_compiled
 def _has_kernels(device: torch.device, dtype: torch.dtype, required: bool) -> bool:
     if required:
         extensions.kernels(device)
         if dtype not in native.STEP_DTYPES:
             raise BackendError(f"the kernels take float32 or float64, not {dtype}")
     return dtype in native.STEP_DTYPES and not isinstance(extensions.load(device), str)
-
-
-# What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.
-_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _lowered_loop(

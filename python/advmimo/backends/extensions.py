@@ -18,6 +18,8 @@ from advmimo.errors import BackendError
 from advmimo.runtime.devices import why_no_gpu
 
 Held = TypeVar("Held")
+Function = TypeVar("Function")
+CPU = torch.device("cpu")
 ISA_VARIABLE = "ADVMIMO_ISA"
 _chosen_isa: ContextVar[str | None] = ContextVar("instruction_set", default=None)
 _cpu_threads: ContextVar[int] = ContextVar("cpu_threads", default=0)
@@ -154,6 +156,18 @@ def kernels(device: torch.device) -> Kernels:
     return found
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would load torch's compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def has_cpu_kernels(device: torch.device) -> bool:
+    """Only they run programs, passes and bounds."""
+    return isinstance(load(device), CpuKernels)
+
+
 def instruction_sets() -> list[str]:
     """Lists the builds of the CPU kernels that this processor can run.
 
@@ -161,7 +175,7 @@ def instruction_sets() -> list[str]:
         Names such as "avx2", fastest first; none if the kernels were not built. The kernels use the
         first, unless `use_instruction_set` or the variable `ADVMIMO_ISA` names another.
     """
-    found = load(torch.device("cpu"))
+    found = load(CPU)
     return list(found.instruction_sets) if isinstance(found, CpuKernels) else []
 
 
@@ -218,7 +232,7 @@ def available() -> list[BackendStatus]:
     """
     statuses = [BackendStatus("torch", True, f"torch {torch.__version__}; any model and device")]
     gpu = torch.cuda.current_device() if torch.cuda.is_available() else 0
-    for device in (torch.device("cpu"), torch.device("cuda", gpu)):
+    for device in (CPU, torch.device("cuda", gpu)):
         found = load(device)
         detail = found if isinstance(found, str) else found.describe()
         statuses.append(BackendStatus(device.type, not isinstance(found, str), detail))

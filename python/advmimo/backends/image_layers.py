@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from advmimo.backends import extensions
-from advmimo.backends.lowering import has_cpu_kernels
+from advmimo.backends.extensions import CPU, has_cpu_kernels
+from advmimo.backends.pointers import addresses
 from advmimo.graph.folding import are_plain
 from advmimo.graph.reading import is_opaque
 from advmimo.models.interception import Args, Function, Interceptor, Kwargs
 
-_CPU = torch.device("cpu")
 # With more pairs of channels, or on shorter lines, torch can be as fast. And it shares out a large
 # image among its threads, which the kernel does not.
 _MOST_CHANNEL_PAIRS, _SHORTEST_LINE, _MOST_PIXELS = 512, 16, 2**14
@@ -38,7 +38,7 @@ def image_layers(network: nn.Module) -> AbstractContextManager[object]:
     """
     parts = list(network.modules())
     convolves = any(isinstance(part, nn.Conv1d | nn.Conv2d) for part in parts)
-    gains = convolves and has_cpu_kernels(_CPU) and not any(map(is_opaque, parts))
+    gains = convolves and has_cpu_kernels(CPU) and not any(map(is_opaque, parts))
     return _OnKernel() if gains else nullcontext()
 
 
@@ -123,7 +123,7 @@ _LAYERS: dict[object, tuple[Callable[..., Tensor | None], int]] = {
 
 
 def _is_plain(tensor: Tensor) -> bool:
-    is_dense = are_plain((tensor,), _CPU) and not tensor.is_nested
+    is_dense = are_plain((tensor,), CPU) and not tensor.is_nested
     # The zeros that autograd gives behind a sign have no memory.
     is_lazy = tensor.is_neg() or tensor._is_zerotensor()
     return is_dense and tensor.is_contiguous() and not is_lazy
@@ -158,8 +158,7 @@ class _Geometry(NamedTuple):
 
 
 def _launch(name: str, sizes: tuple[int, ...], *arrays: Tensor | None) -> None:
-    addresses = tuple(0 if each is None else each.data_ptr() for each in arrays)
-    extensions.kernels(_CPU).call(name, sizes, addresses)
+    extensions.kernels(CPU).call(name, sizes, addresses(*arrays))
 
 
 class _Convolve(torch.autograd.Function):

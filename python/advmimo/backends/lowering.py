@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from advmimo.backends import extensions
+from advmimo.backends.extensions import constant_when_compiled, has_cpu_kernels
 from advmimo.backends.program.choice import programs_of
 from advmimo.backends.program.compiled import Program
 from advmimo.graph.core import Graph
@@ -163,20 +164,11 @@ def _labels(objective: LabelObjective, shape: Shape, networks: int, device: torc
     return labels if networks == 1 else labels.repeat_interleave(classes, 1)
 
 
+@constant_when_compiled
 def _activations_on(device: torch.device) -> tuple[str, ...]:
     """None at all if there are no kernels to ask."""
     kernels = extensions.load(device)
     return () if isinstance(kernels, str) else kernels.module.activations
-
-
-def has_cpu_kernels(device: torch.device) -> bool:
-    """Only they run programs, passes and bounds."""
-    return isinstance(extensions.load(device), extensions.CpuKernels)
-
-
-# What `torch.compiler.assume_constant_result` sets; calling that would load torch's compiler.
-has_cpu_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_activations_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _sum_weights(objective: SumAbove, row: Shape, x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The calls into the compiled kernels: this checks tensors, allocates, and passes pointers."""
+"""The calls into the whole-loop and step kernels, on a CPU or a GPU."""
 
 import math
 from collections.abc import Sequence
@@ -11,10 +11,11 @@ from advmimo.arrays import can_read
 from advmimo.backends import extensions
 from advmimo.backends.extensions import Status
 from advmimo.backends.lowering import Group
+from advmimo.backends.pointers import Pointers
 from advmimo.backends.program.compiled import Program
 from advmimo.backends.reference import Iterate, Limits
 from advmimo.backends.search import Outcome, Search, check_values, has_conditions
-from advmimo.errors import BackendError, InputError
+from advmimo.errors import InputError
 from advmimo.objectives import is_broken
 from advmimo.threats.region import Operand, round_down
 
@@ -41,7 +42,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
     # The kernels check x and the weights themselves.
     if has_conditions(search):
         check_values(search)
-    pointers = _Pointers(device, torch.float32)
+    pointers = Pointers(device, torch.float32)
     shape = rows, width = x.shape
     scales, restarts, coarse_restarts = search.schedule or (None, None, False)
     scales = None if scales is None else _beside(scales, x)
@@ -83,7 +84,7 @@ def attack_loop(groups: Sequence[Group], search: Search) -> Outcome:
 def limits(search: Search) -> Limits:
     """The fused twin of `reference.limits`, for a box of float32 rows on the CPU."""
     x = search.region.centre
-    pointers = _Pointers(x.device, torch.float32)
+    pointers = Pointers(x.device, torch.float32)
     low, high, step_size = arrays = [torch.empty_like(x) for _ in Limits._fields]
     given = pointers.readable(x), *x.shape, *_limit_operands(search, pointers, x.shape)
     is_rounded = extensions.kernels(x.device).call("boxes", (*given, *map(Tensor.data_ptr, arrays)))
@@ -99,7 +100,7 @@ def sign_step(iterate: Iterate, value: Tensor, gradient: Tensor | None) -> Tenso
     if value.dtype != x.dtype:
         # The verdict belongs to the value's own precision.
         value, threshold = is_broken(value, threshold), 0.5
-    pointers = _Pointers(x.device, x.dtype)
+    pointers = Pointers(x.device, x.dtype)
     broken = torch.zeros((), dtype=torch.int64, device=x.device)
     job = (
         pointers.writable(x, x.shape),
@@ -138,9 +139,7 @@ def _beside(scales: Tensor, x: Tensor) -> Tensor:
     return torch.stack([x.new_full((), scale, dtype=scales.dtype) for scale in scales.tolist()])
 
 
-def _tables(
-    groups: Sequence[Group], pointers: "_Pointers", rows: int, width: int
-) -> tuple[Any, ...]:
+def _tables(groups: Sequence[Group], pointers: Pointers, rows: int, width: int) -> tuple[Any, ...]:
     """The kernel's name, the programs or each `Layer` and `Network`, and each `Group`."""
     layer_table: _Table = []
     networks: list[object] = []
@@ -170,9 +169,7 @@ def _tables(
     return "attack_programs", networks, group_table
 
 
-def _limit_operands(
-    search: Search, pointers: "_Pointers", shape: Sequence[int]
-) -> tuple[object, ...]:
+def _limit_operands(search: Search, pointers: Pointers, shape: Sequence[int]) -> tuple[object, ...]:
     region = search.region
     return (
         pointers.operand(region.eps, shape, torch.float64),
@@ -189,53 +186,3 @@ def _rounded_inward(bound: Operand, side: int) -> Operand:
         return bound
     exact = torch.tensor(side * bound, dtype=torch.float64, device="cpu")
     return side * round_down(exact, torch.float32).item()
-
-
-class _Pointers:
-    """Gives the addresses of checked tensors, and keeps alive any copy that it had to make."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
-        self._kept: list[Tensor] = []
-
-    def readable(
-        self,
-        tensor: Tensor | None,
-        shape: Sequence[int] | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> int:
-        if tensor is None:
-            return 0
-        if tensor.device != self._device or (shape is not None and tensor.shape != shape):
-            raise BackendError(
-                f"a kernel needs shape {shape} on {self._device}, "
-                f"not {list(tensor.shape)} on {tensor.device}"
-            )
-        dtype = dtype or self._dtype
-        if tensor.dtype != dtype:
-            self._kept.append(tensor := tensor.detach().to(dtype))
-        return self.address(tensor)
-
-    def address(self, tensor: Tensor) -> int:
-        """Of a tensor whose shape, dtype and device are known to be right."""
-        if not tensor.is_contiguous() or tensor.is_neg():
-            self._kept.append(tensor := tensor.detach().resolve_neg().contiguous())
-        return tensor.data_ptr()
-
-    def writable(self, tensor: Tensor | None, shape: Sequence[int]) -> int:
-        address = self.readable(tensor, shape)
-        if tensor is not None and address != tensor.data_ptr():
-            raise BackendError(f"a kernel writes only to contiguous {self._dtype} tensors")
-        return address
-
-    def operand(
-        self, operand: Operand, shape: Sequence[int], dtype: torch.dtype | None = None
-    ) -> tuple[int, int, int, float]:
-        """The fields of the kernels' `Operand`."""
-        if not isinstance(operand, Tensor):
-            return 0, 0, 0, operand
-        rows, width = operand.shape
-        own_shape = (1 if rows == 1 else shape[0], 1 if width == 1 else shape[1])
-        address = self.readable(operand, own_shape, dtype)
-        self._kept.append(operand)
-        return address, 0 if rows == 1 else width, 0 if width == 1 else 1, 0.0

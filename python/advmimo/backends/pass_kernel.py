@@ -14,6 +14,7 @@ from advmimo.arrays import in_memory
 from advmimo.backends.cores import Turns
 from advmimo.backends.lowering import scored_graphs
 from advmimo.backends.packing import packed_model
+from advmimo.backends.pointers import addresses
 from advmimo.backends.program.choice import programs_of
 from advmimo.backends.program.compiled import Program
 from advmimo.errors import InputError
@@ -104,6 +105,5 @@ class _Pass(torch.autograd.Function):
 
 def _run(program: Program, tape: Tensor, x: Tensor, behind: Tensor | None, result: Tensor) -> None:
     """Writes the outputs, or with their gradient `behind`, that of x."""
-    addresses = (0 if each is None else each.data_ptr() for each in (x, behind, result))
-    job = *addresses, len(x), tape.data_ptr(), len(tape)
+    job = *addresses(x, behind, result), len(x), tape.data_ptr(), len(tape)
     program.kernels.call("run_pass", program.packed, job)

@@ -8,6 +8,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
+from advmimo.backends.pointers import addresses
 from advmimo.graph.core import Graph
 from advmimo.graph.folding import NO_ACTIVATION
 from advmimo.graph.ops import arithmetic
@@ -73,10 +74,7 @@ class Layer:
 
     def fields(self) -> tuple[object, ...]:
         """As csrc/cpu/training/bindings.h reads them."""
-        weight, bias, mean, variance = (
-            0 if tensor is None else tensor.data_ptr()
-            for tensor in (self.weight, self.bias, self.mean, self.variance)
-        )
+        weight, bias, mean, variance = addresses(self.weight, self.bias, self.mean, self.variance)
         trains = (t is not None and t.requires_grad for t in (self.weight, self.bias))
         stride = int(any(tensor.numel() > 1 for tensor in self.tensors()))
         statistics = mean, variance, stride, self.momentum, self.epsilon

@@ -11,7 +11,7 @@ from torch import Tensor
 from advmimo.backends import extensions
 from advmimo.backends.bound_kernel import BoundKernel, Functions, Regions
 from advmimo.backends.dispatch import BACKENDS, Backend
-from advmimo.backends.lowering import has_cpu_kernels
+from advmimo.backends.extensions import has_cpu_kernels
 from advmimo.certify.goals import Goal
 from advmimo.certify.linear import (
     Activated,

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from advmimo.backends import extensions
+from advmimo.backends.extensions import CPU
 from advmimo.backends.program.adjoint import adjoint
 from advmimo.backends.program.allocation import allocate
 from advmimo.backends.program.fusion import fused
@@ -16,7 +17,6 @@ from advmimo.graph.core import Graph
 from advmimo.graph.folding import check_weights
 from advmimo.graph.ops.base import Unsupported
 
-CPU = torch.device("cpu")
 # Each thread holds these for a vector of rows, in up to 64 bytes each.
 MOST_LIVE_NUMBERS = 2**23
 
