@@ -14,8 +14,8 @@ using training::Layer;
 using training::Range;
 
 constexpr int kPanel = 2 * kLanes;
-// A block holds kMostBlockRows x 2 sums in registers: 12 of 16.
-constexpr int kMostBlockRows = 6;
+// A block holds kMostBlockRows x 2 sums in registers: 12 of 16, or 16 of 32.
+constexpr int kMostBlockRows = kLanes == 16 ? 8 : 6;
 
 struct Panel {
   Vector half[2];
@@ -122,8 +122,8 @@ ADVMIMO_INLINE void with_height(int64_t height, int64_t first, const Body& body)
   if constexpr (kRows > 1) with_height<kRows - 1>(height, first, body);
 }
 
-// Calls body(height, first) for blocks of 6 rows, and at the end of 5 or 4: fewer sums than 8
-// would wait for each other.
+// Calls body(height, first) for blocks of rows. The last three share out what is left, since fewer
+// sums than 8 would wait for each other.
 template <class Body>
 ADVMIMO_INLINE void in_blocks(Range rows, const Body& body) {
   while (const int64_t left = rows.end - rows.first) {

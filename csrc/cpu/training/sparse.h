@@ -43,18 +43,26 @@ class Lists {
   // Adds a list of the numbers at first[k / kPanel * panel_step + k % kPanel * kStep].
   template <int kStep>
   void add(const float* first, int64_t panel_step, int terms) {
-    Term* next = terms_ + starts_[count_];
+    int64_t next = starts_[count_];
     const auto take = [&](uint32_t k, const float* at) {
       const uint32_t bits = bit_cast<uint32_t>(*at);
-      *next = {static_cast<uint32_t>(k * sizeof(Panel)), bits};
+      offsets_[next] = k * sizeof(Panel);
+      bits_[next] = bits;
       next += bits << 1 != 0;
     };
     int k = 0;
     for (; k + kPanel <= terms; k += kPanel, first += panel_step) {
+#if defined(__AVX512F__) && ADVMIMO_VECTOR_BYTES == 64
+      if constexpr (kStep == 1) {
+        next = take_vector(next, k, first);
+        next = take_vector(next, k + kLanes, first + kLanes);
+        continue;
+      }
+#endif
       for (int j = 0; j < kPanel; ++j) take(k + j, first + j * kStep);
     }
     for (; k < terms; ++k, first += kStep) take(k, first);
-    starts_[++count_] = static_cast<int>(next - terms_);
+    starts_[++count_] = static_cast<int>(next);
   }
 
   // sums[p] += the sum over a list's terms k of their value times panels[p * stride + k].
@@ -67,11 +75,10 @@ class Lists {
       own[p][0] = sums[p].half[0];
       own[p][1] = sums[p].half[1];
     }
-    const Term* const end = terms_ + starts_[list + 1];
-    for (const Term* term = terms_ + starts_[list]; term < end; ++term) {
-      const Vector value = splat<Vector>(bit_cast<float>(term->bits));
+    for (int64_t term = starts_[list], end = starts_[list + 1]; term < end; ++term) {
+      const Vector value = splat<Vector>(bit_cast<float>(bits_[term]));
       ADVMIMO_UNROLL for (int p = 0; p < kGroupPanels; ++p) {
-        const Panel& other = *reinterpret_cast<const Panel*>(bases[p] + term->offset);
+        const Panel& other = *reinterpret_cast<const Panel*>(bases[p] + offsets_[term]);
         own[p][0] = multiply_add(value, other.half[0], own[p][0]);
         own[p][1] = multiply_add(value, other.half[1], own[p][1]);
       }
@@ -80,11 +87,21 @@ class Lists {
   }
 
  private:
-  struct Term {
-    uint32_t offset, bits;  // in bytes along a panel, and the value
-  };
+#if defined(__AVX512F__) && ADVMIMO_VECTOR_BYTES == 64
+  // Terms k to k + 15 at once. It writes 16 places, as many as they could fill.
+  ADVMIMO_INLINE int64_t take_vector(int64_t next, uint32_t k, const float* at) {
+    const Lanes<Vector>::Bits lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const __m512i offsets = bit_cast<__m512i>((lanes + k) * uint32_t{sizeof(Panel)});
+    const __m512i bits = _mm512_loadu_si512(at);
+    const __mmask16 kept = _mm512_test_epi32_mask(bits, _mm512_set1_epi32(INT32_MAX));
+    _mm512_storeu_si512(offsets_ + next, _mm512_maskz_compress_epi32(kept, offsets));
+    _mm512_storeu_si512(bits_ + next, _mm512_maskz_compress_epi32(kept, bits));
+    return next + __builtin_popcount(kept);
+  }
+#endif
 
-  Term terms_[kListedTerms];
+  uint32_t offsets_[kListedTerms];  // in bytes along a panel
+  uint32_t bits_[kListedTerms];     // of the terms' values
   int starts_[kMostLists + 1];
   int count_ = 0;
 };
