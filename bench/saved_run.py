@@ -15,10 +15,13 @@ FORMAT_VERSION = 1
 
 
 def save(lines):
+    """A run of some benchmarks keeps the others' measures, if those are from the same machine."""
+    saved = _load()
+    kept = saved["measures"] if saved["machine"] == _machine() else {}
     run = {
         "format_version": FORMAT_VERSION,
         "machine": _machine(),
-        "measures": {name: measured for name, measured, _ in lines},
+        "measures": kept | {name: measured for name, measured, _ in lines},
     }
     PATH.write_text(json.dumps(run, indent=2) + "\n", "utf-8")
 

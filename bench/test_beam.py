@@ -1,8 +1,6 @@
 """The beam task: making its data, attacking its network, and the command."""
 
 import json
-import subprocess
-import sys
 import time
 from functools import partial
 
@@ -15,21 +13,20 @@ from advmimo.experiments import default_model
 from advmimo.objectives import SquaredError
 from advmimo.tasks import beam
 from advmimo.tasks.protocol import Sampling
+from memory import run_apart
 from peers import beam_loop
 from timing import command_seconds, fastest, threads
 
-# In a process of its own, so that the peak memory is this job's.
 FEATURES = """
-import json, resource, sys, time, torch
+import json, sys, time, torch, memory
 from advmimo.tasks import beam
 radio, users = beam.Radio(), int(sys.argv[1])
 paths = beam.load_scenario().paths(radio)
 paths = paths.of_users(torch.arange(users) % paths.amplitude.shape[1])
-peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-before, began = peak(), time.perf_counter()
+before, began = memory.start_measuring(), time.perf_counter()
 results = beam.pilots(paths, radio, 1e-6, torch.Generator()), beam.targets(paths, radio)
 size = sum(result.nbytes for result in results)
-print(json.dumps([time.perf_counter() - began, peak(), (peak() - before) / size]))
+print(json.dumps([time.perf_counter() - began, memory.peak(), (memory.peak() - before) / size]))
 """
 
 
@@ -44,10 +41,7 @@ def _empty_cache(tmp_path_factory):
     ("users", "aim"), [(35_000, "10 s, 1 GB"), (350_000, "ten times that time")]
 )
 def test_inputs_and_targets(record, users, aim):
-    done = subprocess.run(
-        [sys.executable, "-c", FEATURES, str(users)], capture_output=True, check=True
-    )
-    seconds, peak, growth = json.loads(done.stdout)
+    seconds, peak, growth = json.loads(run_apart(FEATURES, users).stdout)
     record(
         f"beam data, {users:,} users x 2", f"{seconds:.1f} s, {peak / 1e9:.2f} GB", f"aim: {aim}"
     )

@@ -1,10 +1,8 @@
 """PGD-40 on convolutional and residual networks, beside eager and compiled torch."""
 
 import copy
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +14,7 @@ from advmimo.graph.logits import without_softmax
 from advmimo.graph.reading import graphs_of
 from advmimo.graph.twin import twin
 from advmimo.objectives import CrossEntropy, SumAbove
+from memory import run_apart
 from networks import CASES, LAYERS, Case
 from outside import reference_data
 from timing import fastest
@@ -24,18 +23,14 @@ EPS, STEPS = 0.05, 40
 PUBLISHED = {"vt_cnn2.h5": (500, 2, 128), "resnet.h5": (64, 1024, 2)}
 
 MEMORY = """
-import re, sys, torch, networks
+import sys, torch, memory, networks
 from advmimo import attacks, objectives
-def resident(field):
-    return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 model, x = networks.ResNet().eval(), torch.randn(int(sys.argv[1]), 2, 128)
 objective = objectives.Margin(0) if sys.argv[2] == "loop" else lambda outputs: outputs[:, 0]
 attacks.fgsm(model, x[:2], objective, eps=0.1)
-with open("/proc/self/clear_refs", "w") as file:
-    file.write("5")  # Forgets the peak so far.
-before = resident("VmRSS")
+before = memory.start_measuring()
 assert attacks.fgsm(model, x, objective, eps=0.1).kernel == sys.argv[2]
-print(resident("VmHWM") - before)
+print((memory.peak() - before) / 2**20)
 """
 
 
@@ -136,9 +131,7 @@ def test_kinds_of_layer(record, name):
 @pytest.mark.parametrize("kernel", ["loop", "pass"])
 def test_memory(record, kernel):
     def megabytes(rows):
-        command = [sys.executable, "-c", MEMORY, str(rows), kernel]
-        run = subprocess.run(command, capture_output=True, check=True, cwd=Path(__file__).parent)
-        return f"{float(run.stdout):.0f}"
+        return f"{float(run_apart(MEMORY, rows, kernel).stdout):.0f}"
 
     measured = f"{megabytes(10_000)} and {megabytes(100_000)} MB"
     record(

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,14 +9,13 @@ import h5py
 import numpy as np
 import pytest
 
+from memory import run_apart
 from outside import reference_data
 
 FILE_BYTES, MOST_BYTES = 5 * 10**9, 10**9
-# The peak that getrusage gives would start from that of the process which forked this one.
 COMMAND = """
-import atexit, pathlib, re, runpy, sys
-peak = lambda: re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
-atexit.register(lambda: print(peak(), file=sys.stderr))
+import atexit, runpy, sys, memory
+atexit.register(lambda: print(memory.peak(), file=sys.stderr))
 runpy.run_module("advmimo_cli", run_name="__main__")
 """
 
@@ -53,11 +51,8 @@ def large(tmp_path_factory):
 def test_a_thousand_rows(model, large, record, options):
     line = f"attack --task classify --attack pgd --eps -30dB --samples 1000 --json{options}"
     files = ["--model", model, "--data", f"{large}:X", "--data", f"{large}:Y"]
-    done = subprocess.run(
-        [sys.executable, "-c", COMMAND, *line.split(), *files], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+    done = run_apart(COMMAND, *line.split(), *files)
     assert json.loads(done.stdout)["settings"]["samples"] == 1000
-    peak = 1024 * int(done.stderr.split()[-1])
+    peak = int(done.stderr.split()[-1])
     record(f"1,000 rows of a 5 GB file{options}", f"{peak / 1e6:.0f} MB", "aim: under 1000 MB")
     assert peak < MOST_BYTES

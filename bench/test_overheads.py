@@ -1,7 +1,6 @@
 """What a call costs beyond its arithmetic: time, memory, and the wait after Ctrl-C."""
 
 import signal
-import subprocess
 import sys
 import time
 
@@ -10,29 +9,25 @@ import torch
 
 from advmimo import attacks
 from advmimo.tasks import power
+from memory import run_apart
 from peers import EPS, OBJECTIVE
 from timing import fastest
 
 MANY_ROWS = 500_000
 
-# In a process of its own, so that the peak memory is this call's.
 MEMORY = """
-import re, sys, torch
+import sys, torch, memory
 from advmimo import attacks, objectives
 from advmimo.tasks import power
-def resident(field):
-    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 network, objective = power.load_networks("model1")[0], objectives.SumAbove(500, slice(0, 5))
 for dtype, random_start in (torch.float32, False), (torch.float32, True), (torch.float64, False):
     x = torch.rand(int(sys.argv[1]), 40, dtype=dtype)
     attack = attacks.PGD(eps=0.2, steps=1, random_start=random_start)
     attack(network, x[:99], objective)
-    with open("/proc/self/clear_refs", "w") as file:
-        file.write("5")  # Forgets the peak so far.
-    before = resident("VmRSS")
+    before = memory.start_measuring()
     result = attack(network, x, objective)
     size = result.x_adv.nbytes + result.value.nbytes + result.success.nbytes
-    print((resident("VmHWM") - before) / size)
+    print((memory.peak() - before) / size)
     del result
 """
 
@@ -58,8 +53,7 @@ def test_one_row(record):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory(record):
-    command = [sys.executable, "-c", MEMORY, str(MANY_ROWS)]
-    ratios = subprocess.run(command, capture_output=True, check=True).stdout.split()
+    ratios = run_apart(MEMORY, MANY_ROWS).stdout.split()
     for name, ratio in zip(("PGD", "a random start", "float64 rows"), ratios, strict=True):
         record(
             f"{MANY_ROWS:,} rows, {name}: memory over result", f"{float(ratio):.2f}x", "aim: 1.5x"
