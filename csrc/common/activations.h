@@ -15,9 +15,13 @@ struct Activated {
   T value, slope;
 };
 
+// Below -54.4 an ELU's slope is 0. Trained networks have many such neurons, whose gradients would
+// be subnormal numbers, and on Intel's processors those make an attack several times slower.
+constexpr int kEluSpared = 48;
+
 template <class T>
 ADVMIMO_INLINE Activated<T> exponential_linear(T x, T alpha) {
-  const Exponential<T> e = exponential(x);
+  const Exponential<T> e = exponential<kEluSpared>(x);
   const T scale = e.scale * alpha;
   return {x > T{} ? x : multiply_add(scale, e.rest, scale - alpha),
           x > T{} ? splat<T>(1.0f) : multiply_add(scale, e.rest, scale)};
@@ -72,7 +76,7 @@ struct Elementwise<ADVMIMO_NEXT> {
   // With alpha 1 it needs no comparison: exp(min(x, 0)) is its slope on both sides.
   template <class T>
   static ADVMIMO_INLINE Activated<T> apply_unit(T x) {
-    const Exponential<T> e = exponential(at_most(x, T{}));
+    const Exponential<T> e = exponential<kEluSpared>(at_most(x, T{}));
     return {at_least(x, multiply_add(e.scale, e.rest, e.scale - 1.0f)), e.value()};
   }
 };

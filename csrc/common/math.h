@@ -95,12 +95,13 @@ struct Exponential {
   ADVMIMO_INLINE T value() const { return multiply_add(scale, rest, scale); }
 };
 
-// For x <= 1; anything else but NaN gives rubbish, harmlessly. Below -87.7 the result is 0.
-template <class T>
+// For x <= 1; anything else but NaN gives rubbish, harmlessly. Below -87.7 the result is 0;
+// with kSpared, that is so kSpared powers of 2 sooner.
+template <int kSpared = 0, class T>
 ADVMIMO_INLINE Exponential<T> exponential(T x) {
   // Adding 1.5 * 2^23 rounds to an integer in the low bits; 127 is the exponent's bias.
-  const T shifter = splat<T>(12582912.0f + 127.0f);
-  x = at_least(x, splat<T>(-88.0f));
+  const T shifter = splat<T>(12582912.0f + 127.0f - kSpared);
+  x = at_least(x, splat<T>(-88.0f + kSpared * 0.693147181f));
   const T shifted = multiply_add(x, splat<T>(1.44269504f), shifter);
   const T r = multiply_add(shifted - shifter, splat<T>(-0.693147181f), x);
   // The minimax fit of (e^r - 1 - r) / r^2 on |r| <= ln(2) / 2.
@@ -109,8 +110,9 @@ ADVMIMO_INLINE Exponential<T> exponential(T x) {
   const T low = multiply_add(splat<T>(0.166665432f), r, splat<T>(0.499999981f));
   T high = multiply_add(splat<T>(0.00836658039f), r, splat<T>(0.0416672021f));
   high = multiply_add(splat<T>(0.00138824906f), square, high);
-  return {bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23),
-          multiply_add(multiply_add(high, square, low), square, r)};
+  T scale = bit_cast<T>(bit_cast<typename Lanes<T>::Bits>(shifted) << 23);
+  if constexpr (kSpared > 0) scale = scale * static_cast<float>(uint64_t{1} << kSpared);
+  return {scale, multiply_add(multiply_add(high, square, low), square, r)};
 }
 
 // exp(x) for any x, as accurate at the ends of float's range as near 0.

@@ -213,3 +213,13 @@ def test_chunks_of_rows_change_nothing(needs_kernels, monkeypatch, dtype):
     for chunked, whole in zip(results(), expected, strict=True):
         for field in ("x_adv", "value", "success", "broken"):
             torch.testing.assert_close(getattr(chunked, field), getattr(whole, field))
+
+
+@pytest.mark.parametrize("activation", [nn.ELU(), nn.ELU(0.5), nn.SELU()], ids=str)
+def test_an_elus_slope_ends_well_above_the_subnormal_numbers(activation):
+    network = nn.Sequential(nn.Linear(1, 1, bias=False), activation)
+    nn.init.ones_(network[0].weight)
+    x = torch.tensor([[-1.0], [-30.0], [-54.0], [-55.0], [-87.5], [-500.0]])
+    found = attacks.fgsm(network, x, SumAbove(0.0), eps=0.125, backend="native")
+    assert found.stuck.tolist() == [False] * 3 + [True] * 3
+    torch.testing.assert_close(found.value, network(found.x_adv)[:, 0])
