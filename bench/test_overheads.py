@@ -63,9 +63,11 @@ def test_memory(record):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_refusing_a_file(record, tmp_path):
     pytest.importorskip("onnx")
-    from tests.io.test_limits import refusals
+    from tests.io import test_limits
+    from tests.io.keras import test_limits as test_keras_limits
 
-    slowest = max(seconds for *_, seconds in refusals(tmp_path))
+    refused = [*test_limits.refusals(tmp_path), *test_keras_limits.refusals(tmp_path)]
+    slowest = max(seconds for *_, seconds in refused)
     record("the slowest refusal of a model file past the limits", f"{slowest:.2f} s", "aim: 1 s")
 
 

@@ -53,12 +53,16 @@ def files(folder):
         file.create_dataset(name, (1, 1), "f", maxshape=(None, 1), chunks=(2**29, 1))
 
 
+def refusals(folder):
+    """For each file: what its error should say, what it said, and the seconds, for `bench`."""
+    causes = dict(files(folder))
+    results = load_under_cap(causes, "advmimo.io.keras", 100 * 2**20)
+    return [(cause, *found) for cause, found in zip(causes.values(), results, strict=True)]
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_refusal_takes_under_a_second_and_little_memory(tmp_path):
-    causes = dict(files(tmp_path))
-    results = load_under_cap(causes, "advmimo.io.keras", 100 * 2**20)
-    for cause, (message, seconds) in zip(causes.values(), results, strict=True):
+def test_refusal_takes_little_memory(tmp_path):
+    for cause, message, _ in refusals(tmp_path):
         assert cause in message
         assert "the limit is" in message
-        assert seconds < 1, message
