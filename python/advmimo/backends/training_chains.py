@@ -4,9 +4,9 @@ import operator
 from itertools import chain, starmap
 from typing import cast
 
-import torch
 from torch import Tensor, nn
 
+from advmimo.backends.extensions import CPU
 from advmimo.backends.training_layers import Kind, Layer, layers_of
 from advmimo.graph.containment import is_self_contained
 from advmimo.graph.folding import are_plain
@@ -15,7 +15,6 @@ from advmimo.graph.reading import still_trains_as, training_graph
 from advmimo.models.isolation import is_untouched
 from advmimo.models.joint import Joint, Separate
 
-CPU = torch.device("cpu")
 _TABLES = (
     *("_parameters", "_buffers", "_modules"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),

@@ -12,7 +12,8 @@ from torch.autograd.function import once_differentiable
 from advmimo.arrays import in_memory
 from advmimo.backends import extensions
 from advmimo.backends.cores import on_torch_threads
-from advmimo.backends.training_chains import CPU, Chains
+from advmimo.backends.extensions import CPU
+from advmimo.backends.training_chains import Chains
 from advmimo.errors import BackendError
 from advmimo.graph.folding import are_plain
 from advmimo.graph.ops.base import Unsupported

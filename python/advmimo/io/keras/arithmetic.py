@@ -15,12 +15,6 @@ from advmimo.graph.ops.layout import Repeat
 from advmimo.graph.ops.pooling import Sum
 from advmimo.io.keras.values import Value, combined
 
-_WITH_CONSTANT: dict[type[ops.OfTwo], type[ops.WithConstant]] = {
-    ops.Add: ops.AddConstant,
-    ops.Subtract: ops.SubtractConstant,
-    ops.Multiply: ops.MultiplyByConstant,
-    ops.Divide: ops.DivideByConstant,
-}
 _NEGATED = ops.MultiplyByConstant(-1.0)
 
 
@@ -40,19 +34,19 @@ def of_two(kind: type[ops.OfTwo], x: Any, y: Any) -> Value:
 
 
 def _with_constant(kind: type[ops.OfTwo], x: Value, values: Tensor) -> Value:
-    if values.numel() == 1 and kind in _WITH_CONSTANT:
-        return x.apply(_WITH_CONSTANT[kind](values.item()))
+    if values.numel() == 1 and kind in ops.WITH_CONSTANT:
+        return x.apply(ops.WITH_CONSTANT[kind](values.item()))
     if values.numel() == 1:
         limit = values.item()
         return x.apply(Clamp(limit, math.inf) if kind is ops.Maximum else Clamp(-math.inf, limit))
     x = x.settled()
     values = x.placed(values).contiguous()
-    if kind not in _WITH_CONSTANT:
+    if kind not in ops.WITH_CONSTANT:
         return of_two(kind, x, x.apply(ops.Constant(values)))
     sizes = zip(x.stored_shape, values.shape, strict=True)
     counts = tuple(size if own == 1 else 1 for own, size in sizes)
     x = x.apply(Repeat(counts)) if max(counts) > 1 else x
-    return x.apply(_WITH_CONSTANT[kind](values))
+    return x.apply(ops.WITH_CONSTANT[kind](values))
 
 
 def of_all(kind: type[ops.OfTwo], values: Sequence[Value]) -> Value:

@@ -21,12 +21,6 @@ _OF_TWO: dict[str, type[ops.OfTwo]] = {
     "Max": ops.Maximum,
     "Min": ops.Minimum,
 }
-_WITH_CONSTANT: dict[str, type[ops.WithConstant]] = {
-    "Add": ops.AddConstant,
-    "Sub": ops.SubtractConstant,
-    "Mul": ops.MultiplyByConstant,
-    "Div": ops.DivideByConstant,
-}
 _HIGHEST_POWER = 8
 
 
@@ -61,12 +55,12 @@ def _with(builder: Builder, kind: str, x: Rows, constant: Tensor) -> Rows | None
     """None if only an op of two values does it."""
     if kind == "Add":
         constant = finite_mask(constant)
+    make = ops.WITH_CONSTANT.get(_OF_TWO[kind])
     if constant.numel() > 1:
-        make = _WITH_CONSTANT.get(kind)
         return builder.with_constants(make, x, constant) if make else None
     x, number = builder.computed(builder.aligned(x, constant)[0]), float(constant)
-    if kind in _WITH_CONSTANT:
-        return replace(x, value=builder.add(_WITH_CONSTANT[kind](number), x.value))
+    if make:
+        return replace(x, value=builder.add(make(number), x.value))
     clamp = Clamp(low=number) if kind == "Max" else Clamp(high=number)
     return replace(x, value=builder.add(clamp, x.value))
 
