@@ -234,6 +234,5 @@ def _(v):
 @checks("threat.waveform(x, result.variable)")
 def _(v):
     chance = int(v.result.broken)
-    return (
-        f"tensor({{{chance + 1}..20}}) torch.Size([20, 64]) tensor({chance}) torch.Size([20, 64])"
-    )
+    shape = "torch.Size([200, 64])"
+    return f"tensor({{{chance + 1}..200}}) {shape} tensor({chance}) {shape}"
