@@ -6,7 +6,7 @@ import torch
 
 import saved_run
 from advmimo.io import load_model
-from outside import reference_data
+from tests.outside import reference_data
 
 _LINES = []
 

@@ -11,9 +11,9 @@ from advmimo import attacks, certify
 from advmimo.tasks.power import INPUT_UNIT_M
 from advmimo.tasks.power.threats import Offset
 from advmimo.threats import Threat
-from outside import reference_data
 from peers import OBJECTIVE
 from tests import acas_xu
+from tests.outside import reference_data
 from timing import fastest, timed
 
 USERS = 20

@@ -8,7 +8,7 @@ from torch import nn
 from advmimo import attacks, certify
 from advmimo.io import load_model
 from advmimo.objectives import Margin
-from outside import reference_data
+from tests.outside import reference_data
 from timing import timed
 
 ROWS, EPS = 4, 0.02

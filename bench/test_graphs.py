@@ -16,7 +16,7 @@ from advmimo.graph.twin import twin
 from advmimo.objectives import CrossEntropy, SumAbove
 from memory import run_apart
 from networks import CASES, LAYERS, Case
-from outside import reference_data
+from tests.outside import reference_data
 from timing import fastest
 
 EPS, STEPS = 0.05, 40

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from memory import run_apart
-from outside import reference_data
+from tests.outside import reference_data
 
 FILE_BYTES, MOST_BYTES = 5 * 10**9, 10**9
 COMMAND = """

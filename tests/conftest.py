@@ -2,7 +2,6 @@ import json
 import os
 import shlex
 from contextlib import nullcontext
-from pathlib import Path
 
 import hypothesis
 import pytest
@@ -11,6 +10,7 @@ from hypothesis.internal.conjecture import providers
 
 from advmimo import backends
 from advmimo_cli.main import main
+from tests import outside
 from tests.support import AttackPath
 from tests.targets import TARGETS
 
@@ -75,10 +75,7 @@ def needs_kernels():
 
 @pytest.fixture(scope="session")
 def reference_data():
-    folder = os.environ.get("ADVMIMO_REFERENCE_DATA")
-    if not folder:
-        pytest.skip("ADVMIMO_REFERENCE_DATA is not set")
-    return Path(folder)
+    return outside.reference_data()
 
 
 @pytest.fixture
