@@ -86,7 +86,7 @@ def _channel_autoencoder(path):
     _channels("learnt.npy")
     basis = np.linalg.svd(np.load("learnt.npy") - 0.5, full_matrices=False)[2][:32]
     middle = np.full(basis.shape[1], 0.5)
-    _keras(path, middle.shape, [(basis, -basis @ middle, None), (basis.T, middle, None)])
+    _keras(path, (2, 32, 32), [(basis, -basis @ middle, None), (basis.T, middle, None)])
 
 
 def _cell_network(cell, path):

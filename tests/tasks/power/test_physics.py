@@ -143,9 +143,12 @@ def test_solver_matches_scipy(precoder, loudness):
         np.testing.assert_allclose(ours.flatten(), np.exp(best.x), rtol=1e-3)
 
 
-def test_spectral_efficiency_of_one_link():
-    gains = power.Gains(torch.tensor([[[2.0]]]), torch.tensor([[[[[0.5]]]]]))
-    efficiency = power.spectral_efficiency(torch.tensor([[[6.0]]]), gains)
+@pytest.mark.parametrize("of_powers", [torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("of_gains", [torch.float32, torch.float64])
+def test_spectral_efficiency_of_one_link(of_powers, of_gains):
+    signal, interference = torch.tensor([[[2.0]]]), torch.tensor([[[[[0.5]]]]])
+    gains = power.Gains(signal.to(of_gains), interference.to(of_gains))
+    efficiency = power.spectral_efficiency(torch.tensor([[[6]]], dtype=of_powers), gains)
     assert efficiency.item() == pytest.approx(199 / 200 * math.log2(1 + 12 / 4))
 
 

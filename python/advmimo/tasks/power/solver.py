@@ -26,11 +26,11 @@ def sinr(powers_mw: Tensor, gains: Gains) -> Tensor:
         γ_jk = ρ_jk a_jk / (1 + Σ_li ρ_li b_lijk)
 
     Args:
-        powers_mw: ρ, `[n, cell, ue]` in mW, in the dtype of the gains.
+        powers_mw: ρ, `[n, cell, ue]` in mW.
         gains: Those of the same drops.
 
     Returns:
-        γ, `[n, cell, ue]`, as a plain ratio and not in dB.
+        γ, `[n, cell, ue]`, as a plain ratio and not in dB, in the wider of the two dtypes.
 
     Example:
         >>> import torch
@@ -39,7 +39,10 @@ def sinr(powers_mw: Tensor, gains: Gains) -> Tensor:
         >>> power.sinr(torch.full((1, 1, 1), 2.0), one_user).item()  # 2 · 3 / (1 + 2 · 0.5)
         3.0
     """
-    return powers_mw * gains.signal / _disturbance(powers_mw, gains.interference)
+    dtype = torch.promote_types(powers_mw.dtype, gains.interference.dtype)
+    return (
+        powers_mw * gains.signal / _disturbance(powers_mw.to(dtype), gains.interference.to(dtype))
+    )
 
 
 def spectral_efficiency(powers_mw: Tensor, gains: Gains) -> Tensor:
@@ -51,8 +54,8 @@ def spectral_efficiency(powers_mw: Tensor, gains: Gains) -> Tensor:
         SE_jk = (1 - τp / τc) log2(1 + γ_jk)
 
     Args:
-        powers_mw: `[n, cell, ue]` in mW, in the dtype of the gains. They are taken as they are,
-            even above the budget. Leave out the sum that ends a network's outputs.
+        powers_mw: `[n, cell, ue]` in mW. They are taken as they are, even above the budget. Leave
+            out the sum that ends a network's outputs.
         gains: Those of the same drops.
 
     Returns:
