@@ -16,6 +16,7 @@ from advmimo.graph.twin import twin
 from advmimo.objectives import CrossEntropy, SumAbove
 from memory import run_apart
 from networks import CASES, LAYERS, Case
+from tests.io.test_state_dicts import Drone
 from tests.outside import reference_data
 from timing import fastest
 
@@ -139,3 +140,14 @@ def test_memory(record, kernel):
         measured,
         "x itself: 10 and 98",
     )
+
+
+def test_subnormal_weights(record):
+    """Weight decay has left four in ten of this published network's weights subnormal."""
+    model = io.load_model(reference_data("networks/drone/2-layer_nn_beam_pred"), Drone).eval()
+    x = torch.rand(500, 2, generator=torch.Generator().manual_seed(0))
+    objective = CrossEntropy(model(x).argmax(1))
+    attack = partial(attacks.pgd, model, x, objective, eps=0.01, steps=STEPS)
+    (ours, our_s), (theirs, their_s) = fastest(attack, partial(attack, backend="torch"), rounds=3)
+    assert ours.value.mean().item() == pytest.approx(theirs.value.mean().item(), rel=1e-3)
+    record("subnormal weights: against eager torch", f"{their_s / our_s:.2f}x", "")

@@ -15,14 +15,24 @@
 
 namespace advmimo::cpu {
 
+constexpr uint32_t kExponentBits = 0x7f800000;
+
 // Also of a null array.
 inline bool all_finite(const float* values, int64_t count) {
-  constexpr uint32_t kExponent = 0x7f800000;
   uint32_t bad = 0;
   for (int64_t i = 0; values && i < count; ++i) {
-    bad |= (bit_cast<uint32_t>(values[i]) & kExponent) == kExponent;
+    bad |= (bit_cast<uint32_t>(values[i]) & kExponentBits) == kExponentBits;
   }
   return !bad;
+}
+
+// Weight decay leaves the weights of unused neurons subnormal, and Intel's processors multiply
+// those dozens of times slower. The bounds allow for a processor that takes them as 0.
+inline void flush_subnormals(float* weights, int64_t count) {
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = bit_cast<uint32_t>(weights[i]);
+    weights[i] = bit_cast<float>(bits & kExponentBits ? bits : 0);
+  }
 }
 
 class Arrays {

@@ -65,12 +65,13 @@ void pack_forward(const Layer& layer, int block, Arrays& arrays, PackedLayer& pa
       std::copy_n(column, kQuad, out += block);
     }
   }
+  flush_subnormals(array, padded * length);
   packed.forward = array;
 }
 
 void pack_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& packed) {
-  float* out = arrays.make<float>(round_up(layer.inputs, block) * layer.outputs);
-  packed.backward = out;
+  const int64_t size = round_up(layer.inputs, block) * layer.outputs;
+  float *const array = arrays.make<float>(size), *out = array;
   for (int first = 0; first < layer.inputs; first += block) {
     const int count = std::min(block, layer.inputs - first);
     const float* source = layer.weight + first;
@@ -82,6 +83,8 @@ void pack_backward(const Layer& layer, int block, Arrays& arrays, PackedLayer& p
       }
     }
   }
+  flush_subnormals(array, size);
+  packed.backward = array;
 }
 
 // The padding repeats the last output.

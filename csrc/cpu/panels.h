@@ -32,6 +32,7 @@ const float* pack_panels(int terms, int results, int lanes, Arrays& arrays, Weig
       for (int r = 0; r < count; ++r) out[(term + 1) * width + r] = weight(term, first + r);
     }
   }
+  flush_subnormals(panels, size);
   uint32_t too_large = 0;
   for (int64_t i = 0; i < size; ++i) too_large |= !(std::abs(panels[i]) <= kLargestPanelFactor);
   return too_large ? nullptr : panels;

@@ -95,6 +95,7 @@ class Packer {
       while (first + width > end) width /= 2;
       for (int c = 0; c < width; ++c) weights[c] = bias ? bias[first + c] : 0.0f;
       pack_block(first, width, weights + width);
+      flush_subnormals(weights, terms * width);
       owner_.finite &= all_finite(weights, terms * width);
       blocks[__builtin_ctz(width)].push_back({weights, group * group_sources_, first});
     }
