@@ -79,6 +79,7 @@ def rows(run):
     return command
 
 
+@pytest.mark.slow
 def test_the_other_attacks_are_choices_of_the_command(rows):
     names = ["pgd", "auto", "min_eps", "universal", "spsa"]
     found = rows(" ".join(f"--attack {name}" for name in names) + " --eps 0.05 --eps 0.2")

@@ -122,6 +122,7 @@ def test_what_cannot_be_bounded_is_refused_by_name(model, objective, message):
 
 
 @pytest.mark.parametrize(("precoder", "least"), [("MR", 85), ("MMMSE", 93)])
+@pytest.mark.slow
 def test_auto_on_the_published_networks(reference_data, needs_kernels, precoder, least):
     x = torch.from_numpy(np.load(reference_data / "power/drops.npz")["x"])
     models = [
@@ -135,6 +136,7 @@ def test_auto_on_the_published_networks(reference_data, needs_kernels, precoder,
     assert (strong.success >= plain.success).all()
 
 
+@pytest.mark.slow
 def test_published_network_at_two_metres(reference_data):
     x = torch.from_numpy(np.load(reference_data / "power/drops.npz")["x"])
     model, objective = (
@@ -180,6 +182,7 @@ def test_power_command_gives_verdicts_along_the_budgets(capsys):
     assert "proven safe" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_beam_command_gives_a_floor_under_the_attacked_rate(tmp_path, capsys):
     task, out = (
         beam.BeamTask(rows="40-60", antennas_y=4, antennas_z=2, used_subcarriers=16),

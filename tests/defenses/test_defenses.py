@@ -234,6 +234,7 @@ def test_adversarial_fine_tuning_makes_power_harder_to_break(run):
     assert robust["clean_sum_se"] > robust["equal_power_sum_se"]
 
 
+@pytest.mark.slow
 def test_denoiser_is_trained_for_every_cell_and_attacked_through(run):
     shipped = power.shipped.FOLDER / "test_drops.safetensors"
     run(

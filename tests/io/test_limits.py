@@ -114,5 +114,6 @@ def refusals(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory is Linux's")
+@pytest.mark.slow
 def test_files_past_the_limits_under_a_cap_on_memory(tmp_path):
     assert not [said for wanted, said, _ in refusals(tmp_path) if wanted not in said]

@@ -33,6 +33,7 @@ def cluster(tmp_path_factory):
         yield started
 
 
+@pytest.mark.slow
 def test_simulation_on_a_cluster(cluster, run):
     options = "--drops 120 --cells 2 --users 2 --antennas 4 --realisations 10"
     run(f"simulate {options} --out there.safetensors --cluster {cluster.scheduler_address}")
@@ -41,6 +42,7 @@ def test_simulation_on_a_cluster(cluster, run):
     torch.testing.assert_close(there.tensors, here.tensors, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_sweep_on_a_cluster_whose_worker_is_killed(cluster, tmp_path):
     mark = tmp_path / "killed"
 

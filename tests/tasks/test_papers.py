@@ -122,6 +122,7 @@ def verdicts(results):
     return {claim["claim"]: claim["verdict"] for claim in claims_of(results)}
 
 
+@pytest.mark.slow
 def test_first_papers_verdicts_follow_the_numbers(tmp_path):
     results = made_up("power", as_the_first_paper_says)
     failing = [claim for claim, verdict in verdicts(results).items() if verdict != "holds"]

@@ -303,6 +303,7 @@ def test_beam_task_on_the_originals_arrays(run):
     assert "divide them by one scale" in run(f"attack {command} --data raw.npz", 1)
 
 
+@pytest.mark.slow
 def test_a_users_own_task(run, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     options = "--task localisation:Localisation --receivers 8"

@@ -179,6 +179,7 @@ def test_cache_key_covers_data_settings_and_version(tmp_path, monkeypatch):
     assert use()
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_cache():
     program = (
         "from advmimo.experiments import TrainingRun, cached_model\n"

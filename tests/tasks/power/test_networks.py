@@ -40,7 +40,8 @@ def test_published_networks_give_their_recorded_outputs(reference_data, precoder
     np.testing.assert_allclose(outputs, drops[f"output_{precoder}"], rtol=1e-4)
 
 
-@pytest.mark.parametrize(("precoder", "eps"), RATES)
+@pytest.mark.parametrize("eps", [pytest.param(0.1, marks=pytest.mark.slow), 0.2])
+@every_precoder
 def test_published_networks_break_at_the_known_rates(path, reference_data, precoder, eps):
     x = torch.from_numpy(np.load(reference_data / "power/drops.npz")["x"])
     device = torch.get_default_device()

@@ -101,6 +101,7 @@ def test_statistics_match_the_book(book):
 
 
 @every_precoder
+@pytest.mark.slow
 def test_gains_match_the_book_within_monte_carlo_error(book, precoder):
     positions, count = book["positions_m"], int(book["n_realisations"])
     gains = seeded_gains(positions, System(), [precoder], count, 0, range(len(positions)))[precoder]
