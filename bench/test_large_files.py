@@ -1,15 +1,14 @@
 """Memory for a file as large as RadioML 2018's are, and in its layout."""
 
 import json
-import runpy
 import sys
-from pathlib import Path
 
 import h5py
 import numpy as np
 import pytest
 
 from memory import run_apart
+from tests.docs.inputs import signals_example
 from tests.outside import reference_data
 
 FILE_BYTES, MOST_BYTES = 5 * 10**9, 10**9
@@ -31,8 +30,7 @@ def model():
 def large(tmp_path_factory):
     """The example's signals, each repeated in its place, so still sorted by class and SNR."""
     small, large = (tmp_path_factory.mktemp("radioml") / name for name in ("small.h5", "large.h5"))
-    example = runpy.run_path(Path(__file__).parents[1] / "examples/make_signals.py")
-    example["write_modulations"](small)
+    signals_example()["write_modulations"](small)
     try:
         with h5py.File(small) as source, h5py.File(large, "w") as file:
             copies = -(-FILE_BYTES // source["X"].nbytes)

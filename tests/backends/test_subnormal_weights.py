@@ -14,14 +14,14 @@ SUBNORMAL, SMALLEST_NORMAL, LARGE = 2.0**-127, 2.0**-126, 2.0**80
 TOTAL = SumAbove(1e30)
 LAYERS = {
     "dense": (lambda: nn.Linear(128, 128, bias=False), (128,)),
-    "convolution": (lambda: nn.Conv1d(4, 8, 3, bias=False), (4, 9)),
+    "convolution": (lambda: nn.Conv1d(8, 8, 3, bias=False), (8, 9)),
 }
 
 
 def after_a_relu(kind, weight):
     """On rows so large that each term shows, and with so few ReLUs on that products skip."""
     make, shape = LAYERS[kind]
-    first, last = make(), nn.Conv1d(8, 8, 3, bias=False) if kind == "convolution" else make()
+    first, last = make(), make()
     nn.init.constant_(first.weight, -1.0).data[0] = 1
     nn.init.constant_(last.weight, weight)
     return nn.Sequential(first, nn.ReLU(), last, nn.Flatten()), torch.full((200, *shape), LARGE)

@@ -4,9 +4,7 @@ import torch
 from torch import nn
 
 from advmimo import attacks
-from advmimo.defenses import (
-    DifferentialPrivacy,
-)
+from advmimo.defenses import DifferentialPrivacy
 from advmimo.training import Plan, Recipe, Records, Step
 from tests.support import seeded
 

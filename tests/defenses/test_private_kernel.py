@@ -312,9 +312,9 @@ def test_training_clips_on_the_kernel_and_an_empty_batch_gets_noise(also, monkey
 
 
 @pytest.mark.parametrize("attack", [PGD, attacks.FGSM(eps=0.2)])
-def test_no_record_changes_the_attacked_view_of_another(attack, monkeypatch):
+@pytest.mark.usefixtures("no_noise")
+def test_no_record_changes_the_attacked_view_of_another(attack):
     """At widths for which a training attack takes 16-bit products."""
-    monkeypatch.setattr(privacy, "calibrate", lambda epsilon, *_: (0.0, epsilon))
     torch.manual_seed(0)
     network = Joint(mlp(INPUTS, 256, 256, OUTPUTS, activation=nn.ReLU) for _ in "ab")
     plan, _ = plan_of(network, records=60, stack=(2,))

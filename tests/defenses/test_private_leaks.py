@@ -13,10 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 
 from advmimo import InputError, attacks
-from advmimo.defenses import (
-    AdversarialTraining,
-    IterativeTraining,
-)
+from advmimo.defenses import AdversarialTraining, IterativeTraining
 from advmimo.objectives import SquaredError
 from advmimo.training import Records, train
 from advmimo.training.plan import squared_error

@@ -10,11 +10,7 @@ from torch.nn.utils import parametrizations
 from torch.nn.utils.rnn import pack_sequence
 from torch.utils._pytree import tree_map
 
-from advmimo.defenses import (
-    AdversarialTraining,
-    IterativeTraining,
-    clipping,
-)
+from advmimo.defenses import AdversarialTraining, IterativeTraining, clipping
 from advmimo.defenses.per_record import tracing
 from advmimo.defenses.per_record.recurrence import unrolled
 from advmimo.io import load_model, save_checkpoint

@@ -47,16 +47,16 @@ def _write(path):
         shutil.copy(ROOT / path, path)
 
 
-def _make_signals():
+def signals_example():
     return runpy.run_path(str(ROOT / "examples/make_signals.py"))
 
 
 def _modulations(path):
-    _make_signals()["write_modulations"](path, each=1)
+    signals_example()["write_modulations"](path, each=1)
 
 
 def _channels(path):
-    _make_signals()["write_channels"](path, count=64)
+    signals_example()["write_channels"](path, count=64)
 
 
 def _keras(path, shape, layers):

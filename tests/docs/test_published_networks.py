@@ -1,10 +1,10 @@
 """classify.md's first commands give its table on the published networks, not only on stand-ins."""
 
-import runpy
 import shutil
 
 import pytest
 
+from tests.docs.inputs import signals_example
 from tests.docs.pages import BLOCKS, ROOT
 from tests.docs.shell import commands, run_advmimo
 
@@ -26,23 +26,18 @@ def shown(row_title):
     return [float(cell) for cell in cells if cell.strip()]
 
 
-@pytest.fixture
-def example():
-    return runpy.run_path(str(ROOT / "examples/make_signals.py"))
-
-
-def test_csinet(reference_data, example):
+def test_csinet(reference_data):
     for suffix in "h5", "json":
         shutil.copy(reference_data / f"networks/csinet/channels_first.{suffix}", f"csinet.{suffix}")
-    example["write_channels"]("csi.npy")
+    signals_example()["write_channels"]("csi.npy")
     rows = rows_of_command_with("csinet.h5")
     found = [rows[0]["clean_nmse_db"], *(row["nmse_db"] for row in rows)]
     assert found == pytest.approx(shown("CsiNet"), abs=0.05)
 
 
-def test_resnet(reference_data, example):
+def test_resnet(reference_data):
     shutil.copy(reference_data / "networks/modulation/resnet.h5", "resnet.h5")
-    example["write_modulations"]("signals.h5")
+    signals_example()["write_modulations"]("signals.h5")
     rows = rows_of_command_with("resnet.h5")
     found = [rows[0]["clean_accuracy"], *(row["accuracy"] for row in rows)]
     assert [100 * share for share in found] == pytest.approx(shown("A RadioML"), abs=1)
